@@ -84,6 +84,15 @@ def memory_bound(max_memory: int | str) -> int:
     return whole_number("max_memory, in bytes,", size, 2 << 20)
 
 
+def rate_or_zero(rate: int | str | None) -> int:
+    """Bytes in a second, or a text such as "200MB" or "200MB/s". The core takes 0 for no cap."""
+    if isinstance(rate, str):
+        rate = _core.parse_bytes(rate.strip().removesuffix("/s"))
+    elif isinstance(rate, float) and rate.is_integer():
+        rate = int(rate)
+    return 0 if rate is None else whole_number("max_write_rate, in bytes a second,", rate, 10**6)
+
+
 def globs(only: Any, what: str = "only") -> list[str]:
     """Empty for all names."""
     found = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _core
+from ._arguments import DEFAULT_TIMEOUT
 from ._core import Kind, Scope
 from ._errors import Error
 from ._names import names_under
@@ -22,6 +23,9 @@ class Occasion(NamedTuple):
     step: int | None = None  # That a Checkpointer saves.
     masters_only: bool = False  # Whether the working copies of master weights are left out.
     grows: bool = False  # Whether a weight may be longer than it was saved.
+    overlaps: bool = False  # Whether steady tensors are copied after the call.
+    foresees: bool = False  # Whether the state is only measured, with the slots that it will get.
+    timeout: float = DEFAULT_TIMEOUT
 
 
 class Builder:
@@ -37,6 +41,11 @@ class Builder:
         self.cache: dict[Hashable, Any] = {}  # For the adapters.
         self.models: set[str] = set()  # The names of the modules.
         self.top: dict[str, Any] = {}  # The state's top level, by name.
+        self.frozen: list[str] = []  # The names of the weights that need no gradient.
+        self.at_last: list[Callable[[], None]] = []  # Run once every entry has been added.
+        self.watch: Callable[[], str | None] | None = (
+            None  # Names a steady tensor that has changed.
+        )
         self._staged: list[tuple[Any, Callable[[], object]]] = []
         self._deferred: list[Callable[[], None]] = []
 
@@ -55,6 +64,12 @@ class Builder:
         else:
             raise Error(f"{name!r} is a shard of a {type(node.local).__name__}, not of a tensor")
         self._tensors.append(((name,), (node if standing_for is None else standing_for,), scope))
+
+    def foresee(self, name: str, like: Any, scope: Scope) -> None:
+        """Adds a tensor that is yet to be made, and will be held as `like` is."""
+        self.add_tensor(name, like, scope)
+        self._tensors.pop()
+        self.state.foresee_last()
 
     def add_if_tensors(self, names: Sequence[str], nodes: Sequence[Any], scope: Scope) -> bool:
         """Adds `nodes` in one go if they are all tensors of one type, and says whether they are."""
@@ -128,6 +143,9 @@ class Builder:
     def finish(self) -> _core.State:
         while self._deferred:
             self._deferred.pop(0)()
+        while self.at_last:
+            self.at_last.pop(0)()
+        self.state.freeze(self.frozen)
         self.state.finish()
         return self.state
 

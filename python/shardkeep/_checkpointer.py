@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from . import _arguments, _core, _retention
+from . import _arguments, _core, _overlap, _retention
 from ._arguments import DEFAULT_TIMEOUT, PathLike
 from ._builder import Occasion
 from ._calls import Call
@@ -26,9 +27,14 @@ from ._station import Coordinates, Station
 
 
 def _abandon(core: _core.Checkpointer, process: int, preemption: Preemption) -> None:
-    if os.getpid() == process:  # The slots are not a forked child's.
-        preemption.uninstall()
-        core.abandon()
+    if os.getpid() != process:  # The slots are not a forked child's.
+        return
+    if _core.is_background_thread():  # It has collected garbage, and would wait for itself.
+        threading.Thread(target=_abandon, args=(core, process, preemption), daemon=False).start()
+        return
+    preemption.uninstall()
+    _overlap.forget(core)
+    core.abandon()
 
 
 class Checkpointer:
@@ -45,6 +51,11 @@ class Checkpointer:
     Snapshots lie in `shared_memory`, a tmpfs, in at most `slots` slots for each rank: by default
     two, and a third if saves would wait and there is room. With one, a crash during a save leaves
     only the last commit. After a crash they stay for `linger` seconds, and until persisted.
+
+    With `overlap`, `save` returns before PyTorch's parameters and optimizer slots are copied, and
+    the next step of any optimizer waits for that. Nothing else may change them meanwhile.
+
+    `max_write_rate` caps the bytes that a machine writes in a second, as in "200MB".
 
     `path` may be a URL, such as "s3://bucket/run". `storage_options` are for its fsspec client.
 
@@ -68,6 +79,8 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_best: Best | None = None,
         preempt: bool | int | Iterable[int] = False,
+        overlap: bool = False,
+        max_write_rate: int | str | None = None,
         guide: GuideLike | None = None,
         coordinates: Coordinates | None = None,
         masters_only: bool = False,
@@ -84,7 +97,6 @@ class Checkpointer:
     ) -> None:
         self._preemption = Preemption(preempt)
         self._station = Station(guide, coordinates)
-        self._masters_only = bool(masters_only)
         self._ranks = ranks_for(group, local)
         with in_step(self._ranks):
             run = _arguments.place_of(path)
@@ -106,7 +118,14 @@ class Checkpointer:
                 self._station.coordinates,
                 bool(node_local),
                 _arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
+                _arguments.rate_or_zero(max_write_rate),
             )
+        self._occasion = Occasion(
+            masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)
+        )
+        self._overlaps = bool(overlap)
+        if self._overlaps:
+            _overlap.prepare()
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._busy = False
@@ -128,12 +147,17 @@ class Checkpointer:
         On a new run it returns None, and leaves the state as it is. A damaged step is set aside,
         with a warning, for the one before. With `step` it rolls the run back: later steps are kept,
         but no longer count. Other errors are as for `load`.
+
+        The memory for the snapshots is then set up in the background.
         """
         if step is not None:
             step = _arguments.whole_number("step", step, 0)
-        with self._turn(), Call(state, self._ranks, Occasion()) as call:
+        occasion = Occasion(timeout=self._occasion.timeout)
+        with self._turn(), Call(state, self._ranks, occasion, station=self._station) as call:
             self._restored_from = None
-            restored = self._core.restore(call.request, call.accept, bool(strict), step)
+            _overlap.end(self._core)
+            foresee = functools.partial(call.foresee, self._occasion)
+            restored = self._core.restore(call.request, call.accept, foresee, bool(strict), step)
             if restored is not None:
                 call.conclude()
         if restored is None:
@@ -164,10 +188,13 @@ class Checkpointer:
             numbers = _retention.numbers_of(metrics)
         except Error as error:  # Raised inside the collective, so that every rank hears of it.
             step, problem = 0, error
-        occasion = Occasion(step, self._masters_only)
+        occasion = self._occasion._replace(step=step, overlaps=self._overlaps)
         with self._turn(), Call(state, self._ranks, occasion, problem, self._station) as call:
             how = bool(persist), bool(overwrite), bool(skip_if_busy), self._asked_to_stop()
-            saved = self._core.save(step, call.describe, *how, numbers)
+            keeper = call.keeper() if self._overlaps else None
+            saved = self._core.save(step, call.describe, *how, numbers, keeper)
+            if self._overlaps:
+                _overlap.follow(self._core, saved, call.watch)
         if saved.stop:
             self._core.wait_for(saved)
             preempted = self._preemption.stop_at(step)
@@ -175,6 +202,13 @@ class Checkpointer:
                 logger.warning("%s", preempted)
             raise preempted
         return SaveHandle(self._core, saved)
+
+    def wait_for_snapshot(self) -> None:
+        """With `overlap`, waits until the last save is copied, so that anything may change.
+
+        One rank may call it alone. If the copy has failed, the next `save` or `wait` raises that.
+        """
+        _overlap.end(self._core)
 
     def preempted(self) -> bool:
         """Whether any rank has got a signal of `preempt`, so that the next `save` stops the job.
@@ -193,6 +227,7 @@ class Checkpointer:
         One rank may call it alone. In node-local folders it waits until this rank's part is sealed.
         """
         with self._turn():
+            _overlap.end(self._core)
             self._core.wait()
 
     def close(self) -> None:

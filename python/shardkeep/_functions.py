@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _arguments, _core
+from . import _arguments, _core, _overlap
 from ._arguments import DEFAULT_MEMORY, DEFAULT_TIMEOUT, PathLike
 from ._builder import Occasion
 from ._calls import Call
@@ -61,7 +61,7 @@ def save(
     client = client_for(folder, storage_options, limits[0], node_local)
     ranks = ranks_for(group, local)
     station = Station(guide, coordinates)
-    occasion = Occasion(masters_only=bool(masters_only))
+    occasion = Occasion(masters_only=bool(masters_only), timeout=limits[0])
     with in_step(ranks), Call(state, ranks, occasion, station=station) as call:
         _core.save(
             folder,
@@ -118,7 +118,8 @@ def load(
     options = (*choice, growing, *placing, *limits)
     ranks = ranks_for(group, local)
     # After a rename, the working copies under a model's key may be another model's.
-    occasion = Occasion(masters_only=bool(rename), grows=bool(growing))
+    occasion = Occasion(masters_only=bool(rename), grows=bool(growing), timeout=limits[0])
+    _overlap.end_all()
     with in_step(ranks), Call(state, ranks, occasion) as call:
         loaded = _core.load(source, client, ranks, call.request, call.accept, *options)
         call.conclude()

@@ -1,6 +1,6 @@
 """What `Checkpointer.save` returns."""
 
-from . import _core
+from . import _core, _overlap
 
 
 class SaveHandle:
@@ -26,7 +26,7 @@ class SaveHandle:
 
     @property
     def stall_seconds(self) -> float:
-        """How long `save` kept training waiting."""
+        """How long training was kept waiting: by `save`, and with overlap by the copy since."""
         return self._saved.stall_seconds
 
     @property
@@ -62,6 +62,7 @@ class SaveHandle:
     def wait(self) -> None:
         """Waits until the step is committed, or raises why it was not. One rank may call it alone.
 
-        A save to memory only has nothing to wait for.
+        A save to memory only is waited for until it is copied.
         """
+        _overlap.end(self._owner, self._saved)
         self._owner.wait_for(self._saved)

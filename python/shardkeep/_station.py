@@ -79,10 +79,10 @@ class Station:
             tp, pp, ep = coordinates._axes
             self._is_to_check = (tp[0], pp[1], ep[0]) == (0, 1, 0)
 
-    def place(self, state: _core.State) -> _core.State:
+    def place(self, state: _core.State, *, checks: bool = True) -> _core.State:
         if self.coordinates is None:
             return state
-        if self._is_to_check:
+        if self._is_to_check and checks:
             self._is_to_check = False
             for complaint in self._guide.complaints(state):
                 logger.warning("%s", complaint)

@@ -7,12 +7,12 @@ GRACE = 3.0  # For the ranks that did arrive to say so.
 MOST_NAMED = 16
 
 
-def polls(seconds: float) -> Iterator[None]:
+def polls(seconds: float, least: float = 0.001) -> Iterator[None]:
     """Yields at once, and then ever more rarely, until the time is up."""
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(max(waited / 20, 0.001), 0.5))
+        time.sleep(min(max(waited / 20, least), 0.5))
         yield
 
 

@@ -80,6 +80,7 @@ class Agent {
     }
     lookout_->look(sights, !orphaned_);
     if (!orphaned_ && !stopped_) return false;
+    for (const std::shared_ptr<Slot>& slot : slots) slot->hurry();
     advance_rescue(sights);
     if (rescue_ == Rescue::kUnderWay) return false;
     if (orphans == slots.size() && may_free(sights)) {

@@ -13,7 +13,7 @@
 #include "base/log.h"
 #include "engine/engine.h"
 #include "store/store.h"
-#include "tensor/dims.h"
+#include "tensor/device.h"
 
 namespace shardkeep::binding {
 
@@ -32,6 +32,12 @@ void bind_remote(nb::module_& module);
 
 // `client` is a shardkeep._remote.Client, or None where no path is a URL.
 std::shared_ptr<Store> store_for(nb::handle client);
+
+// `devices` is a shardkeep._torch.devices.Devices.
+std::shared_ptr<Device> device_for(nb::object devices);
+
+// Keeps `object` alive, and may be dropped on any thread.
+std::shared_ptr<nb::object> share(nb::object object);
 
 // The class sk.Error.
 nb::handle error_class();

@@ -20,6 +20,23 @@ auto committed_figure(double Ticket::Result::* figure) {
   };
 }
 
+// With the time for which training has waited for the copy since.
+auto with_overlap(double Saved::* figure) {
+  return [figure](const Saved& saved) {
+    return saved.*figure + (saved.overlap ? saved.overlap->stall_seconds() : 0);
+  };
+}
+
+// `changed` is None, or what keeps the state alive and gives the name of a tensor that has changed.
+Watch watch_from(nb::handle changed) {
+  const nb::gil_scoped_acquire gil;
+  if (changed.is_none()) return {};
+  return [held = share(nb::borrow(changed))] {
+    return call_python(Fault::kInvalid,
+                       [&] { return nb::cast<std::optional<std::string>>((*held)()); });
+  };
+}
+
 void bind_results(nb::module_& module) {
   nb::class_<Restored>(module, "Restored")
       .def_prop_ro("step", [](const Restored& restored) { return restored.loaded.step; })
@@ -29,11 +46,15 @@ void bind_results(nb::module_& module) {
       .def_ro("skipped", &Saved::skipped)
       .def_ro("stop", &Saved::stop)
       .def_ro("bytes", &Saved::bytes)
-      .def_ro("stall_seconds", &Saved::stall_seconds)
+      .def_prop_ro("overlaps", [](const Saved& saved) { return saved.overlap != nullptr; })
+      .def_prop_ro("stall_seconds", with_overlap(&Saved::stall_seconds))
       .def_ro("wait_seconds", &Saved::wait_seconds)
-      .def_ro("snapshot_seconds", &Saved::snapshot_seconds)
+      .def_prop_ro("snapshot_seconds", with_overlap(&Saved::snapshot_seconds))
       .def_prop_ro("done",
-                   [](const Saved& saved) { return !saved.ticket || saved.ticket->result(); })
+                   [](const Saved& saved) {
+                     return (!saved.overlap || saved.overlap->is_over()) &&
+                            (!saved.ticket || saved.ticket->result());
+                   })
       .def_prop_ro("persist_seconds", committed_figure(&Ticket::Result::persist_seconds))
       .def_prop_ro("commit_seconds", committed_figure(&Ticket::Result::commit_seconds));
 }
@@ -44,10 +65,10 @@ void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
                double timeout, double linger, int threads, std::optional<int> slots,
                const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
                const nb::bytes& program_input, const std::string& guide,
-               const std::optional<Coordinates>& coordinates, bool node_local, int replicas) {
+               const std::optional<Coordinates>& coordinates, bool node_local, int replicas, int64_t write_rate) {
   const auto group = std::make_shared<PythonGroup>(ranks, timeout);
   CheckpointerOptions options{path_from(folder),
-                              {{keep, keep_every}, Seconds(timeout), Seconds(linger)}};
+                              {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
   if (best) options.terms.retention.best = Best{get<0>(*best), get<1>(*best), get<2>(*best)};
   options.engine = python_engine(threads, std::nullopt);
   options.shared_memory = path_from(shared_memory);
@@ -79,30 +100,29 @@ void bind_checkpointer(nb::module_& module) {
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
-           arg("replicas"))
+           arg("replicas"), arg("write_rate"))
       .def(
           "restore",
-          [](Checkpointer& self, nb::handle request, nb::handle accept, bool strict,
+          [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle foresee, bool strict,
              std::optional<int64_t> step) {
-            return self.restore(receiver_from(request, accept), {strict, step});
+            return self.restore(receiver_from(request, accept), {strict, step}, source_from(foresee));
           },
-          arg("request"), arg("accept"), arg("strict"), arg("step").none(), WithoutGil())
+          arg("request"), arg("accept"), arg("foresee"), arg("strict"), arg("step").none(), WithoutGil())
       .def(
           "save",
           [](Checkpointer& self, int64_t step, nb::handle describe, bool persist, bool overwrite,
-             bool skip_if_busy, bool stop, native::Metrics metrics) {
+             bool skip_if_busy, bool stop, native::Metrics metrics, nb::handle changed) {
             return self.save(
                 step, source_from(describe),
-                {persist, replace_if(overwrite), skip_if_busy, stop, std::move(metrics)});
+                {persist, replace_if(overwrite), skip_if_busy, stop, std::move(metrics), watch_from(changed)});
           },
+          arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(),
           WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())
       .def(
           "wait_for",
-          [](const Checkpointer& self, const Saved& saved) {
-            if (saved.ticket) self.wait(*saved.ticket);
-          },
-          WithoutGil())
+          [](const Checkpointer& self, const Saved& saved) { self.wait(saved); }, WithoutGil())
+      .def("await_snapshot", &Checkpointer::await_snapshot, WithoutGil())
       .def(
           "wait", [](Checkpointer& self) { self.wait(); }, WithoutGil())
       .def("close", &Checkpointer::close, WithoutGil())

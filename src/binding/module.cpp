@@ -3,10 +3,18 @@
 #include "base/text.h"
 #include "binding/binding.h"
 #include "kernels/isa.h"
+#include "store/machine.h"
 
 namespace shardkeep::binding {
 
 nb::handle error_class() { return nb::module_::import_("shardkeep._errors").attr("Error"); }
+
+std::shared_ptr<nb::object> share(nb::object object) {
+  return {new nb::object(std::move(object)), [](const nb::object* held) {
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
 
 void log_to_python(Level level, const std::string& message) {
   const nb::gil_scoped_acquire gil;
@@ -54,6 +62,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("version") = SHARDKEEP_VERSION;
   module.def("kernels", [] { return kernels().name; });
+  module.def("is_background_thread", yields_to_training);
   module.def("parse_bytes", parse_bytes);
   bind_state(module);
   bind_guides(module);

@@ -10,6 +10,8 @@
 namespace shardkeep::binding {
 namespace {
 
+using Names = std::vector<std::string_view>;
+
 void bind_shardings(nb::module_& module) {
   nb::class_<Whole>(module, "Whole").def(nb::init<>());
   nb::class_<OnMesh>(module, "OnMesh")
@@ -58,6 +60,8 @@ void bind_state(nb::module_& module) {
       .value("BUFFER", Scope::kBuffer)
       .value("PER_RANK", Scope::kPerRank);
   module.attr("rounded_suffix") = kRoundedSuffix;
+  module.attr("device_addresses") = kDeviceAddresses;
+  module.attr("staging_bytes") = Device::kStagingBytes;
   bind_shardings(module);
   nb::class_<State>(module, "State")
       .def(nb::init<int>())
@@ -71,7 +75,11 @@ void bind_state(nb::module_& module) {
              // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
              state.add_tensor(std::move(name), form, reinterpret_cast<void*>(address));
            })
-      .def("freeze", &State::freeze)
+      .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
+      .def("set_steady", [](State& state, const Names& names) { state.set_steady(names); })
+      .def("foresee_last", &State::foresee_last)
+      .def("set_devices",
+           [](State& state, nb::object devices) { state.set_device(device_for(std::move(devices))); })
       .def("add_value", [](State& state, const std::vector<std::string>& names, uint32_t form,
                            std::string json) { state.add_value(names, form, std::move(json)); })
       .def("finish", &State::finish);

@@ -36,13 +36,13 @@ const Holding& holding_of(const Form& form, const Box& box) {
 
 }  // namespace
 
-MemoryFill Blueprint::fill_of(const Image& image, const State& state) const {
-  return {image, [&](const ImageBox& part) {
+LiveFill Blueprint::fill_of(const Image& image, const State& state) const {
+  return {image, state.device().get(), [&](const ImageBox& part) {
             const LiveEntry& entry = state.entries()[bound.entry_of[part.id]];
             const Holding& holding = holding_of(state.form_of(entry), part.box);
             const int64_t offset =
                 offset_of(part.box.offset, holding.region.box.offset, holding.strides);
-            return View{entry.data + (holding.offset + offset), &holding.strides};
+            return View{entry.data + (holding.offset + offset), &holding.strides, entry.is_steady};
           }};
 }
 
@@ -53,6 +53,13 @@ std::string Blueprint::values_of(const State& state) const {
     native::append_value(lines, entry.name, state.json_of(entry));
   }
   return lines;
+}
+
+Descriptions gather_descriptions(Group& group, const Description& own, const std::string& phase) {
+  Descriptions descriptions;
+  for (const Section section : {kEntries, kBoxes, kFlatRanges})
+    descriptions.at(section) = gather_distinct(group, own.at(section), phase);
+  return descriptions;
 }
 
 Agreement::Result Agreement::reach(Group& group, const std::string& phase,
@@ -98,10 +105,7 @@ std::shared_ptr<const Blueprint> Agreement::plan(Group& group, const std::string
   for (const std::string& name : differing_) remembered += name + '\0';
   if (gather_distinct(group, remembered, phase).size() > 1) differing_.clear();
 
-  Descriptions descriptions;
-  for (const Section section : {kEntries, kBoxes, kFlatRanges}) {
-    descriptions.at(section) = gather_distinct(group, description.at(section), phase);
-  }
+  const Descriptions descriptions = gather_descriptions(group, description, phase);
   while (true) {
     const auto blueprint = std::make_shared<Blueprint>();
     std::vector<uint64_t> terms;

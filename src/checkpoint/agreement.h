@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/replicas.h"
+#include "engine/live_fill.h"
 #include "formats/native/rank_layout.h"
 
 namespace shardkeep {
@@ -13,13 +14,16 @@ struct Blueprint {
   std::string index;  // As it is stored.
 
   // The state must have the layout for which this was made, and outlive the result.
-  MemoryFill fill_of(const Image& image, const State& state) const;
+  LiveFill fill_of(const Image& image, const State& state) const;
   std::string values_of(const State& state) const;
 };
 
 // Gives the state to save. It is called inside the operation, so that its failure on one rank is
 // an error on all.
 using StateSource = std::function<const State&()>;
+
+// Collective.
+Descriptions gather_descriptions(Group& group, const Description& own, const std::string& phase);
 
 // What a rank says at the start of a save. In a result, what any rank has said.
 struct Ballot {

@@ -2,8 +2,7 @@
 
 #include <cmath>
 
-#include "base/text.h"
-#include "checkpoint/job.h"
+#include "checkpoint/forecast.h"
 #include "checkpoint/persisting.h"
 #include "checkpoint/recall.h"
 #include "checkpoint/snapshot.h"
@@ -12,41 +11,26 @@
 namespace shardkeep {
 namespace {
 
-void check_run_folder(Store& store, const std::string& folder) {
-  const auto status = store.status(folder);
-  if (status && !status->is_folder) {
-    fail(Fault::kInvalid, "{} is a file, and a run is a folder", quote(folder));
+std::shared_ptr<Overlap> finish_in_background(Rank& rank, const std::shared_ptr<Snapshot>& copy,
+                                              const Watch& watch) {
+  const auto finish = [&rank, copy, watch] {
+    std::optional<Error> failure;
+    try {
+      copy->finish(rank.options.engine.threads, watch);
+    } catch (const Error& error) {
+      failure = error;
+    } catch (const std::exception& error) {
+      failure.emplace(Fault::kIo, error.what());
+    }
+    rank.pool.poke();
+    if (failure) fail(failure->fault(), "step {} was not saved: {}", copy->step(), failure->what());
+  };
+  try {
+    return std::make_shared<Overlap>(rank.background.run(finish));
+  } catch (const std::system_error&) {  // Out of threads.
+    copy->finish(rank.options.engine.threads);
+    return nullptr;
   }
-  if (native::has_manifest(store, folder) && native::list_steps(store, folder).empty() &&
-      !native::list_files(store, folder).empty()) {
-    fail(Fault::kInvalid,
-         "{} is one checkpoint, not a run. Give the Checkpointer the folder that holds the "
-         "step-* folders, or read this one with sk.load",
-         quote(folder));
-  }
-}
-
-std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
-                                CheckpointerOptions options) {
-  const Retention& retention = options.terms.retention;
-  retention.check();
-  if (options.slots.value_or(1) < 1) fail(Fault::kInvalid, "slots must be at least 1");
-  if (options.slots == 1 && options.replicas > 0)
-    fail(Fault::kInvalid, "replicas= needs two slots, so that a whole step is left during a save");
-  const std::string phase =
-      fmt::format("the start of a Checkpointer{}{}{}",
-                  retention.has_rule() ? " (" + retention.text() + ")" : "",
-                  options.node_local ? " (node_local=True)" : "",
-                  options.replicas > 0 ? fmt::format(" (replicas={})", options.replicas) : "");
-  together(*group, phase, [&] {
-    options.folder = store->canonical(options.folder);
-    if (group->rank() == 0 || options.node_local) check_run_folder(*store, options.folder);
-  });
-  check_stations(*group, phase, options.guide, options.coordinates);
-  const std::string memory = identity_of_local(options.shared_memory);
-  const Neighbours neighbours = share_cores(*group, phase, options.engine, memory + options.folder);
-  return std::make_unique<Rank>(std::move(store), std::move(group), std::move(options), neighbours,
-                                memory, phase);
 }
 
 }  // namespace
@@ -54,13 +38,15 @@ std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Gr
 Checkpointer::Checkpointer(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
                            CheckpointerOptions options)
     : rank_(make_rank(std::move(store), std::move(group), std::move(options))),
-      process_(process_id()) {}
+      process_(process_id()),
+      reporter_(rank_->options, rank_->group->rank() == 0) {}
 
 Checkpointer::~Checkpointer() {
   if (process_ != process_id()) {
     // A forked child has none of its threads, and their handles may by now stand for its own.
     [[maybe_unused]] const Rank* const left = rank_.release();
   } else if (!closed_) {
+    end_background(false, {});
     rank_->replicator.disown();
     rank_->pool.disown();
   }
@@ -72,14 +58,42 @@ void Checkpointer::check_open() const {
 }
 
 std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
-                                              const RestoreOptions& options) {
+                                              const RestoreOptions& options,
+                                              const StateSource& foresee) {
   check_open();
   const std::string phase =
       options.step ? fmt::format("the restore of step {}", *options.step) : "restore";
   settle(phase);
   before_newest_.reset();
   rank_->pool.take_in(rank_->replicator.hand_over());
-  return shardkeep::restore(*rank_, receiver, options, phase);
+  Device::Pinner pin;
+  const auto request = [&](const Checkpoint& checkpoint) {
+    Request asked = receiver.request(checkpoint);
+    if (const auto& device = asked.state->device()) pin = device->pinner();
+    return asked;
+  };
+  auto restored = shardkeep::restore(*rank_, {request, receiver.accept}, options, phase);
+  if (foresee) reserve_slots(*rank_, foresee, std::move(pin), phase);
+  return restored;
+}
+
+void Checkpointer::end_overlap(const Engine& engine) {
+  if (!overlapped_) return;
+  const auto failure = overlapped_->overlap->await(engine);
+  const Saved saved = *std::exchange(overlapped_, std::nullopt);
+  if (!failure) return;
+  if (saved.ticket) {
+    doomed_ = saved.ticket;
+  } else if (!saved.overlap->is_raised() || rank_->group->size() > 1) {
+    snapshot_failure_ = failure;
+  }
+  rank_->set_newest(before_newest_);
+}
+
+// Afterwards this thread has the slots to itself.
+void Checkpointer::end_background(bool keeps_reserving, const Engine& engine) {
+  rank_->pool.end_reserving(!keeps_reserving, engine);
+  end_overlap(engine);
 }
 
 // This rank's part before the ranks agree on a save.
@@ -87,9 +101,11 @@ void Checkpointer::prepare(int64_t step, const SaveOptions& options, Ballot& bal
   if (step < 0) fail(Fault::kInvalid, "a step cannot be negative, as {} is", step);
   if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
   const bool may_skip = options.skip_if_busy && !options.persist;
-  ballot = {rank_->backlog.review() || rank_->committer.has_failed(),
+  const bool is_doomed = doomed_ && !doomed_->is_raised();
+  ballot = {rank_->backlog.review() || is_doomed || rank_->committer.has_failed(),
             may_skip && rank_->replicator.is_copying(), options.stop, rank_->replicator.is_behind(),
             !rank_->committer.is_due()};
+  if (options.stop) rank_->pool.hurry();
   if (ballot.objection || rank_->pool.has_room()) return;
   ballot.busy = may_skip;
   if (ballot.busy) return;
@@ -152,6 +168,7 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
   };
   Agreement::Result agreed;
   try {
+    end_background(true, rank_->options.engine);
     agreed =
         agreement_.reach(*rank_->group, phase, prepared, rank_->options.engine, ballot, history());
     if (agreed.ballot.objection) {
@@ -176,6 +193,7 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
   }
   const auto copy = [&] {
     if (!saved.skipped) snapshot(agreed, options, start, saved);
+    if (saved.stop) rank_->pool.hurry();
   };
   if (saved.stop && rank_->disk.is_one_of_many()) {  // No later save will establish the commit.
     together(*rank_->group, phase, copy);
@@ -184,7 +202,7 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
     copy();
   }
   saved.stall_seconds = seconds_since(start);
-  report(saved, options);
+  reporter_.report(saved, options);
   return saved;
 }
 
@@ -218,19 +236,28 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
   };
   before_newest_ = rank.newest;
   try {
-    Snapshot copy(*agreed.blueprint, *agreed.state,
-                  {target, rank.group->rank(), rank.pool.local_ranks(), rank.options.terms});
-    const auto slot = rank.pool.take(copy.slot_size(), saved.wait_seconds);
+    const auto& device = agreed.state->device();
+    const int threads = rank.options.engine.threads;
+    const auto copy = std::make_shared<Snapshot>(
+        agreed.blueprint, *agreed.state,
+        Label{target, rank.group->rank(), rank.pool.local_ranks(), rank.options.terms});
+    const auto slot =
+        rank.pool.take(copy->slot_size(), saved.wait_seconds, device ? device->pinner() : nullptr);
     const auto begun = Clock::now();
     const Sight sight =
-        copy.begin(slot, options.persist ? std::optional(Plea{.awaited = true}) : std::nullopt);
+        copy->begin(slot, options.persist ? std::optional(Plea{.awaited = true}) : std::nullopt);
     labelled = true;
-    copy.copy(sight, rank.options.engine.threads);
+    if (options.overlap && !options.stop && copy->copy_unsteady(threads)) {
+      saved.overlap = finish_in_background(rank, copy, options.overlap);
+    } else {
+      copy->finish(threads);
+    }
     saved.snapshot_seconds = seconds_since(begun);
     if (options.persist) {
       rank.backlog.add(saved.ticket = rank.pool.track(sight, start));
       rank.committer.expect(saved.ticket);
     }
+    if (saved.overlap) overlapped_ = saved;
     saved.bytes = slot->payload(sight.label).bytes();
     rank.replicator.start(sight, rank.pool.node());
   } catch (const Error& error) {
@@ -246,38 +273,6 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
   rank.set_newest(Rank::Newest{target, options.persist});
 }
 
-void Checkpointer::report(const Saved& saved, const SaveOptions& options) {
-  const Log& log = rank_->options.log;
-  if (saved.skipped) {
-    if (!saved.stop)
-      log(Level::kInfo, fmt::format("step {}: skipped, as a rank has no free slot", saved.step));
-    return;
-  }
-  log(Level::kInfo, fmt::format("step {}: copied {}; training was blocked for {:.3f} s, {:.3f} s "
-                                "of it waiting for a slot",
-                                saved.step, format_transfer(saved.bytes, saved.snapshot_seconds),
-                                saved.stall_seconds, saved.wait_seconds));
-  constexpr double kNoticeableWait = 0.1;
-  const bool has_replicas = rank_->options.replicas > 0;
-  if (saved.wait_seconds > kNoticeableWait && !std::exchange(told_of_wait_, true)) {
-    log(Level::kWarning,
-        fmt::format("step {} waited {:.3f} s for a free slot, as {} behind the saves. {} "
-                    "less often, or pass skip_if_busy=True. Later waits are logged at level INFO",
-                    saved.step, saved.wait_seconds,
-                    has_replicas ? "storage or the network is" : "storage is",
-                    has_replicas ? "Save" : "Persist"));
-  }
-  const auto& best = rank_->options.terms.retention.best;
-  if (!best || rank_->group->rank() != 0 || options.metrics.empty() || told_of_metric_) return;
-  const bool named = options.metrics.contains(best->metric);
-  told_of_metric_ = named != options.persist;
-  if (!told_of_metric_) return;
-  log(Level::kWarning,
-      fmt::format("step {} cannot be among the best by {}, since {}", saved.step,
-                  quote(best->metric),
-                  named ? "it is saved with persist=False" : "its metrics lack that"));
-}
-
 bool Checkpointer::agree_to_stop(bool asked) {
   check_open();
   return agree(*rank_->group, "preempted()", std::nullopt, {asked})[0] != 0;
@@ -291,9 +286,29 @@ void Checkpointer::wait(Ticket& ticket) const {
   }
 }
 
-void Checkpointer::wait() {
+void Checkpointer::wait(const Saved& saved) const {
+  const auto failure = saved.overlap ? saved.overlap->await(rank_->options.engine) : std::nullopt;
+  if (saved.ticket) return wait(*saved.ticket);
+  if (!failure) return;
+  saved.overlap->set_raised();
+  throw Error(*failure);
+}
+
+void Checkpointer::await_snapshot(const Saved& saved) const {
+  if (saved.overlap) saved.overlap->hold_up_training(rank_->options.engine);
+}
+
+void Checkpointer::drain() {
+  end_overlap(rank_->options.engine);
   rank_->replicator.await();
   rank_->backlog.drain(rank_->pool.patience());
+}
+
+void Checkpointer::wait() {
+  drain();
+  const auto failure = snapshot_failure_;
+  if (rank_->group->size() == 1) snapshot_failure_.reset();  // Other ranks have yet to hear of it.
+  if (failure) throw Error(*failure);
 }
 
 std::string Checkpointer::history() const {
@@ -335,7 +350,8 @@ void Checkpointer::realign(const std::string& phase) {
 void Checkpointer::settle(const std::string& phase) {
   Group& group = *rank_->group;
   const auto problem = problem_of([&] {
-    wait();
+    end_background(false, rank_->options.engine);
+    drain();
     if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
   });
   if (agree(group, phase, problem, {sameness_vote(group, history())})[0] != 0) realign(phase);
@@ -383,6 +399,7 @@ void Checkpointer::close() {
 
 void Checkpointer::abandon() {
   if (std::exchange(closed_, true)) return;
+  end_background(false, {});
   rank_->replicator.disown();
   rank_->pool.disown();
   const auto leave = [&] {

@@ -3,20 +3,9 @@
 
 #include "checkpoint/agreement.h"
 #include "checkpoint/restore.h"
+#include "checkpoint/saved.h"
 
 namespace shardkeep {
-
-// What became of one call of `save`.
-struct Saved {
-  int64_t step = 0;
-  bool skipped = false;            // On all ranks, since one had no free slot.
-  bool stop = false;               // Some rank has been asked to stop.
-  int64_t bytes = 0;               // That this rank copied.
-  double stall_seconds = 0;        // The whole call.
-  double wait_seconds = 0;         // Of that, for a free slot.
-  double snapshot_seconds = 0;     // And for the copy.
-  std::shared_ptr<Ticket> ticket;  // Null for a save to memory only.
-};
 
 // For one thread at a time. Calls are collective unless they say otherwise.
 class Checkpointer {
@@ -29,11 +18,12 @@ class Checkpointer {
   Checkpointer& operator=(const Checkpointer&) = delete;
 
   // Loads the newest step that is whole and sound. Nothing, and the state is untouched, on a new
-  // run.
-  std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {});
+  // run. With `foresee`, which all ranks give or none, the slots are then set up in the background.
+  std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {},
+                                  const StateSource& foresee = {});
 
-  // Returns once the state is copied. First fails, without saving, if an earlier save has failed
-  // and that has not been raised yet.
+  // Returns once the state is copied, or with `overlap` all but its steady tensors. First fails,
+  // without saving, if an earlier save has failed and that has not been raised yet.
   Saved save(int64_t step, const StateSource& source, const SaveOptions& options);
 
   // Whether any rank gives true.
@@ -42,6 +32,10 @@ class Checkpointer {
   // Not collective, and for any thread. Waits for the commit of one save, and raises its failure.
   // In node-local folders it waits only until this rank's part is sealed.
   void wait(Ticket& ticket) const;
+  // The same for any save. One to memory is waited for until it is copied.
+  void wait(const Saved& saved) const;
+  // Not collective, and for any thread. Waits until the state may change, and raises nothing.
+  void await_snapshot(const Saved& saved) const;
   // Not collective. The same for every save so far, and for retention and replicas.
   void wait();
 
@@ -59,7 +53,9 @@ class Checkpointer {
   Target next_target(int64_t step, const SaveOptions& options);
   void snapshot(const Agreement::Result& agreed, const SaveOptions& options,
                 Clock::time_point start, Saved& saved);
-  void report(const Saved& saved, const SaveOptions& options);
+  void end_background(bool keeps_reserving, const Engine& engine);
+  void end_overlap(const Engine& engine);
+  void drain();
   std::string history() const;
   void realign(const std::string& phase);
   void settle(const std::string& phase);
@@ -71,8 +67,9 @@ class Checkpointer {
   Agreement agreement_;
   std::optional<Rank::Newest> before_newest_;  // In case another rank turns out to lack the newest.
   std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
-  bool told_of_wait_ = false;
-  bool told_of_metric_ = false;
+  std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.
+  std::shared_ptr<Ticket> doomed_;  // Its copy has failed, which the agent may not have seen yet.
+  Reporter reporter_;
 };
 
 }  // namespace shardkeep

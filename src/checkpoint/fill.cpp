@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "engine/compare.h"
-#include "engine/read.h"
+#include "engine/upload.h"
 
 namespace shardkeep {
 namespace {
@@ -61,11 +61,9 @@ void check_survived(const Sources& sources, const State& state, const Match::Ten
   const int64_t step = std::min(8 * kMiB, engine.max_memory / 4) / size_of(dtype);
   const auto compare_box = [&](const Box& box, const Destination& live) {
     std::vector<std::byte> stored(static_cast<size_t>(box.volume() * size_of(dtype)));
-    std::vector<std::byte> found(stored.size());
     read_box(sources, tensor.entry->name, tensor.item, box, dtype, stored.data(), engine);
-    Walk(box.shape, dense_strides(box.shape, size_of(dtype)), dtype, live.strides, dtype)
-        .copy(found.data(), live.data, 0, box.volume());
-    if (found == stored) return;
+    const Strip strip{live.data, box.shape, live.strides, size_of(dtype)};
+    if (std::ranges::equal(Gathered(state.device().get(), {&strip, 1})[0], stored)) return;
     fail(Fault::kInvalid,
          "{} shares memory with itself or with another tensor of the state, which the checkpoint "
          "gives other values; give each tensor memory of its own",
@@ -95,6 +93,17 @@ std::vector<bool> find_overlaps(std::vector<Extent> extents, size_t tensors) {
     open.push_back(&extent);
   }
   return overlapping;
+}
+
+int64_t bytes_on_device(const State& state, const Match& match) {
+  int64_t bytes = 0;
+  for (const Match::Tensor& tensor : match.tensors) {
+    if (!is_on_device(tensor.entry->data)) continue;
+    const Form& form = state.form_of(*tensor.entry);
+    for (const Holding& holding : form.holdings)
+      bytes += holding.region.size() * size_of(form.spec.dtype);
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -141,6 +150,12 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
   const auto batch = static_cast<size_t>(engine.max_memory) / 8 / sizeof(Copy);
   std::vector<Copy> copies;
   copies.reserve(std::min(batch, match.tensors.size()));
+  std::optional<Uploader> uploader;
+  Engine reader = engine;
+  if (state.device()) {
+    uploader.emplace(sources, *state.device(), engine, bytes_on_device(state, match));
+    reader = uploader->reader();
+  }
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
     const Match::Tensor& tensor = match.tensors[id];
     const Form& form = state.form_of(*tensor.entry);
@@ -150,14 +165,19 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
       if (region.size() == 0) continue;
       for_each_destination(tensor, form.spec.dtype, holding, region,
                            [&](const Box& box, const Destination& to) {
-                             plan_copies(tensor.entry->name, tensor.item, box, to, copies);
+                             const std::string& name = tensor.entry->name;
+                             if (uploader && is_on_device(to.data))
+                               return uploader->add(name, tensor.item, box, to);
+                             plan_copies(name, tensor.item, box, to, copies);
                            });
     }
     if (copies.size() >= batch || id + 1 == match.tensors.size()) {
-      run_copies(sources, copies, engine);
+      run_copies(sources, copies, reader);
       copies.clear();
     }
   }
+  if (uploader) uploader->finish();
+  uploader.reset();
   const std::vector<bool> overlapping = find_overlapping(state, match);
   for (size_t id = 0; id < overlapping.size(); ++id) {
     if (overlapping[id]) check_survived(sources, state, match.tensors[id], engine);

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "kernels/checksum.h"
-#include "store/machine.h"
+#include "store/cores.h"
 
 namespace shardkeep {
 namespace {
@@ -189,15 +189,16 @@ uint64_t sameness_vote(const Group& group, std::string_view text) {
 Neighbours find_neighbours(Group& group, std::string_view memory, const std::string& phase) {
   const auto size = static_cast<size_t>(group.size());
   const auto rank = static_cast<size_t>(group.rank());
-  std::vector<uint64_t> words(2 * size);
-  const std::span hosts = std::span(words).first(size);
-  const std::span memories = std::span(words).last(size);
-  hosts[rank] = checksum(host_name());
-  memories[rank] = checksum(memory);
+  const std::array<uint64_t, 3> own = {checksum(memory), checksum(affinity_limit().holder),
+                                       checksum(quota_limit().value_or(CoreLimit()).holder)};
+  std::vector<uint64_t> words(own.size() * size);
+  for (size_t i = 0; i < own.size(); ++i) words[(i * size) + rank] = own.at(i);
   group.sum(words, phase);
-  return {static_cast<int>(std::ranges::count(memories.first(rank), memories[rank])),
-          static_cast<int>(std::ranges::count(memories, memories[rank])),
-          static_cast<int>(std::ranges::count(hosts, hosts[rank]))};
+  const auto alike = [&](size_t i, size_t ranks) {
+    return static_cast<int>(
+        std::ranges::count(std::span(words).subspan(i * size, ranks), own.at(i)));
+  };
+  return {alike(0, rank), alike(0, size), alike(1, size), alike(2, size)};
 }
 
 }  // namespace shardkeep

@@ -88,7 +88,8 @@ uint64_t sameness_vote(const Group& group, std::string_view text);
 struct Neighbours {
   int place = 0;       // This rank's number among those that share its memory.
   int count = 1;       // Of those.
-  int on_machine = 1;  // How many ranks share its cores.
+  int on_cores = 1;  // How many ranks may run on the same cores.
+  int in_quota = 1;  // And how many share the quota of its cgroup.
 };
 
 // Ranks share their memory if they give the same `memory`.

@@ -25,12 +25,18 @@ struct CheckpointerOptions {
   int replicas = 0;         // How many other machines get a copy of each snapshot.
 };
 
+// Names a steady tensor that the program is known to have written since it described the state.
+using Watch = std::function<std::optional<std::string>()>;
+
 struct SaveOptions {
   bool persist = true;
   Replace replace = Replace::kNo;  // Whether a committed step may be saved again.
   bool skip_if_busy = false;       // Only for a save to memory.
   bool stop = false;               // This rank has been asked to stop, so all persist this step.
   native::Metrics metrics;
+  // If it is set, steady tensors are copied after `save` has returned. It must then keep the state
+  // alive. It is called after the copy, and destroyed, on another thread.
+  Watch overlap;
 };
 
 }  // namespace shardkeep

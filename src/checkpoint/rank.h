@@ -49,6 +49,11 @@ struct Rank {
   std::optional<Newest> newest;
   // It has begun to take over from a dead job, and failed. Its slots may have that job's last step.
   bool holds_inheritance = false;
+  Background background;  // Last, as its jobs use the others.
 };
+
+// Collective. Checks the options, and settles what the ranks share.
+std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
+                                CheckpointerOptions options);
 
 }  // namespace shardkeep

@@ -1,9 +1,8 @@
 #include "checkpoint/replicas.h"
 
-#include <atomic>
-
 #include "base/text.h"
 #include "engine/source.h"
+#include "engine/transfer.h"
 #include "kernels/checksum.h"
 #include "kernels/strided.h"
 
@@ -14,7 +13,7 @@ constexpr int64_t kLeastWindow = 16 * kKiB;
 constexpr int64_t kMostWindows = 128;
 constexpr int64_t kTaskBytes = 4 * kMiB;
 
-// The same for the same elements, however they lie in memory.
+// The same for the same elements, however they lie in the host's memory.
 uint64_t digest_of(const State& state, const LiveEntry& entry, const Region& region) {
   const Spec& spec = state.form_of(entry).spec;
   if (spec.kind == Kind::kValue) return checksum(state.json_of(entry));
@@ -39,6 +38,41 @@ uint64_t digest_of(const State& state, const LiveEntry& entry, const Region& reg
   return digest;
 }
 
+// A region of an entry, and its digest.
+struct Probe {
+  uint32_t id;
+  const LiveEntry* entry;
+  Region region;
+  int next_holder;
+  uint64_t digest = 0;
+};
+
+// Those on a device come down together.
+void take_digests(const State& state, std::span<Probe> probes) {
+  std::vector<Strip> strips;
+  std::vector<std::pair<Probe*, size_t>> distant;  // Each with its first strip.
+  for (Probe& probe : probes) {
+    if (!is_on_device(probe.entry->data)) {
+      probe.digest = digest_of(state, *probe.entry, probe.region);
+      continue;
+    }
+    distant.emplace_back(&probe, strips.size());
+    const Holding& holding = state.holding_with(*probe.entry, probe.region);
+    for_each_box(probe.region, [&](const Box& box) {
+      strips.push_back(state.strip_of(*probe.entry, holding, box));
+    });
+  }
+  if (distant.empty()) return;
+  const Gathered gathered(state.device().get(), strips);
+  for (const auto& [probe, first] : distant) {
+    const int64_t size = probe->region.size() * strips[first].item;
+    for (int64_t at = 0; at < size; at += kBlockSize) {
+      probe->digest = mix(probe->digest, kernels().checksum(gathered[first].data() + at,
+                                                            std::min(kBlockSize, size - at)));
+    }
+  }
+}
+
 // The positions in the replica's box that are compared.
 std::pair<int64_t, int64_t> window_of(const Replica& replica, int64_t item, Sampling sampling) {
   const Region& region = replica.region;
@@ -59,7 +93,13 @@ std::string differing_ranks(Group& group, const BoundPlan& bound, const State& s
     if (std::ranges::find(replica.members, id) == replica.members.end()) continue;
     const Region& region = replica.region;
     mine[0] = mix(mine[0] + static_cast<uint64_t>(region.begin), checksum(to_string(region.box)));
-    mine[1] = mix(mine[1], digest_of(state, state.entries()[bound.entry_of[id]], region));
+    const LiveEntry& entry = state.entries()[bound.entry_of[id]];
+    const int64_t step = kTaskBytes / size_of(state.form_of(entry).spec.dtype);
+    for (int64_t at = region.begin; at < region.end; at += step) {
+      Probe probe{id, &entry, {region.box, at, std::min(at + step, region.end)}, 0};
+      take_digests(state, {&probe, 1});
+      mine[1] = mix(mine[1], probe.digest);
+    }
   }
   group.sum(words, phase);
   for (size_t a = 0; a < words.size(); a += 2) {
@@ -76,44 +116,39 @@ std::string differing_ranks(Group& group, const BoundPlan& bound, const State& s
 
 std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, Sampling sampling,
                                     const Engine& engine) {
-  struct Task {
-    const Replica* replica;
-    std::span<const uint32_t> members;
-    int64_t begin;
-    int64_t end;
-  };
-  std::vector<Task> tasks;
-  int64_t bytes = 0;
+  std::vector<Probe> probes;
+  std::vector<size_t> starts;  // Of the tasks.
+  int64_t bytes = kTaskBytes;  // In the last.
   for (const Replica& replica : bound.plan.replicas) {
     const LiveEntry& some = state.entries()[bound.entry_of[replica.members[0]]];
     const int64_t item = size_of(state.form_of(some).spec.dtype);
     const auto [begin, end] = window_of(replica, item, sampling);
-    const auto together = static_cast<size_t>(ceil_div(kTaskBytes, (end - begin) * item));
-    for (std::span members(replica.members); !members.empty();) {
-      const size_t count = std::min(together, members.size());
+    for (const uint32_t id : replica.members) {
       for (int64_t at = begin; at < end; at += kTaskBytes / item) {
-        tasks.push_back(
-            {&replica, members.first(count), at, std::min(at + (kTaskBytes / item), end)});
+        const Region region{replica.region.box, at, std::min(at + (kTaskBytes / item), end)};
+        if ((bytes += region.size() * item) > kTaskBytes) {
+          starts.push_back(probes.size());
+          bytes = region.size() * item;
+        }
+        probes.push_back({id, &state.entries()[bound.entry_of[id]], region, replica.next_holder});
       }
-      members = members.subspan(count);
     }
-    bytes += (end - begin) * item * std::ssize(replica.members);
   }
+  starts.push_back(probes.size());
+  run_tasks(engine, std::ssize(starts) - 1, engine.threads, [&](int64_t index, int) {
+    const size_t first = starts[static_cast<size_t>(index)];
+    take_digests(state,
+                 std::span(probes).subspan(first, starts[static_cast<size_t>(index) + 1] - first));
+  });
 
   std::vector<uint64_t> terms(bound.entry_of.size());
-  const int workers = bytes > kTaskBytes ? engine.threads : 1;
-  run_tasks(engine, std::ssize(tasks), workers, [&](int64_t index, int) {
-    const Task& task = tasks[static_cast<size_t>(index)];
-    const Region region{task.replica->region.box, task.begin, task.end};
-    auto place = static_cast<uint64_t>(task.begin);
-    for (const int64_t offset : region.box.offset)
+  for (const Probe& probe : probes) {
+    auto place = static_cast<uint64_t>(probe.region.begin);
+    for (const int64_t offset : probe.region.box.offset)
       place = mix(place, static_cast<uint64_t>(offset));
-    for (const uint32_t id : task.members) {
-      const uint64_t digest = digest_of(state, state.entries()[bound.entry_of[id]], region);
-      std::atomic_ref(terms[id]) +=
-          ring_term(mix(digest, mix(place, id)), state.rank(), task.replica->next_holder);
-    }
-  });
+    terms[probe.id] +=
+        ring_term(mix(probe.digest, mix(place, probe.id)), state.rank(), probe.next_holder);
+  }
   return terms;
 }
 

@@ -85,11 +85,12 @@ void SlotPool::await_idle() {
 }
 
 void SlotPool::release_if(const std::function<bool(const Place&)>& unwanted) {
-  std::erase_if(places_, [&](const Place& place) {
-    if (!unwanted(place)) return false;
-    source_.release(place.slot);
-    return true;
-  });
+  for (Place& place : places_) {
+    if (!unwanted(place)) continue;
+    place.pin = nullptr;  // While it is still mapped.
+    source_.release(std::exchange(place.slot, nullptr));
+  }
+  std::erase_if(places_, [](const Place& place) { return !place.slot; });
 }
 
 void SlotPool::forget_others(bool release) {
@@ -101,7 +102,7 @@ void SlotPool::forget_others(bool release) {
 }
 
 // Null if there is none. `size` becomes the size that a new slot should have.
-std::shared_ptr<Slot> SlotPool::reuse(int64_t& size) {
+SlotPool::Place* SlotPool::reuse(int64_t& size) {
   constexpr int64_t kSlack = 64 * kMiB;
   const int64_t needed = size;
   const auto suits = [&](const Place& place) {
@@ -131,10 +132,47 @@ std::shared_ptr<Slot> SlotPool::reuse(int64_t& size) {
   for (Place& place : places_) {
     if (!is_free(place) || !suits(place) || !place.slot->try_clear()) continue;
     place.ticket = nullptr;
-    if (!std::exchange(place.mapped, true)) source_.fault_in(*place.slot, false);
-    return place.slot;
+    return &place;
   }
   return nullptr;
+}
+
+void SlotPool::make_ready(Place& place, const Device::Pinner& pin) const {
+  const Memory& memory = place.slot->memory();
+  if (!std::exchange(place.mapped, true)) source_.fault_in(*place.slot, false);
+  if (pin && !place.pin) place.pin = pin(memory.span(0, memory.size()));
+}
+
+std::optional<int64_t> SlotPool::fitting_size() const {
+  const auto fitting = std::ranges::find(places_, false, &Place::misfit);
+  return fitting == places_.end() ? std::nullopt : std::optional(fitting->slot->memory().size());
+}
+
+void SlotPool::reserve(Background& background, int64_t room, std::function<int64_t()> size,
+                       Device::Pinner pin) {
+  const int64_t misfits = std::ranges::count(places_, true, &Place::misfit);
+  const auto most = static_cast<int64_t>(most_slots());
+  const int64_t wanted = std::min<int64_t>(2, most - std::min<int64_t>(misfits, 1));
+  const int64_t missing = wanted - (std::ssize(places_) - misfits);
+  gives_up_ = false;
+  reserving_ = background.run([=, this, size = std::move(size), pin = std::move(pin)] {
+    // Whatever goes wrong here, the first save meets again, and deals with.
+    for (Place& place : places_) {
+      if (!place.misfit && !gives_up_) make_ready(place, pin);
+    }
+    const int64_t each = missing > 0 && !gives_up_ ? size() : 0;
+    for (int64_t i = 0; i < missing && missing * each <= room && !gives_up_; ++i) {
+      places_.push_back({source_.allocate(each), nullptr});
+      make_ready(places_.back(), pin);
+    }
+  });
+}
+
+void SlotPool::end_reserving(bool give_up, const Engine& engine) {
+  if (!reserving_.valid()) return;
+  if (give_up) gives_up_ = true;
+  while (reserving_.wait_for(Seconds(0.05)) != std::future_status::ready) engine.check();
+  reserving_ = {};
 }
 
 void SlotPool::grow(int64_t size) {
@@ -178,7 +216,7 @@ void SlotPool::stop_sharing(int64_t size, const Error& cause) {
           count > 1 ? "; or pass slots=1" : ""));
 }
 
-std::shared_ptr<Slot> SlotPool::take(int64_t size, double& waited) {
+std::shared_ptr<Slot> SlotPool::take(int64_t size, double& waited, const Device::Pinner& pin) {
   const bool may_fit_again = !source_.is_shared() && size < refused_ / 4 * 3;
   if (source_.is_cut_off() || may_fit_again) {
     await_idle();
@@ -187,7 +225,10 @@ std::shared_ptr<Slot> SlotPool::take(int64_t size, double& waited) {
   }
   for (int64_t wanted = size;;) {
     int64_t suggested = size;
-    if (auto slot = reuse(suggested)) return slot;
+    if (Place* const place = reuse(suggested)) {
+      make_ready(*place, pin);
+      return place->slot;
+    }
     wanted = std::max(wanted, suggested);
     if (may_grow()) {
       grow(wanted);
@@ -203,6 +244,10 @@ std::shared_ptr<Ticket> SlotPool::track(const Sight& slot, Clock::time_point ask
   source_.poke();
   const auto place = std::ranges::find(places_, slot.slot, &Place::slot);
   return place->ticket = std::make_shared<Ticket>(slot, asked);
+}
+
+void SlotPool::hurry() const {
+  for (const Place& place : places_) place.slot->hurry();
 }
 
 void SlotPool::free_all() {

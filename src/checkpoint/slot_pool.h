@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/slot_source.h"
+#include "engine/background.h"
 
 namespace shardkeep {
 
@@ -37,10 +38,25 @@ class SlotPool {
   // Until no slot is pending, apart from those that a write is stuck on.
   void await_idle();
   // An empty slot of at least `size` bytes. `waited` grows by the time spent waiting for storage.
-  std::shared_ptr<Slot> take(int64_t size, double& waited);
+  // With `pin`, it is pinned for a device.
+  std::shared_ptr<Slot> take(int64_t size, double& waited, const Device::Pinner& pin);
+
+  // That of a slot which it has, and which suits the job's layout.
+  std::optional<int64_t> fitting_size() const;
+  int64_t room() const { return source_.room(); }
+  // Makes its slots ready for use, and adds those of `size()` that the first saves would, if they
+  // fit into `room`. Until `end_reserving`, no other call may be made but `patience`.
+  void reserve(Background& background, int64_t room, std::function<int64_t()> size,
+               Device::Pinner pin);
+  // Waits for that, or with `give_up` only for the slot that is under way.
+  void end_reserving(bool give_up, const Engine& engine);
 
   // For a slot that has been asked to be persisted.
   std::shared_ptr<Ticket> track(const Sight& slot, Clock::time_point asked);
+  // For any thread, when one of those has become whole or torn.
+  void poke() const { source_.poke(); }
+  // Lifts the cap on the rate for those that are being persisted.
+  void hurry() const;
   Patience patience() const { return source_.patience(); }
 
   // Frees all slots.
@@ -55,7 +71,9 @@ class SlotPool {
     std::shared_ptr<Ticket> ticket;
     bool mapped = true;   // Its pages are in this process's page tables.
     bool misfit = false;  // It is a replica or of another layout, and goes as soon as it is free.
+    std::shared_ptr<void> pin;
   };
+  void make_ready(Place& place, const Device::Pinner& pin) const;
   static bool is_in_use(const Place& place);
   bool is_kept(const Place& place) const;
   bool is_free(const Place& place) const;
@@ -63,7 +81,7 @@ class SlotPool {
   size_t most_slots() const;
   bool may_grow() const;
   void release_if(const std::function<bool(const Place&)>& unwanted);
-  std::shared_ptr<Slot> reuse(int64_t& size);
+  Place* reuse(int64_t& size);
   void grow(int64_t size);
   void stop_sharing(int64_t size, const Error& cause);
 
@@ -75,6 +93,8 @@ class SlotPool {
   size_t limit_ = SIZE_MAX;  // Shared memory has refused more.
   int64_t refused_ = 0;      // The size of the slot that shared memory last had no room for.
   bool crowded_ = false;     // Slots of another layout may still be taking room on the node.
+  std::future<void> reserving_;
+  std::atomic<bool> gives_up_ = false;
 };
 
 }  // namespace shardkeep

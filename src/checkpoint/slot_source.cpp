@@ -82,10 +82,9 @@ void SlotSource::fault_in(const Slot& slot, bool fresh) const {
             });
 }
 
-bool SlotSource::has_plenty(int64_t size) const {
-  const int64_t wanted = 2 * size * neighbours_.count;
-  return available_memory() >= wanted &&
-         (!shared_ || shared_room(options_.shared_memory) >= wanted);
+int64_t SlotSource::room() const {
+  return std::min(available_memory(), shared_ ? shared_room(options_.shared_memory) : INT64_MAX) /
+         neighbours_.count;
 }
 
 void SlotSource::release(const std::shared_ptr<Slot>& slot) {

@@ -26,7 +26,9 @@ class SlotSource {
   // A page fault costs ten times the copy of that page. Pages that are not `fresh` map faster.
   void fault_in(const Slot& slot, bool fresh) const;
   // Whether `size` could be had by every rank of the node, with as much to spare for training.
-  bool has_plenty(int64_t size) const;
+  bool has_plenty(int64_t size) const { return room() >= 2 * size; }
+  // The bytes that this rank could have if every rank of the node took as many.
+  int64_t room() const;
   void release(const std::shared_ptr<Slot>& slot);
 
   const std::shared_ptr<Node>& node() const { return node_; }

@@ -2,29 +2,38 @@
 #pragma once
 
 #include "checkpoint/agreement.h"
+#include "checkpoint/options.h"
+#include "engine/capture.h"
 #include "node/slot.h"
 
 namespace shardkeep {
 
-// The blueprint and the state must outlive it.
+// The state must outlive it. No copy can be cancelled, and one that fails leaves the slot torn.
 class Snapshot {
  public:
   // `label` says whose it is, and is completed with what it holds.
-  Snapshot(const Blueprint& blueprint, const State& state, Label label);
+  Snapshot(std::shared_ptr<const Blueprint> blueprint, const State& state, Label label);
 
-  int64_t slot_size() const { return Slot::size_for(label_); }
+  int64_t step() const { return sight_.label.target.step; }
+  int64_t slot_size() const { return Slot::size_for(sight_.label); }
 
   // Labels an empty slot. With a `plea` it is persisted once it is whole.
-  Sight begin(const std::shared_ptr<Slot>& slot, std::optional<Plea> plea);
-  // Afterwards the slot is whole, and depends on nothing of the state; or this fails, and it is
-  // torn. It cannot be cancelled.
-  void copy(const Sight& slot, int threads) const;
+  const Sight& begin(const std::shared_ptr<Slot>& slot, std::optional<Plea> plea);
+  // Copies all but the steady tensors, and returns whether any are left.
+  bool copy_unsteady(int threads);
+  // Copies what is left, and fails if that is seen to have changed meanwhile. Afterwards the slot
+  // is whole, and depends on nothing of the state.
+  void finish(int threads, const Watch& watch = {});
 
  private:
-  const Blueprint& blueprint_;
+  Capture& capture();
+  void or_tear(const std::function<void()>& work) const;
+
+  std::shared_ptr<const Blueprint> blueprint_;
   const State& state_;
   std::string values_;
-  Label label_;
+  Sight sight_;
+  std::optional<Capture> capture_;
 };
 
 }  // namespace shardkeep

@@ -7,13 +7,17 @@
 #include <thread>
 #include <vector>
 
-#include "store/machine.h"
+#include "store/cores.h"
 
 namespace shardkeep {
 
-int default_threads(int ranks_on_node) {
-  constexpr int kMost = 16;  // More would only wait for memory.
-  return std::clamp(usable_cores() / ranks_on_node, 1, kMost);
+int default_threads(int on_cores, int in_quota) {
+  constexpr double kMost = 16;  // More would only wait for memory.
+  static const std::optional<CoreLimit> kQuota = quota_limit();
+  // Rounded down, since a group that overruns its quota is stopped whole, training and all.
+  const double share =
+      std::min(affinity_limit().cores / on_cores, kQuota ? kQuota->cores / in_quota : kMost);
+  return static_cast<int>(std::clamp(share, 1.0, kMost));
 }
 
 void run_tasks(const Engine& engine, int64_t count, int workers,

@@ -18,6 +18,8 @@ struct Engine {
   bool is_serial = false;
   // Each buffer that is written takes a pass over a whole matrix, so they had better be few.
   bool transposes = false;
+  // If it is set, a write from memory calls it before each piece, and so can be held back.
+  std::function<void(int64_t bytes)> pace;
 
   void advance(int64_t bytes) const {
     if (progress) progress(bytes);
@@ -29,8 +31,12 @@ struct Engine {
   static Engine serial(int64_t max_memory = 0) { return {1, max_memory, {}, {}, true}; }
 };
 
-// The threads for one of `ranks_on_node` ranks that share this machine.
-int default_threads(int ranks_on_node = 1);
+// The threads for one of `on_cores` processes that may run on the same cores, and of `in_quota`
+// that share a cgroup's quota.
+int default_threads(int on_cores, int in_quota);
+inline int default_threads(int ranks_on_node = 1) {
+  return default_threads(ranks_on_node, ranks_on_node);
+}
 
 // Runs `task(index, worker)` for each index below `count`, in rising order of starts, on up to
 // `workers` threads, of which the caller is number 0. After an exception no task starts, and it is

@@ -34,11 +34,12 @@ Buffers buffers_for(const Engine& engine, WriteFile::Parts parts) {
 
 void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const Engine& engine) {
   const WriteFile::Parts parts = file.parts();
-  const int64_t chunk = parts.size > 0 ? parts.size : kChunk;
+  const int64_t chunk = parts.size > 0 ? parts.size : (engine.pace ? kMiB : kChunk);
   const int workers = parts.size > 0 ? parts.in_flight : kWritesInFlight;
   run_tasks(engine, ceil_div(size, chunk), workers, [&](int64_t index, int) {
     const int64_t offset = index * chunk;
     const int64_t count = std::min(chunk, size - offset);
+    if (engine.pace) engine.pace(count);
     file.write(offset, {data + offset, static_cast<size_t>(round_up(count, kIoAlignment))});
     engine.advance(count);
   });

@@ -99,6 +99,7 @@ class Placer {
         applying(*pad, entry.name, [&] { return pad->dim_in(spec.shape); });
     }
     for (const LiveEntry& entry : state_.entries()) add(entry);
+    placed_.set_device(state_.device());
     placed_.finish();
     return std::move(placed_);
   }
@@ -181,7 +182,7 @@ class Placer {
 
   void add_as(const LiveEntry& entry, std::string name, uint32_t form) {
     if (state_.form_of(entry).spec.kind == Kind::kTensor)
-      return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen);
+      return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen, entry.is_steady);
     const std::string& json = state_.json_of(entry);
     const auto [owner, added] =
         values_.try_emplace(&json, static_cast<int32_t>(placed_.entries().size()));

@@ -45,6 +45,7 @@ void put_terms(WireWriter& out, const Terms& terms) {
   out.put(best.highest ? 1 : 0);
   put_real(out, terms.timeout.count());
   put_real(out, terms.linger.count());
+  out.put(terms.write_rate);
 }
 
 Terms get_terms(WireReader& in) {
@@ -55,6 +56,7 @@ Terms get_terms(WireReader& in) {
   if (best.count != 0) terms.retention.best = best;
   terms.timeout = Seconds(get_real(in));
   terms.linger = Seconds(get_real(in));
+  terms.write_rate = in.get();
   return terms;
 }
 

@@ -12,6 +12,7 @@ struct Terms {
   Retention retention;
   Seconds timeout{600};  // For another rank, and for storage to make progress.
   Seconds linger{600};   // How long slots stay after a crash.
+  int64_t write_rate = 0;  // The most bytes in a second, for all ranks of a machine; 0 for any.
 };
 
 struct Label {

@@ -108,11 +108,28 @@ std::vector<int> Round::ranks() {
   return ranks;
 }
 
+// The cap is for the sake of a job that is training, and so holds only while one waits calmly.
+void Round::pace(int64_t bytes) {
+  const Seconds time(static_cast<double>(bytes) / static_cast<double>(label_.terms.write_rate));
+  const auto is_calm = [](const Part& part) {
+    const Plea plea = part.sight.slot->status().plea;
+    return plea.awaited && !plea.rescue && !plea.hurried;
+  };
+  std::unique_lock lock(mutex_);
+  const Clock::time_point due = due_ =
+      std::max(due_, Clock::now()) + std::chrono::duration_cast<Clock::duration>(time);
+  while (!over_ && Clock::now() < due && std::ranges::all_of(parts_, is_calm)) {
+    moved();
+    changed_.wait_for(lock, std::min<Seconds>(due - Clock::now(), Seconds(0.05)));
+  }
+}
+
 void Round::write(Part& part) {
   const Sight& sight = part.sight;
   const bool rescue = sight.status.plea.rescue;
   Engine engine;
   engine.progress = [this](int64_t) { moved(); };
+  if (label_.terms.write_rate > 0) engine.pace = [this](int64_t bytes) { pace(bytes); };
   const auto before_receipt = [&] {
     // It has lain in memory for a while, and the commit is what the next job will rely on.
     if (rescue) verify_slot(sight, engine);
@@ -120,9 +137,10 @@ void Round::write(Part& part) {
   };
   auto failure = failure_of([&] {
     if (sight.status.snap == Snap::kTorn) {
-      constexpr std::string_view kCause = "its snapshot was not finished";
-      void_attempt(*store_, sight.label.target, sight.label.rank, kCause);
-      fail(Fault::kIo, "{}", kCause);
+      std::string cause = sight.slot->report().message;
+      if (cause.empty()) cause = "its snapshot was not finished";
+      void_attempt(*store_, sight.label.target, sight.label.rank, cause);
+      fail(Fault::kIo, "{}", cause);
     }
     write_with_receipt(*store_, sight.label.target, sight.slot->payload(sight.label), rescue,
                        engine, before_receipt);

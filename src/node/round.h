@@ -52,6 +52,7 @@ class Round : public std::enable_shared_from_this<Round> {
   Verdict explain(const Error& error);
   void write_parts();
   void write(Part& part);
+  void pace(int64_t bytes);
   bool pause(Seconds time);
   bool is_awaited();
   std::vector<int> ranks();
@@ -70,6 +71,7 @@ class Round : public std::enable_shared_from_this<Round> {
   bool rescue_ = true;    // For all of its slots.
   std::optional<Verdict> verdict_;
   Clock::time_point decided_;
+  Clock::time_point due_;  // Of the next write, under a cap on the rate.
   bool over_ = false;
   std::atomic<Clock::time_point> moved_ = Clock::now();
 };

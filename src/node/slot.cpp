@@ -118,6 +118,7 @@ void Slot::begin(const Label& label, std::string_view values, std::string_view i
   place(map.values, values);
   place(map.index, index);
   place(map.label, bytes);
+  set_message("");
   control().label_offset = map.label;
   control().label_size = std::ssize(bytes);
   control().label_digest = checksum(bytes);
@@ -132,6 +133,12 @@ void Slot::set_snap(uint32_t serial, Snap from, Snap to) {
   update([&](SlotStatus& status) {
     return status.serial == serial && std::exchange(status.snap, to) == from;
   });
+}
+
+void Slot::tear(uint32_t serial, std::string_view cause) {
+  if (const SlotStatus seen = status(); seen.serial != serial || seen.snap != Snap::kCopying) return;
+  set_message(cause);
+  set_snap(serial, Snap::kCopying, Snap::kTorn);
 }
 
 bool Slot::request(uint32_t serial, Plea plea) {
@@ -150,6 +157,14 @@ void Slot::unawait(uint32_t serial) {
   });
 }
 
+void Slot::hurry() {
+  update([](SlotStatus& status) {
+    if (!status.is_pending() || status.plea.hurried) return false;
+    status.plea.hurried = true;
+    return true;
+  });
+}
+
 void Slot::orphan() {
   const SlotStatus seen = status();
   if (seen.snap == Snap::kCopying) set_snap(seen.serial, Snap::kCopying, Snap::kTorn);
@@ -162,14 +177,19 @@ void Slot::set_writing() {
   });
 }
 
+void Slot::set_message(std::string_view text) {
+  auto& message = control().message;
+  const size_t size = std::min(text.size(), message.size() - 1);
+  std::copy_n(text.begin(), size, message.begin());
+  message.at(size) = '\0';
+}
+
 void Slot::set_stage(Stage stage, Outcome outcome, const Report& report) {
   Control& shared = control();
   shared.began = ticks_of(report.began);
   shared.decided = ticks_of(report.decided);
   shared.fault = report.fault;
-  const size_t size = std::min(report.message.size(), shared.message.size() - 1);
-  std::copy_n(report.message.begin(), size, shared.message.begin());
-  shared.message.at(size) = '\0';
+  set_message(report.message);
   update([&](SlotStatus& status) {
     status.stage = stage;
     status.outcome = outcome;

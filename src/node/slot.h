@@ -35,7 +35,8 @@ enum class Outcome : uint8_t {
 struct Plea {
   bool awaited : 1 = false;  // A live job waits for the commit, so other nodes are waited for too.
   bool rescue : 1 = false;   // It was saved to memory only, and its job is in trouble.
-  uint8_t unused : 6 = 0;
+  bool hurried : 1 = false;  // Its job or its machine is about to end, so no rate holds.
+  uint8_t unused : 5 = 0;
 };
 
 struct SlotStatus {
@@ -102,11 +103,15 @@ class Slot {
              std::optional<Plea> plea);
   // Moves on from `from`, if the snapshot is still the one of that `serial`.
   void set_snap(uint32_t serial, Snap from, Snap to);
+  // Gives a copy up. Until it has an outcome, its report has the `cause`.
+  void tear(uint32_t serial, std::string_view cause);
 
   // Queues a whole snapshot, also again. False if it is pending, or no longer of that `serial`.
   bool request(uint32_t serial, Plea plea);
   // Nobody waits for the commit any more.
   void unawait(uint32_t serial);
+  // Lifts the cap on the rate at which it is being written.
+  void hurry();
   // Its owner has gone: a copy in progress will never end, and nobody waits.
   void orphan();
 
@@ -119,6 +124,7 @@ class Slot {
  private:
   struct Control;
   Control& control() const;
+  void set_message(std::string_view text);
   template <typename Change>
   bool update(const Change& change);
 

@@ -39,11 +39,14 @@ std::vector<Original> find_originals(Store& store, const std::string& run, uint6
 
 bool has_content(const ReadFile& file, std::span<const std::byte> content, const Engine& engine) {
   constexpr size_t kStride = kMiB;
+  constexpr size_t kMostCached = 64 * kMiB;
   std::vector<std::byte> buffer(kStride);
   for (size_t at = 0; at < content.size(); at += kStride) {
     const size_t count = std::min(kStride, content.size() - at);
     file.read(static_cast<int64_t>(at), std::span(buffer).first(count));
     if (std::memcmp(buffer.data(), content.data() + at, count) != 0) return false;
+    if (const size_t end = at + count; end % kMostCached == 0 || end == content.size())
+      file.uncache(static_cast<int64_t>(end));
     engine.advance(static_cast<int64_t>(count));
   }
   return true;

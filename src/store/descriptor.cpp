@@ -14,32 +14,44 @@ namespace shardkeep {
 namespace {
 
 struct Uninherited {
+  std::mutex forking;  // Is locked first.
   std::mutex mutex;
   std::set<int> descriptors;
 };
 
 Uninherited& registry();
 
+void before_fork() {
+  registry().forking.lock();
+  registry().mutex.lock();
+}
+
+void after_fork() {
+  registry().mutex.unlock();
+  registry().forking.unlock();
+}
+
 // The numbers stay taken, since the child may yet destroy its copies of their owners.
 void drop_in_child() {
   const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
   for (const int fd : registry().descriptors) ::dup3(nothing, fd, O_CLOEXEC);
   ::close(nothing);
-  registry().mutex.unlock();
+  after_fork();
 }
 
 // Never destroyed: threads may close descriptors while the process exits.
 Uninherited& registry() {
   static Uninherited* const made = [] {
     auto* const fresh = new Uninherited;
-    ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                     drop_in_child);
+    ::pthread_atfork(before_fork, after_fork, drop_in_child);
     return fresh;
   }();
   return *made;
 }
 
 }  // namespace
+
+std::unique_lock<std::mutex> hold_off_forks() { return std::unique_lock(registry().forking); }
 
 Descriptor Descriptor::uninherited(int fd) {
   Descriptor owner(fd);

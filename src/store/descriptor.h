@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -37,6 +38,10 @@ class Descriptor {
   int fd_ = -1;
   bool uninherited_ = false;
 };
+
+// While it is held, a fork on another thread waits. It is for the moment between the making of
+// something that no child may inherit, and its being marked so.
+std::unique_lock<std::mutex> hold_off_forks();
 
 // Makes a system call again for as long as a signal interrupts it.
 template <typename Call>

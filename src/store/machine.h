@@ -6,9 +6,6 @@
 
 namespace shardkeep {
 
-// The cores that this process may run on.
-int usable_cores();
-
 // The bytes that could still be allocated, within the limit of the container if there is one.
 int64_t available_memory();
 
@@ -17,6 +14,8 @@ int64_t shared_room(const std::string& folder);
 
 // The same for all processes on one machine.
 std::string host_name();
+// Likewise, and also in containers that have names of their own.
+std::string machine_identity();
 
 // The same for the processes that see the same `folder` on one machine, and for no others.
 std::string identity_of_local(const std::string& folder);
@@ -26,5 +25,7 @@ int64_t user_id();
 
 // From now on, this thread and those that it starts do not take a core from another as they wake.
 void yield_to_training();
+// Whether this thread has called that.
+bool yields_to_training();
 
 }  // namespace shardkeep

@@ -55,6 +55,7 @@ Memory Memory::map_shared(int fd, int64_t size) {
   if (before > 0) ::munmap(room, static_cast<size_t>(before));
   ::munmap(room + before + pages, static_cast<size_t>(kHugePage - before));
   Memory memory(room + before, size);
+  const auto no_fork = hold_off_forks();  // A mapping keeps the lock of its file alive.
   map(memory.data_, fd, size, kWritable, MAP_SHARED | MAP_FIXED);
   memory.advise();
   return memory;

@@ -92,6 +92,10 @@ class PosixReadFile : public ReadFile {
     return ::madvise(data, length, kPopulateRead) == 0 ? mapped : nullptr;
   }
 
+  void uncache(int64_t end) const override {
+    ::posix_fadvise(fd_.get(), 0, end, POSIX_FADV_DONTNEED);
+  }
+
  private:
   std::string path_;
   Descriptor fd_;
@@ -104,8 +108,9 @@ class PosixWriteFile : public WriteFile {
       : path_(path),
         fd_(is_new ? open_path("create", path, O_WRONLY | O_CREAT | O_EXCL)
                    : open_path("open", path, O_WRONLY)),
-        size_(size) {
-    if (use != FileUse::kBulk) return;
+        size_(size),
+        is_bulk_(use == FileUse::kBulk) {
+    if (!is_bulk_) return;
     padded_ = size % kIoAlignment != 0;
     // A second descriptor, so that a write which direct I/O refuses can fall back on the first.
     direct_fd_ = Descriptor(::open(path.c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC));
@@ -131,6 +136,7 @@ class PosixWriteFile : public WriteFile {
       }
       if (count == 0) errno = EIO;
       if (count <= 0) fail_errno("write", path_);
+      if (is_bulk_ && !direct) write_through(offset, count);
       offset += count;
       bytes = bytes.subspan(static_cast<size_t>(count));
     }
@@ -141,14 +147,28 @@ class PosixWriteFile : public WriteFile {
       fail_errno("truncate", path_);
     }
     if (uninterrupted([&] { return ::fsync(fd_.get()); }) != 0) fail_errno("sync", path_);
+    if (is_bulk_ && !direct_) ::posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 
  private:
+  // Without direct I/O, a checkpoint would push the training data out of the page cache. A failure
+  // that is reported here is not reported again by the fsync.
+  void write_through(int64_t offset, int64_t size) const {
+    constexpr unsigned kAll =
+        SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    if (uninterrupted([&] { return ::sync_file_range(fd_.get(), offset, size, kAll); }) != 0 &&
+        errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP && errno != EPERM) {
+      fail_errno("write", path_);
+    }
+    ::posix_fadvise(fd_.get(), offset, size, POSIX_FADV_DONTNEED);
+  }
+
   std::string path_;
   Descriptor fd_;
   Descriptor direct_fd_;
   std::atomic<bool> direct_ = false;
   int64_t size_;
+  bool is_bulk_;
   bool padded_ = false;
 };
 

@@ -61,9 +61,11 @@ pid_t spawn(const std::vector<std::string>& arguments, const Descriptor& input,
 void start_daemon(const std::vector<std::string>& arguments, std::string_view input,
                   Seconds timeout) {
   std::array<int, 2> ends{};
+  auto no_fork = hold_off_forks();
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("make a pipe for", arguments[0]);
   const Descriptor errors(ends[0]);
   Descriptor written = Descriptor::uninherited(ends[1]);
+  no_fork.unlock();
   const pid_t child = spawn(arguments, input_with(input), written);
   written = Descriptor();
 

@@ -71,6 +71,7 @@ bool SharedFile::if_unowned(const std::function<void()>& work) const {
 }
 
 std::unique_ptr<SharedFolder> SharedFolder::open(const std::string& path) {
+  const auto no_fork = hold_off_forks();
   Descriptor fd = Descriptor::uninherited(
       ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (!fd && errno == ENOENT) return nullptr;
@@ -109,6 +110,7 @@ bool SharedFolder::is_removed() const {
 std::vector<std::string> SharedFolder::list() const { return posix_store()->list(address_of("")); }
 
 Descriptor SharedFolder::open_at(const std::string& name, int flags) const {
+  const auto no_fork = hold_off_forks();
   return Descriptor::uninherited(::openat(
       fd_.get(), name.c_str(), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
 }

@@ -16,6 +16,7 @@ namespace {
 constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 Descriptor new_socket(const std::string& address) {
+  const auto no_fork = hold_off_forks();
   Descriptor fd = Descriptor::uninherited(::socket(AF_UNIX, SOCK_STREAM | kFlags, 0));
   if (!fd) fail_errno("make the socket", address);
   return fd;

@@ -29,6 +29,8 @@ class ReadFile {
   virtual std::shared_ptr<const std::byte> view(int64_t /*offset*/, int64_t /*size*/) const {
     return nullptr;
   }
+  // Lets the page cache drop what has been read, from the start of the file up to `end`.
+  virtual void uncache(int64_t /*end*/) const {}
 };
 
 class WriteFile {

@@ -32,28 +32,47 @@ uint32_t State::add_form(const Spec& spec) {
   return add_form("", spec, Whole{}, spec.shape, dense_strides(spec.shape, size_of(spec.dtype)));
 }
 
-void State::add_tensor(std::string name, uint32_t form, void* data, bool is_frozen) {
+void State::add_tensor(std::string name, uint32_t form, void* data, bool is_frozen,
+                       bool is_steady) {
   if (data == nullptr && !forms_.at(form).holdings.empty()) {
     fail(Fault::kInvalid, "{} has no memory behind it; was its storage freed?", quote(name));
   }
-  entries_.push_back(
-      {std::move(name), form, LiveEntry::kUntied, is_frozen, static_cast<std::byte*>(data), {}});
+  entries_.push_back({std::move(name), form, LiveEntry::kUntied, is_frozen, is_steady,
+                      static_cast<std::byte*>(data)});
 }
 
-void State::freeze(std::string_view name) {
-  if (!entries_.empty() && entries_.back().name == name) entries_.back().is_frozen = true;
+void State::mark(std::span<const std::string_view> names, bool LiveEntry::* flag) {
+  if (names.empty()) return;
+  IdTable table(names.size());
+  for (uint32_t id = 0; id < names.size(); ++id)
+    table.insert(hash_of(names[id]), id, [](uint32_t) { return false; });
+  for (LiveEntry& entry : entries_) {
+    const auto same = [&](uint32_t id) { return names[id] == entry.name; };
+    if (table.find(hash_of(entry.name), same)) entry.*flag = true;
+  }
+}
+
+void State::freeze(std::span<const std::string_view> names) { mark(names, &LiveEntry::is_frozen); }
+
+void State::set_steady(std::span<const std::string_view> names) {
+  mark(names, &LiveEntry::is_steady);
+}
+
+void State::foresee_last() {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): any address will do that no other tensor has.
+  entries_.back().data = reinterpret_cast<std::byte*>(kDeviceAddresses - entries_.size());
 }
 
 void State::add_value(std::span<const std::string> names, uint32_t form, std::string json) {
   if (names.empty()) return;
   const auto first = static_cast<int32_t>(entries_.size());
-  entries_.push_back({names[0], form, LiveEntry::kUntied, false, nullptr, std::move(json)});
+  entries_.push_back({names[0], form, LiveEntry::kUntied, false, false, nullptr, std::move(json)});
   for (const std::string& name : names.subspan(1)) add_alias(name, first);
 }
 
 void State::add_alias(std::string name, int32_t owner) {
   const uint32_t form = entries_.at(static_cast<size_t>(owner)).form;
-  entries_.push_back({std::move(name), form, owner, false, nullptr, {}});
+  entries_.push_back({std::move(name), form, owner, false, false, nullptr, {}});
 }
 
 void State::finish() {
@@ -73,6 +92,7 @@ void State::finish() {
     if (first == id) continue;
     entry.tied_to = static_cast<int32_t>(first);
     entry.is_frozen = entries_[first].is_frozen;
+    entries_[first].is_steady = entries_[first].is_steady && entry.is_steady;
   }
 }
 
@@ -90,6 +110,12 @@ const Holding& State::holding_with(const LiveEntry& entry, const Region& region)
   }
   fail(Fault::kInvalid, "rank {} does not hold {} of {}", rank_, to_string(region.box),
        quote(entry.name));
+}
+
+Strip State::strip_of(const LiveEntry& entry, const Holding& holding, const Box& box) const {
+  const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
+  return {entry.data + (holding.offset + offset), box.shape, holding.strides,
+          size_of(form_of(entry).spec.dtype)};
 }
 
 }  // namespace shardkeep

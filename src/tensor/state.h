@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tensor/device.h"
 #include "tensor/sharding.h"
 #include "tensor/spec.h"
 
@@ -25,6 +26,7 @@ struct LiveEntry {
   uint32_t form = 0;
   int32_t tied_to = kUntied;  // An earlier, untied entry that is the very same tensor or value.
   bool is_frozen = false;     // It is not expected to change. Nothing relies on that.
+  bool is_steady = false;     // It will not change until the program has waited for the snapshot.
   std::byte* data = nullptr;  // The local tensor's first element.
   std::string json;           // The text of an untied value that is to be saved.
 };
@@ -45,9 +47,16 @@ class State {
 
   // Entries with one form and one `data` are tied. Where the rank holds no element, `data` is
   // never read, and should still be an address that only the same tensor has.
-  void add_tensor(std::string name, uint32_t form, void* data, bool is_frozen = false);
-  // Marks the last entry, if it has that name.
-  void freeze(std::string_view name);
+  void add_tensor(std::string name, uint32_t form, void* data, bool is_frozen = false,
+                  bool is_steady = false);
+  // Marks the entries of these names. A tie is steady only if all of its names are.
+  void freeze(std::span<const std::string_view> names);
+  void set_steady(std::span<const std::string_view> names);
+  // For a state that is only to be planned: the last entry is a tensor yet to be made, like the one
+  // whose address it was given.
+  void foresee_last();
+  // The way to the tensors that are on a device.
+  void set_device(std::shared_ptr<Device> device) { device_ = std::move(device); }
   // One value or container under each of `names`, stored once.
   void add_value(std::span<const std::string> names, uint32_t form, std::string json);
 
@@ -58,15 +67,21 @@ class State {
   void finish();
 
   int rank() const { return rank_; }
+  const std::shared_ptr<Device>& device() const { return device_; }
   const std::vector<Form>& forms() const { return forms_; }
   const std::vector<LiveEntry>& entries() const { return entries_; }
   const Form& form_of(const LiveEntry& entry) const { return forms_[entry.form]; }
   const std::string& json_of(const LiveEntry& entry) const;
   // The holding of `entry` of which `region` is a part.
   const Holding& holding_with(const LiveEntry& entry, const Region& region) const;
+  // Where `box`, a part of `holding`, lies in memory.
+  Strip strip_of(const LiveEntry& entry, const Holding& holding, const Box& box) const;
 
  private:
+  void mark(std::span<const std::string_view> names, bool LiveEntry::* flag);
+
   int rank_;
+  std::shared_ptr<Device> device_;
   std::vector<Form> forms_;
   std::vector<LiveEntry> entries_;
 };

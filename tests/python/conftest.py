@@ -1,5 +1,6 @@
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -11,6 +12,7 @@ import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or asking for a GPU would spoil it for a fork.
 torch.set_num_threads(1)  # A forked rank would wait for threads that it does not have.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -21,6 +23,17 @@ pytest.register_assert_rewrite("helpers")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def machines(tmp_path):
+    from helpers import Machines
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        all_of_them = Machines(tmp_path, Path(memory))
+        yield all_of_them
+        for folder in Path(memory).iterdir():
+            all_of_them.lose_memory(folder.name)
 
 
 @pytest.fixture(autouse=True)

@@ -183,3 +183,26 @@ def overwrite(file, offset, change):
 
 def flip_bit(file, offset):
     overwrite(file, offset, lambda byte: bytes([byte ^ 4]))
+
+
+class Machines:
+    """Each is a folder in shared memory, and one on disk."""
+
+    def __init__(self, disks, memory):
+        self.disks, self.memory = disks, memory
+
+    def path(self, machine):
+        return self.disks / f"disk{machine}" / "run"
+
+    def shared_memory(self, machine):
+        (self.memory / str(machine)).mkdir(exist_ok=True)
+        return self.memory / str(machine)
+
+    def checkpointer(self, machine, path=None, **options):
+        options |= {"shared_memory": self.shared_memory(machine), "node_local": path is None}
+        return sk.Checkpointer(path or self.path(machine), **options)
+
+    def lose_memory(self, machine):
+        memory = ("--shared-memory", self.shared_memory(machine))
+        for node in cli_json("status", *memory)["runs"]:
+            cli("clean", node["run"], "--force", *memory)

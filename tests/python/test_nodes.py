@@ -6,49 +6,17 @@ import os
 import shutil
 import signal
 import socket
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soak
 import soak_nodes
 import torch.distributed as dist
-from helpers import cli, cli_json, data_files, eventually, flip_bit, run_ranks, steps_of
+from helpers import cli, data_files, eventually, flip_bit, run_ranks, steps_of
 
 import shardkeep as sk
 
 SIZE = 12 << 19  # A rank's part takes several rounds to fetch.
-
-
-class Machines:
-    def __init__(self, disks, memory):
-        self.disks, self.memory = disks, memory
-
-    def path(self, machine):
-        return self.disks / f"disk{machine}" / "run"
-
-    def shared_memory(self, machine):
-        (self.memory / str(machine)).mkdir(exist_ok=True)
-        return self.memory / str(machine)
-
-    def checkpointer(self, machine, path=None, **options):
-        options |= {"shared_memory": self.shared_memory(machine), "node_local": path is None}
-        return sk.Checkpointer(path or self.path(machine), **options)
-
-    def lose_memory(self, machine):
-        memory = ("--shared-memory", self.shared_memory(machine))
-        for node in cli_json("status", *memory)["runs"]:
-            cli("clean", node["run"], "--force", *memory)
-
-
-@pytest.fixture
-def machines(tmp_path):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        all_of_them = Machines(tmp_path, Path(memory))
-        yield all_of_them
-        for folder in Path(memory).iterdir():
-            all_of_them.lose_memory(folder.name)
 
 
 def state_at(step):

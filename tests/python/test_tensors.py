@@ -194,15 +194,3 @@ def test_portable_kernels_write_what_the_fast_ones_read_and_no_framework_is_need
         print(sk._core.kernels(), "torch" in sys.modules)"""
     assert python(code, path, env={"SHARDKEEP_KERNELS": "portable"}) == "portable False\n"
     assert np.array_equal(sk.open(path)["w"], np.arange(100_000))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_device_tensors(path):
-    code = """if True:
-        import sys, torch, shardkeep as sk
-        w, loaded = torch.randn(300, 400, device="cuda").T, torch.zeros(400, 300, device="cuda")
-        sk.save(sys.argv[1], {"w": w, "rng": sk.RNG()})
-        drawn = torch.rand(3, device="cuda")
-        sk.load(sys.argv[1], {"w": loaded, "rng": sk.RNG()})
-        print(torch.equal(w, loaded), torch.equal(drawn, torch.rand(3, device="cuda")))"""
-    assert python(code, path).endswith("True True\n")

@@ -10,7 +10,9 @@ from .._core import Scope
 from .._errors import Error
 from .._loading import Mode
 from .._nodes import handlings
+from .._torch.modules import note_weights
 from .._torch.optimizers import algorithm_of, check_algorithm
+from .._torch.steady import steady_of
 from .._wrappers import FlatShard
 from . import progress, slots
 from .flats import Flat, flats_of, inner_optimizer, slice_of, update_weights
@@ -96,12 +98,18 @@ def save(saver: Saver, name: str, engine: Any, scope: Scope) -> None:
         builder, name, engine, scope, "" if _is_sole(builder, name, engine) else name + "/"
     )
     builder.models.add(parts.prefix + "model")
+    weights = []
     for member in parts.members:
         if not member.is_copy:
             entry, node = parts.name("model", member), member.node
             saver.visit(entry, parts.weight_of(member), member.scope, inner=True)
-            if isinstance(node, torch.nn.Parameter) and not node.requires_grad:
-                builder.state.freeze(entry)
+            if isinstance(node, torch.nn.Parameter):
+                weights.append((entry, node))
+    note_weights(builder, weights, engine.module.modules())
+    steady = steady_of(builder)
+    if steady and parts.inner is not None:  # The step of any other kind of optimizer has no hook.
+        has_hook = isinstance(parts.inner, torch.optim.Optimizer)
+        steady.add_optimizer(entry for entry, _ in weights if has_hook)
     if parts.inner is not None:
         kind = f"optimizer:{algorithm_of(parts.inner)}:{parts.prefix}model"
         saver.container(parts.prefix + "optimizer", kind, scope)

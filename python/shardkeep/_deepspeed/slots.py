@@ -11,7 +11,8 @@ from .._core import Kind, Scope
 from .._errors import Error
 from .._names import escape, unescape
 from .._optimizer_dicts import GROUP, settings_of, slots_under
-from .._torch.optimizers import IMPLEMENTATION, MEMBERS, SCALARS, algorithm_of
+from .._torch.optimizers import IMPLEMENTATION, MEMBERS, SCALARS, algorithm_of, slots_to_come
+from .._torch.steady import steady_of
 from .flats import Flat, Slice
 
 if TYPE_CHECKING:
@@ -42,6 +43,11 @@ def save(saver: Saver, inner: Any, flat: Flat, named: Named, scope: Scope) -> No
     state = dict(inner.state.get(flat.master, {}))
     if state and "step" in inner.param_groups[flat.group]:  # Some count steps by group.
         state.setdefault("step", inner.param_groups[flat.group]["step"])
+    if saver.builder.occasion.foresees and not state:
+        for number in range(slots_to_come(inner.param_groups[flat.group])):
+            for own, name in named:
+                saver.builder.foresee(f"{name}/@slot{number}", own.of(flat.master), scope)
+    steady = steady_of(saver.builder) if isinstance(inner, torch.optim.Optimizer) else None
     for key, slot in state.items():
         names = [f"{name}/{escape(key, name)}" for _, name in named]
         if not names:
@@ -51,6 +57,8 @@ def save(saver: Saver, inner: Any, flat: Flat, named: Named, scope: Scope) -> No
         elif slot.shape == flat.master.shape and key != "step":
             for (own, _), name in zip(named, names, strict=True):
                 saver.builder.add_tensor(name, own.of(slot), scope)
+            if steady:
+                steady.add_optimizer(names)
         elif slot.numel() == 1:  # Apart, since each parameter counts its own steps elsewhere.
             copies = slot.detach().reshape(1).cpu().repeat(len(names)).unbind()
             saver.builder.add_if_tensors(names, copies, scope)

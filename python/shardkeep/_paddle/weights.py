@@ -46,7 +46,7 @@ def save(builder: Builder, weight: Weight, trained: Trained | None) -> None:
     if trained is None or not trained.has_master:
         _save_values(builder, weight.name, weight, trained.share if trained else None)
         if not getattr(weight.tensor, "trainable", True):
-            builder.state.freeze(weight.name)
+            builder.frozen.append(weight.name)
         return
     share, dtype = trained.share, dtype_of(weight.tensor)
     if share.stepped is not None:

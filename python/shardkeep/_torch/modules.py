@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from .._errors import Error, logger
 from .._loading import Mode
 from .._names import escape
 from . import fsdp1
+from .steady import steady_of
 
 if TYPE_CHECKING:
     from .._builder import Builder
@@ -116,12 +118,25 @@ def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
 def _under_fsdp1(
     builder: Builder, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
 ) -> None:
+    weights = []
     for key, node, tensor in fsdp1.entries_of(builder, name, module, handles):
         entry = f"{name}/{escape(_unwrapped(module, key), name)}"
         is_weight = isinstance(tensor, torch.nn.Parameter)
         builder.add_tensor(entry, node, scope if is_weight else max(scope, Scope.BUFFER))
-        if is_weight and not tensor.requires_grad and not builder.filling:
-            builder.state.freeze(entry)
+        if is_weight:
+            weights.append((entry, tensor))
+    if not builder.filling:
+        note_weights(builder, weights, module.modules())
+
+
+def note_weights(
+    builder: Builder, weights: list[tuple[str, Any]], modules: Iterable[torch.nn.Module]
+) -> None:
+    """Tells which of a model's parameters, by name, are frozen, and which are steady."""
+    frozen = [entry for entry, weight in weights if not weight.requires_grad]
+    builder.frozen += frozen
+    if steady := steady_of(builder):
+        steady.add_model(weights, len(frozen) < len(weights), modules)
 
 
 def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None:
@@ -130,10 +145,11 @@ def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None
     if handles := fsdp1.handles_of(module):
         _under_fsdp1(saver.builder, name, module, scope, handles)
         return
-    for _, entry, node, own_scope in Contents(name, module, scope).entries:
+    contents = Contents(name, module, scope)
+    for _, entry, node, own_scope in contents.entries:
         saver.visit(entry, node, own_scope, inner=True)
-        if not getattr(node, "requires_grad", True) and isinstance(node, torch.nn.Parameter):
-            saver.builder.state.freeze(entry)
+    weights = [(e, n) for _, e, n, _ in contents.entries if isinstance(n, torch.nn.Parameter)]
+    note_weights(saver.builder, weights, contents.modules)
 
 
 def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Finish | None:

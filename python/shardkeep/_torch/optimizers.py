@@ -14,7 +14,7 @@ import torch
 from .._core import Found, Kind, Scope
 from .._errors import Error
 from .._loading import Mode
-from .._names import unescape
+from .._names import names_under, unescape
 from .._optimizer_dicts import (
     GROUP,
     check_model,
@@ -26,6 +26,7 @@ from .._optimizer_dicts import (
 )
 from .parameters import Parameter, named_groups, sole_model
 from .partitioned import View, view_of
+from .steady import steady_of
 from .tensors import allocate, dtype_named, is_dtensor_class, local_of
 
 if TYPE_CHECKING:
@@ -57,6 +58,13 @@ def algorithm_of(optimizer: torch.optim.Optimizer) -> str:
     return builtin[-2].__name__.replace("AdamW", "Adam") if len(builtin) > 1 else ""
 
 
+def slots_to_come(group: dict[str, Any]) -> int:
+    """How many tensors of its size a parameter of that group will get. It is a guess, by the
+    settings that each kind of slot has in torch.optim."""
+    pairs = any(key in group for key in ("betas", "etas", "rho"))
+    return 2 * pairs + sum(bool(group.get(k)) for k in ("momentum", "alpha", "amsgrad", "centered"))
+
+
 def check_algorithm(stored: Stored, name: str, optimizer: torch.optim.Optimizer) -> str:
     return origin_of(stored, name, optimizer, algorithm_of(optimizer))
 
@@ -76,10 +84,12 @@ def save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope
 
 
 def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
-    optimizer = view_of(saver.builder, name, optimizer).plain
+    view = view_of(saver.builder, name, optimizer)
+    optimizer = view.plain
     state_dict = _state_dict(name, optimizer)
     groups = named_groups(saver.builder, name, optimizer)
     saver.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
+    steady = steady_of(saver.builder)
     for number, (parameters, group) in enumerate(
         zip(groups, state_dict["param_groups"], strict=True)
     ):
@@ -94,6 +104,15 @@ def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scop
                 slots = {k: v if k == "step" else parameter.wrap(v) for k, v in slots.items()}
             own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
             saver.items(f"{name}/{parameter.label}/", slots, own_scope, inner=True)
+            if steady:
+                steady.add_optimizer(
+                    parameter.names + names_under(f"{name}/{parameter.label}/", slots)
+                )
+            tensor = parameter.tensor
+            if saver.builder.occasion.foresees and not slots and tensor.requires_grad:
+                for slot in range(slots_to_come(group) * (id(tensor) not in view.elsewhere)):
+                    place = f"{name}/{parameter.label}/@slot{slot}"
+                    saver.builder.foresee(place, parameter.wrap(tensor), own_scope)
     if extras := _extras(state_dict):
         saver.visit(f"{name}/@extra", extras, scope, inner=True)
 

@@ -10,6 +10,7 @@ import torch
 
 from .. import _core
 from .._errors import Error
+from .devices import RUNTIMES, Devices
 
 if TYPE_CHECKING:
     from .._builder import Builder
@@ -58,13 +59,14 @@ def _refuse_unless_dense(name: str, tensor: torch.Tensor) -> None:
 
 
 def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` if its memory holds just its values and the host can reach it, and else a copy."""
+    """`tensor` if its memory holds just its values and the core can reach it, and else a copy."""
     if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
         tensor = tensor.trigger_wait()
     _refuse_unless_dense(name, tensor)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Error(f"{name!r} has no memory behind it; was its storage freed?")
-    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+    is_reached = tensor.is_cpu or tensor.device.type in RUNTIMES
+    if is_reached and not tensor.is_conj() and not tensor.is_neg():
         return tensor
     place = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
     key = (*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
@@ -74,6 +76,16 @@ def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor
         builder.cache[key] = copy
         builder.stage(copy, lambda: tensor.detach().copy_(copy))
     return builder.cache[key]  # type: ignore[no-any-return]
+
+
+def _address_of(builder: Builder, name: str, tensor: torch.Tensor) -> int:
+    if tensor.device.type not in RUNTIMES:
+        return tensor.data_ptr()
+    if Devices not in builder.cache:
+        devices = builder.cache[Devices] = Devices(builder.occasion.timeout)
+        builder.state.set_devices(devices)
+        builder.at_last.append(devices.seal)
+    return builder.cache[Devices].address_of(name, tensor)  # type: ignore[no-any-return]
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -94,10 +106,10 @@ def _add_locals(
             plain = (
                 type(local) in _PLAIN and local.is_cpu and not (local.is_conj() or local.is_neg())
             )
-            address = local.data_ptr() if plain else 0
+            address = local.data_ptr() if plain and "cpu" not in RUNTIMES else 0
             if address < _LOW:
                 local = _stand_in(builder, name, tensor)
-                address = local.data_ptr() if local.numel() else id(tensor)
+                address = _address_of(builder, name, local) if local.numel() else id(tensor)
             key = (local.dtype, local.shape, local.stride(), scope, spread_key)
         except RuntimeError:  # It has no storage, or no strides.
             _refuse_unless_dense(name, tensor)

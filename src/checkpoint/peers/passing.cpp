@@ -1,5 +1,6 @@
 #include "checkpoint/peers/passing.h"
 
+#include "checkpoint/peers/courier.h"
 #include "kernels/checksum.h"
 
 namespace shardkeep {
@@ -49,7 +50,7 @@ void Passing::Team::for_each_in_share(size_t member, const Visit& visit) const {
 
 Passing::Passing(const Sources& sources, const State& state, const Match& match, Group& group,
                  const std::string& phase)
-    : group_(group), phase_(phase) {
+    : group_(group), phase_(phase), device_(state.device().get()) {
   // Whole tensors, boxes and flat ranges, since each kind may be shared with other ranks.
   std::array<Team, 3> kinds;
   together(group, phase, [&] {
@@ -124,11 +125,10 @@ void Passing::pass_on() const {
     // Each member has the shares from its own on, and their number doubles with each exchange.
     for (size_t have = 1; have < size; have *= 2) {
       const size_t count = std::min(have, size - have);
-      group_.exchange(parcels(team.place + size - have, team.place, count),
-                      parcels(team.place + have, team.place + have, count), phase_);
+      exchange_anywhere(group_, device_, parcels(team.place + size - have, team.place, count),
+                        parcels(team.place + have, team.place + have, count), phase_);
     }
-    uint64_t digest = team.digest;
-    for (const Parcel& parcel : parcels(0, 0, size)) digest = mix(digest, checksum(parcel.bytes));
+    const uint64_t digest = mix(team.digest, digest_anywhere(device_, parcels(0, 0, size)));
     vote += ring_term(digest, group_.rank(), team.ranks[(team.place + 1) % size]);
   }
   if (agree(group_, phase_, std::nullopt, {vote})[0] != 0) {

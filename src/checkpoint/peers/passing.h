@@ -40,6 +40,7 @@ class Passing {
 
   Group& group_;
   const std::string& phase_;
+  Device* device_;
   std::vector<Team> teams_;
 };
 

@@ -22,6 +22,17 @@ void add_content(std::vector<Parcel>& parcels, int peer, const Sight& slot) {
     parcels.push_back({peer, slot.slot->memory().span(at, std::min(kParcel, map.label - at))});
 }
 
+// Nothing if it ends torn.
+std::optional<Sight> once_whole(const std::optional<Sight>& sight) {
+  while (sight) {
+    const uint32_t pulse = sight->slot->pulse();
+    const Snap snap = sight->slot->status().snap;
+    if (snap != Snap::kCopying) return snap == Snap::kWhole ? sight : std::nullopt;
+    sight->slot->await_pulse(pulse, Seconds(1));
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Replicator::Replicator(Group& group, const CheckpointerOptions& options, std::string_view memory,
@@ -142,7 +153,7 @@ void Replicator::start(std::optional<Sight> slot, std::shared_ptr<Node> node) {
   work_ = std::async(std::launch::async, [this, slot = std::move(slot)] {
     yield_to_training();
     try {
-      copy(slot);
+      copy(once_whole(slot));
     } catch (const std::exception& error) {
       trouble_ = error.what();
       is_broken_ = true;

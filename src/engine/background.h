@@ -1,0 +1,39 @@
+// A thread for work that goes on beside training.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace shardkeep {
+
+// It is kept between jobs: a thread that wakes takes no core from training, as a new one would.
+class Background {
+ public:
+  Background() = default;
+  // Waits for all jobs.
+  ~Background();
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+
+  // Jobs run in order. When the result is ready, `job` has been destroyed.
+  std::future<void> run(std::function<void()> job);
+
+ private:
+  struct Job {
+    std::function<void()> work;
+    std::promise<void> done;
+  };
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Job> jobs_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shardkeep

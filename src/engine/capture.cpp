@@ -1,0 +1,131 @@
+#include "engine/capture.h"
+
+#include <atomic>
+#include <future>
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kCaptureTaskBytes = 4 * kMiB;
+
+// Evenly spaced spots of a strand that lies in `strip`, one for every 128 KiB, and its very end.
+constexpr size_t kSamplesOfStrand = 2;
+void add_samples(const LiveFill::Strand& strand, const Strip& strip, std::vector<Strip>& samples) {
+  const int64_t bytes = strip.bytes();
+  const int64_t spots = std::clamp<int64_t>(bytes / (128 * kKiB), 8, 1024);
+  if (strand.is_dense()) {
+    const int64_t width = std::min<int64_t>(32, bytes);
+    samples.push_back({strip.data, {spots, width}, {(bytes - width) / spots, 1}, 1});
+    samples.push_back({strip.data + (bytes - width), {1, width}, {width, 1}, 1});
+    return;
+  }
+  Strip sample = strip;
+  int64_t wanted = 4 * spots;
+  for (size_t d = 0; d < strip.shape.size(); ++d) {
+    const bool is_last = d + 1 == strip.shape.size();
+    const int64_t count = std::min(strip.shape[d], is_last ? wanted : std::min(wanted, spots));
+    if (count > 1) sample.strides[d] *= (strip.shape[d] - 1) / (count - 1);
+    sample.shape[d] = count;
+    wanted = ceil_div(wanted, count);
+  }
+  samples.push_back(sample);
+  strip.cut(bytes - strip.item, bytes, [&](const Strip& last) { samples.push_back(last); });
+}
+
+}  // namespace
+
+Capture::Capture(std::vector<File> files, Device* device)
+    : files_(std::move(files)), device_(device) {
+  for (const File& file : files_) left_.push_back({&file, 0, file.fill.size()});
+}
+
+bool Capture::copy_unsteady(int threads) {
+  std::vector<Range> now;
+  left_.clear();
+  for (const File& file : files_) {
+    const int64_t size = file.fill.size();
+    int64_t done = 0;
+    for (const LiveFill::Strand& strand : file.fill.strands()) {
+      if (strand.is_steady) {
+        sampled_.push_back({&file, &strand});
+        add_samples(strand, file.fill.strip_of(strand), samples_);
+        continue;
+      }
+      const int64_t begin = round_down(strand.begin, kBlockSize);
+      if (begin > done) left_.push_back({&file, done, begin});
+      if (begin > done || done == 0) now.push_back({&file, begin, begin});
+      done = now.back().end = std::min(round_up(strand.end, kBlockSize), size);
+    }
+    if (done < size) left_.push_back({&file, done, size});
+  }
+  if (!left_.empty()) fingerprints_.emplace(device_, samples_);
+  copy(now, threads);
+  return !left_.empty();
+}
+
+void Capture::copy_rest(int threads) { copy(std::exchange(left_, {}), threads); }
+
+void Capture::copy(const std::vector<Range>& ranges, int threads) const {
+  Transfer transfer(device_, Device::Way::kDown);
+  std::vector<Range> tasks;
+  int64_t bytes = 0;
+  for (const auto& [file, begin, end] : ranges) {
+    file->fill.download(begin, end - begin, file->to + begin, transfer);
+    for (int64_t at = begin; at < end; at += kCaptureTaskBytes)
+      tasks.push_back({file, at, std::min(at + kCaptureTaskBytes, end)});
+    bytes += end - begin;
+  }
+  // Below this address, all that comes from a device has landed.
+  constexpr uintptr_t kAll = UINTPTR_MAX;
+  std::atomic<uintptr_t> landed = device_ != nullptr ? 0 : kAll;
+  std::atomic<bool> failed = false;
+  const auto work = [&] {
+    const int workers = bytes > kCaptureTaskBytes ? threads : 1;
+    run_tasks({}, std::ssize(tasks), workers, [&](int64_t index, int) {
+      const auto& [file, begin, end] = tasks[static_cast<size_t>(index)];
+      const auto needed = reinterpret_cast<uintptr_t>(file->to + end);
+      for (uintptr_t seen = landed; seen < needed; seen = landed) landed.wait(seen);
+      if (failed) return;
+      file->fill.snapshot(begin, end - begin, file->to + begin,
+                          file->checksums + (begin / kBlockSize));
+    });
+  };
+  if (device_ == nullptr) return work();
+
+  // This thread keeps the bus busy, and the others follow it.
+  const auto publish = [&](const std::byte* pending) {
+    landed = pending != nullptr ? reinterpret_cast<uintptr_t>(pending) : kAll;
+    landed.notify_all();
+  };
+  auto followers =
+      std::async(bytes > kCaptureTaskBytes ? std::launch::async : std::launch::deferred, work);
+  try {
+    transfer.finish(publish);
+  } catch (...) {
+    failed = true;
+    publish(nullptr);
+    throw;
+  }
+  publish(nullptr);
+  followers.get();
+}
+
+std::optional<uint32_t> Capture::find_changed() const {
+  if (!fingerprints_) return std::nullopt;
+  std::vector<Strip> copied;
+  copied.reserve(samples_.size());
+  for (const Sampled& one : sampled_) {
+    Strip strip = one.file->fill.strip_of(*one.strand);
+    strip.data = one.file->to + one.strand->begin;
+    strip.strides = dense_strides(strip.shape, strip.item);
+    add_samples(*one.strand, strip, copied);
+  }
+  for (const Gathered& found : {Gathered(nullptr, copied), Gathered(device_, samples_)}) {
+    for (size_t i = 0; i < samples_.size(); ++i) {
+      if (!std::ranges::equal(found[i], (*fingerprints_)[i])) return sampled_[i / kSamplesOfStrand].strand->id;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,113 @@
+#include "engine/live_fill.h"
+
+#include <cstring>
+
+#include "kernels/checksum.h"
+
+namespace shardkeep {
+
+LiveFill::LiveFill(const Image& image, Device* device,
+                   const std::function<View(const ImageBox&)>& locate)
+    : device_(device) {
+  const int64_t header = std::ssize(image.header);
+  strands_.reserve(image.boxes.size() + 1);
+  auto* const text = reinterpret_cast<std::byte*>(const_cast<char*>(image.header.data()));
+  strands_.push_back({0, header, text, -1, 0, false});
+  for (const ImageBox& box : image.boxes) {
+    const View view = locate(box);
+    const int64_t item = size_of(box.dtype);
+    Strip strip{view.data, box.box.shape, *view.strides, item};
+    const bool dense = strip.is_dense();
+    strands_.push_back({header + box.offset, header + box.offset + strip.bytes(), view.data,
+                        dense ? -1 : static_cast<int32_t>(layouts_.size()), box.id,
+                        view.is_steady});
+    uses_device_ = uses_device_ || is_on_device(view.data);
+    if (dense) continue;
+    Walk walk(strip.shape, dense_strides(strip.shape, item), box.dtype, strip.strides, box.dtype);
+    layouts_.push_back({std::move(strip), std::move(walk)});
+  }
+}
+
+Strip LiveFill::strip_of(const Strand& strand) const {
+  return strand.is_dense() ? Strip::of_bytes(strand.data, strand.end - strand.begin)
+                           : layouts_[static_cast<size_t>(strand.layout)].strip;
+}
+
+std::vector<LiveFill::Strand>::const_iterator LiveFill::strand_at(int64_t offset) const {
+  return std::ranges::upper_bound(strands_, offset, {}, &Strand::end);
+}
+
+// Calls `visit(strand, first, last, at)`: its bytes from `first` to `last` lie `at` after `offset`.
+template <typename Visit>
+void LiveFill::for_each_part(int64_t offset, int64_t size, const Visit& visit) const {
+  const int64_t end = offset + size;
+  for (auto strand = strand_at(offset); strand != strands_.end() && strand->begin < end; ++strand) {
+    const int64_t from = std::max(offset, strand->begin);
+    visit(*strand, from - strand->begin, std::min(end, strand->end) - strand->begin, from - offset);
+  }
+}
+
+void LiveFill::copy_from_host(int64_t offset, int64_t size, std::byte* to) const {
+  for_each_part(offset, size, [&](const Strand& strand, int64_t first, int64_t last, int64_t at) {
+    if (is_on_device(strand.data)) return;
+    if (strand.is_dense()) {
+      std::memcpy(to + at, strand.data + first, static_cast<size_t>(last - first));
+    } else {
+      const Walk& walk = layouts_[static_cast<size_t>(strand.layout)].walk;
+      const int64_t item = walk.from_item();
+      walk.copy(to + at, strand.data + walk.from_offset(first / item), first / item, last / item);
+    }
+  });
+}
+
+void LiveFill::download(int64_t offset, int64_t size, std::byte* to, Transfer& transfer) const {
+  if (!uses_device_) return;
+  for_each_part(offset, size, [&](const Strand& strand, int64_t first, int64_t last, int64_t at) {
+    if (!is_on_device(strand.data)) return;
+    strip_of(strand).cut(first, last, [&](const Strip& part) {
+      transfer.add(part, to + at);
+      at += part.bytes();
+    });
+  });
+}
+
+void LiveFill::operator()(int64_t offset, std::span<std::byte> out) const {
+  Transfer transfer(device_, Device::Way::kDown);
+  download(offset, std::ssize(out), out.data(), transfer);
+  transfer.start();
+  copy_from_host(offset, std::ssize(out), out.data());
+  transfer.finish();
+}
+
+void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const {
+  // What is not one dense stretch is put together in the cache first. Several blocks at a time,
+  // so that a transposed tensor has rows enough to use whole cache lines.
+  constexpr int64_t kAssembly = 4 * kBlockSize;
+  std::unique_ptr<std::byte[]> assembly;
+  const Kernels& kernel = kernels();
+  for (const int64_t end = offset + size; offset < end;) {
+    const Strand& strand = *strand_at(offset);
+    int64_t count = std::min(strand.is_dense() ? kBlockSize : kAssembly, end - offset);
+    const std::byte* from = nullptr;
+    if (strand.is_dense() && offset + count <= strand.end && !is_on_device(strand.data)) {
+      from = strand.data + (offset - strand.begin);
+    } else if (uses_device_) {
+      copy_from_host(offset, count, to);  // Around what has landed there.
+    } else {
+      if (!assembly) assembly.reset(new std::byte[kAssembly]);
+      copy_from_host(offset, count, assembly.get());
+      from = assembly.get();
+    }
+    while (count > 0) {
+      const int64_t block = std::min(kBlockSize, count);
+      *checksums++ = from != nullptr
+                         ? kernel.copy_and_checksum(to, std::exchange(from, from + block), block)
+                         : kernel.checksum(to, block);
+      to += block;
+      offset += block;
+      count -= block;
+    }
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,62 @@
+// Fills the image of a file from live memory, be it the host's or a device's.
+#pragma once
+
+#include "engine/image.h"
+#include "engine/transfer.h"
+#include "kernels/strided.h"
+
+namespace shardkeep {
+
+// Live memory that holds a box. `data` is its first element; strides are in bytes.
+struct View {
+  std::byte* data;
+  const Dims* strides;
+  bool is_steady = false;  // As its LiveEntry.
+};
+
+// Thread-safe. The image, the memory and the device must outlive it.
+class LiveFill {
+ public:
+  LiveFill(const Image& image, Device* device, const std::function<View(const ImageBox&)>& locate);
+
+  // The header, or one box.
+  struct Strand {
+    int64_t begin;  // In the file.
+    int64_t end;
+    std::byte* data;
+    int32_t layout;  // Negative where the memory is dense.
+    uint32_t id;     // That of the box.
+    bool is_steady;
+
+    bool is_dense() const { return layout < 0; }
+  };
+  const std::vector<Strand>& strands() const { return strands_; }
+  Strip strip_of(const Strand& strand) const;
+  int64_t size() const { return strands_.back().end; }
+
+  // As a Fill.
+  void operator()(int64_t offset, std::span<std::byte> out) const;
+
+  // These two together copy `size` bytes from `offset` on to `to`. The first adds those that are on
+  // a device to `transfer`. Once they have landed, the second copies the rest, past the cache, and
+  // stores each block's checksum.
+  void download(int64_t offset, int64_t size, std::byte* to, Transfer& transfer) const;
+  void snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const;
+
+ private:
+  struct Layout {
+    Strip strip;
+    Walk walk;
+  };
+  std::vector<Strand>::const_iterator strand_at(int64_t offset) const;
+  template <typename Visit>
+  void for_each_part(int64_t offset, int64_t size, const Visit& visit) const;
+  void copy_from_host(int64_t offset, int64_t size, std::byte* to) const;
+
+  Device* device_;
+  bool uses_device_ = false;
+  std::vector<Strand> strands_;
+  std::vector<Layout> layouts_;
+};
+
+}  // namespace shardkeep

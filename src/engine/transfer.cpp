@@ -1,0 +1,128 @@
+#include "engine/transfer.h"
+
+#include "base/numbers.h"
+#include "kernels/strided.h"
+
+namespace shardkeep {
+namespace {
+
+// Below this, starting a copy takes longer than the copy.
+constexpr int64_t kLeastDirectBytes = kMiB;
+// About a millisecond on the bus. Training's own copies may have to queue behind those in the air.
+constexpr int64_t kFlightBytes = 64 * kMiB;
+constexpr size_t kFlightsInAir = 4;
+
+DType any_dtype_of_size(int64_t item) {
+  switch (item) {
+    case 1:
+      return DType::kUInt8;
+    case 2:
+      return DType::kInt16;
+    case 4:
+      return DType::kInt32;
+    case 8:
+      return DType::kInt64;
+    default:
+      return DType::kComplex128;
+  }
+}
+
+}  // namespace
+
+Transfer::~Transfer() {
+  for (const Flight& flight : flights_) {
+    try {
+      flight.landing();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): another failure is on its way out.
+    }
+  }
+}
+
+void Transfer::pack(const Strip& strip, std::byte* host) {
+  if (!last_is_open_ || batches_.back().host + batches_.back().bytes != host ||
+      batches_.back().bytes + strip.bytes() > Device::kStagingBytes) {
+    batches_.push_back({host});
+  }
+  batches_.back().bytes += strip.bytes();
+  batches_.back().strips.push_back(strip);
+  last_is_open_ = true;
+}
+
+void Transfer::add(const Strip& strip, std::byte* host) {
+  const int64_t bytes = strip.bytes();
+  // Rows of bytes stay rows, which the framework can join with others of their width.
+  if (strip.item == 1 && strip.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes)
+    return pack(strip, host);
+  const Strip whole = strip.merged();
+  const bool is_direct = bytes >= kLeastDirectBytes && whole.is_dense();
+  const int64_t most = is_direct ? kFlightBytes : Device::kStagingBytes;
+  for (int64_t at = 0; at < bytes; at += most) {
+    whole.cut(at, std::min(at + most, bytes), [&](const Strip& part) {
+      if (is_direct) {
+        batches_.push_back({host, part.bytes(), {part}});
+        last_is_open_ = false;
+      } else {
+        pack(part.merged(), host);
+      }
+      host += part.bytes();
+    });
+  }
+}
+
+void Transfer::start() {
+  last_is_open_ = false;
+  while (flights_.size() < kFlightsInAir && started_ < batches_.size()) {
+    const std::span rest = std::span(batches_).subspan(started_);
+    size_t count = 1;
+    for (int64_t bytes = rest[0].bytes;
+         count < rest.size() && bytes + rest[count].bytes <= kFlightBytes; ++count)
+      bytes += rest[count].bytes;
+    flights_.push_back({device_->start(way_, rest.first(count)), rest[0].host});
+    started_ += count;
+  }
+}
+
+void Transfer::finish(const std::function<void(const std::byte*)>& landed) {
+  for (start(); !flights_.empty();) {
+    flights_.front().landing();
+    flights_.pop_front();
+    start();
+    if (landed) landed(flights_.empty() ? nullptr : flights_.front().first);
+  }
+  batches_.clear();
+  started_ = 0;
+}
+
+Gathered::Gathered(Device* device, std::span<const Strip> strips) {
+  int64_t size = 0;
+  bool needs_device = false;
+  for (const Strip& strip : strips) {
+    size = round_up(size, strip.item) + strip.bytes();
+    needs_device = needs_device || is_on_device(strip.data);
+  }
+  if (needs_device) {
+    memory_ = device->allocate(size);
+  } else {
+    const std::shared_ptr<std::byte[]> owner(new std::byte[static_cast<size_t>(size)]);
+    memory_ = {owner, owner.get()};
+  }
+  Transfer transfer(device, Device::Way::kDown);
+  parts_.reserve(strips.size());
+  int64_t at = 0;
+  for (const Strip& strip : strips) {
+    at = round_up(at, strip.item);
+    std::byte* const to = memory_.get() + at;
+    is_on_device(strip.data) ? transfer.add(strip, to) : copy_densely(strip, to);
+    parts_.emplace_back(to, static_cast<size_t>(strip.bytes()));
+    at += strip.bytes();
+  }
+  transfer.finish();
+}
+
+void copy_densely(const Strip& strip, std::byte* to) {
+  const DType dtype = any_dtype_of_size(strip.item);
+  const Walk walk(strip.shape, dense_strides(strip.shape, strip.item), dtype, strip.strides, dtype);
+  walk.copy(to, strip.data, 0, walk.size());
+}
+
+}  // namespace shardkeep

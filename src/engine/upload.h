@@ -1,0 +1,44 @@
+// Reads stored tensors into a device's memory: one pinned buffer is read and verified while the
+// other is on its way.
+#pragma once
+
+#include <array>
+
+#include "engine/read.h"
+#include "engine/transfer.h"
+
+namespace shardkeep {
+
+class Uploader {
+ public:
+  // Its buffers take half of the engine's bound, and no more than `bytes`, the total that will be
+  // added. The references must outlive it.
+  Uploader(const Sources& sources, Device& device, const Engine& engine, int64_t bytes);
+
+  // The engine, with what is left of its bound.
+  const Engine& reader() const { return engine_; }
+
+  // As plan_copies, for a destination on the device.
+  void add(std::string_view name, const Item& item, const Box& box, const Destination& to);
+  // Returns when all is on the device. Only what has been verified gets there.
+  void finish();
+
+ private:
+  struct Buffer {
+    explicit Buffer(Device& device) : transfer(&device, Device::Way::kUp) {}
+    std::shared_ptr<std::byte> memory;
+    Transfer transfer;
+  };
+  void send();
+
+  const Sources& sources_;
+  Device& device_;
+  Engine engine_;
+  int64_t capacity_;
+  std::array<Buffer, 2> buffers_;
+  size_t current_ = 0;
+  int64_t used_ = 0;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace shardkeep

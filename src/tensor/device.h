@@ -1,0 +1,76 @@
+// Memory that only its framework can reach, such as a GPU's.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "tensor/box.h"
+
+namespace shardkeep {
+
+// Such memory goes by made-up addresses from here on, where no process has any. So ties, guides and
+// plans treat all tensors alike, and code that forgets the difference crashes and cannot misread.
+constexpr uintptr_t kDeviceAddresses = uintptr_t{1} << 62U;
+
+inline bool is_on_device(const std::byte* data) {
+  return reinterpret_cast<uintptr_t>(data) >> 60U == kDeviceAddresses >> 60U;
+}
+
+// Elements in the memory of the host or a device. Strides are in bytes.
+struct Strip {
+  std::byte* data = nullptr;
+  Dims shape;
+  Dims strides;
+  int64_t item = 1;
+
+  static Strip of_bytes(std::byte* data, int64_t size) { return {data, {size}, {1}, 1}; }
+  int64_t bytes() const { return volume(shape) * item; }
+  bool is_dense() const;
+  // The same elements in the same order, with the fewest dimensions; as bytes if it is dense.
+  Strip merged() const;
+
+  // Calls `visit` with strips that, laid end to end, are its bytes from `begin` to `end`. Both are
+  // multiples of `item`.
+  template <typename Visit>
+  void cut(int64_t begin, int64_t end, const Visit& visit) const {
+    const Box whole = Box::whole(shape);
+    for_each_box({whole, begin / item, end / item}, [&](const Box& box) {
+      visit(Strip{data + offset_of(box.offset, whole.offset, strides), box.shape, strides, item});
+    });
+  }
+};
+
+// A framework's way to the devices of one state. Thread-safe. Its copies come after all the work
+// that had been queued when the state was described.
+class Device {
+ public:
+  enum class Way : uint8_t { kDown, kUp };
+
+  // One copy over the bus. The strips lie end to end at `host`, each aligned to its item. Unless it
+  // is a single strip of bytes, it has at most kStagingBytes, and is put together on the device.
+  struct Batch {
+    std::byte* host = nullptr;
+    int64_t bytes = 0;
+    std::vector<Strip> strips;
+  };
+  // The one buffer that is taken on each device.
+  static constexpr int64_t kStagingBytes = int64_t{16} << 20U;
+
+  // Waits until the copies are done.
+  using Landing = std::function<void()>;
+
+  virtual ~Device() = default;
+  // Queues the copies. If it fails, none of them is still under way.
+  virtual Landing start(Way way, std::span<const Batch> batches) = 0;
+  // Pinned memory on the host.
+  virtual std::shared_ptr<std::byte> allocate(int64_t size) = 0;
+  // Pins `memory` for as long as the result lives. Where that cannot be done, copies are slower.
+  using Pinner = std::function<std::shared_ptr<void>(std::span<std::byte> memory)>;
+  // It keeps no tensor alive.
+  virtual Pinner pinner() = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,251 @@
+// Copies beside training, copies from a device, and how much of the machine they take.
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "checkpoint/job.h"
+#include "checkpoint/save.h"
+#include "engine/capture.h"
+#include "job.h"
+#include "kernels/checksum.h"
+#include "store/cores.h"
+
+namespace shardkeep::testing {
+namespace {
+
+// Its memory is a vector. A copy is made when it is waited for, and then as late as can be.
+class SlowDevice : public Device {
+ public:
+  explicit SlowDevice(std::vector<std::byte> bytes) : memory(std::move(bytes)) {}
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a made-up address.
+  static std::byte* base() { return reinterpret_cast<std::byte*>(kDeviceAddresses); }
+
+  Landing start(Way way, std::span<const Batch> given) override {
+    return [this, way, batches = std::vector(given.begin(), given.end())] {
+      for (const Batch& batch : batches) {
+        const bool is_direct = batch.strips.size() == 1 && batch.strips[0].is_dense();
+        EXPECT_TRUE(is_direct || batch.bytes <= kStagingBytes);
+        std::byte* host = batch.host;
+        for (const Strip& strip : batch.strips) host = move(way, strip, host);
+        EXPECT_EQ(host - batch.host, batch.bytes);
+      }
+    };
+  }
+  std::shared_ptr<std::byte> allocate(int64_t size) override {
+    const auto owner = std::make_shared<std::vector<std::byte>>(size);
+    return {owner, owner->data()};
+  }
+  Pinner pinner() override {
+    return [](std::span<std::byte>) { return std::make_shared<int>(); };
+  }
+
+  std::vector<std::byte> memory;
+
+ private:
+  std::byte* move(Way way, const Strip& strip, std::byte* host) {
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(host) % static_cast<uintptr_t>(strip.item), 0);
+    const Box box = Box::whole(strip.shape);
+    const int64_t run = strip.is_dense() ? strip.bytes() : strip.item;
+    for (int64_t at = 0; at < strip.bytes(); at += run, host += run) {
+      std::byte* const own = memory.data() + (strip.data - base()) +
+                             offset_of(index_at(box, at / strip.item), box.offset, strip.strides);
+      way == Way::kUp ? std::memcpy(own, host, static_cast<size_t>(run))
+                      : std::memcpy(host, own, static_cast<size_t>(run));
+    }
+    return host;
+  }
+};
+
+// An image of int32 tensors, some strided, each in memory of its own on the host or the device.
+struct Scene {
+  explicit Scene(Random& random) : device({}) {
+    image.header.assign(4096, ' ');
+    expected.assign(4096, std::byte{' '});
+    for (uint32_t id = 0; id < 8; ++id) {
+      const bool is_strided = random.chance(3);
+      const Dims shape = {random.between(1, is_strided ? 60 : 700), random.between(1, 600)};
+      const Tensor tensor{host.size(), is_strided ? Dims{4, shape[0] * 4} : Dims{shape[1] * 4, 4},
+                          random.chance(2), !random.chance(3)};
+      const std::vector<std::byte> bytes = random.bytes(volume(shape) * 4);
+      host.insert(host.end(), bytes.begin(), bytes.end());
+      image.boxes.push_back({id, Box::whole(shape), DType::kInt32, std::ssize(expected) - 4096});
+      expected.resize(expected.size() + bytes.size());
+      copy_densely({&host[tensor.start], shape, tensor.strides, 4},
+                   &expected[expected.size() - bytes.size()]);
+      tensors.push_back(tensor);
+    }
+    device.memory = host;
+    slot = Memory::allocate(image.size());
+    checksums.resize(static_cast<size_t>(ceil_div(image.size(), kBlockSize)));
+  }
+
+  Capture capture() {
+    const auto locate = [&](const ImageBox& box) {
+      const Tensor& tensor = tensors[box.id];
+      std::byte* const memory = tensor.is_distant ? SlowDevice::base() : host.data();
+      return View{memory + tensor.start, &tensor.strides, tensor.is_steady};
+    };
+    return {{{LiveFill(image, &device, locate), slot.data(), checksums.data()}}, &device};
+  }
+
+  void invert(uint32_t id) {
+    std::vector<std::byte>& memory = tensors[id].is_distant ? device.memory : host;
+    const auto size = static_cast<size_t>(image.boxes[id].bytes());
+    for (std::byte& byte : std::span(memory).subspan(tensors[id].start, size)) byte = ~byte;
+  }
+
+  struct Tensor {
+    size_t start;
+    Dims strides;
+    bool is_distant;
+    bool is_steady;
+  };
+  Image image;
+  std::vector<Tensor> tensors;
+  std::vector<std::byte> host;
+  SlowDevice device;
+  std::vector<std::byte> expected;
+  Memory slot;
+  std::vector<uint64_t> checksums;
+};
+
+TEST(Capture, HoldsWhatIsNotSteadyAsItWasAtTheStart) {
+  Random random(1);
+  for (int round = 0; round < 6; ++round) {
+    Scene scene(random);
+    Capture capture = scene.capture();
+    capture.copy_unsteady(2);
+    for (uint32_t id = 0; id < scene.tensors.size(); ++id) {
+      if (!scene.tensors[id].is_steady) scene.invert(id);
+    }
+    capture.copy_rest(3);
+    EXPECT_EQ(capture.find_changed(), std::nullopt);
+    ASSERT_EQ(std::memcmp(scene.slot.data(), scene.expected.data(), scene.expected.size()), 0);
+    for (int64_t at = 0; at < scene.image.size(); at += kBlockSize) {
+      ASSERT_EQ(scene.checksums[static_cast<size_t>(at / kBlockSize)],
+                checksum(scene.slot.span(at, std::min(kBlockSize, scene.image.size() - at))));
+    }
+  }
+}
+
+TEST(Capture, SeesAWriteToASteadyTensorEvenIfItIsUndone) {
+  Random random(2);
+  for (int round = 0; round < 8; ++round) {
+    Scene scene(random);
+    const auto largest = std::ranges::max(scene.image.boxes, {}, &ImageBox::bytes).id;
+    scene.tensors[largest].is_steady = true;
+    Capture capture = scene.capture();
+    ASSERT_TRUE(capture.copy_unsteady(1));
+    const bool is_undone = round % 2 == 0;
+    if (is_undone) scene.invert(largest);
+    capture.copy_rest(1);
+    scene.invert(largest);
+    EXPECT_EQ(capture.find_changed(), largest);
+  }
+}
+
+TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
+  const auto store = posix_store();
+  const TemporaryFolder folder;
+  Random random(3);
+  const auto device = std::make_shared<SlowDevice>(random.bytes(6 * kMiB));
+  const std::vector<std::byte> saved = device->memory;
+  State state(0);
+  const uint32_t form = state.add_form({Kind::kTensor, Scope::kShared, DType::kInt32, {768, 1024}});
+  state.add_tensor("steady", form, SlowDevice::base(), false, true);
+  state.add_tensor("buffer", form, SlowDevice::base() + (3 * kMiB));
+  state.set_device(device);
+  state.finish();
+  const StateSource source = [&]() -> const State& { return state; };
+  const Receiver receiver{[&](const Checkpoint&) { return Request{&state, {"steady", "buffer"}}; },
+                          [](const Loaded&) {}};
+  CheckpointerOptions options{folder / "run"};
+  options.log = ignore_log;
+  options.engine = {2, 2 * kMiB};
+  Checkpointer checkpointer(store, lone_group(), options);
+  EXPECT_FALSE(checkpointer.restore(receiver, {}, source));
+
+  Gate gate;
+  const Saved first = checkpointer.save(1, source, {.overlap = [&] {
+                                          gate.pass();
+                                          return std::nullopt;
+                                        }});
+  std::fill(device->memory.begin() + (3 * kMiB), device->memory.end(), std::byte{0});
+  EXPECT_FALSE(first.overlap->is_over() || first.ticket->result());
+  gate.open();
+  checkpointer.save(2, source, {.overlap = [] { return "steady"; }});
+  EXPECT_THAT(error_of([&] { checkpointer.wait(); }),
+              AllOf(HasSubstr("step 2 was not saved"), HasSubstr("'steady' was changed")));
+
+  std::ranges::fill(device->memory, std::byte{0});
+  EXPECT_EQ(checkpointer.restore(receiver, {}, source).value_or(Restored()).loaded.step, 1);
+  EXPECT_TRUE(device->memory == saved);
+  checkpointer.close();
+}
+
+TEST(Cores, TheTightestQuotaCounts) {
+  const auto quota = [](const std::map<std::string, std::string>& files) {
+    const TemporaryFolder root;
+    for (const auto& [path, text] : files) {
+      make_folders(*posix_store(), parent_of(root / path));
+      std::ofstream(root / path) << text;
+    }
+    return quota_limit(root / "").value_or(CoreLimit()).cores;
+  };
+  EXPECT_EQ(quota({{"proc/self/cgroup", "0::/job/task\n"},
+                   {"sys/fs/cgroup/job/task/cpu.max", "max 100000\n"},
+                   {"sys/fs/cgroup/job/cpu.max", "250000 100000\n"},
+                   {"sys/fs/cgroup/cpu.max", "800000 100000\n"}}),
+            2.5);
+  // A container of version 1 is told its group's path on the host, and sees that group at the top.
+  EXPECT_EQ(quota({{"proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/abc\n"},
+                   {"sys/fs/cgroup/cpu/other/cpu.cfs_quota_us", "1000\n"},
+                   {"sys/fs/cgroup/cpu/other/cpu.cfs_period_us", "100000\n"},
+                   {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000\n"},
+                   {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            3);
+  EXPECT_EQ(quota({{"proc/self/cgroup", "1:cpu:/\n0::/\n"},
+                   {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
+                   {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
+            0);
+}
+
+TEST(Cores, RanksShareThemOnlyIfTheyMayRunOnTheSame) {
+  const auto cores = static_cast<int>(affinity_limit().cores);
+  run_ranks(3, [&](const std::shared_ptr<Group>& group) {
+    const bool is_bound = group->rank() == 0;
+    if (is_bound) {
+      cpu_set_t one{};
+      CPU_SET(static_cast<size_t>(::sched_getcpu()), &one);
+      ASSERT_EQ(::sched_setaffinity(0, sizeof(one), &one), 0);
+    }
+    Engine engine{0};
+    const Neighbours neighbours = share_cores(*group, "test", engine);
+    EXPECT_EQ(neighbours.on_cores, cores == 1 ? 3 : (is_bound ? 1 : 2));
+    EXPECT_EQ(neighbours.in_quota, 3);
+    EXPECT_GE(engine.threads, 1);
+    EXPECT_LE(engine.threads, is_bound ? 1 : std::max(1, cores / 2));
+    EXPECT_LE(default_threads(), is_bound ? 1 : cores);
+  });
+}
+
+TEST(Store, WritesThatCannotBeDirectLeaveNothingInThePageCache) {
+  const TemporaryFolder folder("/var/tmp");
+  constexpr int64_t kSize = 8 * kMiB;
+  const Memory memory = Memory::allocate(kSize + kIoAlignment);
+  const auto file = posix_store()->create(folder / "file", kSize, FileUse::kBulk);
+  file->write(0, memory.span(1, kSize));  // Direct I/O refuses that address.
+  const Descriptor fd(::open((folder / "file").c_str(), O_RDONLY));
+  void* const view = ::mmap(nullptr, kSize, PROT_READ, MAP_SHARED, fd.get(), 0);
+  std::vector<unsigned char> pages(static_cast<size_t>(kSize / ::getpagesize()));
+  ASSERT_EQ(::mincore(view, kSize, pages.data()), 0);
+  ::munmap(view, kSize);
+  EXPECT_LT(std::ranges::count_if(pages, [](unsigned page) { return (page & 1U) != 0; }),
+            std::ssize(pages) / 8);
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,290 @@
+"""Tensors on a device. The same code runs on a GPU, and on CPU tensors that stand in for one."""
+
+import contextlib
+import logging
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import bits, cli, data_files, eventually, flip_bit, run_ranks, steps_of
+from stand_in_gpu import Gpu
+
+import shardkeep as sk
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+MIB = 1 << 20
+
+
+def on(device, work, ranks=1):
+    """Runs work(rank, gpu) in new processes; `gpu` is the stand-in, or None."""
+    return run_ranks(ranks, lambda rank: work(rank, Gpu() if device == "cpu" else None))
+
+
+def assortment(device, seed):
+    torch.manual_seed(seed)
+
+    def noise(*shape, dtype=torch.float32):
+        size = int(np.prod(shape)) * dtype.itemsize
+        return torch.randint(0, 256, (size,), dtype=torch.uint8).to(device).view(dtype).view(shape)
+
+    flat, tied = noise(5000), noise(70, 30)
+    return {
+        "large": noise(3 * MIB + 5),
+        "transposed": noise(2100, 2101).T,  # More than the buffer on the device.
+        "channels_last": noise(8, 9, 10, 11).contiguous(memory_format=torch.channels_last),
+        "every_third": noise(999, dtype=torch.bfloat16)[1::3],
+        "odd_bytes": noise(41, 7, dtype=torch.int8)[:, 2:5],
+        "wide": noise(33, 5, dtype=torch.complex128).T,
+        "conjugate": torch.randn(7, dtype=torch.complex64, device=device).conj(),
+        "scalar": noise(dtype=torch.int64),
+        "empty": torch.zeros(0, 3, device=device),
+        "views": [flat[:1000], flat[1000:].view(40, 100)],
+        "tied": [tied, tied],
+        "small": [noise(3 + i % 4, dtype=(torch.uint8, torch.float64)[i % 2]) for i in range(60)],
+        "on_host": np.random.default_rng(seed).random(30_000),
+    }
+
+
+def all_bits(state):
+    found = {}
+    for key, node in state.items():
+        for name, leaf in enumerate(node) if isinstance(node, list) else [(None, node)]:
+            found[key if name is None else f"{key}/{name}"] = bits(leaf)
+    return found
+
+
+@anywhere
+@pytest.mark.parametrize("how", ["checkpointer", "save"])
+def test_every_kind_of_tensor_comes_back(path, device, how):
+    def work(_, gpu):
+        state, loaded = assortment(device, 1), assortment(device, 2)
+        if how == "save":
+            sk.save(path, state, max_memory="4MiB")
+            sk.load(path, loaded, max_memory="4MiB")
+        else:
+            with sk.Checkpointer(path, threads=3) as ckpt:
+                ckpt.save(1, state)
+                assert ckpt.restore(loaded) == 1
+        assert all_bits(loaded) == all_bits(state)
+        assert gpu is None or gpu.kernels
+        return all_bits(state)
+
+    (saved,) = on(device, work)
+    assert {name: bits(tensor[...]) for name, tensor in sk.open(path).items()} == saved
+    cli("verify", path)
+
+
+@anywhere
+def test_a_state_of_many_flights(path, device):
+    def work(*_):
+        state = {"w": torch.arange(70 * MIB, dtype=torch.int32, device=device)}
+        with sk.Checkpointer(path, threads=2, slots=1) as ckpt:
+            ckpt.save(1, state)
+            state["w"].zero_()
+            ckpt.restore(state)
+        assert torch.equal(state["w"].cpu(), torch.arange(70 * MIB, dtype=torch.int32))
+
+    on(device, work)
+
+
+@anywhere
+def test_copies_come_after_the_work_that_is_queued(path, device):
+    def work(_, gpu):
+        def queue_fill(tensor, value):
+            with gpu.stream(gpu.training) if gpu else contextlib.nullcontext():
+                if not gpu:
+                    torch.cuda._sleep(500_000_000)
+                tensor.fill_(value)
+            assert not gpu or tensor[0] != value
+
+        w = torch.zeros(MIB, device=device)
+        with sk.Checkpointer(path) as ckpt:
+            queue_fill(w, 1)
+            ckpt.save(1, {"w": w})
+            queue_fill(w, 2)
+            ckpt.restore({"w": w})
+        assert not (gpu and gpu.training.queue)
+        assert w.unique().tolist() == [1]
+
+    on(device, work)
+
+
+@anywhere
+def test_resharding_and_casts(path, device):
+    whole = torch.randn(600, 500)
+
+    def save(rank, _):
+        shard = sk.Shard(whole[300 * rank :][:300].to(device), (600, 500), (300 * rank, 0))
+        sk.save(path, {"w": shard, "replica": whole.to(device).clone()})
+
+    def load(rank, _):
+        flat = torch.full((100_001,), 7, dtype=torch.bfloat16, device=device)
+        column = torch.zeros(600, 1000, device=device)[:, ::2]
+        sk.load(path, {"w": sk.FlatShard(flat, (600, 500), 100_001 * rank), "replica": column})
+        assert bits(column) == bits(whole)
+        return flat.cpu()
+
+    on(device, save, 2)
+    flat = torch.cat(on(device, load, 3))
+    assert bits(flat[:-3]) == bits(whole.view(-1).bfloat16())
+    assert flat[-3:].tolist() == [7, 7, 7]
+
+
+@anywhere
+def test_replicas_are_compared_wherever_they_lie(path, device):
+    def work(rank, _):
+        w = torch.arange(2 * MIB, dtype=torch.float32).view(-1, 64)
+        if rank:  # This one has it on the host.
+            sk._torch.devices.RUNTIMES.pop("cpu", None)
+        own = w if rank else w.to(device).T.contiguous().T
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, {"w": own})
+            ckpt.save(2, {"w": own})
+        own = w.to(device)
+        own[-1, -1] += rank
+        with pytest.raises(sk.Error, match="'w' differs between rank 0 and rank 1"):
+            sk.save(path / "other", {"w": own})
+
+    on(device, work, 2)
+
+
+@anywhere
+def test_damage_and_shared_memory_are_loud(path, device):
+    def work(*_):
+        sk.save(path, {"a": torch.ones(MIB), "b": torch.full((MIB,), 2.0)})
+        memory = torch.zeros(2 * MIB, device=device)
+        with pytest.raises(sk.Error, match="shares memory"):
+            sk.load(path, {"a": memory[:MIB], "b": memory[MIB - 1 : -1]})
+        memory.zero_()
+        flip_bit(data_files(path)[0], 6 * MIB)
+        with pytest.raises(sk.Error, match=r"'b'.*damaged"):
+            sk.load(path, {"a": memory[:MIB], "b": memory[MIB:]}, max_memory="2MiB")
+        assert set(memory.tolist()) == {0, 1, 2}
+
+    on(device, work)
+
+
+@anywhere
+def test_training_with_overlap(path, device):
+    def work(*_):
+        layers = torch.nn.Linear(300, 300), torch.nn.BatchNorm1d(300), torch.nn.Linear(300, 300)
+        model = torch.nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        expected = {}
+        with sk.Checkpointer(path, overlap=True) as ckpt:
+            for step in range(1, 6):
+                model(torch.randn(8, 300, device=device)).square().sum().backward()
+                optimizer.step()
+                live = {f"model/{key}": value for key, value in model.state_dict().items()}
+                live["optimizer/2.weight/exp_avg"] = optimizer.state[layers[2].weight]["exp_avg"]
+                expected[step] = {name: bits(tensor) for name, tensor in live.items()}
+                assert ckpt.save(step, {"model": model, "optimizer": optimizer})._saved.overlaps
+        return expected
+
+    for step, tensors in on(device, work)[0].items():
+        stored = sk.open(path / f"step-{step:09}")
+        assert {name: bits(stored[name][...]) for name in tensors} == tensors
+
+
+@needs_gpu
+def test_on_a_gpu_memory_is_bounded_and_the_generator_comes_back(path):
+    def work(*_):
+        state = {"w": torch.randn(9000, 9000, device="cuda").T, "rng": sk.RNG()}
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        sk.save(path, state)
+        drawn = torch.rand(3, device="cuda")
+        sk.load(path, state)
+        assert torch.cuda.max_memory_allocated() - before < 20 * MIB
+        assert torch.equal(drawn, torch.rand(3, device="cuda"))
+
+    on("cuda", work)
+
+
+def test_small_tensors_travel_together_through_one_buffer(path):
+    def work(_, gpu):
+        state = {str(i): torch.full((256,), float(i)) for i in range(2000)}
+        state["strided"] = torch.ones(3000, 3000).T
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, state)
+            ckpt.restore(state)
+        assert len(gpu.kernels) < 40
+        assert gpu.allocated == [16 * MIB + 16]
+
+    on("cpu", work)
+
+
+def test_slots_are_pinned_from_restore_on_and_until_they_are_freed(path):
+    def work(_, gpu):
+        state = {"w": torch.ones(MIB)}
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.restore(state)
+            eventually(lambda: len(gpu.pinned) == 2)
+            before = dict(gpu.pinned)
+            for step in range(3):
+                ckpt.save(step, state).wait()
+            assert gpu.pinned == before
+            for step in range(3, 6):
+                ckpt.save(step, {"w": torch.ones(8 * MIB)}, persist=False)
+            assert len(gpu.pinned) == 2 and min(gpu.pinned.values()) > 32 * MIB
+        assert not gpu.pinned
+
+    on("cpu", work)
+
+
+def test_a_slot_that_cannot_be_pinned_still_serves(path, caplog):
+    def work(_, gpu):
+        gpu.pin_error = 2
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, {"w": torch.ones(MIB)})
+        assert "cannot be pinned" in caplog.text
+
+    on("cpu", work)
+    assert sk.open(path)["w"][...].all()
+
+
+def test_a_device_that_fails_or_is_stuck_loses_only_that_save(path):
+    def work(_, gpu):
+        state = {"a": torch.ones(MIB), "b": torch.ones(2 * MIB)}
+        with sk.Checkpointer(path, timeout=0.5) as ckpt:
+            ckpt.save(1, state).wait()
+            gpu.fails_after = len(gpu.kernels) + 1
+            with pytest.raises(sk.Error, match="on fire"):
+                ckpt.save(2, state, persist=False)
+            gpu.fails_after, gpu.is_stuck = None, True
+            with pytest.raises(sk.Error, match=r"has not finished.*within 0.5 s"):
+                ckpt.save(3, state, persist=False)
+            gpu.is_stuck = False
+            ckpt.save(4, state)
+
+    on("cpu", work)
+    assert steps_of(path) == [1, 4]
+
+
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone):
+    """If it is undone before the copy ends, only the slot shows it."""
+
+    def work(_, gpu):
+        logging.disable()
+        model = torch.nn.Linear(1000, 1000)
+        ckpt = sk.Checkpointer(path, overlap=True, threads=1)
+        ckpt.save(1, {"model": model}).wait()
+        gpu.bus.clear()
+        handle = ckpt.save(2, {"model": model})
+        before = model.weight.detach().clone()
+        model.weight.data.mul_(1.0001)
+        if undone:
+            watch = sk._overlap._copying[ckpt._core][1]
+            read = watch._read
+            watch._read = lambda: (model.weight.data.copy_(before), read())[1]
+        threading.Timer(0.01, gpu.bus.set).start()
+        with pytest.raises(sk.Error, match=r"step 2 was not saved.*'model/weight' was changed"):
+            handle.wait()
+        assert torch.equal(model.weight, before) == undone
+        ckpt.close()
+
+    on("cpu", work)
+    assert steps_of(path) == [1]
