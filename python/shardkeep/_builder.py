@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,11 +83,10 @@ class Builder:
 
     def tensors(self) -> list[tuple[str, Any, Scope]]:
         """Each tensor or Part so far, with its name and scope."""
-        return [
-            (name, node, scope)
-            for names, nodes, scope in self._tensors
-            for name, node in zip(names, nodes, strict=True)
-        ]
+        found: list[tuple[str, Any, Scope]] = []
+        for names, nodes, scope in self._tensors:
+            found += zip(names, nodes, itertools.repeat(scope))
+        return found
 
     def add_plain(
         self, names: Sequence[str], kind: Kind, scope: Scope, json: str = "", type_name: str = ""

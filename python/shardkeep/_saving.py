@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,9 +43,21 @@ class Saver:
         return self.builder.finish()
 
     def items(self, prefix: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:
-        names, nodes = names_under(prefix, mapping), list(mapping.values())
-        if not self.builder.add_if_tensors(names, nodes, scope):
-            for name, node in zip(names, nodes, strict=True):
+        self.many(names_under(prefix, mapping), list(mapping.values()), scope, inner=inner)
+
+    def many(self, names: list[str], nodes: list[Any], scope: Scope, *, inner: bool) -> None:
+        """As a visit to each, but tensors of one type are added together, which is much faster."""
+        if self.builder.add_if_tensors(names, nodes, scope):
+            return
+        kinds = list(map(type, nodes))
+        for kind in dict.fromkeys(kinds):
+            if handlings[kind].node is Node.TENSOR:
+                chosen = list(map(operator.is_, kinds, itertools.repeat(kind)))
+                alike = list(itertools.compress(nodes, chosen))
+                self.builder.add_if_tensors(list(itertools.compress(names, chosen)), alike, scope)
+        others = {kind for kind in set(kinds) if handlings[kind].node is not Node.TENSOR}
+        for name, node, kind in zip(names, nodes, kinds, strict=True) if others else ():
+            if kind in others:
                 self.visit(name, node, scope, inner=inner)
 
     def visit(self, name: str, node: Any, scope: Scope, *, inner: bool) -> None:

@@ -48,6 +48,14 @@ uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::
                         Dims(local_strides));
 }
 
+void add_tensors(State& state, const Names& names, const std::vector<uint32_t>& forms,
+                 const std::vector<uintptr_t>& addresses) {
+  for (size_t i = 0; i < names.size(); ++i) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
+    state.add_tensor(std::string(names[i]), forms.at(i), reinterpret_cast<void*>(addresses.at(i)));
+  }
+}
+
 }  // namespace
 
 void bind_state(nb::module_& module) {
@@ -75,6 +83,7 @@ void bind_state(nb::module_& module) {
              // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
              state.add_tensor(std::move(name), form, reinterpret_cast<void*>(address));
            })
+      .def("add_tensors", add_tensors)
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
       .def("set_steady", [](State& state, const Names& names) { state.set_steady(names); })
       .def("foresee_last", &State::foresee_last)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._core import Scope
-from .._torch.modules import Contents
+from .._torch.modules import Contents, modules_in
 
 OWN_KEY = "deepspeed"  # For what only an engine has.
 
@@ -43,7 +43,7 @@ def _experts(module: torch.nn.Module) -> dict[int, tuple[str, str]]:
 def members_of(module: torch.nn.Module, scope: Scope) -> list[Member]:
     experts = _experts(module)
     members = []
-    for key, name, node, own_scope in Contents("", module, scope).entries:
+    for key, name, node, own_scope in Contents("", modules_in(module), scope).entries():
         member = Member(key, name[1:], node, own_scope)
         if id(node) in experts:
             member.label, member.scope = member.label.replace(*experts[id(node)], 1), scope

@@ -22,10 +22,10 @@ class Range(NamedTuple):
     span: slice  # In the flat shard.
 
 
-def handles_of(module: torch.nn.Module) -> list[Any]:
+def handles_of(modules: list[torch.nn.Module]) -> list[Any]:
     """There is one for each flat parameter."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    found = (m._handle for m in module.modules() if isinstance(m, kind))
+    found: Iterator[Any] = (m._handle for m in modules if isinstance(m, kind))
     return [handle for handle in found if handle is not None]
 
 

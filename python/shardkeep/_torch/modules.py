@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
+import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +15,7 @@ import torch
 from .._core import Scope
 from .._errors import Error, logger
 from .._loading import Mode
-from .._names import escape
+from .._names import escape, names_under
 from . import fsdp1
 from .steady import steady_of
 
@@ -54,24 +56,39 @@ def _unwrapped(root: torch.nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
+def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `root.modules()` but for the order, and without its cost for naming each."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 class Contents:
     """A module's state_dict, with each entry's name and scope."""
 
-    def __init__(self, name: str, module: torch.nn.Module, scope: Scope) -> None:
+    def __init__(self, name: str, modules: list[torch.nn.Module], scope: Scope) -> None:
+        module = modules[0]
         parameters = inspect.signature(module.state_dict).parameters
         takes = "keep_vars" in parameters or any(
             p.kind is p.VAR_KEYWORD for p in parameters.values()
         )
         # First, because FSDP2 puts its sharded parameters back in place as this is called.
         self.state_dict = module.state_dict(keep_vars=True) if takes else module.state_dict()
-        self.modules = list(module.modules())
+        self.modules = modules
         self.buffers = {id(b) for m in self.modules for b in m._buffers.values()}
-        buffer_scope = Scope.BUFFER if scope is Scope.SHARED else scope
-        self.entries = []
-        for key, node in self.state_dict.items():
-            plain = _unwrapped(module, key) if "mod" in key else key
-            own_scope = buffer_scope if id(node) in self.buffers else scope
-            self.entries.append((key, f"{name}/{escape(plain, name)}", node, own_scope))
+        self._scope = scope
+        self.buffer_scope = Scope.BUFFER if scope is Scope.SHARED else scope
+        self.keys, self.nodes = list(self.state_dict), list(self.state_dict.values())
+        plain = [_unwrapped(module, key) if "mod" in key else key for key in self.keys]
+        self.names = names_under(name + "/", plain)
+
+    def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
+        for key, name, node in zip(self.keys, self.names, self.nodes, strict=True):
+            yield key, name, node, self.buffer_scope if id(node) in self.buffers else self._scope
 
     def handled_by_own_code(self) -> set[int]:
         """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
@@ -142,27 +159,41 @@ def note_weights(
 def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None:
     _check_engine(name, module, loads=False)
     saver.builder.models.add(name)
-    if handles := fsdp1.handles_of(module):
+    modules = modules_in(module)
+    if handles := fsdp1.handles_of(modules):
         _under_fsdp1(saver.builder, name, module, scope, handles)
         return
-    contents = Contents(name, module, scope)
-    for _, entry, node, own_scope in contents.entries:
-        saver.visit(entry, node, own_scope, inner=True)
-    weights = [(e, n) for _, e, n, _ in contents.entries if isinstance(n, torch.nn.Parameter)]
-    note_weights(saver.builder, weights, contents.modules)
+    contents = Contents(name, modules, scope)
+    are_buffers = [id(node) in contents.buffers for node in contents.nodes]
+    for chosen, own_scope in (
+        (list(map(operator.not_, are_buffers)), scope),
+        (are_buffers, contents.buffer_scope),
+    ):
+        names, nodes = (
+            list(itertools.compress(x, chosen)) for x in (contents.names, contents.nodes)
+        )
+        saver.many(names, nodes, own_scope, inner=True)
+    kinds = {
+        kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
+    }
+    entries = zip(contents.names, contents.nodes, strict=True)
+    # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
+    weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
+    note_weights(saver.builder, weights, modules)
 
 
 def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Finish | None:
     _check_engine(name, module, loads=True)
     loader.builder.models.add(name)
-    if handles := fsdp1.handles_of(module):
+    modules = modules_in(module)
+    if handles := fsdp1.handles_of(modules):
         fsdp1.drop_gathered(handles)
         _under_fsdp1(loader.builder, name, module, scope, handles)
         return None
-    contents = Contents(name, module, scope)
+    contents = Contents(name, modules, scope)
     handled = contents.handled_by_own_code()
     fixes = {}
-    for key, entry, node, own_scope in contents.entries:
+    for key, entry, node, own_scope in contents.entries():
         if id(node) in handled:
             fixes[key] = loader.fill_copy(entry, node, own_scope, always=True)
         elif isinstance(node, torch.Tensor) and not key.endswith("_extra_state"):

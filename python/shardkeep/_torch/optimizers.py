@@ -14,7 +14,7 @@ import torch
 from .._core import Found, Kind, Scope
 from .._errors import Error
 from .._loading import Mode
-from .._names import names_under, unescape
+from .._names import escape, unescape
 from .._optimizer_dicts import (
     GROUP,
     check_model,
@@ -83,13 +83,33 @@ def save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope
     saver.builder.defer(lambda: _save(saver, name, optimizer, scope))
 
 
+class _Slots:
+    """The names and the nodes of all parameters' slots, to be added together."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._parts: dict[tuple[Any, ...], list[str]] = {}  # By the keys of a parameter's slots.
+        self.by_scope: dict[Scope, tuple[list[str], list[Any]]] = {}
+
+    def add(self, parameter: Parameter, slots: dict[Any, Any], scope: Scope) -> None:
+        prefix, keys = f"{self._name}/{parameter.label}/", tuple(slots)
+        if keys not in self._parts:
+            self._parts[keys] = [escape(key, prefix[:-1]) for key in keys]
+        names, nodes = self.by_scope.setdefault(scope, ([], []))
+        names += map(prefix.__add__, self._parts[keys])
+        if parameter.part is None:
+            nodes += slots.values()
+        else:
+            nodes += (v if k == "step" else parameter.wrap(v) for k, v in slots.items())
+
+
 def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
     view = view_of(saver.builder, name, optimizer)
     optimizer = view.plain
     state_dict = _state_dict(name, optimizer)
     groups = named_groups(saver.builder, name, optimizer)
     saver.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
-    steady = steady_of(saver.builder)
+    slots = _Slots(name)
     for number, (parameters, group) in enumerate(
         zip(groups, state_dict["param_groups"], strict=True)
     ):
@@ -99,20 +119,19 @@ def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scop
             continue
         saver.value([f"{name}/{p.label}/{GROUP}" for p in parameters], settings, scope)
         for parameter, index in zip(parameters, group["params"], strict=True):
-            slots = state_dict["state"].get(index, {})
-            if parameter.part is not None:
-                slots = {k: v if k == "step" else parameter.wrap(v) for k, v in slots.items()}
             own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
-            saver.items(f"{name}/{parameter.label}/", slots, own_scope, inner=True)
-            if steady:
-                steady.add_optimizer(
-                    parameter.names + names_under(f"{name}/{parameter.label}/", slots)
-                )
-            tensor = parameter.tensor
-            if saver.builder.occasion.foresees and not slots and tensor.requires_grad:
-                for slot in range(slots_to_come(group) * (id(tensor) not in view.elsewhere)):
+            if own := state_dict["state"].get(index):
+                slots.add(parameter, own, own_scope)
+            elif saver.builder.occasion.foresees and id(parameter.tensor) not in view.elsewhere:
+                for slot in range(slots_to_come(group) if parameter.tensor.requires_grad else 0):
                     place = f"{name}/{parameter.label}/@slot{slot}"
-                    saver.builder.foresee(place, parameter.wrap(tensor), own_scope)
+                    saver.builder.foresee(place, parameter.wrap(parameter.tensor), own_scope)
+    for own_scope, (names, nodes) in slots.by_scope.items():
+        saver.many(names, nodes, own_scope, inner=True)
+    if steady := steady_of(saver.builder):
+        steady.add_optimizer(entry for group in groups for p in group for entry in p.names)
+        for names, _ in slots.by_scope.values():
+            steady.add_optimizer(names)
     if extras := _extras(state_dict):
         saver.visit(f"{name}/@extra", extras, scope, inner=True)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .._builder import Builder
 
 
-@dataclass
+@dataclass(slots=True)
 class Parameter:
     tensor: torch.Tensor
     names: list[str]  # Its names in the state: several if it is tied.
@@ -82,8 +82,9 @@ def named_groups(
                 "state too, and create the optimizer after the model is sharded"
             )
 
-    models = [{_model_of(entry[0]) for entry in entries} for entries in found if entries]
-    shared = set.intersection(*models) if models else set()
+    models = {tuple([entry[0].rpartition("/")[0] for entry in entries]) for entries in found}
+    sets = [set(own) for own in models if own]
+    shared = set.intersection(*sets) if sets else set()
     common = min(shared & builder.models or shared, default=None)
     parameters = []
     for tensor, entries, fallback in zip(tensors, found, given, strict=True):
@@ -91,10 +92,13 @@ def named_groups(
             plain = ".".join(part for part in fallback.split(".") if part not in WRAPPED)
             parameters.append(Parameter(tensor, [], escape(plain, name), None, Scope.SHARED))
             continue
-        entry, node, scope = next((e for e in entries if _model_of(e[0]) == common), entries[0])
+        entry, node, scope = entries[0]
+        names = [entry]
+        if len(entries) > 1:
+            entry, node, scope = next((e for e in entries if _model_of(e[0]) == common), entries[0])
+            names = [entry, *(e[0] for e in entries if e[0] != entry)]
         label = entry if common is None else entry.rpartition("/")[2]
         part = node if isinstance(node, Part) else None
-        names = [entry, *(e[0] for e in entries if e[0] != entry)]
         parameters.append(Parameter(tensor, names, label, part, scope))
     remaining = iter(parameters)
     return [[next(remaining) for _ in group] for group in groups]

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._wrappers import Part
-from .tensors import local_of
 
 if TYPE_CHECKING:
     from .._builder import Builder
@@ -71,18 +70,14 @@ def steady_of(builder: Builder) -> Steady | None:
 def _mark(builder: Builder, wanted: set[str]) -> None:
     names, tensors, locals_ = [], [], []
     for name, node, _ in builder.tensors():
-        if name in wanted:
-            tensor = node.local if isinstance(node, Part) else node
-            local = local_of(tensor)
-            # An inference tensor has no version counter.
-            if (
-                local.nbytes > _LEAST_BYTES
-                and isinstance(local, torch.Tensor)
-                and not local.is_inference()
-            ):
-                names.append(name)
-                tensors.append(tensor)
-                locals_.append(local)
+        tensor = node.local if isinstance(node, Part) else node
+        local = getattr(tensor, "_local_tensor", tensor)
+        if name not in wanted or not isinstance(local, torch.Tensor):
+            continue
+        if local.nbytes > _LEAST_BYTES and not local.is_inference():  # That counts no writes.
+            names.append(name)
+            tensors.append(tensor)
+            locals_.append(local)
     builder.state.set_steady(names)
     if names:
         builder.watch = Watch(names, tensors, locals_)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -78,51 +80,86 @@ def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor
     return builder.cache[key]  # type: ignore[no-any-return]
 
 
-def _address_of(builder: Builder, name: str, tensor: torch.Tensor) -> int:
-    if tensor.device.type not in RUNTIMES:
-        return tensor.data_ptr()
+def _devices_of(builder: Builder) -> Devices:
     if Devices not in builder.cache:
         devices = builder.cache[Devices] = Devices(builder.occasion.timeout)
         builder.state.set_devices(devices)
         builder.at_last.append(devices.seal)
-    return builder.cache[Devices].address_of(name, tensor)  # type: ignore[no-any-return]
+    return builder.cache[Devices]  # type: ignore[no-any-return]
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# A state may have tens of thousands of tensors, so each question is put to many of them in one go.
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LOW = 1 << 40  # A view of a storage that was freed has its offset for an address.
+_AT_ONCE = 256  # So few stay in the cache from one question to the next.
+_is_cpu, _dtype, _shape = map(operator.attrgetter, ("is_cpu", "dtype", "shape"))
+
+
+def _plain_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+    """None unless the memory of each holds just its values."""
+    tensor = torch.Tensor
+    if not _PLAIN.issuperset(map(type, tensors)):
+        return None
+    try:
+        if any(map(tensor.is_conj, tensors)) or any(map(tensor.is_neg, tensors)):
+            return None
+        return list(map(tensor.data_ptr, tensors))
+    except RuntimeError:  # One has no storage.
+        return None
+
+
+def _locate(builder: Builder, names: Sequence[str], tensors: list[torch.Tensor]) -> list[int]:
+    """Their addresses for the core. Those that it cannot reach are replaced by copies."""
+    addresses = _plain_addresses(tensors) or [0] * len(tensors)
+    if min(addresses) >= _LOW and all(map(_is_cpu, tensors)) and "cpu" not in RUNTIMES:
+        return addresses
+    for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
+        tensor, place = given, "cuda" if given.is_cuda else given.device.type
+        if addresses[at] < _LOW or not (place == "cpu" or place in RUNTIMES):
+            tensor = tensors[at] = _stand_in(builder, name, given)
+            addresses[at], place = tensor.data_ptr(), tensor.device.type
+        if not tensor.numel():
+            addresses[at] = id(given)
+        elif place in RUNTIMES:
+            addresses[at] = _devices_of(builder).address_of(name, tensor)
+    return addresses
 
 
 def _add_locals(
     builder: Builder,
     names: Sequence[str],
     scope: _core.Scope,
-    holdings: Iterable[tuple[torch.Tensor, Any, Any]],
+    tensors: list[torch.Tensor],
+    spreads: Sequence[Any],
+    spread_keys: Iterable[Iterable[Any]],
 ) -> None:
-    """A holding is a local tensor, its Part or DTensor if any, and a key that stands for that."""
-    forms, add = builder.forms, builder.state.add_tensor
-    for name, (tensor, spread, spread_key) in zip(names, holdings, strict=True):
-        local = tensor
-        try:
-            plain = (
-                type(local) in _PLAIN and local.is_cpu and not (local.is_conj() or local.is_neg())
-            )
-            address = local.data_ptr() if plain and "cpu" not in RUNTIMES else 0
-            if address < _LOW:
-                local = _stand_in(builder, name, tensor)
-                address = _address_of(builder, name, local) if local.numel() else id(tensor)
-            key = (local.dtype, local.shape, local.stride(), scope, spread_key)
-        except RuntimeError:  # It has no storage, or no strides.
+    """`spreads` has each one's Part or DTensor, if any. The columns `spread_keys` stand for those."""
+    try:
+        addresses = _locate(builder, names, tensors)
+        layouts = map(_dtype, tensors), map(_shape, tensors), map(torch.Tensor.stride, tensors)
+        keys = list(zip(*layouts, itertools.repeat(scope), *spread_keys, strict=False))
+    except RuntimeError:  # One has no storage, or no strides.
+        for name, tensor in zip(names, tensors, strict=True):
             _refuse_unless_dense(name, tensor)
-            raise
-        form = forms.get(key)
-        if form is None:
-            _refuse_unless_dense(name, local)
-            on_mesh = is_dtensor_class(type(spread))
-            sharding = (spread.shape, _on_mesh(builder, name, spread)) if on_mesh else spread
-            strides = [stride * local.element_size() for stride in local.stride()]
-            types = ("torch", str(local.dtype).removeprefix("torch."))
-            form = builder.add_form(key, name, scope, types, local.shape, strides, sharding)
-        add(name, form, address)
+        raise
+    forms: list[Any] = list(map(builder.forms.get, keys))
+    for at in range(len(forms)) if None in forms else ():
+        if forms[at] is None and (form := builder.forms.get(keys[at])) is not None:
+            forms[at] = form
+        elif forms[at] is None:
+            forms[at] = _add_form(builder, keys[at], names[at], scope, tensors[at], spreads[at])
+    builder.state.add_tensors(names, forms, addresses)
+
+
+def _add_form(
+    builder: Builder, key: Any, name: str, scope: _core.Scope, local: torch.Tensor, spread: Any
+) -> int:
+    _refuse_unless_dense(name, local)
+    if is_dtensor_class(type(spread)):
+        spread = (spread.shape, _on_mesh(builder, name, spread))
+    strides = [stride * local.element_size() for stride in local.stride()]
+    types = ("torch", str(local.dtype).removeprefix("torch."))
+    return builder.add_form(key, name, scope, types, local.shape, strides, spread)
 
 
 def _on_mesh(builder: Builder, name: str, dtensor: Any) -> _core.OnMesh:
@@ -158,19 +195,32 @@ def add_tensors(
     scope: _core.Scope,
     part: Part | None,
 ) -> None:
-    key = part and builder.key_of(part)
-    _add_locals(builder, names, scope, ((tensor, part, key) for tensor in tensors))
+    key = itertools.repeat(part and builder.key_of(part))
+    for at in range(0, len(names), _AT_ONCE):
+        some = list(tensors[at : at + _AT_ONCE])
+        _add_locals(builder, names[at : at + _AT_ONCE], scope, some, [part] * len(some), [key])
 
 
-def _mesh_holdings(dtensors: Sequence[Any]) -> Iterator[tuple[torch.Tensor, Any, Any]]:
-    """Through private attributes, because the public accessors cost ten times as much."""
+# Private attributes, because the public accessors cost ten times as much.
+_local, _spec, _mesh, _placements, _whole_shape, _dim = map(
+    operator.attrgetter,
+    ("_local_tensor", "_spec", "mesh", "placements", "tensor_meta.shape", "dim"),
+)
+
+
+def _mesh_keys(dtensors: Sequence[Any]) -> list[Iterable[Any]]:
     shard = _dtensor_module().Shard
-    for dtensor in dtensors:
-        spec = dtensor._spec
-        key: tuple[Any, ...] = (id(spec.mesh), spec.tensor_meta.shape)
-        for placement in spec.placements:  # A placement is slow to hash and to compare.
-            key += (placement.dim if type(placement) is shard else placement,)
-        yield dtensor._local_tensor, dtensor, key
+    specs = list(map(_spec, dtensors))
+    columns: list[Iterable[Any]] = [map(id, map(_mesh, specs)), map(_whole_shape, specs)]
+    axes = list(itertools.zip_longest(*map(_placements, specs)))
+    for axis in axes:  # A placement is slow to hash and to compare.
+        if set(map(type, axis)) == {shard}:
+            columns.append(map(_dim, axis))
+        else:
+            columns.append([one.dim if type(one) is shard else one for one in axis])
+    if len(axes) > 1:
+        columns.append([getattr(spec, "shard_order", None) for spec in specs])
+    return columns
 
 
 def add_dtensors(
@@ -182,4 +232,7 @@ def add_dtensors(
 ) -> None:
     if part is not None:
         raise Error(f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard")
-    _add_locals(builder, names, scope, _mesh_holdings(dtensors))
+    for at in range(0, len(names), _AT_ONCE):
+        some = dtensors[at : at + _AT_ONCE]
+        locals_ = list(map(_local, some))
+        _add_locals(builder, names[at : at + _AT_ONCE], scope, locals_, some, _mesh_keys(some))
