@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -42,6 +43,13 @@ auto interpreting(std::string_view path, const Read& read) {
   } catch (const Error& error) {
     fail(Fault::kDamaged, "{} is damaged: {}", quote(path), error.what());
   }
+}
+
+// Nothing if it is not a JSON object. Python may write Infinity, for one.
+inline std::optional<OrderedJson> json_object_in(std::string_view text) {
+  OrderedJson json;
+  quietly([&] { json = interpreting("", [&] { return parse_json<OrderedJson>(text); }); });
+  return json.is_object() ? std::optional(json) : std::nullopt;
 }
 
 // A whole number from `least` to `most`. (The library would turn 1.5 into 1 in silence.)

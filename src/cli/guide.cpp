@@ -1,26 +1,10 @@
-// shardkeep guide: the guide in force, or a draft of one. Also the options that pass a guide.
+// shardkeep guide: the guide in force, or a draft of one.
 #include "base/text.h"
 #include "cli/commands.h"
 #include "formats/formats.h"
+#include "tools/draft_guide.h"
 
 namespace shardkeep::cli {
-
-Guidance guidance_of(const GuideArguments& arguments, Guidance::Aim aim) {
-  Guidance guidance{{}, arguments.config, {}, {}, arguments.reverse, aim};
-  if (!arguments.guide.empty()) guidance.guide = read_guide(*posix_store(), arguments.guide);
-  for (const std::string& setting : arguments.settings) {
-    const size_t sign = setting.find('=');
-    const auto no_names = [](const std::string&) { return Evaluated(); };
-    std::optional<int64_t> value;
-    if (sign != std::string::npos && sign > 0)
-      quietly([&] { value = evaluate(setting.substr(sign + 1), no_names).value; });
-    if (!value)
-      fail(Fault::kInvalid, "--set takes NAME=NUMBER, as in vocab_size=50257, not {}",
-           quote(setting));
-    guidance.settings[setting.substr(0, sign)] = *value;
-  }
-  return guidance;
-}
 
 Status guide(const std::string& path, const Common& common) {
   const auto& store = common.store;

@@ -138,12 +138,13 @@ class Guiding {
     if (family == "Paddle" && !guide_.has(Verb::kRename) && !guidance_.guide) {
       remarks_.warnings.emplace_back(
           "no name changes and nothing is transposed, though the weight of a linear layer is [in, "
-          "out] in Paddle and [out, in] in PyTorch. Pass a guide, as in --guide paddle-llama");
+          "out] in Paddle and [out, in] in PyTorch. Pass a guide with --guide; `shardkeep guide` "
+          "lists the built-in ones");
     } else if (family == "Megatron" && guidance_.aim == Guidance::kHuggingFace &&
                !guide_.has(Verb::kRename)) {
       remarks_.warnings.emplace_back(
-          "the names stay Megatron's. For those of transformers, pass a guide, as in --guide "
-          "llama");
+          "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
+          "`shardkeep guide` lists the built-in ones");
     }
     const std::set<std::string> used(guide_.used_sizes().begin(), guide_.used_sizes().end());
     for (const auto& [name, value] : guidance_.settings) {
@@ -262,29 +263,6 @@ void apply_guidance(Store& store, Checkpoint& checkpoint, const Guidance& guidan
       (guidance.aim == Guidance::kHuggingFace && was_saved_by_paddle(checkpoint))) {
     Guiding(store, checkpoint, guidance).run();
   }
-}
-
-std::string draft_guide(const Checkpoint& checkpoint) {
-  std::string text = checkpoint.guide ? checkpoint.guide->text() : "";
-  // Of parameters that differ only in their numbers, one may be unlike the others by chance.
-  std::vector<std::string> patterns;
-  std::map<std::string, std::string> lines;
-  for (const LeftOut& out : checkpoint.left_out) {
-    for (const std::string& suggestion : out.suggestions) {
-      const std::vector<std::string_view> words = split_text(suggestion, "# ");
-      const std::string key = fmt::format("{} {}", words.at(0) == "layers", words.at(1));
-      const auto [line, added] = lines.emplace(key, suggestion);
-      if (added) patterns.push_back(key);
-      if (line->second.starts_with("replicate")) line->second = suggestion;
-    }
-  }
-  if (patterns.empty())
-    return text.empty() ? "# This checkpoint has no guide, and needs none.\n" : text;
-  text +=
-      "# No rule covers the following. These lines go only by the shards: check each. Shards that\n"
-      "# differ may be split on any dimension, be fused (sections=, heads=), or need an average.\n";
-  for (const std::string& pattern : patterns) text += lines[pattern] + "\n";
-  return text;
 }
 
 }  // namespace shardkeep

@@ -29,7 +29,4 @@ GuideText read_guide(Store& store, const std::string& name);
 
 void apply_guidance(Store& store, Checkpoint& checkpoint, const Guidance& guidance);
 
-// The guide in force, and then a line for each tensor that it leaves without a rule.
-std::string draft_guide(const Checkpoint& checkpoint);
-
 }  // namespace shardkeep

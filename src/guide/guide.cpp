@@ -52,7 +52,8 @@ class GuideParser {
       guide_.used_.push_back(name);
       return {found->second};
     }
-    if (const auto found = own_.find(name); found != own_.end()) return found->second;
+    if (const auto found = guide_.lets_.find(name); found != guide_.lets_.end())
+      return found->second;
     const auto found = config_.find(name);
     if (found == config_.end()) return {std::nullopt, name};
     guide_.used_.push_back(name);
@@ -96,7 +97,7 @@ class GuideParser {
     if (sign == std::string_view::npos || names.size() != 1 || names[0].size() < 2)
       fail(Fault::kInvalid, "write let NAME = VALUE, with a name of two or more letters");
     Evaluated value = evaluate(text.substr(sign + 1), lookup_);
-    own_[std::string(names[0])] = std::move(value);
+    guide_.lets_[std::string(names[0])] = std::move(value);
   }
 
   void include(const std::vector<std::string_view>& words) {
@@ -111,7 +112,6 @@ class GuideParser {
   Guide& guide_;
   const Sizes& config_;
   const Sizes& settings_;
-  std::map<std::string, Evaluated> own_;
   std::set<std::string> included_;
   SizeLookup lookup_ = [this](const std::string& name) { return lookup(name); };
 };
@@ -133,6 +133,11 @@ Guide::Guide(const GuideText& source, const Sizes& config, const Sizes& settings
 }
 
 bool Guide::has(Verb verb) const { return std::ranges::count(rules_, verb, &Rule::verb) > 0; }
+
+bool Guide::declares(std::string_view name) const {
+  const auto found = lets_.find(name);
+  return found != lets_.end() && found->second.value.value_or(0) != 0;
+}
 
 void Guide::fall_back_on(const Guide& other) {
   const bool renames = has(Verb::kRename) || has(Verb::kAlias);

@@ -32,6 +32,8 @@ class Guide {
   const std::vector<std::string>& namings() const { return namings_; }
   // The names in `config` that it has used.
   const std::vector<std::string>& used_sizes() const { return used_; }
+  // Whether a `let` of its text gives `name` a value other than 0.
+  bool declares(std::string_view name) const;
 
   // Puts the rules of `other` after these. Its renames count only if this has none.
   void fall_back_on(const Guide& other);
@@ -62,6 +64,7 @@ class Guide {
   std::vector<Rule> rules_;
   std::vector<std::string> namings_;
   std::vector<std::string> used_;
+  std::map<std::string, Evaluated, std::less<>> lets_;
 };
 
 // Runs `work`, which applies `rule` to the tensor `name`, and says so if that fails.

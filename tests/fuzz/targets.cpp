@@ -13,6 +13,7 @@
 #include "formats/zip/writer.h"
 #include "kernels/checksum.h"
 #include "tools/convert.h"
+#include "tools/draft_guide.h"
 #include "tools/survey.h"
 #include "tools/verify.h"
 

@@ -235,3 +235,13 @@ def test_rope_scaling_crosses_or_warns(tmp_path):
     assert config["rope_scaling"] == linear
     assert "does not apply" in convert("paddle-unified", "hf", rope_scaling_type="ntk")[0]
     assert "biases" in convert("start", "paddle-unified", mlp_bias=True)[0]
+
+    # PaddleNLP's Qwen2 does neither, and its guide does not say that it does.
+    saved_model("qwen2", tmp_path / "qwen2")
+    report, config = convert("qwen2", "paddle-unified", rope_parameters=linear, mlp_bias=True)
+    assert "check that the Paddle model does too" in report and "biases" not in report
+    assert "rope_scaling_type" not in config
+    assert (
+        "does not apply"
+        in convert("paddle-unified", "hf", rope_scaling=None, rope_scaling_type="linear")[0]
+    )

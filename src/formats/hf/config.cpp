@@ -29,8 +29,6 @@ constexpr std::array kBesideConfig = {"generation_config.json",
                                       "chat_template.json",
                                       "video_preprocessor_config.json"};
 
-constexpr const char* kPaddleRope = "rope_scaling_type";
-
 // The code of a model that transformers does not have.
 bool is_model_code(const std::string& name) {
   constexpr std::array kPrefixes = {"modeling_", "configuration_", "tokenization_", "processing_",
@@ -38,13 +36,6 @@ bool is_model_code(const std::string& name) {
   return name.ends_with(".py") && std::ranges::any_of(kPrefixes, [&](const char* prefix) {
            return name.starts_with(prefix);
          });
-}
-
-// Nothing if it is not a JSON object. Python may write Infinity, for one.
-std::optional<OrderedJson> try_parse(const std::string& text) {
-  OrderedJson json;
-  quietly([&] { json = interpreting("", [&] { return parse_json<OrderedJson>(text); }); });
-  return json.is_object() ? std::optional(json) : std::nullopt;
 }
 
 }  // namespace
@@ -80,7 +71,7 @@ bool Config::try_path(const std::string& path, bool given) {
   path_ = path;
   text_ = std::move(text);
   // Paddle's leave out what is their own default, and transformers has another.
-  if (auto json = try_parse(text_);
+  if (auto json = json_object_in(text_);
       json && is_paddles() && json->emplace("tie_word_embeddings", true).second)
     text_ = json->dump(2) + "\n";
   return true;
@@ -88,13 +79,13 @@ bool Config::try_path(const std::string& path, bool given) {
 
 std::optional<DType> Config::dtype() const {
   const OrderedJson name =
-      try_parse(text_).value_or(OrderedJson::object()).value("dtype", OrderedJson());
+      json_object_in(text_).value_or(OrderedJson::object()).value("dtype", OrderedJson());
   return name.is_string() ? find_dtype(name.get<std::string>()) : std::nullopt;
 }
 
 int64_t Config::vocabulary() const {
   const OrderedJson size =
-      try_parse(text_).value_or(OrderedJson::object()).value("vocab_size", OrderedJson());
+      json_object_in(text_).value_or(OrderedJson::object()).value("vocab_size", OrderedJson());
   return size.is_number_integer() ? size.get<int64_t>() : 0;
 }
 
@@ -103,55 +94,21 @@ bool Config::is_paddles() const {
          text_.find("\"paddleformers_version\"") != std::string::npos;
 }
 
-std::string Config::spell_for_paddle() {
-  auto json = try_parse(text_);
-  if (!json) return "";
-  if (json->contains("model_type")) json->emplace("tie_word_embeddings", false);
-  OrderedJson rope = json->value("rope_parameters", json->value("rope_scaling", OrderedJson()));
-  if (rope.contains("rope_theta")) (*json)["rope_theta"] = rope["rope_theta"];
-  const OrderedJson type = rope.is_object()
-                               ? rope.value("rope_type", rope.value("type", OrderedJson("default")))
-                               : "default";
-  if (type != "default") (*json)["rope_scaling"] = rope;
-  const bool is_linear = type == "linear" && rope.contains("factor") && model_type() == "llama";
-  if (is_linear) json->update({{kPaddleRope, type}, {"rope_scaling_factor", rope["factor"]}});
-  text_ = json->dump(2) + "\n";
-  if (model_type() == "llama" && (json->value("attention_bias", OrderedJson()) == true ||
-                                  json->value("mlp_bias", OrderedJson()) == true))
-    return "the config gives its linear layers biases, which PaddleNLP's Llama leaves out";
-  if (type == "default" || is_linear) return "";
-  return "the config scales its rotary embeddings; check that the Paddle model does too";
-}
-
-std::string Config::spell_for_transformers() {
-  auto json = try_parse(text_);
-  const OrderedJson type = json ? json->value(kPaddleRope, OrderedJson()) : OrderedJson();
-  if (!json || type.is_null() || json->value("rope_scaling", OrderedJson()).is_object()) return "";
-  if (type != "linear" || model_type() != "llama") {
-    return fmt::format("the config's {} is {}, which transformers does not apply", kPaddleRope,
-                       printable(type.dump()));
-  }
-  (*json)["rope_scaling"] = {{"rope_type", type},
-                             {"factor", json->value("rope_scaling_factor", OrderedJson(1.0))}};
-  text_ = json->dump(2) + "\n";
-  return "";
-}
-
 std::string Config::model_type() const {
-  const auto json = try_parse(text_);
+  const auto json = json_object_in(text_);
   const bool found = json && json->contains("model_type") && json->at("model_type").is_string();
   return found ? json->at("model_type").get<std::string>() : "";
 }
 
 bool Config::forbids_ties() const {
-  const auto json = try_parse(text_);
+  const auto json = json_object_in(text_);
   return json && json->contains("tie_word_embeddings") && json->at("tie_word_embeddings") == false;
 }
 
 std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DType> dtype) const {
   if (!is_found()) return {};
   std::vector<std::pair<std::string, std::string>> found = {{name_, text_}};
-  if (auto json = try_parse(text_); json && dtype && json->contains("model_type")) {
+  if (auto json = json_object_in(text_); json && dtype && json->contains("model_type")) {
     // The key was renamed in transformers 4.56.
     if (!json->contains("dtype") || json->contains("torch_dtype"))
       (*json)["torch_dtype"] = name_of(*dtype);

@@ -14,6 +14,7 @@ class Config {
   bool is_found() const { return !path_.empty(); }
   const std::string& path() const { return path_; }
   const std::string& text() const { return text_; }
+  void set_text(std::string text) { text_ = std::move(text); }
   // Empty if it has none.
   std::string model_type() const;
   // Whether it says that the model has no tied embeddings.
@@ -24,10 +25,6 @@ class Config {
   int64_t vocabulary() const;
   // Whether PaddleNLP or PaddleFormers wrote it.
   bool is_paddles() const;
-  // Adds the older keys that PaddleNLP reads. Returns a warning about any that it cannot.
-  std::string spell_for_paddle();
-  // Likewise for the keys that only PaddleNLP has.
-  std::string spell_for_transformers();
   // Names and texts: the config, with `dtype` put in, and the tokenizer and so on from beside it.
   std::vector<std::pair<std::string, std::string>> files(std::optional<DType> dtype) const;
 

@@ -6,6 +6,7 @@
 #include "formats/draft.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/config.h"
+#include "formats/hf/spelling.h"
 #include "formats/safetensors/header.h"
 
 namespace shardkeep::hf {
@@ -91,7 +92,7 @@ class Exporter {
 
   void run() {
     plan_shards();
-    if (const std::string warning = config_.spell_for_transformers(); !warning.empty())
+    if (const std::string warning = spell_for_transformers(config_); !warning.empty())
       conversion_.log(Level::kWarning, warning);
     const auto small_files = config_.files(main_dtype());
     int64_t bytes = 0;

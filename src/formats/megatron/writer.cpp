@@ -133,7 +133,7 @@ class Sharder {
       if (names.empty()) return;
       fail(Fault::kInvalid,
            "no {} says how Megatron's ranks hold {}. Pass a guide that has one, or one that "
-           "translates the names, as in --guide llama",
+           "translates the names; `shardkeep guide` lists the built-in ones",
            rules, quote_some(std::vector(names.begin(), names.end())));
     };
     refuse(unsplit_, "split or replicate rule");

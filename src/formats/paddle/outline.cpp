@@ -8,6 +8,7 @@
 #include "engine/read.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/config.h"
+#include "formats/hf/spelling.h"
 #include "formats/paddle/pickler.h"
 #include "formats/paddle/record.h"
 #include "formats/paddle/tensors.h"
@@ -167,7 +168,7 @@ class Outliner {
 
   void add_config() {
     hf::Config config(*conversion_.store, *conversion_.source, conversion_.config);
-    if (const std::string warning = config.spell_for_paddle(); !warning.empty())
+    if (const std::string warning = hf::spell_for_paddle(config); !warning.empty())
       conversion_.log(Level::kWarning, warning);
     const auto widest = std::ranges::max_element(outline_.weights, {}, &Outline::Tensor::bytes);
     for (auto& [name, text] :
