@@ -27,9 +27,14 @@ def step_in(run: Path, path: Path) -> int | None:
     return int(named[1]) if named and path.parent == run else None
 
 
+def is_step(path: Path) -> bool:
+    """Whether it is the folder of one checkpoint in Shardkeep's format."""
+    return (path / "manifest.json").exists()
+
+
 def is_native(path: Path) -> bool:
     """Whether it is the folder of a step or a run."""
-    return (path / "manifest.json").exists() or any(path.glob("step-*/manifest.json"))
+    return is_step(path) or any(map(is_step, path.glob("step-*")))
 
 
 def load_with(options: Mapping[str, Any], path: Path, state: dict[str, Any]) -> None:

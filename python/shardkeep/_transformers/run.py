@@ -78,7 +78,7 @@ class Run(TrainerCallback):
             else:
                 del state["intent"]
                 _training.load_with(self._options, request.source, state)
-                is_step = (request.source / "manifest.json").exists()
+                is_step = _training.is_step(request.source)
                 self._take(state, request.source.parent if is_step else request.source)
             where = self._intent.origin = str(request.source)
         elif request.resume:
