@@ -1,0 +1,82 @@
+"""The sources keep to the rooms of docs/architecture.md."""
+
+import re
+
+import pytest
+import torch
+from foreign import contents
+from helpers import ROOT
+
+import shardkeep as sk
+
+SOURCES = ROOT / "src"
+# Each uses only itself and those before it.
+ROOMS = ["base", "tensor", "kernels", "store", "plan", "engine", "guide", "formats", "run", "node"]
+ROOMS += ["checkpoint", "agent", "tools", "api", "cli", "binding"]
+# The same for the folders of src/formats.
+FORMATS = ["pickle", "zip", "tree", "safetensors", "native", "torch", "dcp", "hf", "megatron"]
+FORMATS += ["deepspeed", "paddle"]
+SYSTEM_HEADERS = r"filesystem|fstream|fcntl\.h|dirent\.h|unistd\.h|spawn\.h|sys/\w+\.h"
+
+
+def matches(pattern, folder=SOURCES):
+    """Pairs of a source's path within `folder`, and what it has of the pattern."""
+    files = [file for file in folder.rglob("*") if file.suffix in (".h", ".cpp")]
+    return {
+        (file.relative_to(folder).as_posix(), found)
+        for file in files
+        for found in re.findall(pattern, file.read_text())
+    }
+
+
+@pytest.mark.parametrize(("prefix", "order"), [("", ROOMS), ("formats/", FORMATS)])
+def test_a_room_includes_only_those_above_it(prefix, order):
+    folder = SOURCES / prefix
+    assert {room.name for room in folder.iterdir() if room.is_dir()} <= set(order)
+    uses = matches(rf'#include "{prefix}([^"/]+)/', folder)
+    # "shardkeep/" has the public headers, which lie outside the rooms.
+    uses = {(file, used) for file, used in uses if "/" in file and used != "shardkeep"}
+    assert len(uses) > len(order)
+    assert not [
+        (file, used) for file, used in uses if order.index(used) > order.index(file.split("/")[0])
+    ]
+
+
+def test_the_architecture_page_has_the_rooms_in_that_order():
+    page = (ROOT / "docs/architecture.md").read_text()
+    table = re.search(r"\| Room in `src/`.*?\n\n", page, re.DOTALL)[0]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
+    assert listed == [room for room in ROOMS if (SOURCES / room).is_dir()]
+
+
+def test_only_the_store_calls_the_file_system():
+    users = {file for file, _ in matches(rf"#include <({SYSTEM_HEADERS})>|\bfopen\(")}
+    assert "store/posix.cpp" in users
+    # One asks for the terminal's width, and the other for the process's id.
+    allowed = {"cli/progress.cpp", "binding/remote.cpp"}
+    assert {file for file in users if not file.startswith("store/")} <= allowed
+
+
+def test_only_the_guides_know_a_model():
+    guides = "".join(file.read_text() for file in (ROOT / "guides").iterdir())
+    models = set(re.findall(r"^namings \w+ (\w+)", guides, re.MULTILINE)) - {"transformers"}
+    assert {"llama", "gpt2"} <= models
+    assert not matches(f"(?i){'|'.join(models)}|q_proj|query_key_value|embed_tokens")
+
+
+def test_python_and_the_core_agree_on_names_and_values(tmp_path):
+    """Python names a live state, and the core names what a pickle has. Each has to spell both."""
+    from shardkeep._torch.modules import WRAPPED
+
+    model = torch.nn.Linear(2, 2)
+    for wrapper in WRAPPED:
+        model = torch.nn.ModuleDict({wrapper: model})
+    own = {key: torch.ones(1) for key in ("a/b", "50%", "%2F", "@0", "a@", "é", 7)}
+    values = [(1, None), {2: b"\xff"}, {"$a": 1}, {3}, -float("inf"), 2**70, torch.bfloat16]
+    own |= {"values": values}
+    sk.save(tmp_path / "live", {"model": model, "own": own})
+    torch.save({"model": model.state_dict(), "own": own}, tmp_path / "file.pt")
+    assert {"model/weight", "own/a%2Fb"} <= contents(tmp_path / "live").keys()
+    assert contents(tmp_path / "file.pt") == contents(tmp_path / "live")
+    for name in ("live", "file.pt"):
+        assert sk.open(tmp_path / name).plain_values() == {"own/values": values}
