@@ -15,7 +15,7 @@ torch.set_num_threads(1)  # A forked rank would wait for threads that it does no
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "pages")
 
 
 @pytest.fixture

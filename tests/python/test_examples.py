@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 import transformers
 from helpers import ROOT, bits, cli, eventually, steps_of
+from pages import block
 from resuming import launch
 
 import shardkeep as sk
@@ -63,6 +64,12 @@ def test_dcp(tmp_path):
 )
 def test_trainers(tmp_path, name, run, final, prefix):
     __import__(f"with_{name}")
+    change = {
+        "transformers": block("docs/trainers.md", "import Trainer"),
+        "lightning": block("docs/trainers.md", "import ModelCheckpoint"),
+    }[name]
+    assert change.side("-").run().keys() == change.side("+").run().keys()
+    assert change.side("+").text.strip() in (ROOT / f"examples/train_{name}.py").read_text()
     commands, run = follow(f"train_{name}.py"), tmp_path / run / "shardkeep"
     next(commands)
     eventually(lambda: steps_of(run) == [5, 7], "the rescue")

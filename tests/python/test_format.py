@@ -1,12 +1,16 @@
-"""A reader written from docs/format.md alone, and the examples in the docs."""
+"""A reader written from docs/format.md alone, and that page's examples beside real files."""
 
+import itertools
 import json
 import re
 
 import numpy as np
 import torch
 import xxhash
-from helpers import ROOT, run_ranks
+from helpers import crash, data_files, run_ranks, state_at
+from pages import block
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkeep as sk
 
@@ -74,32 +78,69 @@ def test_the_specification_is_enough_to_read_a_checkpoint(path):
     )
 
 
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 3)})
-    optimizer = torch.optim.Adam(model.parameters())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+def outline(value):
+    """JSON with only the type of what depends on the job and its data."""
+    if isinstance(value, list):
+        return [outline(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    varying = ("name", "digest", "checksum", "size", "attempt", "job", "number", "host", "process")
+    return [(key, type(item) if key in varying else outline(item)) for key, item in value.items()]
 
-    def train_one_step():
-        model.embed.weight.sum().backward()
-        optimizer.step(), scheduler.step()
 
-    names = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rank": 0}
-    names |= {"train_one_step": train_one_step, "local": torch.zeros(4), "loss": 0.5}
-    names |= {"tp_rank": 0, "tp_size": 1, "stage": 0, "stages": 1}
-    pages = ((3, "README.md"), (2, "docs/nodes.md"), (5, "docs/guides.md"), (5, "docs/usage.md"))
-    for steps, page in pages:
-        for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            names["steps"] = steps
-            exec(code, names)
-    assert sk.open("runs/sharded").step == 1
-    sk.Guide(re.search(r"```guide\n(.*?)```", (ROOT / "docs/guides.md").read_text(), re.DOTALL)[1])
-    assert (names["done"], names["epoch"]) == (3, 5)
-    assert names["rows"].tolist() == model.embed.weight[2:4].tolist()
-    names |= {"dataset": torch.arange(20) % 5, "loss_of": lambda rows: model.embed(rows).mean()}
-    names["torch"] = torch
-    for page in ("docs/data.md", "docs/moving.md"):
-        exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
-        if not (tmp_path / "runs/old").exists():
-            (tmp_path / "runs/exact").rename(tmp_path / "runs/old")
-    assert names["done"] == 6
+def test_the_pages_folder_and_manifest(path):
+    def work(rank):
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1200, {} if rank else {"w": np.ones(4)})
+
+    run_ranks(2, work)
+    name, *files = (line.split()[0] for line in block("docs/format.md", "the commit").lines)
+    manifest = json.loads((path / name / "manifest.json").read_text())
+    files = {file.replace("<attempt>", manifest["attempt"]).replace("<n>", "0") for file in files}
+    assert files == {f.name for f in (path / name).iterdir() if "rank-00001" not in f.name}
+    assert outline(manifest) == outline(json.loads(block("docs/format.md", '"world_size"').text))
+
+
+def test_the_pages_index(path):
+    def work(rank):
+        mesh = init_device_mesh("cpu", (4,))
+        a, b = (distribute_tensor(torch.rand(7, 4), mesh, [Shard(0)]) for _ in "ab")
+        sk.save(path, {"model": {"a": a, "b": b, "alias": a}})
+
+    run_ranks(4, work)
+    found = json.loads(next(path.glob("index.*")).read_text())
+    assert found == json.loads(block("docs/format.md", '"families"').text)
+
+
+def test_the_pages_order_of_data(path):
+    """Each element tells its family, its member and its part."""
+
+    def work(rank):
+        state = {}
+        for member, family in itertools.product(range(2), range(2)):
+            local = np.array([[family, member, part] for part in range(2)], f"i{2 - family}")
+            boxes = [((rank + 2 * part, 0), (1, 3)) for part in range(2)]
+            state[f"{member}{family}"] = sk.Shard(local, (4, 3), boxes=boxes)
+        sk.save(path, state)
+
+    run_ranks(2, work)
+    loops = re.findall("for each .*?(family|member|part)", block("docs/format.md", "for each").text)
+    expected = b""
+    for numbers in itertools.product(range(2), repeat=3):
+        at = dict(zip(loops, numbers, strict=True))
+        expected += np.array(
+            [at["family"], at["member"], at["part"]], f"i{2 - at['family']}"
+        ).tobytes()
+    assert data_files(path)[0].read_bytes()[4096:] == expected
+
+
+def test_the_pages_generation(path):
+    crash(path, [1])
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.restore(state_at(0))
+        found = json.loads((path / "generation.json").read_text())
+    shown = json.loads(block("docs/format.md", '"inherited"').text)
+    for generation in (found, shown):
+        assert all(re.fullmatch(r"[0-9a-f]{12}-\d+", one) for one in generation["inherited"])
+        generation["inherited"] = []
+    assert outline(found) == outline(shown)

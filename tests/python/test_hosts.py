@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from helpers import cli, eventually
+from pages import block
 
 import shardkeep as sk
 
@@ -146,7 +147,7 @@ def test_a_host_is_wiped_one_is_cut_off_and_the_job_shrinks(cluster, tmp_path):
     assert second.lines(4)["step 9"] == unbroken["unbroken 9"] != unbroken["unbroken 8"]
     cluster.switch.run("ip link set port3 down")
     for error in second.errors_of((4, 1)):
-        assert error.startswith("rank 2 (on 'node-3') did not arrive at the save of step 9")
+        assert error.startswith(block("docs/nodes.md", "did not arrive").text.removesuffix("…\n"))
 
     third = cluster.launch((1, 4), "--steps=10")
     assert (third.status(1), third.status(4)) == (0, 0), third.log(1) + third.log(4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import runpy
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from paddle_ranks import run_ranks, with_paddle
+from pages import block, environment
 
 import shardkeep as sk
 
@@ -30,16 +32,18 @@ def contents(run):
 
 @with_paddle
 def test_it_goes_on_from_memory_after_a_kill_and_then_on_other_ranks(tmp_path):
-    launch = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
-    command = [*launch, EXAMPLE, "run", "--crash-after", "7"]
-    killed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    os.chdir(tmp_path)
+    os.symlink(Path(EXAMPLE).parent, "examples")
+    crash, go_on = map(str.split, block("docs/paddle.md", "train_paddle.py").lines)
+    killed = subprocess.run(crash, env=environment(), capture_output=True, text=True, check=False)
     assert killed.returncode and "step  6" in killed.stdout, killed.stdout + killed.stderr
 
     unbroken = run_ranks(2, example, tmp_path / "unbroken", "--stop", 12)[0]
-    resumed = run_ranks(2, example, tmp_path / "run", "--stop", 12)[0]
+    resumed = run_ranks(2, example, "runs/mlp", "--stop", 12)[0]
     assert resumed == ["resumed from step 7, from memory", *unbroken[7:]]
-    assert contents(tmp_path / "run") == contents(tmp_path / "unbroken")
-    on_three = run_ranks(3, example, tmp_path / "run", "--stop", 14)[0]
-    alone = example(0, tmp_path / "run")
+    assert contents("runs/mlp") == contents(tmp_path / "unbroken")
+    on_three = run_ranks(3, example, "runs/mlp", "--stop", 14)[0]
+    assert go_on[0] == "python" and Path(go_on[1]).samefile(EXAMPLE)
+    alone = example(0, *go_on[2:])
     assert [on_three[0], alone[0]] == [f"resumed from step {n}, from storage" for n in (12, 14)]
     assert alone[-1].startswith("step 20  epoch 1")

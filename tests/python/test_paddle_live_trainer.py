@@ -1,7 +1,6 @@
 """PaddleNLP's real Trainer, with a small Llama."""
 
 import os
-import re
 import signal
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from paddle_ranks import paddle, paddlenlp, run_ranks, with_paddlenlp
 from paddle_states import descend, let_fleet_run_on_a_cpu, net, same, shares_of, whole_of
+from pages import block
 
 import shardkeep as sk
 from shardkeep.paddlenlp import Checkpointing
@@ -135,17 +135,15 @@ def test_tensor_parallel_ranks_do_not_inherit_the_generators_of_others(tmp_path)
 @with_paddlenlp
 def test_the_manuals_examples(tmp_path):
     os.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/paddle.md").read_text()
-    loop, trainer_code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     plain = trainer_for(tmp_path, 3, ours=False)
-    exec(trainer_code, {"model": plain.model, "args": plain.args, "dataset": SAMPLES})
+    block("docs/paddle.md", "MyTrainer").run(model=plain.model, args=plain.args, dataset=SAMPLES)
     assert steps_in(tmp_path) == [3]
 
     model = net(0)
     names = {"model": model, "optimizer": paddle.optimizer.AdamW(parameters=model.parameters())}
     names |= {"loader": [paddle.ones([2, 6])] * 9, "loss_of": lambda batch: model(batch).sum()}
     for epochs in (1, 3):
-        exec(loop, names | {"epochs": epochs})
+        block("docs/paddle.md", "sk.Batches").run(epochs=epochs, **names)
     assert sk.open("runs/mlp")["optimizer/up.bias/step"][...] == 6
 
 

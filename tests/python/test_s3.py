@@ -26,6 +26,7 @@ from helpers import (
     run_ranks,
     state_at,
 )
+from pages import block, shell
 from relay import Relay
 from safetensors.numpy import load_file
 
@@ -356,3 +357,29 @@ def test_with_the_server_stopped_in_mid_upload_the_last_commit_survives(
     assert np.array_equal(state["w"], large(1))
     assert not uploads_in(server, run)
     assert {name.partition("/")[0] for name in names_in(server, run)} == {"step-000000001"}
+
+
+def test_the_manuals_examples(server, tmp_path, monkeypatch):
+    """The credentials are only in the profile that they name."""
+    endpoint, model = server.options["endpoint_url"], torch.nn.Linear(2, 3)
+    with sk.Checkpointer("s3://bucket/runs/gpt2") as ckpt:
+        ckpt.save(7, {"model": model})
+    monkeypatch.chdir(tmp_path)
+    Path("config").write_text(
+        f"[profile training]\naws_access_key_id = {seaweed.KEY}\n"
+        f"aws_secret_access_key = {seaweed.SECRET}\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+    names = {"sk": sk, "state": {"model": torch.nn.Linear(2, 3)}, "model": torch.nn.Linear(2, 3)}
+    assert block("docs/object-stores.md", "sk.Checkpointer").run(**names)["done"] == 7
+    assert names["model"].weight.equal(model.weight)
+    assert names["state"]["model"].weight.equal(model.weight)
+
+    export = block("docs/object-stores.md", "export FSSPEC_S3").text
+    export, replaced = re.subn(r'https://[^"]+', endpoint, export)
+    assert replaced == 1
+    shell(block("docs/object-stores.md", "shardkeep convert").text, before=export)
+    assert load_file("gpt2.safetensors")["model/weight"].tolist() == model.weight.tolist()

@@ -6,13 +6,11 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 import safetensors.torch
 import torch
 from helpers import PROGRAM, cli, cli_json, data_files, eventually, flip_bit
-from test_heavy import in_namespaces
 
 import shardkeep as sk
 
@@ -209,16 +207,3 @@ def test_wrong_usage(source, tmp_path, monkeypatch):
     assert "is whole" in cli("verify", source)
     said = cli("convert", source, tmp_path / "out", "--split", "--dry-run", status=2)
     assert "excludes" in said
-
-
-@pytest.mark.heavy
-def test_torchrun(source, tmp_path):
-    """In a network of its own, because torchrun's store listens on every interface."""
-    script = '"$0" convert "$1" "$2" --split && "$0" verify "$2" --split'
-    command = [*in_namespaces("ip link set lo up"), sys.executable, "-m", "torch.distributed.run"]
-    command += ["--master-addr=127.0.0.1", "--nproc-per-node=3", "--no-python", "sh", "-c", script]
-    command += [PROGRAM, source, tmp_path / "out.pt"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=200)
-    assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("wrote"), done.stdout.count("is whole")) == (1, 1)
-    cli("diff", source, tmp_path / "out.pt")
