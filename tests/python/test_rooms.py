@@ -52,8 +52,8 @@ def test_the_architecture_page_has_the_rooms_in_that_order():
 def test_only_the_store_calls_the_file_system():
     users = {file for file, _ in matches(rf"#include <({SYSTEM_HEADERS})>|\bfopen\(")}
     assert "store/posix.cpp" in users
-    # One asks for the terminal's width, and the other for the process's id.
-    allowed = {"cli/progress.cpp", "binding/remote.cpp"}
+    # For the terminal's width, for pause(), and for the name of the current folder.
+    allowed = {"cli/progress.cpp", "binding/remote.cpp", "api/bridge.cpp"}
     assert {file for file in users if not file.startswith("store/")} <= allowed
 
 

@@ -362,8 +362,6 @@ def test_with_the_server_stopped_in_mid_upload_the_last_commit_survives(
 def test_the_manuals_examples(server, tmp_path, monkeypatch):
     """The credentials are only in the profile that they name."""
     endpoint, model = server.options["endpoint_url"], torch.nn.Linear(2, 3)
-    with sk.Checkpointer("s3://bucket/runs/gpt2") as ckpt:
-        ckpt.save(7, {"model": model})
     monkeypatch.chdir(tmp_path)
     Path("config").write_text(
         f"[profile training]\naws_access_key_id = {seaweed.KEY}\n"
@@ -373,10 +371,10 @@ def test_the_manuals_examples(server, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
 
-    names = {"sk": sk, "state": {"model": torch.nn.Linear(2, 3)}, "model": torch.nn.Linear(2, 3)}
-    assert block("docs/object-stores.md", "sk.Checkpointer").run(**names)["done"] == 7
+    names = {"sk": sk, "state": {"model": model}, "model": torch.nn.Linear(2, 3)}
+    block("docs/object-stores.md", "sk.Checkpointer").run(**names)
+    assert server.fs.exists("bucket/runs/gpt2/step-000000001/manifest.json")
     assert names["model"].weight.equal(model.weight)
-    assert names["state"]["model"].weight.equal(model.weight)
 
     export = block("docs/object-stores.md", "export FSSPEC_S3").text
     export, replaced = re.subn(r'https://[^"]+', endpoint, export)
