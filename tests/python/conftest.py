@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -27,8 +28,10 @@ def path(tmp_path):
 def _free_what_crashes_have_left(tmp_path):
     yield
     if any(Path("/dev/shm").glob("shardkeep-*")):
-        from helpers import PROGRAM, cli_json
+        from helpers import PROGRAM
 
-        for node in cli_json("status")["runs"]:
+        # It fails if it cannot examine some run, which may be another job's, and lists the rest.
+        status = subprocess.run([PROGRAM, "status", "--json"], stdout=subprocess.PIPE, check=False)
+        for node in json.loads(status.stdout)["runs"]:
             if Path(node["run"]).is_relative_to(tmp_path):
                 subprocess.run([PROGRAM, "clean", node["run"], "--force"], check=True)
