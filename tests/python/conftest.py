@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import tempfile
@@ -17,7 +18,7 @@ torch.set_num_threads(1)  # A forked rank would wait for threads that it does no
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "pages")
 
 
 @pytest.fixture
@@ -40,8 +41,10 @@ def machines(tmp_path):
 def _free_what_crashes_have_left(tmp_path):
     yield
     if any(Path("/dev/shm").glob("shardkeep-*")):
-        from helpers import PROGRAM, cli_json
+        from helpers import PROGRAM
 
-        for node in cli_json("status")["runs"]:
+        # It fails if it cannot examine some run, which may be another job's, and lists the rest.
+        status = subprocess.run([PROGRAM, "status", "--json"], stdout=subprocess.PIPE, check=False)
+        for node in json.loads(status.stdout)["runs"]:
             if Path(node["run"]).is_relative_to(tmp_path):
                 subprocess.run([PROGRAM, "clean", node["run"], "--force"], check=True)
