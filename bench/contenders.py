@@ -46,7 +46,7 @@ class Contender:
         raise NotImplementedError
 
     def crash(self) -> None:
-        """Untimed, before `recover`."""
+        """Untimed, after each save and before `recover`."""
 
     def recover(self, target: State) -> None:
         raise NotImplementedError
@@ -65,9 +65,13 @@ class PlainCopy(Contender):
     name = "plain copy"
     stores = False
 
-    def __init__(self, folder: Path, state: State) -> None:
-        super().__init__(folder, state)
-        self._pairs = [(torch.zeros_like(local), local) for local in state.locals.values()]
+    def prepare(self) -> None:
+        """The buffers are used once before the clock starts, and leave their room to the others."""
+        self._pairs = [(torch.empty_like(local), local) for local in self.state.locals.values()]
+        self.save()
+
+    def crash(self) -> None:
+        self._pairs = []
 
     def save(self) -> None:
         for buffer, local in self._pairs:
@@ -240,3 +244,5 @@ CONTENDERS = [
     DcpAsync,
     Safetensors,
 ]
+# For the variants of the first workload. The largest leaves no memory for more.
+FEW_CONTENDERS = [PlainCopy, RawFile, Shardkeep, Safetensors]

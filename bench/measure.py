@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, Contender, Dcp, DcpAsync, Shardkeep
+from contenders import CONTENDERS, FEW_CONTENDERS, Contender, Dcp, DcpAsync, Shardkeep
 from dlrover_contender import DlRover
 from torch.distributed.device_mesh import init_device_mesh
 from workloads import WORKLOADS, State
@@ -73,7 +73,8 @@ def _one_round(contender: Contender, other: State, version: int) -> dict[str, fl
         del figures[DURABLE]
 
     loads = [(COLD, state), (WARM, state)] * contender.loads
-    loads += [(RESHARD, other)] * contender.reshards + [(RECOVER, state)] * contender.recovers
+    loads += [(RESHARD, other)] * (contender.reshards and other is not state)
+    loads += [(RECOVER, state)] * contender.recovers
     contender.crash()
     _drop_cache(contender.folder)
     for column, target in loads:
@@ -96,6 +97,9 @@ def _set_up(workload: str) -> tuple[State, State, Sequence[type[Contender]]]:
         state, other = (paddle_contenders.PaddleState(shapes, group, dim) for dim in (0, 1))
         return state, other, paddle_contenders.CONTENDERS
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    if workload in ("large", "many"):
+        state = State(shapes, mesh, 0)
+        return state, state, FEW_CONTENDERS
     return State(shapes, mesh, 0), State(shapes, mesh, 1), (DlRover, *CONTENDERS)
 
 

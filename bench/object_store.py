@@ -16,7 +16,7 @@ import seaweed
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from measure import largest
-from run import RANKS, on_ranks
+from ranks import RANKS, on_ranks
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.device_mesh import init_device_mesh
 from workloads import NoisyState, gpt2_with_adam

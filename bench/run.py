@@ -1,23 +1,18 @@
 """Shardkeep beside a plain copy, raw files, DCP, DLRover, safetensors and Paddle, on two ranks."""
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import measure
-import torch
-import torch.distributed as dist
 from measure import BLOCKED, COLD, COLUMNS, DURABLE, RECOVER, RESHARD, WARM, Samples
+from ranks import on_ranks
 from workloads import WORKLOADS
-
-RANKS = 2
 
 
 class Target(NamedTuple):
@@ -32,17 +27,24 @@ class Target(NamedTuple):
 
 
 TARGETS = [
-    Target("gpt2", BLOCKED, "plain copy", 1.0),
+    *(
+        Target(workload, *rest)
+        for workload in ("gpt2", "large", "many")
+        for rest in (
+            (BLOCKED, "plain copy", 0.85),
+            (DURABLE, "raw file", 1.1),
+            (COLD, "raw file", 1.1),
+            (WARM, "safetensors", 1.0),
+        )
+    ),
     Target("gpt2", BLOCKED, "DCP async_save", 1 / 3),
     Target("gpt2", BLOCKED, "DLRover, to memory", 0.75),
-    Target("gpt2", DURABLE, "raw file", 1.15),
-    Target("gpt2", DURABLE, "raw file, direct I/O", 1.15),
+    Target("gpt2", DURABLE, "raw file, direct I/O", 1.1),
     Target("gpt2", WARM, "raw file", 1.3),
-    Target("gpt2", COLD, "raw file", 1.3),
     Target("gpt2", RESHARD, "DCP save", 1 / 3),
     Target("gpt2", RECOVER, "plain copy", 1.25, "Shardkeep, to memory", BLOCKED),
-    Target("small", BLOCKED, "DLRover, to memory", 0.75),
-    Target("small", BLOCKED, "safetensors", 1 / 3),
+    Target("small", BLOCKED, "DLRover, to memory", 0.1),
+    Target("small", BLOCKED, "safetensors", 0.1),
     Target("small", DURABLE, "safetensors", 1 / 3),
     Target("small", WARM, "safetensors", 1 / 3),
     Target("paddle", BLOCKED, "plain copy", 1.0),
@@ -53,30 +55,6 @@ TARGETS = [
     ),
 ]
 MEMORY_BOUND = 256 << 20
-
-
-def on_ranks(work: Callable[[], Any]) -> Any:
-    """Runs `work` in new processes, and returns rank 0's result."""
-    context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
-
-    def main(rank: int, rendezvous: str) -> None:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-        dist.init_process_group("gloo", f"file://{rendezvous}/store", rank=rank, world_size=RANKS)
-        result = work()
-        if rank == 0:
-            results.put(result)
-        dist.barrier()
-
-    with tempfile.TemporaryDirectory() as rendezvous:
-        processes = [context.Process(target=main, args=(r, rendezvous)) for r in range(RANKS)]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-    if any(process.exitcode for process in processes):
-        raise SystemExit("a rank failed")
-    return results.get()
 
 
 def report(workload: str, samples: Samples, memory: float) -> None:

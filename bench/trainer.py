@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from measure import WARM_UP, largest
-from run import RANKS, on_ranks
+from ranks import RANKS, on_ranks
 
 import shardkeep.transformers
 

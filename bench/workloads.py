@@ -11,19 +11,32 @@ from torch.distributed.tensor import Shard, zeros
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
-def gpt2_with_adam() -> Shapes:
-    """GPT-2 small and its two moments: 444 tensors, 1,493 MB."""
-    width = 768
-    shapes: Shapes = {"wte": (50257, width), "wpe": (1024, width)}
+def _transformer(width: int, layers: int, words: int) -> Shapes:
+    shapes: Shapes = {"wte": (words, width), "wpe": (1024, width)}
     linears = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-    for layer in range(12):
+    for layer in range(layers):
         for name, (rows, columns) in linears.items():
             shapes[f"h.{layer}.{name}.weight"] = (rows * width, columns * width)
             shapes[f"h.{layer}.{name}.bias"] = (columns * width,)
-    for norm in [f"h.{layer}.ln_{i}" for layer in range(12) for i in (1, 2)] + ["ln_f"]:
+    for norm in [f"h.{layer}.ln_{i}" for layer in range(layers) for i in (1, 2)] + ["ln_f"]:
         shapes[f"{norm}.weight"] = shapes[f"{norm}.bias"] = (width,)
     slots = ("param", "exp_avg", "exp_avg_sq")
     return {f"{slot}.{name}": shape for slot in slots for name, shape in shapes.items()}
+
+
+def gpt2_with_adam() -> Shapes:
+    """GPT-2 small and its two moments: 444 tensors, 1,493 MB."""
+    return _transformer(768, 12, 50257)
+
+
+def three_times_the_size() -> Shapes:
+    """Three times the size: 444 tensors, 4,485 MB."""
+    return _transformer(1408, 12, 61532)
+
+
+def ten_times_the_tensors() -> Shapes:
+    """Ten times the tensors: 4,440 tensors, 1,493 MB."""
+    return _transformer(240, 123, 161_534)
 
 
 def small_tensors() -> Shapes:
@@ -38,6 +51,8 @@ def gpt2_in_paddle() -> Shapes:
 
 WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "gpt2": gpt2_with_adam,
+    "large": three_times_the_size,
+    "many": ten_times_the_tensors,
     "small": small_tensors,
     "paddle": gpt2_in_paddle,
 }
