@@ -98,8 +98,8 @@ def _set_up(workload: str) -> tuple[State, State, Sequence[type[Contender]]]:
         return state, other, paddle_contenders.CONTENDERS
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     if workload in ("large", "many"):
-        state = State(shapes, mesh, 0)
-        return state, state, FEW_CONTENDERS
+        only = State(shapes, mesh, 0)
+        return only, only, FEW_CONTENDERS
     return State(shapes, mesh, 0), State(shapes, mesh, 1), (DlRover, *CONTENDERS)
 
 

@@ -65,7 +65,8 @@ void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
                double timeout, double linger, int threads, std::optional<int> slots,
                const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
                const nb::bytes& program_input, const std::string& guide,
-               const std::optional<Coordinates>& coordinates, bool node_local, int replicas, int64_t write_rate) {
+               const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
+               int64_t write_rate) {
   const auto group = std::make_shared<PythonGroup>(ranks, timeout);
   CheckpointerOptions options{path_from(folder),
                               {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
@@ -103,25 +104,26 @@ void bind_checkpointer(nb::module_& module) {
            arg("replicas"), arg("write_rate"))
       .def(
           "restore",
-          [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle foresee, bool strict,
-             std::optional<int64_t> step) {
-            return self.restore(receiver_from(request, accept), {strict, step}, source_from(foresee));
+          [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle foresee,
+             bool strict, std::optional<int64_t> step) {
+            return self.restore(receiver_from(request, accept), {strict, step},
+                                source_from(foresee));
           },
-          arg("request"), arg("accept"), arg("foresee"), arg("strict"), arg("step").none(), WithoutGil())
+          arg("request"), arg("accept"), arg("foresee"), arg("strict"), arg("step").none(),
+          WithoutGil())
       .def(
           "save",
           [](Checkpointer& self, int64_t step, nb::handle describe, bool persist, bool overwrite,
              bool skip_if_busy, bool stop, native::Metrics metrics, nb::handle changed) {
-            return self.save(
-                step, source_from(describe),
-                {persist, replace_if(overwrite), skip_if_busy, stop, std::move(metrics), watch_from(changed)});
+            return self.save(step, source_from(describe),
+                             {persist, replace_if(overwrite), skip_if_busy, stop,
+                              std::move(metrics), watch_from(changed)});
           },
-          arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(),
-          WithoutGil())
+          arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())
       .def(
-          "wait_for",
-          [](const Checkpointer& self, const Saved& saved) { self.wait(saved); }, WithoutGil())
+          "wait_for", [](const Checkpointer& self, const Saved& saved) { self.wait(saved); },
+          WithoutGil())
       .def("await_snapshot", &Checkpointer::await_snapshot, WithoutGil())
       .def(
           "wait", [](Checkpointer& self) { self.wait(); }, WithoutGil())

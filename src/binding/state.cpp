@@ -88,7 +88,9 @@ void bind_state(nb::module_& module) {
       .def("set_steady", [](State& state, const Names& names) { state.set_steady(names); })
       .def("foresee_last", &State::foresee_last)
       .def("set_devices",
-           [](State& state, nb::object devices) { state.set_device(device_for(std::move(devices))); })
+           [](State& state, nb::object devices) {
+             state.set_device(device_for(std::move(devices)));
+           })
       .def("add_value", [](State& state, const std::vector<std::string>& names, uint32_t form,
                            std::string json) { state.add_value(names, form, std::move(json)); })
       .def("finish", &State::finish);

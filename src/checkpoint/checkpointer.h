@@ -68,7 +68,7 @@ class Checkpointer {
   std::optional<Rank::Newest> before_newest_;  // In case another rank turns out to lack the newest.
   std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
   std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.
-  std::shared_ptr<Ticket> doomed_;  // Its copy has failed, which the agent may not have seen yet.
+  std::shared_ptr<Ticket> doomed_;   // Its copy has failed, which the agent may not have seen yet.
   Reporter reporter_;
 };
 

@@ -5,7 +5,8 @@
 namespace shardkeep {
 namespace {
 
-// With room for what a forecast leaves out: values, objects' state, and buffers that come to differ.
+// With room for what a forecast leaves out: values, objects' state, and buffers that come to
+// differ.
 int64_t foreseen_size(const Descriptions& descriptions, int world_size, int rank) {
   const Index index = plan_writes(descriptions, {}, world_size, rank).index;
   const native::RankLayout layout = native::layout_of(index, native::Offsets(index), rank);
@@ -33,7 +34,8 @@ void reserve_slots(Rank& rank, const StateSource& foresee, Device::Pinner pin,
     const bool failed = problem_of([&] { state = &foresee(); }).has_value();
     if (agree(group, phase, std::nullopt, {failed})[0] != 0) return;
     Descriptions descriptions = gather_descriptions(group, describe(*state), phase);
-    if (!known) size = std::bind_front(foreseen_size, std::move(descriptions), group.size(), group.rank());
+    if (!known)
+      size = std::bind_front(foreseen_size, std::move(descriptions), group.size(), group.rank());
     if (state->device()) pin = state->device()->pinner();
   }
   try {

@@ -86,8 +86,8 @@ uint64_t ring_term(uint64_t digest, int rank, int next_rank);
 uint64_t sameness_vote(const Group& group, std::string_view text);
 
 struct Neighbours {
-  int place = 0;       // This rank's number among those that share its memory.
-  int count = 1;       // Of those.
+  int place = 0;     // This rank's number among those that share its memory.
+  int count = 1;     // Of those.
   int on_cores = 1;  // How many ranks may run on the same cores.
   int in_quota = 1;  // And how many share the quota of its cgroup.
 };

@@ -15,7 +15,8 @@ native::Attempt begin_job(Group& group, const std::string& phase,
 Neighbours share_cores(Group& group, const std::string& phase, Engine& engine,
                        std::string_view memory) {
   const Neighbours neighbours = find_neighbours(group, memory, phase);
-  if (engine.threads == 0) engine.threads = default_threads(neighbours.on_cores, neighbours.in_quota);
+  if (engine.threads == 0)
+    engine.threads = default_threads(neighbours.on_cores, neighbours.in_quota);
   return neighbours;
 }
 

@@ -122,7 +122,8 @@ std::optional<uint32_t> Capture::find_changed() const {
   }
   for (const Gathered& found : {Gathered(nullptr, copied), Gathered(device_, samples_)}) {
     for (size_t i = 0; i < samples_.size(); ++i) {
-      if (!std::ranges::equal(found[i], (*fingerprints_)[i])) return sampled_[i / kSamplesOfStrand].strand->id;
+      if (!std::ranges::equal(found[i], (*fingerprints_)[i]))
+        return sampled_[i / kSamplesOfStrand].strand->id;
     }
   }
   return std::nullopt;

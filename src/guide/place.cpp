@@ -182,7 +182,8 @@ class Placer {
 
   void add_as(const LiveEntry& entry, std::string name, uint32_t form) {
     if (state_.form_of(entry).spec.kind == Kind::kTensor)
-      return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen, entry.is_steady);
+      return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen,
+                                entry.is_steady);
     const std::string& json = state_.json_of(entry);
     const auto [owner, added] =
         values_.try_emplace(&json, static_cast<int32_t>(placed_.entries().size()));

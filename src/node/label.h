@@ -10,8 +10,8 @@ namespace shardkeep {
 // What a job asks of whoever looks after its slots.
 struct Terms {
   Retention retention;
-  Seconds timeout{600};  // For another rank, and for storage to make progress.
-  Seconds linger{600};   // How long slots stay after a crash.
+  Seconds timeout{600};    // For another rank, and for storage to make progress.
+  Seconds linger{600};     // How long slots stay after a crash.
   int64_t write_rate = 0;  // The most bytes in a second, for all ranks of a machine; 0 for any.
 };
 

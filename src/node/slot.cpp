@@ -136,7 +136,8 @@ void Slot::set_snap(uint32_t serial, Snap from, Snap to) {
 }
 
 void Slot::tear(uint32_t serial, std::string_view cause) {
-  if (const SlotStatus seen = status(); seen.serial != serial || seen.snap != Snap::kCopying) return;
+  if (const SlotStatus seen = status(); seen.serial != serial || seen.snap != Snap::kCopying)
+    return;
   set_message(cause);
   set_snap(serial, Snap::kCopying, Snap::kTorn);
 }

@@ -20,8 +20,8 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
     if (!names.empty() &&
         fmt::format(",{},", names).find(fmt::format(",{},", controller)) == std::string::npos)
       continue;
-    const std::string top =
-        fmt::format("{}/sys/fs/cgroup{}", root, names.empty() ? "" : fmt::format("/{}", controller));
+    const std::string top = fmt::format("{}/sys/fs/cgroup{}", root,
+                                        names.empty() ? "" : fmt::format("/{}", controller));
     for (std::string group = line.substr(second + 1) + "/"; group.find('/') != std::string::npos;) {
       group.resize(group.rfind('/'));
       folders.push_back(top + group);

@@ -11,7 +11,9 @@
 #include "engine/capture.h"
 #include "job.h"
 #include "kernels/checksum.h"
+#include "late_store.h"
 #include "store/cores.h"
+#include "store/descriptor.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -184,6 +186,35 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
   EXPECT_EQ(checkpointer.restore(receiver, {}, source).value_or(Restored()).loaded.step, 1);
   EXPECT_TRUE(device->memory == saved);
   checkpointer.close();
+}
+
+TEST(Upload, RanksPassOnWhatTheyHaveInCommonBetweenDevicesAndHosts) {
+  constexpr int64_t kSize = 70 * kMiB;  // A share takes more than one trip.
+  LateFileSystem files(1, Seconds(0));
+  const Memory numbers = Memory::allocate(kSize);
+  for (int64_t at = 0; at < kSize; at += 997) numbers.data()[at] = static_cast<std::byte>(at % 251);
+  const auto state_at = [](int rank, std::byte* data) {
+    State state(rank);
+    state.add_tensor("w", state.add_form({Kind::kTensor, Scope::kShared, DType::kUInt8, {kSize}}),
+                     data);
+    state.finish();
+    return state;
+  };
+  const State saved = state_at(0, numbers.data());
+  save(files.server, "/one", *lone_group(), [&]() -> const State& { return saved; }, Replace::kNo,
+       {});
+  const int64_t before = files.server->bytes_read();
+  run_ranks(2, [&](const std::shared_ptr<Group>& group) {
+    const auto device = std::make_shared<SlowDevice>(std::vector<std::byte>(kSize));
+    const bool is_distant = group->rank() == 0;
+    State state = state_at(group->rank(), is_distant ? SlowDevice::base() : device->memory.data());
+    if (is_distant) state.set_device(device);
+    load(files.mount(0), "/one", *group,
+         {[&](const Checkpoint&) { return Request{&state, {"w"}}; }, [](const Loaded&) {}},
+         {.log = ignore_log});
+    EXPECT_EQ(std::memcmp(device->memory.data(), numbers.data(), kSize), 0);
+  });
+  EXPECT_LT(files.server->bytes_read() - before, kSize * 11 / 10);
 }
 
 TEST(Cores, TheTightestQuotaCounts) {

@@ -6,36 +6,17 @@ import os
 import signal
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import data_files, eventually, node_of, run_ranks, steps_of
+from slots import own_slots, ready_slots
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep as sk
-
-
-def own_slots():
-    """The files of the slots that this process has mapped, with the size and resident part of each."""
-    slots, name = {}, None
-    for line in Path("/proc/self/smaps").read_text().splitlines():
-        key, *rest = line.split()
-        if not key.endswith(":"):
-            name = rest[-1] if "/slot-" in rest[-1] and not rest[-1].endswith(".new") else None
-        elif name and key in ("Size:", "Rss:"):
-            slots.setdefault(name, []).append(int(rest[0]) << 10)
-    return slots
-
-
-def ready_slots():
-    slots = own_slots()
-    is_ready = len(slots) == 2 and all(rss >= size - (64 << 10) for size, rss in slots.values())
-    return is_ready and slots
-
 
 OPTIMIZERS = {
     "adam": torch.optim.AdamW,

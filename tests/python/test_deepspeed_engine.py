@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from foreign import Net, contents, groups_of, snapshot
-from helpers import bits, cli, cli_json, differing, run_ranks
+from helpers import bits, cli, cli_json, differing, eventually, run_ranks
+from slots import own_slots, ready_slots
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -82,6 +83,29 @@ def test_from_zero_2_to_zero_3_to_fsdp2_and_back(ds, path):
     first, last = contents(path / "step-000000002"), contents(path)
     for name in ("model/frozen.weight", "model/seen", "model/table"):
         assert first[name] == last[name]
+
+
+@pytest.mark.parametrize(("stage", "dtype"), [(0, "fp32"), (2, "bf16"), (3, "fp16")])
+def test_overlap_with_slots_that_are_ready(ds, path, stage, dtype, caplog):
+    def work(_):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(37, 1000), torch.nn.Linear(1000, 2000))
+        engine = ds.start(model, model.parameters(), ds.config_for(stage, dtype))
+        with sk.Checkpointer(path, overlap=True) as ckpt:
+            ckpt.restore({"engine": engine})
+            slots = eventually(ready_slots)
+            for step in range(3):
+                engine.backward(engine(torch.arange(37)).float().square().mean())
+                engine.step()
+                assert not sk._overlap._copying
+                sk.save(path.with_name(f"plain{step}"), {"engine": engine})
+                assert ckpt.save(step, {"engine": engine})._saved.overlaps
+            assert own_slots().keys() >= slots.keys()
+        assert "changed" not in caplog.text
+
+    run_ranks(2, work)
+    for step in range(3):
+        cli("diff", path / f"step-{step:09}", path.with_name(f"plain{step}"))
 
 
 def no_gathers():

@@ -133,6 +133,24 @@ def test_resharding_and_casts(path, device):
 
 
 @anywhere
+def test_a_guide_places_them_and_they_stay_steady(path, device):
+    whole = torch.randn(200, 400)
+
+    def work(rank, _):
+        model = torch.nn.Linear(200, 200, bias=False, device=device)
+        model.weight.data.copy_(whole[:, 200 * rank :][:, :200])
+        guiding = {
+            "guide": sk.Guide("split weight dim=1"),
+            "coordinates": sk.Coordinates(tp=(rank, 2)),
+        }
+        with sk.Checkpointer(path, overlap=True, **guiding) as ckpt:
+            assert ckpt.save(1, {"model": model})._saved.overlaps
+
+    on(device, work, 2)
+    assert bits(sk.open(path)["model/weight"][...]) == bits(whole)
+
+
+@anywhere
 def test_replicas_are_compared_wherever_they_lie(path, device):
     def work(rank, _):
         w = torch.arange(2 * MIB, dtype=torch.float32).view(-1, 64)

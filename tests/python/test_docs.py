@@ -152,6 +152,25 @@ def test_the_loop_loses_no_step_to_a_kill(page):
     assert steps_of("runs/gpt2")[-1] == 7
 
 
+def test_overlap():
+    def large(names):  # Small tensors are copied at once.
+        model = names["model"] = torch.nn.Sequential(names["model"], torch.nn.Linear(200, 200))
+        names["state"]["model"] = model
+        return names
+
+    loop = block("docs/overlap.md", "overlap=True")
+    loop.run(steps=3, **large(training()))
+    names = loop.run(steps=5, **large(training()))
+    plain = large(training())
+    for _ in range(5):
+        plain["train_one_step"]()
+    assert snapshot(names["state"]) == snapshot(plain["state"])
+    with sk.Checkpointer("runs/gpt2", overlap=True) as ckpt:
+        block("docs/overlap.md", "clamp_").run(**names | {"ckpt": ckpt, "step": 6, "torch": torch})
+    assert bits(sk.open("runs/gpt2")["model/1.weight"][...]) == bits(plain["model"][1].weight)
+    assert bits(names["model"][1].weight) == bits(plain["model"][1].weight.clamp(-0.01, 0.01))
+
+
 def test_preemption():
     loop = block("docs/crashes.md", "preempt=True")
 

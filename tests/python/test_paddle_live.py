@@ -1,12 +1,14 @@
 """Paddle's live objects in one process."""
 
 import sys
+import time
 
 import ml_dtypes
 import numpy as np
 import pytest
 from paddle_ranks import notices, paddle, with_paddle
 from paddle_states import bits_of, made_up_step, mixed_adamw, net, same, tensors_of
+from slots import own_slots, ready_slots
 
 import shardkeep as sk
 
@@ -27,6 +29,21 @@ def bits(state):
 
 def adamw(parameters, **options):
     return paddle.optimizer.AdamW(0.01, parameters=parameters, **options)
+
+
+@with_paddle
+def test_the_first_saves_find_their_slots_ready(path):
+    model = paddle.nn.Linear(2000, 2000)
+    state = {"model": model, "optimizer": adamw(model.parameters())}
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.restore(state)
+        deadline = time.monotonic() + 60
+        while not (slots := ready_slots()):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        made_up_step(model, state["optimizer"], 0)
+        assert ckpt.save(1, state).nbytes > 48e6
+        assert own_slots().keys() == slots.keys()
 
 
 @with_paddle

@@ -42,6 +42,16 @@ def _add_slot(builder: Builder, name: str, slot: str, tensor: Any, named: Named)
         raise Error(f"{name!r} is not shaped like its sharded parameter, which is not supported")
 
 
+def _foresee_slots(
+    builder: Builder, prefix: str, share: Share, algorithm: str, has_master: bool
+) -> None:
+    """A guess, as tensors like the parameter. A master and its slots are twice as wide as that."""
+    slots = 2 if "adam" in algorithm.lower() else int(algorithm != "SGD")
+    for number in range((2 * (slots + 1) if has_master else slots) * (share.stepped is not None)):
+        tensors.add(builder, f"{prefix}/@slot{number}", share.stepped, Scope.SHARED, share.part)
+        builder.state.foresee_last()
+
+
 def save(saver: Saver, stack: Stack, weights: list[Weight], scope: Scope) -> list[Trained]:
     builder, inner = saver.builder, stack.inner
     naming, shelf, settings = Naming(builder, stack, weights), Shelf(stack), Settings(inner)
@@ -57,6 +67,8 @@ def save(saver: Saver, stack: Stack, weights: list[Weight], scope: Scope) -> lis
         live = shelf.live(share)
         has_master = live.master is not None or (share.may_have_master and share.is_trained)
         trained.append(Trained(share, has_master, live.master))
+        if builder.occasion.foresees and not live.accumulators and share.is_trained:
+            _foresee_slots(builder, prefix, share, algorithm_of(inner), has_master)
         powers = []
         for key, tensor in live.accumulators.items():
             slot = shelf.slot_of(key)

@@ -24,7 +24,8 @@ class Replicator {
   Replicator& operator=(const Replicator&) = delete;
 
   // After each save's snapshot, on all ranks; with nothing if this rank's has failed. `slot` may
-  // still be being filled, and must not be reused meanwhile. With no `node`, this rank can keep no replica.
+  // still be being filled, and must not be reused meanwhile. With no `node`, this rank can keep no
+  // replica.
   void start(std::optional<Sight> slot, std::shared_ptr<Node> node);
   bool is_copying() const;
   // A copy that fails is only a warning, as the save itself is sound.
