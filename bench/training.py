@@ -159,9 +159,10 @@ def report(device: str, samples: dict[tuple[str, str], list[float]]) -> None:
     copy = median[COPY, "stall"]
     for name, bound in ((BLOCKING, 0.85 if device == "cpu" else 1 / 0.9), (OVERLAP, 0.1)):
         ratio, each = median[name, "stall"] / copy, sorted(samples[name, "stall"])
+        verdict = "met" if ratio <= bound else "MISSED"
         print(
             f"{name:20}stall {ratio:.3f}x the plain copy   steps {each[0] / copy:.3f} to "
-            f"{each[-1] / copy:.3f}   at most {bound:.2f}x   {'met' if ratio <= bound else 'MISSED'}"
+            f"{each[-1] / copy:.3f}   at most {bound:.2f}x   {verdict}"
         )
     if device != "cpu":
         verdict = "met" if loss[OVERLAP] < 0.01 else "MISSED"

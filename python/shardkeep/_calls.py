@@ -12,6 +12,7 @@ from ._builder import Occasion
 from ._errors import Error
 from ._forecast import Forecaster
 from ._loading import Loader
+from ._overlap import Copy
 from ._ranks import Ranks
 from ._saving import Saver
 from ._station import Station
@@ -43,7 +44,6 @@ class Call:
         self._saver: Saver | None = None
         self._loader: Loader | None = None
         self._cause: BaseException | None = None
-        self._kept: list[Any] = []
         self._collects = False
 
     def __enter__(self) -> Call:
@@ -62,7 +62,6 @@ class Call:
         if isinstance(error, Error) and self._cause is not None:
             error.__cause__ = self._cause
         self._saver = self._loader = self._cause = self._described = None
-        self._kept = []
         if self._collects:
             gc.enable()
 
@@ -72,7 +71,6 @@ class Call:
         saver = self._saver = Saver(self._ranks, self._occasion)
         state = self._guarded("reading the state", lambda: saver.describe(self._state))
         self._described = self._station.place(state) if self._station else state
-        self._kept += (saver.builder, self._described)
         return self._described
 
     def foresee(self, occasion: Occasion) -> _core.State:
@@ -81,14 +79,11 @@ class Call:
         self._described = self._station.place(state, checks=False) if self._station else state
         return self._described
 
-    def keeper(self) -> Callable[[], str | None]:
-        """What keeps the described state alive past this call, and tells of writes to it."""
-        kept = self._kept
-        return lambda: kept[0].watch() if kept[0].watch else None
-
-    @property
-    def watch(self) -> Callable[[], str | None] | None:
-        return self._saver.builder.watch if self._saver else None
+    def describe_for(self, copy: Copy) -> _core.State:
+        state = self.describe()
+        assert self._saver is not None
+        copy.begin((self._saver.builder, state), self._saver.builder.watch)
+        return state
 
     def request(self, checkpoint: _core.Checkpoint) -> tuple[_core.State, list[str]]:
         loader = self._loader = Loader(checkpoint, self._ranks, self._occasion)

@@ -27,14 +27,18 @@ from ._station import Coordinates, Station
 
 
 def _abandon(core: _core.Checkpointer, process: int, preemption: Preemption) -> None:
-    if os.getpid() != process:  # The slots are not a forked child's.
-        return
-    if _core.is_background_thread():  # It has collected garbage, and would wait for itself.
-        threading.Thread(target=_abandon, args=(core, process, preemption), daemon=False).start()
-        return
-    preemption.uninstall()
-    _overlap.forget(core)
-    core.abandon()
+    if os.getpid() == process:  # The slots are not a forked child's.
+        preemption.uninstall()
+        _overlap.forget(core)
+        core.abandon()
+
+
+def _finalize(*arguments: Any) -> None:
+    """Garbage may be collected on a thread of Shardkeep's own, which would wait for itself."""
+    if threading.current_thread() is threading.main_thread():
+        _abandon(*arguments)
+    else:
+        threading.Thread(target=_abandon, args=arguments, daemon=False).start()
 
 
 class Checkpointer:
@@ -132,7 +136,7 @@ class Checkpointer:
         self._restored_from: str | None = None
         # A program that ends without closing still waits for its accepted saves to be written.
         self._finalizer = weakref.finalize(
-            self, _abandon, self._core, self._process, self._preemption
+            self, _finalize, self._core, self._process, self._preemption
         )
         self._preemption.install()
 
@@ -190,11 +194,13 @@ class Checkpointer:
             step, problem = 0, error
         occasion = self._occasion._replace(step=step, overlaps=self._overlaps)
         with self._turn(), Call(state, self._ranks, occasion, problem, self._station) as call:
+            _overlap.pause(self._core)
             how = bool(persist), bool(overwrite), bool(skip_if_busy), self._asked_to_stop()
-            keeper = call.keeper() if self._overlaps else None
-            saved = self._core.save(step, call.describe, *how, numbers, keeper)
-            if self._overlaps:
-                _overlap.follow(self._core, saved, call.watch)
+            copy = _overlap.Copy(self._core, step) if self._overlaps else None
+            describe = functools.partial(call.describe_for, copy) if copy else call.describe
+            saved = self._core.save(step, describe, *how, numbers, copy)
+            if copy:
+                copy.accept(saved)
         if saved.stop:
             self._core.wait_for(saved)
             preempted = self._preemption.stop_at(step)
@@ -206,9 +212,12 @@ class Checkpointer:
     def wait_for_snapshot(self) -> None:
         """With `overlap`, waits until the last save is copied, so that anything may change.
 
-        One rank may call it alone. If the copy has failed, the next `save` or `wait` raises that.
+        It also waits for the slots that are being set up, and so until nothing uses a GPU in the
+        background. One rank may call it alone. A failure of the copy is left to the next `save`.
         """
         _overlap.end(self._core)
+        with self._turn():
+            self._core.await_slots()
 
     def preempted(self) -> bool:
         """Whether any rank has got a signal of `preempt`, so that the next `save` stops the job.
@@ -234,9 +243,10 @@ class Checkpointer:
         """Persists the newest step if it is only in memory, waits, and frees the snapshots."""
         with self._turn():
             try:
+                _overlap.pause(self._core)
                 self._core.close()
             finally:
-                self._finalizer()
+                self._abandon()
         self._preemption.pass_on()
 
     def __enter__(self) -> Checkpointer:
@@ -253,7 +263,11 @@ class Checkpointer:
             self.close()
         else:
             with self._lock:
-                self._finalizer()
+                self._abandon()
+
+    def _abandon(self) -> None:
+        if self._finalizer.detach():
+            _abandon(self._core, self._process, self._preemption)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from ._saving import Saver
 
 
 class Forecaster(Saver):
-    """It asks no object of the program's own for its state, since that may have effects."""
+    """It looks at modules and optimizers. Asking others, such as a loader, may have effects."""
 
     def visit(self, name: str, node: Any, scope: Scope, *, inner: bool) -> None:
         if handlings[type(node)].node is not Node.RNG and not isinstance(node, Batches):

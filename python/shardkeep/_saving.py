@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,18 +45,14 @@ class Saver:
         self.many(names_under(prefix, mapping), list(mapping.values()), scope, inner=inner)
 
     def many(self, names: list[str], nodes: list[Any], scope: Scope, *, inner: bool) -> None:
-        """As a visit to each, but tensors of one type are added together, which is much faster."""
-        if self.builder.add_if_tensors(names, nodes, scope):
-            return
-        kinds = list(map(type, nodes))
-        for kind in dict.fromkeys(kinds):
+        """As a visit to each, but neighbours that are tensors of one type are added together."""
+        start = 0
+        for kind, alike in itertools.groupby(map(type, nodes)):
+            run = slice(start, start := start + len(list(alike)))
             if handlings[kind].node is Node.TENSOR:
-                chosen = list(map(operator.is_, kinds, itertools.repeat(kind)))
-                alike = list(itertools.compress(nodes, chosen))
-                self.builder.add_if_tensors(list(itertools.compress(names, chosen)), alike, scope)
-        others = {kind for kind in set(kinds) if handlings[kind].node is not Node.TENSOR}
-        for name, node, kind in zip(names, nodes, kinds, strict=True) if others else ():
-            if kind in others:
+                self.builder.add_if_tensors(names[run], nodes[run], scope)
+                continue
+            for name, node in zip(names[run], nodes[run], strict=True):
                 self.visit(name, node, scope, inner=inner)
 
     def visit(self, name: str, node: Any, scope: Scope, *, inner: bool) -> None:

@@ -124,6 +124,7 @@ void bind_checkpointer(nb::module_& module) {
       .def(
           "wait_for", [](const Checkpointer& self, const Saved& saved) { self.wait(saved); },
           WithoutGil())
+      .def("await_slots", &Checkpointer::await_slots, WithoutGil())
       .def("await_snapshot", &Checkpointer::await_snapshot, WithoutGil())
       .def(
           "wait", [](Checkpointer& self) { self.wait(); }, WithoutGil())

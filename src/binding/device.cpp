@@ -50,8 +50,10 @@ class PythonDevice : public Device {
   Pinner pinner() override {
     const auto pin = call_python(Fault::kIo, [&] { return share(devices_->attr("pinner")()); });
     return [pin](std::span<std::byte> memory) -> std::shared_ptr<void> {
-      return call_python(Fault::kIo,
-                         [&] { return share((*pin)(number_of(memory.data()), memory.size())); });
+      return call_python(Fault::kIo, [&] {
+        nb::object pinned = (*pin)(number_of(memory.data()), memory.size());
+        return pinned.is_none() ? nullptr : share(std::move(pinned));
+      });
     };
   }
 

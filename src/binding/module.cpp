@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "binding/binding.h"
 #include "kernels/isa.h"
-#include "store/machine.h"
 
 namespace shardkeep::binding {
 
@@ -62,7 +61,6 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("version") = SHARDKEEP_VERSION;
   module.def("kernels", [] { return kernels().name; });
-  module.def("is_background_thread", yields_to_training);
   module.def("parse_bytes", parse_bytes);
   bind_state(module);
   bind_guides(module);

@@ -249,6 +249,8 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
     labelled = true;
     if (options.overlap && !options.stop && copy->copy_unsteady(threads)) {
       saved.overlap = finish_in_background(rank, copy, options.overlap);
+      const std::scoped_lock lock(mutex_);
+      last_overlap_ = saved.overlap;
     } else {
       copy->finish(threads);
     }
@@ -294,9 +296,14 @@ void Checkpointer::wait(const Saved& saved) const {
   throw Error(*failure);
 }
 
-void Checkpointer::await_snapshot(const Saved& saved) const {
-  if (saved.overlap) saved.overlap->hold_up_training(rank_->options.engine);
+void Checkpointer::await_snapshot() const {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Overlap> overlap = last_overlap_;
+  lock.unlock();
+  if (overlap) overlap->hold_up_training(rank_->options.engine);
 }
+
+void Checkpointer::await_slots() { rank_->pool.end_reserving(false, rank_->options.engine); }
 
 void Checkpointer::drain() {
   end_overlap(rank_->options.engine);
@@ -306,9 +313,8 @@ void Checkpointer::drain() {
 
 void Checkpointer::wait() {
   drain();
-  const auto failure = snapshot_failure_;
-  if (rank_->group->size() == 1) snapshot_failure_.reset();  // Other ranks have yet to hear of it.
-  if (failure) throw Error(*failure);
+  if (rank_->group->size() > 1) return;  // They all hear of it together, in the next collective.
+  if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
 }
 
 std::string Checkpointer::history() const {

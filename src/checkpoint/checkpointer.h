@@ -35,7 +35,9 @@ class Checkpointer {
   // The same for any save. One to memory is waited for until it is copied.
   void wait(const Saved& saved) const;
   // Not collective, and for any thread. Waits until the state may change, and raises nothing.
-  void await_snapshot(const Saved& saved) const;
+  void await_snapshot() const;
+  // Not collective. Waits until the slots that `restore` has asked for are set up.
+  void await_slots();
   // Not collective. The same for every save so far, and for retention and replicas.
   void wait();
 
@@ -69,6 +71,8 @@ class Checkpointer {
   std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
   std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.
   std::shared_ptr<Ticket> doomed_;   // Its copy has failed, which the agent may not have seen yet.
+  mutable std::mutex mutex_;
+  std::shared_ptr<Overlap> last_overlap_;  // With the mutex.
   Reporter reporter_;
 };
 

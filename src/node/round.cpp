@@ -129,7 +129,9 @@ void Round::write(Part& part) {
   const bool rescue = sight.status.plea.rescue;
   Engine engine;
   engine.progress = [this](int64_t) { moved(); };
-  if (label_.terms.write_rate > 0) engine.pace = [this](int64_t bytes) { pace(bytes); };
+  // With slots of its own, each rank of the machine has a round to itself.
+  const int64_t rounds = sight.slot->file() != nullptr ? 1 : label_.local_ranks;
+  if (label_.terms.write_rate > 0) engine.pace = [=, this](int64_t bytes) { pace(bytes * rounds); };
   const auto before_receipt = [&] {
     // It has lain in memory for a while, and the commit is what the next job will rely on.
     if (rescue) verify_slot(sight, engine);

@@ -14,8 +14,6 @@
 namespace shardkeep {
 namespace {
 
-thread_local bool has_yielded = false;
-
 // What a cgroup has left. Its usage counts cached files, which give way.
 int64_t cgroup_room(const std::string& folder, const char* limit_file, const char* usage_file,
                     const char* cache_key) {
@@ -69,9 +67,6 @@ int64_t user_id() { return ::geteuid(); }
 void yield_to_training() {
   const sched_param none{};
   ::sched_setscheduler(0, SCHED_BATCH, &none);
-  has_yielded = true;
 }
-
-bool yields_to_training() { return has_yielded; }
 
 }  // namespace shardkeep

@@ -25,7 +25,5 @@ int64_t user_id();
 
 // From now on, this thread and those that it starts do not take a core from another as they wake.
 void yield_to_training();
-// Whether this thread has called that.
-bool yields_to_training();
 
 }  // namespace shardkeep

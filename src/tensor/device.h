@@ -68,6 +68,7 @@ class Device {
   // Pinned memory on the host.
   virtual std::shared_ptr<std::byte> allocate(int64_t size) = 0;
   // Pins `memory` for as long as the result lives. Where that cannot be done, copies are slower.
+  // Null if it is to be tried again later.
   using Pinner = std::function<std::shared_ptr<void>(std::span<std::byte> memory)>;
   // It keeps no tensor alive.
   virtual Pinner pinner() = 0;

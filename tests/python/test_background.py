@@ -98,10 +98,13 @@ def test_the_forecast_disturbs_nothing_and_may_be_wrong(path):
     assert node_of(path.with_name("unused")) is None
 
 
-def test_the_rate_is_capped_for_the_machine_without_timing_out(path):
+@pytest.mark.parametrize("memory", ["/dev/shm", "/dev/shm/none"])
+def test_the_rate_is_capped_for_the_machine_without_timing_out(path, memory):
     def work(rank):
         state = {"w": sk.Shard(np.ones(1 << 20, np.uint8), (2 << 20,), (rank << 20,))}
-        with sk.Checkpointer(path, max_write_rate="2MiB/s", timeout=0.8) as ckpt:
+        with sk.Checkpointer(
+            path, max_write_rate="2MiB/s", timeout=0.8, shared_memory=memory
+        ) as ckpt:
             torch.distributed.barrier()
             start = time.monotonic()
             ckpt.save(1, state).wait()

@@ -254,9 +254,16 @@ def test_slots_are_pinned_from_restore_on_and_until_they_are_freed(path):
 
 def test_a_slot_that_cannot_be_pinned_still_serves(path, caplog):
     def work(_, gpu):
-        gpu.pin_error = 2
+        gpu.pin_error = 900  # A graph is being captured, so it is tried again.
         with sk.Checkpointer(path) as ckpt:
+            ckpt.restore({"w": torch.ones(MIB)})
+            ckpt.wait_for_snapshot()
+            assert not caplog.text
+            gpu.pin_error = 0
             ckpt.save(1, {"w": torch.ones(MIB)})
+            assert len(gpu.pinned) == 1
+            gpu.pin_error = 2
+            ckpt.save(2, {"w": torch.ones(MIB)})
         assert "cannot be pinned" in caplog.text
 
     on("cpu", work)
@@ -295,7 +302,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone
         before = model.weight.detach().clone()
         model.weight.data.mul_(1.0001)
         if undone:
-            watch = sk._overlap._copying[ckpt._core][1]
+            watch = sk._overlap._copying[ckpt._core].changed
             read = watch._read
             watch._read = lambda: (model.weight.data.copy_(before), read())[1]
         threading.Timer(0.01, gpu.bus.set).start()

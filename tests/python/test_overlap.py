@@ -15,19 +15,19 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep as sk
-from shardkeep._torch.steady import Watch
+from shardkeep._overlap import Copy
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """While it is clear, no copy in the background ends."""
-    gate, look = threading.Event(), Watch.__call__
+    gate, look = threading.Event(), Copy.__call__
 
-    def look_late(watch):
-        assert threading.current_thread() is threading.main_thread() or gate.wait(60)
-        return look(watch)
+    def look_late(copy):
+        assert gate.wait(60)
+        return look(copy)
 
-    monkeypatch.setattr(Watch, "__call__", look_late)
+    monkeypatch.setattr(Copy, "__call__", look_late)
     monkeypatch.setattr(sk._overlap, "_told", set())
     gate.set()
     yield gate
@@ -98,6 +98,59 @@ def test_a_compiled_step_waits_too(path, gate):
     state["optimizer"].step = torch.compile(state["optimizer"].step, backend="eager")
     train(state)
     check_each_step(path, state, 3, late(gate))
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_closure_runs_before_the_wait(path, gate, by_name):
+    def step_once(state):
+        def closure():
+            backward(state)
+            threading.Timer(0.05, gate.set).start()
+            return "loss"
+
+        step = state["optimizer"].step
+        assert (step(closure=closure) if by_name else step(closure)) == "loss"
+        assert gate.is_set()
+        gate.clear()
+
+    state = make_state()
+    gate.clear()
+    check_each_step(path, state, 2, step_once)
+
+
+def test_a_write_that_is_still_under_way_when_the_copy_ends_is_seen(path):
+    """It touches no sample, and PyTorch counts it only when it returns."""
+    state = make_state()
+    weight = state["model"][0].weight.detach().view(-1)
+    index, ones = torch.tensor([777]).expand(30_000_000), torch.ones(1).expand(30_000_000)
+    with sk.Checkpointer(path, overlap=True) as ckpt:
+        for step in range(3):
+            weight[777] = 0
+            before = bits(state["model"][0].weight)
+            handle = ckpt.save(step, state)
+            weight.scatter_add_(0, index, ones)
+            try:
+                handle.wait()
+            except sk.Error as error:
+                assert "'model/0.weight' was changed" in str(error)
+            else:
+                assert contents(path)["model/0.weight"] == before
+
+
+def test_an_interrupt_at_the_end_of_a_save_leaves_its_copy_to_be_waited_for(
+    path, gate, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    state = make_state()
+    with sk.Checkpointer(path, overlap=True) as ckpt:
+        step_once = late(gate)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(sk._errors.logger, "info", interrupt)
+            ckpt.save(1, state)
+        step_once(state)
+    assert steps_of(path) == [1]
 
 
 def test_weights_that_forward_changes_and_averages_are_copied_at_once(path, gate):
@@ -281,7 +334,7 @@ def test_a_checkpointer_that_is_dropped_or_a_program_that_ends_finishes_the_copy
     cycle = [sk.Checkpointer(path, overlap=True)]
     cycle.append(cycle)
     cycle[0].save(1, state)
-    watch = sk._overlap._copying[cycle[0]._core][1]
+    watch = sk._overlap._copying[cycle[0]._core].changed
     read = watch._read
     watch._read = lambda: (gc.collect(), read())[1]  # On the very thread that it has to wait for.
     del cycle

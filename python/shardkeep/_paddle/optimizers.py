@@ -43,10 +43,10 @@ def _add_slot(builder: Builder, name: str, slot: str, tensor: Any, named: Named)
 
 
 def _foresee_slots(
-    builder: Builder, prefix: str, share: Share, algorithm: str, has_master: bool
+    builder: Builder, prefix: str, share: Share, inner: Any, has_master: bool
 ) -> None:
     """A guess, as tensors like the parameter. A master and its slots are twice as wide as that."""
-    slots = 2 if "adam" in algorithm.lower() else int(algorithm != "SGD")
+    slots = 2 if hasattr(inner, "_beta2") else int(not isinstance(inner, paddle.optimizer.SGD))
     for number in range((2 * (slots + 1) if has_master else slots) * (share.stepped is not None)):
         tensors.add(builder, f"{prefix}/@slot{number}", share.stepped, Scope.SHARED, share.part)
         builder.state.foresee_last()
@@ -68,7 +68,7 @@ def save(saver: Saver, stack: Stack, weights: list[Weight], scope: Scope) -> lis
         has_master = live.master is not None or (share.may_have_master and share.is_trained)
         trained.append(Trained(share, has_master, live.master))
         if builder.occasion.foresees and not live.accumulators and share.is_trained:
-            _foresee_slots(builder, prefix, share, algorithm_of(inner), has_master)
+            _foresee_slots(builder, prefix, share, inner, has_master)
         powers = []
         for key, tensor in live.accumulators.items():
             slot = shelf.slot_of(key)

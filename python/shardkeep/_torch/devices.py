@@ -9,7 +9,6 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import torch
@@ -30,6 +29,7 @@ Batch: TypeAlias = tuple[
 
 _OFFSET_BITS = 40  # An address is that of the core's range, a storage's number, and an offset.
 _MOST_STORAGES = 1 << 20
+_CAPTURE_ERRORS = range(900, 909)  # The program is capturing a graph.
 _OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _LARGEST_ITEM = max(_OF_SIZE)
 
@@ -98,31 +98,42 @@ _lane_of = functools.cache(_Lane)
 class _Pinned:
     """A slot's registration with the driver, which lasts as long as this object."""
 
-    def __init__(self, lane: _Lane, address: int, size: int) -> None:
-        self._address: int | None = None
-        self._driver = lane.runtime.cudart()
-        self._process = os.getpid()
-
-        def register() -> int:
-            lane.runtime.set_device(lane.device)
-            return int(self._driver.cudaHostRegister(address, size, 1))  # For every device.
-
-        # A failure stays with its thread, whose next kernel would be blamed for it.
-        with ThreadPoolExecutor(1) as thread:
-            code = thread.submit(register).result()
-        if code == 0:
-            self._address = address
-        else:
-            logger.warning(
-                "a slot of %d MiB cannot be pinned (the driver's error is %d), so copies from the "
-                "device are slower. Is the limit of locked memory (ulimit -l) too low?",
-                size >> 20,
-                code,
-            )
+    def __init__(self, driver: Any, address: int) -> None:
+        self._driver, self._address, self._process = driver, address, os.getpid()
 
     def __del__(self) -> None:
-        if self._address is not None and self._process == os.getpid():
+        if self._process == os.getpid():
             self._driver.cudaHostUnregister(self._address)
+
+
+def _pin(lane: _Lane, address: int, size: int) -> object:
+    """None if it is worth another try."""
+    driver, codes = lane.runtime.cudart(), []
+
+    def register() -> None:
+        lane.runtime.set_device(lane.device)
+        codes.append(int(driver.cudaHostRegister(address, size, 1)))  # For every device.
+
+    # A failure stays with its thread, whose next kernel would be blamed for it.
+    thread = threading.Thread(target=register)
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is ending.
+        return None
+    try:
+        thread.join()
+    finally:  # Even after an interrupt, the memory must not be freed while it is registered.
+        thread.join()
+        pinned = _Pinned(driver, address) if codes == [0] else None
+    if pinned is not None or not codes or codes[0] in _CAPTURE_ERRORS:
+        return pinned
+    logger.warning(
+        "a slot of %d MiB cannot be pinned (the driver's error is %d), so copies from the device "
+        "are slower. Is the limit of locked memory (ulimit -l) too low?",
+        size >> 20,
+        codes[0],
+    )
+    return False
 
 
 class Devices:
@@ -219,4 +230,4 @@ class Devices:
         return memory, memory.data_ptr()
 
     def pinner(self) -> Callable[[int, int], object]:
-        return functools.partial(_Pinned, self._storages[0][0])
+        return functools.partial(_pin, self._storages[0][0])

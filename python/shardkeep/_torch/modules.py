@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-import operator
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -164,15 +163,11 @@ def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None
         _under_fsdp1(saver.builder, name, module, scope, handles)
         return
     contents = Contents(name, modules, scope)
-    are_buffers = [id(node) in contents.buffers for node in contents.nodes]
-    for chosen, own_scope in (
-        (list(map(operator.not_, are_buffers)), scope),
-        (are_buffers, contents.buffer_scope),
-    ):
-        names, nodes = (
-            list(itertools.compress(x, chosen)) for x in (contents.names, contents.nodes)
-        )
-        saver.many(names, nodes, own_scope, inner=True)
+    start = 0
+    for is_buffer, alike in itertools.groupby(id(n) in contents.buffers for n in contents.nodes):
+        run = slice(start, start := start + len(list(alike)))
+        own_scope = contents.buffer_scope if is_buffer else scope
+        saver.many(contents.names[run], contents.nodes[run], own_scope, inner=True)
     kinds = {
         kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
     }

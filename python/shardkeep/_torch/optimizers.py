@@ -88,19 +88,21 @@ class _Slots:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._parts: dict[tuple[Any, ...], list[str]] = {}  # By the keys of a parameter's slots.
-        self.by_scope: dict[Scope, tuple[list[str], list[Any]]] = {}
+        self._parts: dict[Any, str] = {}  # By the key of a slot.
+        # By scope and by the slot's name, so that most neighbours are of one type.
+        self.columns: dict[tuple[Scope, str], tuple[list[str], list[Any]]] = {}
 
     def add(self, parameter: Parameter, slots: dict[Any, Any], scope: Scope) -> None:
-        prefix, keys = f"{self._name}/{parameter.label}/", tuple(slots)
-        if keys not in self._parts:
-            self._parts[keys] = [escape(key, prefix[:-1]) for key in keys]
-        names, nodes = self.by_scope.setdefault(scope, ([], []))
-        names += map(prefix.__add__, self._parts[keys])
-        if parameter.part is None:
-            nodes += slots.values()
-        else:
-            nodes += (v if k == "step" else parameter.wrap(v) for k, v in slots.items())
+        prefix = f"{self._name}/{parameter.label}/"
+        for key, slot in slots.items():
+            if key not in self._parts:
+                self._parts[key] = escape(key, prefix[:-1])
+            part = self._parts[key]
+            names, nodes = self.columns.get((scope, part)) or self.columns.setdefault(
+                (scope, part), ([], [])
+            )
+            names.append(prefix + part)
+            nodes.append(slot if parameter.part is None or key == "step" else parameter.wrap(slot))
 
 
 def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
@@ -126,11 +128,11 @@ def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scop
                 for slot in range(slots_to_come(group) if parameter.tensor.requires_grad else 0):
                     place = f"{name}/{parameter.label}/@slot{slot}"
                     saver.builder.foresee(place, parameter.wrap(parameter.tensor), own_scope)
-    for own_scope, (names, nodes) in slots.by_scope.items():
+    for (own_scope, _), (names, nodes) in slots.columns.items():
         saver.many(names, nodes, own_scope, inner=True)
     if steady := steady_of(saver.builder):
         steady.add_optimizer(entry for group in groups for p in group for entry in p.names)
-        for names, _ in slots.by_scope.values():
+        for names, _ in slots.columns.values():
             steady.add_optimizer(names)
     if extras := _extras(state_dict):
         saver.visit(f"{name}/@extra", extras, scope, inner=True)

@@ -107,15 +107,31 @@ class Watch:
         return None
 
 
+def _calls_closure_first(optimizer: Any) -> bool:
+    """PyTorch's own change nothing until then. What another hook does is not known."""
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    hooks = len(_global_optimizer_pre_hooks) + len(optimizer._optimizer_step_pre_hooks)
+    return type(optimizer).step.__module__.startswith("torch.optim.") and hooks == 1
+
+
 @functools.cache
-def call_before_each_step(wait: Callable[[], None]) -> None:
+def call_before_each_step(wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
     """Of every optimizer of the process, for good: a hook that came and went would have a compiled
     step compiled anew."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    eager: Any = torch.compiler.disable(wait)
+    def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+        if not (is_needed() and callable(closure) and _calls_closure_first(optimizer)):
+            return wait()
 
-    def hook(_optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        eager()
+        def then_wait() -> Any:  # It has the forward and backward passes, as under Lightning.
+            loss = closure()
+            wait()
+            return loss
 
-    register_optimizer_step_pre_hook(hook)
+        return args[:1], kwargs | {"closure": then_wait}
+
+    eager: Any = torch.compiler.disable(hook)
+    register_optimizer_step_pre_hook(lambda *given: eager(*given))  # noqa: PLW0108

@@ -133,7 +133,7 @@ def _add_locals(
     spreads: Sequence[Any],
     spread_keys: Iterable[Iterable[Any]],
 ) -> None:
-    """`spreads` has each one's Part or DTensor, if any. The columns `spread_keys` stand for those."""
+    """`spreads` has each one's Part or DTensor, if any; `spread_keys` are columns for those."""
     try:
         addresses = _locate(builder, names, tensors)
         layouts = map(_dtype, tensors), map(_shape, tensors), map(torch.Tensor.stride, tensors)
