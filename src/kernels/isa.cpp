@@ -17,6 +17,8 @@ std::span<const Kernels* const> supported_kernels() {
       sets.push_back(&kAvx2Kernels);
       if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512Kernels);
     }
+#elif defined(__aarch64__)
+    sets.push_back(&kNeonKernels);
 #endif
     return sets;
   }();

@@ -1,63 +1,10 @@
-// Every kernel set against the portable one, and the strided copy against a plain loop.
-#include <cstring>
-
+// The strided copy against a plain loop.
 #include "kernels/cast.h"
-#include "kernels/checksum.h"
+#include "kernels/strided.h"
 #include "support.h"
 
 namespace shardkeep::testing {
 namespace {
-
-class KernelSet : public ::testing::TestWithParam<const Kernels*> {};
-INSTANTIATE_TEST_SUITE_P(All, KernelSet,
-                         ::testing::ValuesIn(supported_kernels().begin(),
-                                             supported_kernels().end()),
-                         [](const auto& set) { return set.param->name; });
-
-TEST(Checksum, IsXxh3) { EXPECT_EQ(checksum(std::string_view("")), 0x2d06800538d394c2ULL); }
-
-TEST_P(KernelSet, CopiesAndChecksumsAtAnySizeAndAlignment) {
-  Random random(4);
-  const std::vector<std::byte> from = random.bytes(3 * kBlockSize);
-  const Memory to = Memory::allocate(4 * kBlockSize);
-  for (const int64_t size : {0, 1, 16, 240, 241, 1024, 4095, 4096, 4097, 8192, 65536, 131077}) {
-    for (const int64_t shift : {0, 1, 32, 64}) {
-      std::memset(to.data(), 0x5a, static_cast<size_t>(to.size()));
-      const std::byte* source = from.data() + random.between(0, 63);
-      const uint64_t expected = kPortableKernels.checksum(source, size);
-      ASSERT_EQ(GetParam()->checksum(source, size), expected);
-      ASSERT_EQ(GetParam()->copy_and_checksum(to.data() + shift, source, size), expected);
-      ASSERT_EQ(std::memcmp(to.data() + shift, source, static_cast<size_t>(size)), 0);
-      ASSERT_EQ(to.data()[shift + size], std::byte{0x5a});
-    }
-  }
-}
-
-TEST_P(KernelSet, CastsAsThePortableSetDoes) {
-  // Every upper half of a float32, with the lower halves at which rounding turns.
-  std::vector<uint32_t> wide;
-  std::vector<uint16_t> narrow;
-  for (uint32_t high = 0; high < 0x10000; ++high) {
-    narrow.push_back(static_cast<uint16_t>(high));
-    for (const uint32_t low :
-         {0U, 1U, 0xfffU, 0x1000U, 0x1001U, 0x3000U, 0x7fffU, 0x8000U, 0x8001U, 0xffffU}) {
-      wide.push_back((high << 16U) | low);
-    }
-  }
-  const auto check = [](CastKernel Kernels::* kernel, const auto& input, size_t to_size) {
-    const size_t count = input.size() - 3;  // Leaves a tail that fills no vector.
-    std::vector<std::byte> expected((count * to_size) + 1);
-    std::vector<std::byte> found = expected;
-    const auto* from = reinterpret_cast<const std::byte*>(input.data());
-    (kPortableKernels.*kernel)(expected.data() + 1, from, static_cast<int64_t>(count));
-    (GetParam()->*kernel)(found.data() + 1, from, static_cast<int64_t>(count));
-    EXPECT_TRUE(found == expected);
-  };
-  check(&Kernels::float32_to_bfloat16, wide, 2);
-  check(&Kernels::float32_to_float16, wide, 2);
-  check(&Kernels::bfloat16_to_float32, narrow, 4);
-  check(&Kernels::float16_to_float32, narrow, 4);
-}
 
 // Strides with the dimensions in any order and with gaps. Returns the bytes that they span.
 int64_t random_strides(Random& random, const Dims& shape, int64_t item, Dims& strides) {

@@ -1,0 +1,111 @@
+// Every kernel set against the portable one. It needs nothing but them, so that a build for another
+// processor can run it alone.
+#include <gtest/gtest.h>
+
+#include <cfenv>
+#include <cstring>
+#include <vector>
+
+#include "kernels/isa.h"
+
+namespace shardkeep::testing {
+namespace {
+
+class KernelSet : public ::testing::TestWithParam<const Kernels*> {};
+INSTANTIATE_TEST_SUITE_P(All, KernelSet,
+                         ::testing::ValuesIn(supported_kernels().begin(),
+                                             supported_kernels().end()),
+                         [](const auto& set) { return set.param->name; });
+
+#ifdef __aarch64__
+TEST(KernelSets, EndWithNeon) { EXPECT_STREQ(supported_kernels().back()->name, "neon"); }
+#endif
+
+std::vector<std::byte> squares(size_t count) {
+  std::vector<std::byte> bytes(count);
+  for (size_t i = 0; i < count; ++i) bytes[i] = static_cast<std::byte>(i * i / 7 % 251);
+  return bytes;
+}
+
+// The sums are those of the xxhash package for Python.
+TEST_P(KernelSet, ChecksumsWithXxh3) {
+  const std::vector<std::byte> bytes = squares(70000);
+  EXPECT_EQ(GetParam()->checksum(bytes.data(), 0), 0x2d06800538d394c2U);
+  EXPECT_EQ(GetParam()->checksum(bytes.data(), 200), 0x64a45695d45a99f2U);
+  EXPECT_EQ(GetParam()->checksum(bytes.data(), 1024), 0x3d1b7f3908c6bd58U);
+  EXPECT_EQ(GetParam()->checksum(bytes.data(), 65536), 0x1c0e3dd5a55382d9U);
+  EXPECT_EQ(GetParam()->checksum(bytes.data(), 70000), 0x79854a3740903fe7U);
+}
+
+TEST_P(KernelSet, CopiesAndChecksumsAtAnySizeAndAlignment) {
+  const std::vector<std::byte> from = squares(3 << 16);
+  std::vector<std::byte> room(4 << 16);
+  std::byte* const to = room.data() + (-reinterpret_cast<uintptr_t>(room.data()) % 4096);
+  int64_t skipped = 0;
+  for (const int64_t size : {0, 1, 16, 240, 241, 1024, 4095, 4096, 4097, 8192, 65536, 131077}) {
+    for (const int64_t shift : {0, 1, 32, 64}) {
+      std::memset(room.data(), 0x5a, room.size());
+      const std::byte* source = from.data() + ((skipped += 23) % 64);
+      const uint64_t expected = kPortableKernels.checksum(source, size);
+      ASSERT_EQ(GetParam()->checksum(source, size), expected);
+      ASSERT_EQ(GetParam()->copy_and_checksum(to + shift, source, size), expected);
+      ASSERT_EQ(std::memcmp(to + shift, source, static_cast<size_t>(size)), 0);
+      ASSERT_EQ(to[shift + size], std::byte{0x5a});
+    }
+  }
+}
+
+// While it lives, this thread rounds upwards, and on aarch64 also flushes subnormal numbers, has
+// only one NaN, and uses Arm's other float16.
+class OddFloatingPoint {
+ public:
+  OddFloatingPoint() {
+    std::fegetenv(&before_);
+    std::fesetround(FE_UPWARD);
+#ifdef __aarch64__
+    uint64_t mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    asm volatile("msr fpcr, %0" ::"r"(mode | (7U << 24U)));
+#endif
+  }
+  ~OddFloatingPoint() { std::fesetenv(&before_); }
+  OddFloatingPoint(const OddFloatingPoint&) = delete;
+  OddFloatingPoint& operator=(const OddFloatingPoint&) = delete;
+
+ private:
+  std::fenv_t before_{};
+};
+
+TEST_P(KernelSet, CastsAsThePortableSetDoes) {
+  // Every upper half of a float32, with the lower halves at which rounding turns.
+  std::vector<uint32_t> wide;
+  std::vector<uint16_t> narrow;
+  for (uint32_t high = 0; high < 0x10000; ++high) {
+    narrow.push_back(static_cast<uint16_t>(high));
+    for (const uint32_t low :
+         {0U, 1U, 0xfffU, 0x1000U, 0x1001U, 0x3000U, 0x7fffU, 0x8000U, 0x8001U, 0xffffU}) {
+      wide.push_back((high << 16U) | low);
+    }
+  }
+  const auto check = [](CastKernel Kernels::* kernel, const auto& input, size_t to_size) {
+    const size_t count = input.size() - 3;  // Leaves a tail that fills no vector.
+    const auto cast_by = [&](const Kernels& set) {
+      std::string result((count * to_size) + 1, '\0');
+      (set.*kernel)(reinterpret_cast<std::byte*>(result.data()) + 1,
+                    reinterpret_cast<const std::byte*>(input.data()), static_cast<int64_t>(count));
+      return result;
+    };
+    const std::string expected = cast_by(kPortableKernels);
+    EXPECT_TRUE(cast_by(*GetParam()) == expected);
+    const OddFloatingPoint odd;
+    EXPECT_TRUE(cast_by(*GetParam()) == expected);
+    EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  };
+  check(&Kernels::float32_to_bfloat16, wide, 2);
+  check(&Kernels::float32_to_float16, wide, 2);
+  check(&Kernels::bfloat16_to_float32, narrow, 4);
+  check(&Kernels::float16_to_float32, narrow, 4);
+}
+
+}  // namespace
+}  // namespace shardkeep::testing
