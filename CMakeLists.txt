@@ -6,6 +6,7 @@ option(SHARDKEEP_TESTS "Build the C++ tests" OFF)
 option(SHARDKEEP_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(SHARDKEEP_FUZZ "Build the libFuzzer targets, with Clang" OFF)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
+option(SHARDKEEP_REQUIRE_NOTICES "Fail if the licence of a built-in library is not found" OFF)
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -28,6 +29,7 @@ if(SHARDKEEP_SANITIZE)
   add_link_options(-fsanitize=${SHARDKEEP_SANITIZE})
 endif()
 
+include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/guides.cmake)
 
@@ -53,68 +55,108 @@ function(shardkeep_target target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${SHARDKEEP_WERROR})
 endfunction()
 
-# The library: every room but the fronts.
+# The core: every room but the fronts.
 set(rooms base tensor kernels store plan engine guide formats run node checkpoint agent tools)
 list(TRANSFORM rooms REPLACE "(.+)" "src/\\1/*.cpp")
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ${rooms})
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS ${rooms})
+list(FILTER core_sources EXCLUDE REGEX "src/kernels/(portable|avx2|avx512|neon).cpp$")
+set(kernel_sets src/kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND kernel_sets src/kernels/avx2.cpp src/kernels/avx512.cpp)
   set_source_files_properties(src/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   set_source_files_properties(src/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f")
-else()
-  list(FILTER library_sources EXCLUDE REGEX "kernels/avx")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND kernel_sets src/kernels/neon.cpp)
+  # GCC's notes on how releases before 10 passed arguments.
+  add_compile_options(-Wno-psabi)
 endif()
 # XXH3 reads its input through vector types.
-set_property(SOURCE src/kernels/portable.cpp src/kernels/avx2.cpp src/kernels/avx512.cpp
-             APPEND PROPERTY COMPILE_OPTIONS -fno-strict-aliasing)
-add_library(shardkeep STATIC ${library_sources})
-target_include_directories(shardkeep PUBLIC src)
-target_include_directories(shardkeep SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${DEFLATE_INCLUDE_DIR}
-                           ${RE2_INCLUDE_DIR} ${CMAKE_BINARY_DIR}/generated)
-target_link_libraries(shardkeep PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(shardkeep PRIVATE ${DEFLATE_LIBRARY} ${RE2_LIBRARY})
-target_compile_definitions(shardkeep PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
-shardkeep_target(shardkeep)
+set_property(SOURCE ${kernel_sets} APPEND PROPERTY COMPILE_OPTIONS -fno-strict-aliasing)
+add_library(shardkeep_core STATIC ${core_sources} ${kernel_sets})
+target_include_directories(shardkeep_core PUBLIC src)
+target_include_directories(shardkeep_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
+                           ${DEFLATE_INCLUDE_DIR} ${RE2_INCLUDE_DIR} ${CMAKE_BINARY_DIR}/generated)
+target_link_libraries(shardkeep_core PUBLIC ${FMT_LIBRARY} nlohmann_json::nlohmann_json
+                      Threads::Threads)
+target_link_libraries(shardkeep_core PRIVATE ${DEFLATE_LIBRARY} ${RE2_LIBRARY})
+target_link_options(shardkeep_core INTERFACE LINKER:--exclude-libs,ALL)
+target_compile_definitions(shardkeep_core PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")
+shardkeep_target(shardkeep_core)
 
 # The commands, which the extension also has: for a URL, Python hosts the program.
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 list(FILTER command_sources EXCLUDE REGEX "/main.cpp$")
 add_library(shardkeep_commands STATIC ${command_sources})
-target_link_libraries(shardkeep_commands PUBLIC shardkeep PRIVATE CLI11::CLI11)
+target_link_libraries(shardkeep_commands PUBLIC shardkeep_core PRIVATE CLI11::CLI11)
 shardkeep_target(shardkeep_commands)
 
 add_executable(shardkeep_program src/cli/main.cpp)
 set_target_properties(shardkeep_program PROPERTIES OUTPUT_NAME shardkeep)
 target_link_libraries(shardkeep_program PRIVATE shardkeep_commands)
 shardkeep_target(shardkeep_program)
-if(SKBUILD)
-  install(TARGETS shardkeep_program DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  install(TARGETS shardkeep_program)
-endif()
+
+# The public library. It starts the program as its agent.
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cpp)
+add_library(shardkeep SHARED ${api_sources})
+add_library(shardkeep::shardkeep ALIAS shardkeep)
+add_dependencies(shardkeep shardkeep_program)
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(shardkeep PROPERTIES DEFINE_SYMBOL SHARDKEEP_BUILDING LINK_DEPENDS ${exports}
+                      VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+file(RELATIVE_PATH to_programs ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+target_compile_definitions(shardkeep PRIVATE SHARDKEEP_FROM_LIBRARY_TO_PROGRAMS="${to_programs}")
+target_compile_features(shardkeep INTERFACE cxx_std_20)
+target_include_directories(shardkeep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(shardkeep PRIVATE shardkeep_core ${CMAKE_DL_LIBS})
+target_link_options(shardkeep PRIVATE LINKER:--version-script=${exports})
+shardkeep_target(shardkeep)
 
 if(SHARDKEEP_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  # From Python 3.12 on, scikit-build-core names the component for the stable ABI.
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+               ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS src/binding/*.cpp)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE shardkeep_commands)
   shardkeep_target(_core)
-  install(TARGETS _core DESTINATION shardkeep)
-  # The package starts its agent from this copy, wherever the installer has put the other.
-  install(TARGETS shardkeep_program DESTINATION shardkeep/bin)
 endif()
+
+include(cmake/install.cmake)
 
 if(SHARDKEEP_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(shardkeep_tests ${test_sources})
-  target_link_libraries(shardkeep_tests PRIVATE shardkeep GTest::gmock_main)
+  target_link_libraries(shardkeep_tests PRIVATE shardkeep_core shardkeep GTest::gmock_main)
   target_compile_options(shardkeep_tests PRIVATE -O0)  # They take longer to optimize than to run.
   shardkeep_target(shardkeep_tests)
+
+  # So that the example is held to the same warnings and checks.
+  add_executable(shardkeep_example examples/cpp/train.cpp)
+  target_link_libraries(shardkeep_example PRIVATE shardkeep)
+  shardkeep_target(shardkeep_example)
+
+  # How the tests start the program: under the emulator, if they run under one.
+  list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " emulator)
+  file(GENERATE OUTPUT run-shardkeep
+       CONTENT "#!/bin/sh\nexec ${emulator} '$<TARGET_FILE:shardkeep_program>' \"$@\"\n"
+       FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+endif()
+
+if(SHARDKEEP_TESTS AND CMAKE_CROSSCOMPILING)
+  # The tests of the kernel sets alone, which build in seconds.
+  add_executable(shardkeep_kernel_tests tests/cpp/kernel_sets_test.cpp ${kernel_sets}
+                 src/kernels/isa.cpp src/kernels/minifloat.cpp src/base/text.cpp)
+  target_include_directories(shardkeep_kernel_tests PRIVATE src)
+  target_include_directories(shardkeep_kernel_tests SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_link_libraries(shardkeep_kernel_tests PRIVATE ${FMT_LIBRARY} GTest::gtest_main)
+  shardkeep_target(shardkeep_kernel_tests)
 endif()
 
 if(SHARDKEEP_FUZZ)
   add_executable(shardkeep_fuzz tests/fuzz/targets.cpp tests/cpp/fault_store.cpp)
-  target_link_libraries(shardkeep_fuzz PRIVATE shardkeep GTest::gtest)
+  target_link_libraries(shardkeep_fuzz PRIVATE shardkeep_core GTest::gtest)
   target_link_options(shardkeep_fuzz PRIVATE -fsanitize=fuzzer)
   shardkeep_target(shardkeep_fuzz)
 endif()
@@ -124,7 +166,7 @@ if(SHARDKEEP_BENCHMARKS)
   foreach(source ${benchmark_sources})
     cmake_path(GET source STEM name)
     add_executable(shardkeep_${name}_bench ${source})
-    target_link_libraries(shardkeep_${name}_bench PRIVATE shardkeep benchmark::benchmark)
+    target_link_libraries(shardkeep_${name}_bench PRIVATE shardkeep_core benchmark::benchmark)
     shardkeep_target(shardkeep_${name}_bench)
   endforeach()
 endif()

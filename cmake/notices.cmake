@@ -1,0 +1,57 @@
+# Gathers the licences of the libraries that are built in, from wherever those have come.
+set(notices ${PROJECT_BINARY_DIR}/notices)
+file(REMOVE_RECURSE ${notices})
+file(MAKE_DIRECTORY ${notices})
+
+# Takes the first file that one of the globs matches.
+function(shardkeep_copy_notice name)
+  foreach(pattern ${ARGN})
+    file(GLOB found LIST_DIRECTORIES false ${pattern})
+    if(found)
+      list(GET found 0 first)
+      file(COPY_FILE ${first} ${notices}/${name}.txt)
+      return()
+    endif()
+  endforeach()
+  set(level WARNING)
+  if(SHARDKEEP_REQUIRE_NOTICES)
+    set(level FATAL_ERROR)
+  endif()
+  list(JOIN ARGN ", " places)
+  message(${level} "A build that is passed on needs the licence of ${name}, which is not in: ${places}")
+endfunction()
+
+# A fetched library's own file, or else that of the system's package: Debian's, or Fedora's.
+function(shardkeep_notice name fetched_file debian_package other_package)
+  string(TOLOWER ${name} lower)
+  FetchContent_GetProperties(${name} SOURCE_DIR source)
+  if(source)
+    shardkeep_copy_notice(${lower} ${source}/${fetched_file})
+  else()
+    shardkeep_copy_notice(${lower} /usr/share/doc/${debian_package}/copyright
+                          /usr/share/licenses/${other_package}*/*)
+  endif()
+endfunction()
+
+# For code whose licence is the comment at the top of a file.
+function(shardkeep_notice_in name source_file)
+  file(READ ${source_file} text)
+  string(FIND "${text}" "*/" end)
+  string(SUBSTRING "${text}" 0 ${end} comment)
+  file(WRITE ${notices}/${name}.txt "${comment}*/\n")
+endfunction()
+
+shardkeep_notice(CLI11 LICENSE libcli11-dev cli11)
+shardkeep_notice(fmt LICENSE libfmt-dev fmt)
+shardkeep_notice(libdeflate COPYING libdeflate-dev libdeflate)
+shardkeep_notice(nlohmann_json LICENSE.MIT nlohmann-json3-dev json-devel)
+shardkeep_notice(re2 LICENSE libre2-dev re2)
+shardkeep_notice(xxhash LICENSE libxxhash-dev xxhash)
+if(re2_SOURCE_DIR)
+  shardkeep_notice_in(re2-utf ${re2_SOURCE_DIR}/util/rune.cc)
+endif()
+if(SHARDKEEP_PYTHON)
+  shardkeep_copy_notice(nanobind ${NB_DIR}/../nanobind-*.dist-info/licenses/LICENSE
+                        ${NB_DIR}/../nanobind-*.dist-info/LICENSE ${NB_DIR}/LICENSE)
+  shardkeep_notice_in(robin_map ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h)
+endif()
