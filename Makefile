@@ -8,13 +8,14 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 # The ranks of the tests, the demo and the benchmarks all run on this machine.
 export GLOO_SOCKET_IFNAME := lo
 
-CXX_FILES := $(shell find src tests bench -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find include src cmake tests bench examples -name '*.cpp' -o -name '*.h')
 
 # Many of the C++ tests only wait, so they run side by side.
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
-	$(1)/shardkeep_tests --gtest_brief=1
+	$(2) $(1)/shardkeep_tests --gtest_brief=1
 
-.PHONY: build test test-all sanitized sanitize lint format soak fuzz demo bench bench-kernels clean
+.PHONY: build dist test test-all test-aarch64 test-aarch64-kernels sanitized sanitize lint format \
+	soak fuzz demo bench bench-kernels clean
 
 .venv/ready: requirements-dev.txt scripts/setup.sh
 	scripts/setup.sh build
@@ -29,6 +30,17 @@ build/dev/ready: .venv/ready pyproject.toml CMakeLists.txt $(wildcard cmake/* gu
 	@touch $@
 
 build: build/dev/ready
+
+# With the flags and the depth of folder that `build` has, the compiler's cache serves this.
+# auditwheel gives the wheel the oldest manylinux tag that is true of it.
+DIST ?= dist
+dist: .venv/ready
+	rm -rf build/wheel
+	python -m build -qq --no-isolation --skip-dependency-check --sdist --outdir $(DIST)
+	python -m build -qq --no-isolation --skip-dependency-check --wheel --outdir build/wheel \
+		-Cbuild-dir=build/wheel -Ccmake.define.SHARDKEEP_WERROR=ON \
+		-Ccmake.define.SHARDKEEP_REQUIRE_NOTICES=ON
+	auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
 
 test: build
 	$(call run_cxx_tests,build/dev)
@@ -59,6 +71,21 @@ sanitized: .venv/ready
 sanitize: sanitized
 	$(call run_cxx_tests,$(SANITIZED))
 
+# The C++ tests, cross-compiled and run under qemu.
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+build_aarch64 = scripts/setup.sh aarch64 && \
+	cmake -S . -B build/aarch64 -G Ninja --toolchain cmake/aarch64.cmake -DSHARDKEEP_TESTS=ON \
+		-DSHARDKEEP_WERROR=ON >/dev/null && \
+	cmake --build build/aarch64 --target $(1) -- --quiet
+
+test-aarch64: .venv/ready
+	$(call build_aarch64,shardkeep_tests)
+	$(call run_cxx_tests,build/aarch64,$(QEMU))
+
+test-aarch64-kernels: .venv/ready
+	$(call build_aarch64,shardkeep_kernel_tests)
+	$(QEMU) build/aarch64/shardkeep_kernel_tests --gtest_brief=1
+
 # The analyzer follows the sources that a folder's one file includes only under this name.
 TIDIED := build/UnifiedSource
 lint: build
@@ -71,7 +98,7 @@ lint: build
 	cmake -S . -B $(TIDIED) -G Ninja -DSHARDKEEP_TESTS=ON \
 		-DSHARDKEEP_BENCHMARKS=ON -DSHARDKEEP_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 		-DSHARDKEEP_FUZZ=ON -Dnanobind_DIR=$$(python -m nanobind --cmake_dir) >/dev/null
-	run-clang-tidy-19 -quiet -p $(TIDIED) '^$(CURDIR)/(src|bench|$(TIDIED)/CMakeFiles)/' \
+	run-clang-tidy-19 -quiet -p $(TIDIED) '^$(CURDIR)/(src|bench|examples|$(TIDIED)/CMakeFiles)/' \
 		| { ! grep -A3 -E 'error:|warning:'; }
 
 format: .venv/ready

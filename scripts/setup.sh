@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs what is missing: `setup.sh build` for the build and the tests, with the virtual
 # environment; `setup.sh paddlenlp` for PaddleNLP's; `setup.sh s3` for an S3 server;
-# `setup.sh lint` for clang-format and clang-tidy; `setup.sh fuzz` for libFuzzer.
+# `setup.sh lint` for clang-format and clang-tidy; `setup.sh fuzz` for libFuzzer;
+# `setup.sh aarch64` for a cross compiler, its libraries and qemu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -57,6 +58,24 @@ install_s3_server() {
   ln -sf ../seaweedfs/bin/weed .venv/bin/weed
 }
 
+# Debian's arm64 packages are only unpacked, so that the system gets no second architecture.
+unpack_aarch64_libraries() {
+  local root=$PWD/.venv/aarch64
+  [[ -f $root/ready ]] && return
+  echo "Unpacking libraries for aarch64 into .venv"
+  rm -rf "$root"
+  mkdir -p "$root/apt/lists/partial"
+  local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+    -o "Dir::State::Lists=$root/apt/lists" -o "Dir::Cache=$root/apt" -o Dir::State::status=/dev/null
+    -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update
+  (cd "$root/apt" && "${apt[@]}" download libdeflate-dev libgmock-dev libgtest-dev libxxhash-dev \
+    libfmt-dev libre2-dev '?name(^libfmt[0-9]+$) !?virtual' '?name(^libre2-[0-9]+$) !?virtual')
+  for package in "$root"/apt/*.deb; do dpkg-deb --extract "$package" "$root"; done
+  rm -rf "$root/apt"
+  touch "$root/ready"
+}
+
 case ${1:-} in
 build)
   install_debian_packages g++ ccache libbenchmark-dev libcli11-dev libdeflate-dev libfmt-dev \
@@ -67,8 +86,12 @@ paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
 lint) install_debian_packages clang-format-19 clang-tidy-19 ;;
 fuzz) install_debian_packages clang-19 libclang-rt-19-dev ;;
+aarch64)
+  install_debian_packages g++-aarch64-linux-gnu qemu-user
+  unpack_aarch64_libraries
+  ;;
 *)
-  echo "usage: $0 build|paddlenlp|s3|lint|fuzz" >&2
+  echo "usage: $0 build|paddlenlp|s3|lint|fuzz|aarch64" >&2
   exit 2
   ;;
 esac

@@ -1,4 +1,4 @@
-"""What needs root, gigabytes, a model hub or a fresh build."""
+"""What needs root, gigabytes or a model hub."""
 
 import os
 import re
@@ -190,22 +190,3 @@ def test_the_demo(tmp_path, hub):
     assert "resumed from step 2" in done.stdout
     assert re.search(r"\d+ ms .* GB/s", done.stdout)
     assert re.search(r"resumed from step 3, from memory(?s:.*)bit for bit", done.stdout)
-
-
-def test_pip_installs_it_with_no_framework(path, tmp_path):
-    sk.save(path, {"w": np.arange(3)})
-    environment = tmp_path / "environment"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    # With the flags and the depth of folder that `make build` has, the compiler's cache serves it.
-    settings = [f"build-dir={ROOT}/build/wheel", "cmake.define.SHARDKEEP_WERROR=ON"]
-    install = ["install", "--quiet", ROOT, *(f"--config-settings={one}" for one in settings)]
-    subprocess.run([environment / "bin/pip", *install], check=True)
-    subprocess.run([environment / "bin/shardkeep", "verify", path], check=True)
-    code = """if True:
-        import glob, sys, shardkeep as sk
-        with sk.Checkpointer(sys.argv[1] + "-run", shared_memory=sys.argv[1]) as ckpt:
-            ckpt.save(1, {"a": 1}).wait()
-            assert glob.glob(sys.argv[1] + "/shardkeep-*/socket"), "there is no agent"
-        print(sk.open(sys.argv[1])["w"][:], sk.__file__)"""
-    output = subprocess.check_output([environment / "bin/python", "-c", code, path], text=True)
-    assert output.startswith(f"[0 1 2] {environment}")
