@@ -152,6 +152,13 @@ if(SHARDKEEP_TESTS AND CMAKE_CROSSCOMPILING)
   target_include_directories(shardkeep_kernel_tests SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_link_libraries(shardkeep_kernel_tests PRIVATE ${FMT_LIBRARY} GTest::gtest_main)
   shardkeep_target(shardkeep_kernel_tests)
+
+  enable_testing()
+  include(GoogleTest)
+  foreach(target shardkeep_tests shardkeep_kernel_tests)
+    gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 600 NO_PRETTY_VALUES
+                         PROPERTIES LABELS ${target})
+  endforeach()
 endif()
 
 if(SHARDKEEP_FUZZ)

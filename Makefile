@@ -12,7 +12,7 @@ CXX_FILES := $(shell find include src cmake tests bench examples -name '*.cpp' -
 
 # Many of the C++ tests only wait, so they run side by side.
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
-	$(2) $(1)/shardkeep_tests --gtest_brief=1
+	$(1)/shardkeep_tests --gtest_brief=1
 
 .PHONY: build dist test test-all test-aarch64 test-aarch64-kernels sanitized sanitize lint format \
 	soak fuzz demo bench bench-kernels clean
@@ -71,20 +71,21 @@ sanitized: .venv/ready
 sanitize: sanitized
 	$(call run_cxx_tests,$(SANITIZED))
 
-# The C++ tests, cross-compiled and run under qemu.
-QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
-build_aarch64 = scripts/setup.sh aarch64 && \
+# The C++ tests of one target, cross-compiled and run under qemu. Each gets a process of its own:
+# qemu's memory grows by gigabytes over the tests that start many threads.
+define test_aarch64
+	scripts/setup.sh aarch64
 	cmake -S . -B build/aarch64 -G Ninja --toolchain cmake/aarch64.cmake -DSHARDKEEP_TESTS=ON \
-		-DSHARDKEEP_WERROR=ON >/dev/null && \
+		-DSHARDKEEP_WERROR=ON >/dev/null
 	cmake --build build/aarch64 --target $(1) -- --quiet
+	ctest --test-dir build/aarch64 -L $(1) -j$(shell nproc) --no-tests=error --output-on-failure
+endef
 
 test-aarch64: .venv/ready
-	$(call build_aarch64,shardkeep_tests)
-	$(call run_cxx_tests,build/aarch64,$(QEMU))
+	$(call test_aarch64,shardkeep_tests)
 
 test-aarch64-kernels: .venv/ready
-	$(call build_aarch64,shardkeep_kernel_tests)
-	$(QEMU) build/aarch64/shardkeep_kernel_tests --gtest_brief=1
+	$(call test_aarch64,shardkeep_kernel_tests)
 
 # The analyzer follows the sources that a folder's one file includes only under this name.
 TIDIED := build/UnifiedSource
