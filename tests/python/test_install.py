@@ -12,13 +12,13 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import ROOT
+from pages import block
 
 import shardkeep as sk
 
@@ -54,6 +54,29 @@ for run, steps in (("resumed", 2), ("resumed", 4), ("unbroken", 4)):
             model(torch.randn(8, 4)).square().sum().backward()
             optimizer.step()
             ckpt.save(step, state)
+"""
+
+# With a stand-in for MPI on one rank.
+AROUND_THE_BLOCKS = """
+#include <shardkeep/checkpointer.h>
+#include <shardkeep/checkpoint.h>
+#include <iostream>
+enum MPI_Comm { MPI_COMM_WORLD, MPI_IN_PLACE, MPI_UINT64_T, MPI_SUM };
+void MPI_Comm_rank(MPI_Comm, int* rank) { *rank = 0; }
+void MPI_Comm_size(MPI_Comm, int* size) { *size = 1; }
+void MPI_Comm_dup(MPI_Comm from, MPI_Comm* to) { *to = from; }
+void MPI_Allreduce(int, void*, int, int, int, MPI_Comm) {}
+int main() {
+  const int64_t rows = 1, columns = 2, first_row = 0, own_rows = 1, steps = 3;
+  std::vector<float> weight = {0, 0}, part = {5, 6};
+  std::string schedule_json = "{}";
+  const auto train_one_step = [&] { ++weight[0]; };
+  A_RUN
+  READING
+  std::cout << row[0];
+  state = sk::State();
+  RANKS
+}
 """
 
 
@@ -94,16 +117,15 @@ def wheel(dist):
     return file
 
 
-@pytest.fixture
-def sources(dist, tmp_path):
-    """From the sdist, so that a build shows it to be complete."""
+def unpacked(dist, folder):
+    """The sources as the sdist has them, so that a build shows it to be complete."""
     (file,) = dist.glob("*.tar.gz")
-    with tarfile.open(file) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path / file.name.removesuffix(".tar.gz")
+    run("tar", "-xf", file, "-C", folder)
+    return folder / file.name.removesuffix(".tar.gz")
 
 
-def test_the_sdist_has_only_files_of_the_repository(sources):
+def test_the_sdist_has_only_files_of_the_repository(dist, tmp_path):
+    sources = unpacked(dist, tmp_path)
     files = {str(file.relative_to(sources)) for file in sources.rglob("*") if file.is_file()}
     known = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     assert files - set(known.splitlines()) == {"PKG-INFO"}
@@ -128,15 +150,15 @@ def test_the_wheel_has_a_true_tag_and_the_notices(wheel):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_pip_installs_it_and_it_works_with_and_without_a_framework(origin, request, tmp_path):
+def test_pip_installs_it_and_it_works_with_and_without_a_framework(origin, dist, wheel, tmp_path):
     prefix = tmp_path / "environment"
     python, program = prefix / "bin/python", prefix / "bin/shardkeep"
     run(sys.executable, "-m", "venv", "--without-pip", prefix)
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
     if origin == "wheel":
-        run(*install, request.getfixturevalue("wheel"))
+        run(*install, wheel)
     else:
-        sources = request.getfixturevalue("sources")
+        sources = unpacked(dist, tmp_path)
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
         for command in ("init", "add .", "commit -m sources"):
             run(*git, *command.split(), cwd=sources)
@@ -163,36 +185,48 @@ def test_pip_installs_it_and_it_works_with_and_without_a_framework(origin, reque
     run(program, "diff", "unbroken", "resumed/step-000000002", cwd=tmp_path, status=1)
 
 
-def test_cmake_installs_a_package_that_the_example_builds_and_resumes_with(sources, path, tmp_path):
-    build, prefix = sources / "build/package", tmp_path / "moved"
+@pytest.fixture(scope="module")
+def package(dist, tmp_path_factory):
+    """The CMake package, moved after it was installed, with its sources and its build gone."""
+    folder = tmp_path_factory.mktemp("package")
+    sources = unpacked(dist, folder)
+    build = sources / "build/package"
     options = ["-GNinja", "-DSHARDKEEP_WERROR=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"]
     # By the name that pip's build calls it, or the cache would take it for another compiler.
     compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX").split()[0]
     run("cmake", "-S", sources, "-B", build, *options, CXX=compiler)
     run("cmake", "--build", build, CCACHE_BASEDIR=sources)
-    run("cmake", "--install", build, "--prefix", tmp_path / "installed")
-    (tmp_path / "installed").rename(prefix)
-    example = (sources / "examples/cpp").rename(tmp_path / "example")
+    run("cmake", "--install", build, "--prefix", folder / "installed")
     shutil.rmtree(sources)
+    return (folder / "installed").rename(folder / "moved")
 
-    headers = "".join(header.read_text() for header in prefix.glob("include/shardkeep/*"))
+
+def test_the_cmake_package_needs_and_shows_nothing_of_other_libraries(package):
+    headers = "".join(header.read_text() for header in package.glob("include/shardkeep/*"))
     included = re.findall("#include (.*)", headers)
     assert included
     assert [name for name in included if not re.fullmatch(r'<\w+>|"shardkeep/.*', name)] == []
-    (library,) = prefix.glob("lib*/libshardkeep.so")
+    (library,) = package.glob("lib*/libshardkeep.so")
     assert all("shardkeep::v1::" in name for name in exported(library))
-    assert {file.stem for file in prefix.glob("share/doc/shardkeep/licenses/*")} >= BUILT_IN
+    assert foreign_libraries(library, package) == []
+    assert foreign_libraries(package / "bin/shardkeep", package) == []
+    assert {file.stem for file in package.glob("share/doc/shardkeep/licenses/*")} >= BUILT_IN
 
-    run("cmake", "-S", example, "-B", example / "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
-    commands = run("cmake", "--build", example / "build", "--verbose")
+
+def test_the_cpp_example_builds_against_the_package_and_resumes(package, tmp_path):
+    shutil.copytree(ROOT / "examples/cpp", tmp_path / "examples/cpp")
+    build, crash, resume = block("docs/cpp.md", "cmake -S examples/cpp").lines
+    commands = run("sh", "-c", build.replace("=DIR", f"={package}"), cwd=tmp_path, VERBOSE="1")
+    assert "libshardkeep.so" in commands
     assert not re.search(r"(-l|/lib)(fmt|re2|deflate)", commands)
-    train, program = example / "build/train", prefix / "bin/shardkeep"
-    assert foreign_libraries(train, prefix) == foreign_libraries(program, prefix) == []
+    train, path = tmp_path / "build/example/train", tmp_path / "runs/line"
 
     # With nothing on the PATH, the library finds its agent, without which step 150 would be lost.
-    assert run(train, path, "300", "150", status=-signal.SIGKILL, PATH="").endswith("step 0\n")
-    assert run(train, path, "300", PATH="") == "starting after step 150\nstep 300: y = 2x + 1\n"
-    run(program, "verify", path, PATH="")
+    output = run(*crash.split(), cwd=tmp_path, status=-signal.SIGKILL, PATH="")
+    assert output == "starting after step 0\n"
+    output = run(*resume.split(), cwd=tmp_path, PATH="")
+    assert output == "starting after step 150\nstep 300: y = 2x + 1\n"
+    run(package / "bin/shardkeep", "verify", path, PATH="")
 
     # Each language loads what the other has saved.
     state = {"model": {"line": np.zeros(2, np.float32)}, "learning_rate": None}
@@ -202,3 +236,20 @@ def test_cmake_installs_a_package_that_the_example_builds_and_resumes_with(sourc
     with sk.Checkpointer(path) as ckpt:
         ckpt.save(400, state)
     assert run(train, path, "400") == "starting after step 400\nstep 400: y = 5x + 7\n"
+
+
+def test_the_blocks_of_the_cpp_page_run(package, tmp_path):
+    project = "cmake_minimum_required(VERSION 3.28)\nproject(page CXX)\n"
+    project += "add_executable(train page.cpp)\n" + block("docs/cpp.md", "find_package(").text
+    (tmp_path / "CMakeLists.txt").write_text(project)
+    program = AROUND_THE_BLOCKS.replace("A_RUN", block("docs/cpp.md", "run.restore").text)
+    program = program.replace("READING", block("docs/cpp.md", "checkpoint.read").text)
+    program = program.replace("RANKS", block("docs/cpp.md", "MpiGroup").text)
+    (tmp_path / "page.cpp").write_text(program)
+    run("cmake", "-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={package}", cwd=tmp_path)
+    run("cmake", "--build", "build", cwd=tmp_path)
+    embedding = np.arange(50 * 768, dtype=np.float32).reshape(50, 768)
+    sk.save(tmp_path / "runs/zero3", {"model": {"wte.weight": embedding}})
+    assert run("build/train", cwd=tmp_path) == f"model/wte.weight\n{42 * 768}"
+    assert sk.open(tmp_path / "runs/mine")["model/weight"][...].tolist() == [[3, 0]]
+    assert sk.open(tmp_path / "runs/one")["model/weight"][...].tolist() == [[5, 6]]
