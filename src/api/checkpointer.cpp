@@ -18,7 +18,7 @@ std::string own_program() {
   if (::dladdr(&kInLibrary, &library) == 0) fail(Fault::kIo, "cannot find the library's own file");
   const auto store = posix_store();
   const std::string folder = parent_of(store->canonical(library.dli_fname));
-  const std::string beside = join_path(folder, "shardkeep");
+  std::string beside = join_path(folder, "shardkeep");
   const auto status = store->status(beside);
   if (status && !status->is_folder) return beside;
   return join_path(folder, SHARDKEEP_FROM_LIBRARY_TO_PROGRAMS "/shardkeep");

@@ -278,6 +278,7 @@ TEST_F(Api, OneRanksMistakeFailsAll) {
       {"two entries", tensor("good", DType::kFloat32, {}, &number)},
       {"'x' has no memory", tensor("x", DType::kFloat32, {}, nullptr)},
       {"'x': the shape [-1]", tensor("x", DType::kFloat32, {-1}, &number)},
+      // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): that is the mistake.
       {"'x': there is no DType", tensor("x", DType{99}, {}, &number)},
       {"'x'", shard({{3}, {2}})},
       {"'x'", shard({{0, 0}, {4}})},
