@@ -157,7 +157,7 @@ if(SHARDKEEP_TESTS AND CMAKE_CROSSCOMPILING)
   include(GoogleTest)
   foreach(target shardkeep_tests shardkeep_kernel_tests)
     gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 600 NO_PRETTY_VALUES
-                         PROPERTIES LABELS ${target})
+                         TEST_PREFIX ${target}. PROPERTIES LABELS ${target})
   endforeach()
 endif()
 

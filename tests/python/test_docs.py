@@ -67,8 +67,8 @@ def test_links_and_paths_lead_somewhere():
 
 def test_the_make_targets_are_the_makefiles():
     text = "".join((ROOT / page).read_text() for page in pages.PAGES)
-    named = set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE))
-    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    named = set(re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.MULTILINE))
+    targets = re.findall(r"^([a-z0-9-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert "test" in named and named <= set(targets)
 
 
