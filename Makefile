@@ -14,7 +14,7 @@ CXX_FILES := $(shell find include src cmake tests bench examples -name '*.cpp' -
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
 	$(1)/shardkeep_tests --gtest_brief=1
 
-.PHONY: build dist test test-all test-aarch64 test-aarch64-kernels sanitized sanitize lint format \
+.PHONY: build dist test test-all test-gpu test-aarch64 test-aarch64-kernels sanitized sanitize lint format \
 	soak fuzz demo bench bench-kernels clean
 
 .venv/ready: requirements-dev.txt scripts/setup.sh
@@ -59,6 +59,10 @@ test: build
 test-all: build .venv/ready-with-paddlenlp
 	scripts/setup.sh s3
 	pytest -q -m heavy
+
+# A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
+test-gpu: build
+	pytest -q tests/python/test_devices.py
 
 # The C++ tests under the sanitizers in SANITIZE, built with no Python.
 SANITIZE ?= address,undefined
@@ -139,6 +143,8 @@ demo: build
 
 bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/run.py
+	python bench/training.py
+	python bench/training.py --device cuda
 	python bench/trainer.py
 	python bench/export.py
 	scripts/setup.sh s3

@@ -1,10 +1,10 @@
 """What the integrations with trainers have in common."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from . import _core
 from ._arguments import refuse_url
 from ._functions import load
 from ._retention import Best
@@ -18,23 +18,25 @@ def folder_in(output_dir: str | Path) -> Path:
 
 
 def folder_of_step(run: Path, step: int) -> Path:
-    return run / f"step-{step:09}"
+    return run / _core.step_folder_name(step)
 
 
 def step_in(run: Path, path: Path) -> int | None:
     """The step whose folder `path` is, if it is one of `run`."""
-    named = re.fullmatch(r"step-(\d+)", path.name)
-    return int(named[1]) if named and path.parent == run else None
+    may_be = path.parent == run and path.name.isascii()
+    return _core.parse_step_folder_name(path.name) if may_be else None
 
 
 def is_step(path: Path) -> bool:
     """Whether it is the folder of one checkpoint in Shardkeep's format."""
-    return (path / "manifest.json").exists()
+    return (path / _core.manifest_name).exists()
 
 
 def is_native(path: Path) -> bool:
     """Whether it is the folder of a step or a run."""
-    return is_step(path) or any(map(is_step, path.glob("step-*")))
+    return is_step(path) or any(
+        is_step(one) for one in path.glob("*") if step_in(path, one) is not None
+    )
 
 
 def load_with(options: Mapping[str, Any], path: Path, state: dict[str, Any]) -> None:

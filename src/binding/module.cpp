@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "binding/binding.h"
+#include "formats/native/names.h"
 #include "kernels/isa.h"
 
 namespace shardkeep::binding {
@@ -61,6 +62,9 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("version") = SHARDKEEP_VERSION;
   module.def("kernels", [] { return kernels().name; });
+  module.attr("manifest_name") = native::kManifestName;
+  module.def("step_folder_name", native::step_folder_name);
+  module.def("parse_step_folder_name", native::parse_step_folder_name);
   module.def("parse_bytes", parse_bytes);
   bind_state(module);
   bind_guides(module);

@@ -1,5 +1,6 @@
 #include "engine/live_fill.h"
 
+#include <array>
 #include <cstring>
 
 #include "kernels/checksum.h"
@@ -79,6 +80,24 @@ void LiveFill::operator()(int64_t offset, std::span<std::byte> out) const {
   transfer.finish();
 }
 
+// A whole block of several strands. Only where they meet or are strided is it put together first.
+uint64_t LiveFill::gather_block(int64_t offset, std::byte* to, std::byte* assembly) const {
+  std::array<const std::byte*, kBlockSize / kStretchBytes> stretches{};
+  auto strand = strand_at(offset);
+  int64_t done = 0;  // From here up to `at`, the block is yet to be put together.
+  for (int64_t at = 0; at < kBlockSize; at += kStretchBytes) {
+    while (strand->end <= offset + at) ++strand;
+    const bool is_direct = strand->is_dense() && offset + at + kStretchBytes <= strand->end;
+    stretches[static_cast<size_t>(at / kStretchBytes)] =
+        is_direct ? strand->data + (offset + at - strand->begin) : assembly + at;
+    if (!is_direct) continue;
+    if (done < at) copy_from_host(offset + done, at - done, assembly + done);
+    done = at + kStretchBytes;
+  }
+  if (done < kBlockSize) copy_from_host(offset + done, kBlockSize - done, assembly + done);
+  return kernels().gather_and_checksum(to, stretches.data(), std::ssize(stretches));
+}
+
 void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const {
   // What is not one dense stretch is put together in the cache first. Several blocks at a time,
   // so that a transposed tensor has rows enough to use whole cache lines.
@@ -95,6 +114,11 @@ void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* c
       copy_from_host(offset, count, to);  // Around what has landed there.
     } else {
       if (!assembly) assembly.reset(new std::byte[kAssembly]);
+      if (strand.is_dense() && count == kBlockSize) {
+        *checksums++ = gather_block(offset, std::exchange(to, to + count), assembly.get());
+        offset += count;
+        continue;
+      }
       copy_from_host(offset, count, assembly.get());
       from = assembly.get();
     }

@@ -39,7 +39,7 @@ class LiveFill {
 
   // These two together copy `size` bytes from `offset` on to `to`. The first adds those that are on
   // a device to `transfer`. Once they have landed, the second copies the rest, past the cache, and
-  // stores each block's checksum.
+  // stores each block's checksum. There, `offset` starts a block, and `to` is aligned to a page.
   void download(int64_t offset, int64_t size, std::byte* to, Transfer& transfer) const;
   void snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const;
 
@@ -52,6 +52,7 @@ class LiveFill {
   template <typename Visit>
   void for_each_part(int64_t offset, int64_t size, const Visit& visit) const;
   void copy_from_host(int64_t offset, int64_t size, std::byte* to) const;
+  uint64_t gather_block(int64_t offset, std::byte* to, std::byte* assembly) const;
 
   Device* device_;
   bool uses_device_ = false;

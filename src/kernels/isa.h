@@ -10,6 +10,8 @@ namespace shardkeep {
 // Converts `count` adjacent elements. Neither side needs any alignment.
 using CastKernel = void (*)(std::byte* to, const std::byte* from, int64_t count);
 
+constexpr int64_t kStretchBytes = 1024;
+
 // Every set gives the same results, bit for bit.
 struct Kernels {
   const char* name;
@@ -18,6 +20,8 @@ struct Kernels {
   // Copies past the cache, and returns the checksum of the very bytes that it stored, even if
   // `from` changes meanwhile. Fastest for whole KiB, with `to` aligned to 64 bytes.
   uint64_t (*copy_and_checksum)(std::byte* to, const std::byte* from, int64_t size);
+  // The same for `count` stretches of kStretchBytes, from anywhere. `to` must be so aligned.
+  uint64_t (*gather_and_checksum)(std::byte* to, const std::byte* const* from, int64_t count);
   CastKernel float32_to_bfloat16;
   CastKernel bfloat16_to_float32;
   CastKernel float32_to_float16;

@@ -39,6 +39,7 @@ constinit const Kernels kPortableKernels = {
     "portable",
     xxh3,
     copy_and_xxh3<PlainLine>,
+    gather_and_xxh3<PlainLine>,
     narrow<DType::kBFloat16>,
     widen<DType::kBFloat16>,
     narrow<DType::kFloat16>,

@@ -19,37 +19,59 @@ static inline uint64_t xxh3(const std::byte* data, int64_t size) {
 // XXH3's own loop for long inputs, made of its own steps, with a copy woven in: each cache line is
 // loaded once, stored past the cache, and hashed from the register while the store drains.
 // `Line::copy(to, stage, from)` stores 64 bytes to both places, and `Line::fence()` orders stores.
-template <typename Line>
-static uint64_t copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size) {
+// `stretch(i)` is the address of the input's KiB number i, or past the end, a guess at what is
+// next.
+template <typename Line, typename Stretch>
+static uint64_t stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t count) {
   constexpr int64_t kLine = XXH_STRIPE_LEN;
   constexpr int64_t kSecretEnd = XXH_SECRET_DEFAULT_SIZE - kLine;
   constexpr int64_t kLinesPerRound = kSecretEnd / XXH_SECRET_CONSUME_RATE;
-  constexpr int64_t kAhead = 2048;  // The processor's own prefetching stops at the end of a page.
-  if (size == 0 || size % (kLinesPerRound * kLine) != 0 ||
-      reinterpret_cast<uintptr_t>(to) % kLine != 0) {
+  static_assert(kLinesPerRound * kLine == kStretchBytes);
+  // The processor's own prefetching stops at the end of a page. The far one looks that page up.
+  constexpr int64_t kNear = 2;
+  constexpr int64_t kFar = 16;
+  alignas(kLine) uint64_t sums[] = XXH3_INIT_ACC;
+  for (int64_t round = 0;; ++round, to += kStretchBytes) {
+    const std::byte* const from = stretch(round);
+    const std::byte* const ahead = stretch(round + kNear);
+    __builtin_prefetch(stretch(round + kFar), 0, 2);
+    const auto take_line = [&](int64_t line, int64_t secret_offset) {
+      alignas(kLine) std::byte stage[kLine];
+      __builtin_prefetch(ahead + (line * kLine));
+      Line::copy(to + (line * kLine), stage, from + (line * kLine));
+      XXH3_accumulate_512(sums, stage, XXH3_kSecret + secret_offset);
+    };
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLinesPerRound - 1; ++i) take_line(i, i * XXH_SECRET_CONSUME_RATE);
+    if (round + 1 == count) {
+      take_line(kLinesPerRound - 1, kSecretEnd - XXH_SECRET_LASTACC_START);
+      break;
+    }
+    take_line(kLinesPerRound - 1, (kLinesPerRound - 1) * XXH_SECRET_CONSUME_RATE);
+    XXH3_scrambleAcc(sums, XXH3_kSecret + kSecretEnd);
+  }
+  Line::fence();
+  return XXH3_mergeAccs(sums, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
+                        static_cast<uint64_t>(count * kStretchBytes) * XXH_PRIME64_1);
+}
+
+template <typename Line>
+static uint64_t copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size) {
+  if (size == 0 || size % kStretchBytes != 0 ||
+      reinterpret_cast<uintptr_t>(to) % XXH_STRIPE_LEN != 0) {
     std::memcpy(to, from, static_cast<size_t>(size));
     return xxh3(to, size);
   }
-  alignas(kLine) uint64_t sums[] = XXH3_INIT_ACC;
-  const auto take_line = [&](int64_t secret_offset) {
-    alignas(kLine) std::byte stage[kLine];
-    __builtin_prefetch(from + kAhead);
-    Line::copy(to, stage, from);
-    XXH3_accumulate_512(sums, stage, XXH3_kSecret + secret_offset);
-    to += kLine;
-    from += kLine;
+  const auto stretch = [from](int64_t i) { return from + (i * kStretchBytes); };
+  return stream_and_xxh3<Line>(to, stretch, size / kStretchBytes);
+}
+
+template <typename Line>
+static uint64_t gather_and_xxh3(std::byte* to, const std::byte* const* from, int64_t count) {
+  const auto stretch = [=](int64_t i) {
+    return i < count ? from[i] : from[count - 1] + ((i - count + 1) * kStretchBytes);
   };
-  for (const std::byte* last = from + size - kLine;;) {
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLinesPerRound - 1; ++i) take_line(i * XXH_SECRET_CONSUME_RATE);
-    if (from == last) break;
-    take_line((kLinesPerRound - 1) * XXH_SECRET_CONSUME_RATE);
-    XXH3_scrambleAcc(sums, XXH3_kSecret + kSecretEnd);
-  }
-  take_line(kSecretEnd - XXH_SECRET_LASTACC_START);
-  Line::fence();
-  return XXH3_mergeAccs(sums, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
-                        static_cast<uint64_t>(size) * XXH_PRIME64_1);
+  return stream_and_xxh3<Line>(to, stretch, count);
 }
 
 // Casts `Lanes` elements at a time with `Step`, and the last few with the portable kernel `Rest`.
@@ -68,6 +90,7 @@ static constexpr Kernels vector_kernels(const char* name) noexcept {
       name,
       xxh3,
       copy_and_xxh3<Isa>,
+      gather_and_xxh3<Isa>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_bfloat16, &Kernels::float32_to_bfloat16>,
       cast_loop<Isa::kLanes, 4, 2, Isa::from_bfloat16, &Kernels::bfloat16_to_float32>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_float16, &Kernels::float32_to_float16>,

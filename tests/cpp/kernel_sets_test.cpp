@@ -55,6 +55,25 @@ TEST_P(KernelSet, CopiesAndChecksumsAtAnySizeAndAlignment) {
   }
 }
 
+TEST_P(KernelSet, GathersStretchesFromAnywhere) {
+  const std::vector<std::byte> from = squares(3 << 16);
+  std::vector<std::byte> room(2 << 16);
+  std::byte* const to = room.data() + (-reinterpret_cast<uintptr_t>(room.data()) % 4096);
+  for (const int64_t count : {1, 2, 17, 64}) {
+    std::memset(room.data(), 0x5a, room.size());
+    std::vector<const std::byte*> stretches;
+    std::vector<std::byte> joined;
+    for (int64_t i = 0; i < count; ++i) {
+      stretches.push_back(from.data() + (i * 77'773 % (2 << 16)));
+      joined.insert(joined.end(), stretches.back(), stretches.back() + kStretchBytes);
+    }
+    ASSERT_EQ(GetParam()->gather_and_checksum(to, stretches.data(), count),
+              kPortableKernels.checksum(joined.data(), std::ssize(joined)));
+    ASSERT_EQ(std::memcmp(to, joined.data(), joined.size()), 0);
+    ASSERT_EQ(to[joined.size()], std::byte{0x5a});
+  }
+}
+
 // While it lives, this thread rounds upwards, and on aarch64 also flushes subnormal numbers, has
 // only one NaN, and uses Arm's other float16.
 class OddFloatingPoint {
