@@ -67,13 +67,14 @@ class Job:
 
     def step(self) -> float:
         """Returns how long it was held up before the optimizer's step."""
+        # First, or glibc would give the gradients' pages back in whichever call next frees memory.
+        self.optimizer.zero_grad()
         for _ in range(self._accumulation):
             with torch.autocast(self.device, torch.bfloat16, enabled=self.device != "cpu"):
                 loss = self.model(self._tokens, labels=self._tokens).loss
             loss.backward()
         start = time.perf_counter()
         self.optimizer.step()
-        self.optimizer.zero_grad()
         return self._reached - start
 
     def settle(self) -> float:

@@ -38,7 +38,8 @@ class Builder:
         self.filling = filling
         self.state = _core.State(ranks.rank)
         self.forms: dict[Hashable, int] = {}
-        self._tensors: list[tuple[Sequence[str], Sequence[Any], Scope]] = []
+        # The tensors so far: names, nodes of one type, and their scope.
+        self.batches: list[tuple[Sequence[str], Sequence[Any], Scope]] = []
         self.cache: dict[Hashable, Any] = {}  # For the adapters.
         self.models: set[str] = set()  # The names of the modules.
         self.top: dict[str, Any] = {}  # The state's top level, by name.
@@ -64,12 +65,12 @@ class Builder:
             add(self, (name,), (node.local,), scope, node)
         else:
             raise Error(f"{name!r} is a shard of a {type(node.local).__name__}, not of a tensor")
-        self._tensors.append(((name,), (node if standing_for is None else standing_for,), scope))
+        self.batches.append(((name,), (node if standing_for is None else standing_for,), scope))
 
     def foresee(self, name: str, like: Any, scope: Scope) -> None:
         """Adds a tensor that is yet to be made, and will be held as `like` is."""
         self.add_tensor(name, like, scope)
-        self._tensors.pop()
+        self.batches.pop()
         self.state.foresee_last()
 
     def add_if_tensors(self, names: Sequence[str], nodes: Sequence[Any], scope: Scope) -> bool:
@@ -78,13 +79,13 @@ class Builder:
         add = handlings[kinds.pop()].add if len(kinds) == 1 else None
         if add is not None:
             add(self, names, nodes, scope, None)
-            self._tensors.append((names, nodes, scope))
+            self.batches.append((names, nodes, scope))
         return add is not None
 
     def tensors(self) -> list[tuple[str, Any, Scope]]:
         """Each tensor or Part so far, with its name and scope."""
         found: list[tuple[str, Any, Scope]] = []
-        for names, nodes, scope in self._tensors:
+        for names, nodes, scope in self.batches:
             found += zip(names, nodes, itertools.repeat(scope))
         return found
 

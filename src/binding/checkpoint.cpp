@@ -1,9 +1,8 @@
 // Binds an open checkpoint.
 #include "binding/binding.h"
 #include "checkpoint/load.h"
-#include "engine/audit.h"
-#include "engine/read.h"
 #include "formats/formats.h"
+#include "formats/reading.h"
 
 namespace shardkeep::binding {
 namespace {
@@ -32,16 +31,7 @@ void read(const Checkpoint& checkpoint, const Found& found, const Numbers& offse
   // NOLINTNEXTLINE(performance-no-int-to-ptr): numpy gives addresses as numbers.
   auto* to = reinterpret_cast<std::byte*>(address);
   const Engine engine = python_engine(default_threads(), std::nullopt);
-  const DType dtype = found.item.spec->dtype;
-  const Sources& plain = checkpoint.sources;
-  if (plain.files.empty() || !plain.files[0].seals)
-    return read_box(plain, found.name, found.item, box, dtype, to, engine);
-  // A CRC is checked only where that takes little more reading.
-  const Sources audited = Audit::of(plain);
-  read_box(audited, found.name, found.item, box, dtype, to, engine);
-  std::vector<Audit::Open> seals = audited.audit->open_seals();
-  std::erase_if(seals, [](const Audit::Open& open) { return open.unread > kBlockSize; });
-  audited.audit->complete(audited, seals, engine);
+  read_part(checkpoint, found.name, found.item, box, found.item.spec->dtype, to, engine);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._wrappers import Part
+from .tensors import is_dtensor_class
 
 if TYPE_CHECKING:
     from .._builder import Builder
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 # A smaller tensor is copied sooner than watched.
 _LEAST_BYTES = 16 << 10
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-_version_of = operator.attrgetter("_version")
+_version_of, _local_of = map(operator.attrgetter, ("_version", "_local_tensor"))
 
 
 class Steady:
@@ -68,16 +69,20 @@ def steady_of(builder: Builder) -> Steady | None:
 
 
 def _mark(builder: Builder, wanted: set[str]) -> None:
-    names, tensors, locals_ = [], [], []
-    for name, node, _ in builder.tensors():
-        tensor = node.local if isinstance(node, Part) else node
-        local = getattr(tensor, "_local_tensor", tensor)
-        if name not in wanted or not isinstance(local, torch.Tensor):
+    names: list[str] = []
+    tensors: list[Any] = []
+    locals_: list[Any] = []
+    for some, nodes, _ in builder.batches:  # The nodes of each are of one type.
+        own = [nodes[0].local] if isinstance(nodes[0], Part) else nodes
+        if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
             continue
-        if local.nbytes > _LEAST_BYTES and not local.is_inference():  # That counts no writes.
-            names.append(name)
-            tensors.append(tensor)
-            locals_.append(local)
+        inner = map(_local_of, own) if is_dtensor_class(type(own[0])) else own
+        for name, tensor, local in zip(some, own, inner, strict=True):
+            # A tensor that was made for inference counts no writes.
+            if local.nbytes > _LEAST_BYTES and name in wanted and not local.is_inference():
+                names.append(name)
+                tensors.append(tensor)
+                locals_.append(local)
     builder.state.set_steady(names)
     if names:
         builder.watch = Watch(names, tensors, locals_)
