@@ -178,7 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SETTINGS, default="cpu")
     parser.add_argument("--folder", type=Path, default="build", help="for the runs")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accumulation", type=int, help="batches in a step; on a GPU 8, else 1")
     arguments = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")

@@ -13,6 +13,7 @@ import os
 import socket
 import uuid
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,18 @@ from torch._C._distributed_c10d import PrefixStore
 from .._errors import Error
 from .._waiting import GRACE, MOST_NAMED, absence, lateness, lost_store, polls
 from .links import Links, Parcels, transfer
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Those started within take no core as they wake. Otherwise gloo's receiver displaces its own
+    sender, and spins on that one's lock until the next tick: 4 ms for a collective of 0.3."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class SideGroup:
@@ -120,12 +133,13 @@ class SideGroup:
         """The store may hold keys from before a restart, so each side shows a fresh token."""
         session = self._invite(phase, timeout) if self.rank == 0 else self._join(phase, timeout)
         self._session = session
-        self._gloo = dist.ProcessGroupGloo(
-            PrefixStore("gloo", session),
-            self.rank,
-            self.size,
-            datetime.timedelta(seconds=max(timeout, 30)),
-        )
+        with _threads_that_wait_their_turn():
+            self._gloo = dist.ProcessGroupGloo(
+                PrefixStore("gloo", session),
+                self.rank,
+                self.size,
+                datetime.timedelta(seconds=max(timeout, 30)),
+            )
 
     def _invite(self, phase: str, timeout: float) -> Any:
         name = uuid.uuid4().hex
