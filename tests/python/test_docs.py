@@ -471,22 +471,12 @@ def test_to_and_from_paddles_files():
 
 
 def test_the_benchmarks_output_is_what_it_prints_for_those_times(capsys):
+    import chart
     import run as bench
 
     shown = block("docs/benchmarks.md", "Seconds, medians.").text
-    for table in re.findall(r"(.*) Seconds, medians.\n\n(.*)\n((?:.+\n)+)", shown):
-        title, header, rows = table
-        ends = {
-            column: header.index(column) + len(column)
-            for column in bench.COLUMNS
-            if column in header
-        }
-        samples = {
-            (row.split("  ")[0], column): [float(row[end - 8 : end])]
-            for row in rows.splitlines()
-            for column, end in ends.items()
-            if row[end - 8 : end].strip()
-        }
+    for title, table in chart.tables_in(shown).items():
+        samples = {key: [seconds] for key, seconds in table.items()}
         workload = next(name for name, kind in bench.WORKLOADS.items() if kind.__doc__ == title)
         bench.report(workload, samples, 0)
 
@@ -497,3 +487,4 @@ def test_the_benchmarks_output_is_what_it_prints_for_those_times(capsys):
         ).split()
 
     assert without_ratios(capsys.readouterr().out) == without_ratios(shown)
+    assert chart.CHART.read_text() == chart.draw(chart.PAGE.read_text()), "run bench/chart.py"
