@@ -45,9 +45,8 @@ class Builder:
         self.top: dict[str, Any] = {}  # The state's top level, by name.
         self.frozen: list[str] = []  # The names of the weights that need no gradient.
         self.at_last: list[Callable[[], None]] = []  # Run once every entry has been added.
-        self.watch: Callable[[], str | None] | None = (
-            None  # Names a steady tensor that has changed.
-        )
+        # Names a steady tensor that has changed.
+        self.watch: Callable[[], str | None] | None = None
         self._staged: list[tuple[Any, Callable[[], object]]] = []
         self._deferred: list[Callable[[], None]] = []
 

@@ -25,9 +25,8 @@ class Steady:
     """Collects names while a state is walked."""
 
     def __init__(self) -> None:
-        self._models: list[
-            tuple[list[str], bool]
-        ] = []  # Its weights, and whether any is trainable.
+        # The weights of each, and whether any is trainable.
+        self._models: list[tuple[list[str], bool]] = []
         self._stepped: set[str] = set()  # An optimizer's parameters and slots.
         self._restless: set[str] = set()  # Weights that a forward pass changes.
         self._has_optimizer = False
