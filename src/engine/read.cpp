@@ -16,8 +16,9 @@ constexpr int64_t kWindow = 4 * kBlockSize;
 // Without checksums an element may start in a window and end past it.
 constexpr int64_t kOverhang = 16;
 constexpr int64_t kTaskBytes = 8 * kMiB;
-// A smaller range is not worth a view.
-constexpr int64_t kLeastView = 2 * kMiB;
+// A huge page. A smaller range is not worth a view. With larger ones the readers of a file are too
+// far apart for the kernel to read ahead of them.
+constexpr int64_t kView = 2 * kMiB;
 
 // Remote storage takes about as long to answer a request as to send this much.
 constexpr int64_t kBridgedGap = kMiB;
@@ -36,7 +37,7 @@ class Readers {
             engine.is_serial
                 ? 1
                 : std::max(is_distant_ ? kRequestsInFlight : kLeastReaders, engine.threads)))),
-        view_bytes_(std::min(kTaskBytes, round_down(engine.max_memory / 2 / count_, kLeastView))),
+        may_view_(!is_distant_ && engine.max_memory / 2 / count_ >= kView),
         buffers_(new std::byte[static_cast<size_t>(count_ * stride())]) {}
 
   static int64_t request_within(int64_t max_memory) {
@@ -47,10 +48,10 @@ class Readers {
   int count() const { return count_; }
   bool is_distant() const { return is_distant_; }
   int64_t window() const { return window_; }
-  bool may_view() const { return !is_distant_ && view_bytes_ > 0; }
+  bool may_view() const { return may_view_; }
   int64_t task_bytes() const {
     if (is_distant_) return window_;
-    return may_view() ? view_bytes_ : kTaskBytes;
+    return may_view_ ? kView : kTaskBytes;
   }
   std::byte* buffer(int worker) const { return buffers_.get() + (worker * stride()); }
 
@@ -62,7 +63,7 @@ class Readers {
   bool is_distant_;
   int64_t window_;
   int count_;
-  int64_t view_bytes_;
+  bool may_view_;
   std::unique_ptr<std::byte[]> buffers_;
 };
 
@@ -178,12 +179,12 @@ class TaskReader {
 
   void run(bool may_view) {
     const int64_t size = std::min(task_.end, source_.size) - task_.begin;
-    may_view = may_view && size >= kLeastView;
+    may_view = may_view && size >= kView;
     std::unique_ptr<std::byte[]> wide;
     if (may_view && std::ranges::any_of(task_.copies, &Copy::transposes)) {
       // It takes many rows at once to fill the cache lines that are written.
-      window_ = kLeastView;
-      wide.reset(buffer_ = new std::byte[kLeastView + kOverhang]);
+      window_ = kView;
+      wide.reset(buffer_ = new std::byte[kView + kOverhang]);
     } else if (may_view && !checksums_.empty() && is_dense()) {
       view_ = file_->view(task_.begin, size);
     }
