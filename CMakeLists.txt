@@ -64,7 +64,7 @@ set(kernel_sets src/kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernel_sets src/kernels/avx2.cpp src/kernels/avx512.cpp)
   set_source_files_properties(src/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(src/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f")
+  set_source_files_properties(src/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f;-mprfchw")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND kernel_sets src/kernels/neon.cpp)
   # GCC's notes on how releases before 10 passed arguments.

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "engine/source.h"
 #include "kernels/isa.h"
@@ -30,9 +31,8 @@ void add(const std::string& name, const std::function<void(std::byte*, const std
 void add_set(const Kernels* set) {
   const std::string suffix = std::string("/") + set->name;
   add("copy_and_checksum" + suffix, [set](std::byte* to, const std::byte* from) {
-    for (int64_t at = 0; at < kBytes; at += kBlockSize) {
-      set->copy_and_checksum(to + at, from + at, kBlockSize);
-    }
+    std::vector<uint64_t> checksums(kBytes / kBlockSize);
+    set->copy_and_checksum(to, from, kBlockSize, std::ssize(checksums), checksums.data());
   });
   const auto add_cast = [&](const char* name, CastKernel kernel, int64_t from_size) {
     add(name + suffix,

@@ -6,6 +6,13 @@
 #include "kernels/checksum.h"
 
 namespace shardkeep {
+namespace {
+
+// What the kernels take at once. It also gives a transposed tensor, which is put together in the
+// cache first, rows enough to use whole cache lines.
+constexpr int64_t kBatch = kBlocksAtOnce * kBlockSize;
+
+}  // namespace
 
 LiveFill::LiveFill(const Image& image, Device* device,
                    const std::function<View(const ImageBox&)>& locate)
@@ -80,12 +87,13 @@ void LiveFill::operator()(int64_t offset, std::span<std::byte> out) const {
   transfer.finish();
 }
 
-// A whole block of several strands. Only where they meet or are strided is it put together first.
-uint64_t LiveFill::gather_block(int64_t offset, std::byte* to, std::byte* assembly) const {
-  std::array<const std::byte*, kBlockSize / kStretchBytes> stretches{};
+// Whole blocks of several strands. Only where they meet or are strided is it put together first.
+void LiveFill::gather_blocks(int64_t offset, int64_t size, std::byte* to, std::byte* assembly,
+                             uint64_t* checksums) const {
+  std::array<const std::byte*, kBatch / kStretchBytes> stretches{};
   auto strand = strand_at(offset);
-  int64_t done = 0;  // From here up to `at`, the block is yet to be put together.
-  for (int64_t at = 0; at < kBlockSize; at += kStretchBytes) {
+  int64_t done = 0;  // From here up to `at`, the bytes are yet to be put together.
+  for (int64_t at = 0; at < size; at += kStretchBytes) {
     while (strand->end <= offset + at) ++strand;
     const bool is_direct = strand->is_dense() && offset + at + kStretchBytes <= strand->end;
     stretches[static_cast<size_t>(at / kStretchBytes)] =
@@ -94,43 +102,37 @@ uint64_t LiveFill::gather_block(int64_t offset, std::byte* to, std::byte* assemb
     if (done < at) copy_from_host(offset + done, at - done, assembly + done);
     done = at + kStretchBytes;
   }
-  if (done < kBlockSize) copy_from_host(offset + done, kBlockSize - done, assembly + done);
-  return kernels().gather_and_checksum(to, stretches.data(), std::ssize(stretches));
+  if (done < size) copy_from_host(offset + done, size - done, assembly + done);
+  kernels().gather_and_checksum(to, stretches.data(), kBlockSize, size / kBlockSize, checksums);
 }
 
 void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const {
-  // What is not one dense stretch is put together in the cache first. Several blocks at a time,
-  // so that a transposed tensor has rows enough to use whole cache lines.
-  constexpr int64_t kAssembly = 4 * kBlockSize;
   std::unique_ptr<std::byte[]> assembly;
   const Kernels& kernel = kernels();
   for (const int64_t end = offset + size; offset < end;) {
+    // Whole blocks, or the short one at the end.
+    const int64_t block = std::min(kBlockSize, end - offset);
+    const int64_t blocks = std::min(kBatch, end - offset) / block;
+    const int64_t count = blocks * block;
     const Strand& strand = *strand_at(offset);
-    int64_t count = std::min(strand.is_dense() ? kBlockSize : kAssembly, end - offset);
-    const std::byte* from = nullptr;
     if (strand.is_dense() && offset + count <= strand.end && !is_on_device(strand.data)) {
-      from = strand.data + (offset - strand.begin);
+      const std::byte* from = strand.data + (offset - strand.begin);
+      kernel.copy_and_checksum(to, from, block, blocks, checksums);
     } else if (uses_device_) {
       copy_from_host(offset, count, to);  // Around what has landed there.
+      for (int64_t i = 0; i < blocks; ++i) checksums[i] = kernel.checksum(to + (i * block), block);
     } else {
-      if (!assembly) assembly.reset(new std::byte[kAssembly]);
-      if (strand.is_dense() && count == kBlockSize) {
-        *checksums++ = gather_block(offset, std::exchange(to, to + count), assembly.get());
-        offset += count;
-        continue;
+      if (!assembly) assembly.reset(new std::byte[kBatch]);
+      if (block == kBlockSize) {
+        gather_blocks(offset, count, to, assembly.get(), checksums);
+      } else {
+        copy_from_host(offset, count, assembly.get());
+        kernel.copy_and_checksum(to, assembly.get(), block, blocks, checksums);
       }
-      copy_from_host(offset, count, assembly.get());
-      from = assembly.get();
     }
-    while (count > 0) {
-      const int64_t block = std::min(kBlockSize, count);
-      *checksums++ = from != nullptr
-                         ? kernel.copy_and_checksum(to, std::exchange(from, from + block), block)
-                         : kernel.checksum(to, block);
-      to += block;
-      offset += block;
-      count -= block;
-    }
+    to += count;
+    offset += count;
+    checksums += blocks;
   }
 }
 

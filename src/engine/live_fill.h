@@ -52,7 +52,8 @@ class LiveFill {
   template <typename Visit>
   void for_each_part(int64_t offset, int64_t size, const Visit& visit) const;
   void copy_from_host(int64_t offset, int64_t size, std::byte* to) const;
-  uint64_t gather_block(int64_t offset, std::byte* to, std::byte* assembly) const;
+  void gather_blocks(int64_t offset, int64_t size, std::byte* to, std::byte* assembly,
+                     uint64_t* checksums) const;
 
   Device* device_;
   bool uses_device_ = false;

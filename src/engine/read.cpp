@@ -1,5 +1,6 @@
 #include "engine/read.h"
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -12,7 +13,7 @@ namespace shardkeep {
 namespace {
 
 // Small enough to be still in the second-level cache when it is verified and scattered.
-constexpr int64_t kWindow = 4 * kBlockSize;
+constexpr int64_t kWindow = kBlocksAtOnce * kBlockSize;
 // Without checksums an element may start in a window and end past it.
 constexpr int64_t kOverhang = 16;
 constexpr int64_t kTaskBytes = 8 * kMiB;
@@ -281,10 +282,14 @@ class TaskReader {
       check(begin, bytes);
       return to;
     }
-    for (int64_t at = begin; at < end; at += kBlockSize) {
-      const uint64_t found = kernels().copy_and_checksum(
-          to + (at - begin), view_.get() + (at - task_.begin), kBlockSize);
-      if (found != checksums_[static_cast<size_t>(at / kBlockSize)]) fail_damaged(at / kBlockSize);
+    std::array<uint64_t, kWindow / kBlockSize> found{};
+    const int64_t first = begin / kBlockSize;
+    const int64_t count = (end - begin) / kBlockSize;
+    kernels().copy_and_checksum(to, view_.get() + (begin - task_.begin), kBlockSize, count,
+                                found.data());
+    for (int64_t i = 0; i < count; ++i) {
+      const auto block = static_cast<size_t>(first + i);
+      if (found[static_cast<size_t>(i)] != checksums_[block]) fail_damaged(first + i);
     }
     return to;
   }

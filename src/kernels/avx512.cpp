@@ -21,6 +21,12 @@ struct Avx512 {
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to), line);
     _mm512_store_si512(stage, line);
   }
+  static void copy_through_cache(std::byte* to, std::byte* stage, const std::byte* from) {
+    __builtin_prefetch(to + (kStretchBytes / 2), 1);
+    const __m512i line = _mm512_loadu_si512(from);
+    _mm512_store_si512(to, line);
+    _mm512_store_si512(stage, line);
+  }
   static void fence() { _mm_sfence(); }
 
   // Not the BF16 extension's instruction: that one flushes subnormal numbers to zero.
@@ -47,5 +53,8 @@ struct Avx512 {
 }  // namespace
 
 constinit const Kernels kAvx512Kernels = vector_kernels<Avx512>("avx512");
+// One core of a Skylake server is slow both at streaming stores and at any single stream. It gets
+// further with several at once, of which half go through the cache.
+constinit const Kernels kSkylakeKernels = vector_kernels<Avx512, kBlocksAtOnce>("skylake");
 
 }  // namespace shardkeep

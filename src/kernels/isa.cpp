@@ -15,7 +15,13 @@ std::span<const Kernels* const> supported_kernels() {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
       sets.push_back(&kAvx2Kernels);
-      if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512Kernels);
+      if (__builtin_cpu_supports("avx512f")) {
+        const bool has_skylakes_cores = __builtin_cpu_is("skylake-avx512") ||
+                                        __builtin_cpu_is("cascadelake") ||
+                                        __builtin_cpu_is("cooperlake");
+        sets.push_back(&kAvx512Kernels);
+        sets.insert(sets.end() - (has_skylakes_cores ? 0 : 1), &kSkylakeKernels);
+      }
     }
 #elif defined(__aarch64__)
     sets.push_back(&kNeonKernels);

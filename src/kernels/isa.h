@@ -11,17 +11,21 @@ namespace shardkeep {
 using CastKernel = void (*)(std::byte* to, const std::byte* from, int64_t count);
 
 constexpr int64_t kStretchBytes = 1024;
+constexpr int64_t kBlocksAtOnce = 4;
 
 // Every set gives the same results, bit for bit.
 struct Kernels {
   const char* name;
   // XXH3, 64 bits, seed 0.
   uint64_t (*checksum)(const std::byte* data, int64_t size);
-  // Copies past the cache, and returns the checksum of the very bytes that it stored, even if
-  // `from` changes meanwhile. Fastest for whole KiB, with `to` aligned to 64 bytes.
-  uint64_t (*copy_and_checksum)(std::byte* to, const std::byte* from, int64_t size);
-  // The same for `count` stretches of kStretchBytes, from anywhere. `to` must be so aligned.
-  uint64_t (*gather_and_checksum)(std::byte* to, const std::byte* const* from, int64_t count);
+  // Copies `count` blocks of `size` bytes past the cache. Each gets the checksum of the very bytes
+  // that were stored, even if `from` changes meanwhile. Fastest for whole KiB, with `to` aligned
+  // to 64 bytes, and for a multiple of kBlocksAtOnce.
+  void (*copy_and_checksum)(std::byte* to, const std::byte* from, int64_t size, int64_t count,
+                            uint64_t* checksums);
+  // The same from stretches of kStretchBytes that lie anywhere. `to` and `size` must be so aligned.
+  void (*gather_and_checksum)(std::byte* to, const std::byte* const* from, int64_t size,
+                              int64_t count, uint64_t* checksums);
   CastKernel float32_to_bfloat16;
   CastKernel bfloat16_to_float32;
   CastKernel float32_to_float16;
@@ -38,6 +42,7 @@ const Kernels& kernels();
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kSkylakeKernels;
 extern const Kernels kNeonKernels;
 
 }  // namespace shardkeep

@@ -20,58 +20,95 @@ static inline uint64_t xxh3(const std::byte* data, int64_t size) {
 // loaded once, stored past the cache, and hashed from the register while the store drains.
 // `Line::copy(to, stage, from)` stores 64 bytes to both places, and `Line::fence()` orders stores.
 // `stretch(i)` is the address of the input's KiB number i, or past the end, a guess at what is
-// next.
-template <typename Line, typename Stretch>
-static uint64_t stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t count) {
+// next. `Ways` blocks of `rounds` KiB go side by side, every other by `Line::copy_through_cache`.
+template <typename Line, int Ways, typename Stretch>
+static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t rounds,
+                            uint64_t* checksums) {
   constexpr int64_t kLine = XXH_STRIPE_LEN;
   constexpr int64_t kSecretEnd = XXH_SECRET_DEFAULT_SIZE - kLine;
   constexpr int64_t kLinesPerRound = kSecretEnd / XXH_SECRET_CONSUME_RATE;
   static_assert(kLinesPerRound * kLine == kStretchBytes);
   // The processor's own prefetching stops at the end of a page. The far one looks that page up.
-  constexpr int64_t kNear = 2;
+  constexpr int64_t kNear = Ways == 1 ? 2 : 1;
   constexpr int64_t kFar = 16;
-  alignas(kLine) uint64_t sums[] = XXH3_INIT_ACC;
+  struct alignas(kLine) Sums {
+    uint64_t lanes[XXH_ACC_NB] = XXH3_INIT_ACC;
+  };
+  Sums sums[Ways];
+  const int64_t size = rounds * kStretchBytes;
   for (int64_t round = 0;; ++round, to += kStretchBytes) {
-    const std::byte* const from = stretch(round);
-    const std::byte* const ahead = stretch(round + kNear);
-    __builtin_prefetch(stretch(round + kFar), 0, 2);
+    const std::byte* from[Ways];
+    const std::byte* ahead[Ways];
+    for (int way = 0; way < Ways; ++way) {
+      from[way] = stretch((way * rounds) + round);
+      ahead[way] = stretch((way * rounds) + round + kNear);
+      __builtin_prefetch(stretch((way * rounds) + round + kFar), 0, 2);
+    }
     const auto take_line = [&](int64_t line, int64_t secret_offset) {
-      alignas(kLine) std::byte stage[kLine];
-      __builtin_prefetch(ahead + (line * kLine));
-      Line::copy(to + (line * kLine), stage, from + (line * kLine));
-      XXH3_accumulate_512(sums, stage, XXH3_kSecret + secret_offset);
+#pragma GCC unroll 4
+      for (int way = 0; way < Ways; ++way) {
+        alignas(kLine) std::byte stage[kLine];
+        __builtin_prefetch(ahead[way] + (line * kLine));
+        auto* copy = Line::copy;
+        if constexpr (Ways > 1) copy = way % 2 == 0 ? copy : Line::copy_through_cache;
+        copy(to + (way * size) + (line * kLine), stage, from[way] + (line * kLine));
+        XXH3_accumulate_512(sums[way].lanes, stage, XXH3_kSecret + secret_offset);
+      }
     };
 #pragma GCC unroll 16
     for (int64_t i = 0; i < kLinesPerRound - 1; ++i) take_line(i, i * XXH_SECRET_CONSUME_RATE);
-    if (round + 1 == count) {
+    if (round + 1 == rounds) {
       take_line(kLinesPerRound - 1, kSecretEnd - XXH_SECRET_LASTACC_START);
       break;
     }
     take_line(kLinesPerRound - 1, (kLinesPerRound - 1) * XXH_SECRET_CONSUME_RATE);
-    XXH3_scrambleAcc(sums, XXH3_kSecret + kSecretEnd);
+    for (Sums& way : sums) XXH3_scrambleAcc(way.lanes, XXH3_kSecret + kSecretEnd);
   }
   Line::fence();
-  return XXH3_mergeAccs(sums, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
-                        static_cast<uint64_t>(count * kStretchBytes) * XXH_PRIME64_1);
+  for (const Sums& way : sums) {
+    *checksums++ = XXH3_mergeAccs(way.lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
+                                  static_cast<uint64_t>(size) * XXH_PRIME64_1);
+  }
 }
 
-template <typename Line>
-static uint64_t copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size) {
+template <typename Line, int Ways, typename Stretch>
+static void stream_blocks(std::byte* to, const Stretch& stretch, int64_t size, int64_t count,
+                          uint64_t* checksums) {
+  const int64_t rounds = size / kStretchBytes;
+  for (int64_t block = 0; block < count;) {
+    const auto from = [&stretch, first = block * rounds](int64_t i) { return stretch(first + i); };
+    if (Ways == 1 || block + Ways <= count) {
+      stream_and_xxh3<Line, Ways>(to + (block * size), from, rounds, checksums + block);
+      block += Ways;
+    } else {
+      stream_and_xxh3<Line, 1>(to + (block * size), from, rounds, checksums + block);
+      ++block;
+    }
+  }
+}
+
+template <typename Line, int Ways = 1>
+static void copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size, int64_t count,
+                          uint64_t* checksums) {
   if (size == 0 || size % kStretchBytes != 0 ||
       reinterpret_cast<uintptr_t>(to) % XXH_STRIPE_LEN != 0) {
-    std::memcpy(to, from, static_cast<size_t>(size));
-    return xxh3(to, size);
+    for (int64_t block = 0; block < count; ++block, to += size, from += size) {
+      std::memcpy(to, from, static_cast<size_t>(size));
+      checksums[block] = xxh3(to, size);
+    }
+    return;
   }
   const auto stretch = [from](int64_t i) { return from + (i * kStretchBytes); };
-  return stream_and_xxh3<Line>(to, stretch, size / kStretchBytes);
+  stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
 }
 
-template <typename Line>
-static uint64_t gather_and_xxh3(std::byte* to, const std::byte* const* from, int64_t count) {
-  const auto stretch = [=](int64_t i) {
-    return i < count ? from[i] : from[count - 1] + ((i - count + 1) * kStretchBytes);
+template <typename Line, int Ways = 1>
+static void gather_and_xxh3(std::byte* to, const std::byte* const* from, int64_t size,
+                            int64_t count, uint64_t* checksums) {
+  const auto stretch = [from, last = (count * size / kStretchBytes) - 1](int64_t i) {
+    return i <= last ? from[i] : from[last] + ((i - last) * kStretchBytes);
   };
-  return stream_and_xxh3<Line>(to, stretch, count);
+  stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
 }
 
 // Casts `Lanes` elements at a time with `Step`, and the last few with the portable kernel `Rest`.
@@ -84,13 +121,13 @@ static void cast_loop(std::byte* to, const std::byte* from, int64_t count) {
 }
 
 // The kernel set of `Isa`, which has `kLanes`, the members of `Line`, and one step per cast.
-template <typename Isa>
+template <typename Isa, int Ways = 1>
 static constexpr Kernels vector_kernels(const char* name) noexcept {
   return {
       name,
       xxh3,
-      copy_and_xxh3<Isa>,
-      gather_and_xxh3<Isa>,
+      copy_and_xxh3<Isa, Ways>,
+      gather_and_xxh3<Isa, Ways>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_bfloat16, &Kernels::float32_to_bfloat16>,
       cast_loop<Isa::kLanes, 4, 2, Isa::from_bfloat16, &Kernels::bfloat16_to_float32>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_float16, &Kernels::float32_to_float16>,

@@ -4,6 +4,7 @@
 
 #include <cfenv>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels/isa.h"
@@ -37,40 +38,55 @@ TEST_P(KernelSet, ChecksumsWithXxh3) {
   EXPECT_EQ(GetParam()->checksum(bytes.data(), 70000), 0x79854a3740903fe7U);
 }
 
+std::vector<uint64_t> checksums_of(const std::byte* bytes, int64_t size, int64_t count) {
+  std::vector<uint64_t> checksums(static_cast<size_t>(count));
+  for (uint64_t& checksum : checksums) {
+    checksum = kPortableKernels.checksum(std::exchange(bytes, bytes + size), size);
+  }
+  return checksums;
+}
+
 TEST_P(KernelSet, CopiesAndChecksumsAtAnySizeAndAlignment) {
-  const std::vector<std::byte> from = squares(3 << 16);
-  std::vector<std::byte> room(4 << 16);
+  const std::vector<std::byte> from = squares(19 << 16);
+  std::vector<std::byte> room(20 << 16);
   std::byte* const to = room.data() + (-reinterpret_cast<uintptr_t>(room.data()) % 4096);
   int64_t skipped = 0;
   for (const int64_t size : {0, 1, 16, 240, 241, 1024, 4095, 4096, 4097, 8192, 65536, 131077}) {
     for (const int64_t shift : {0, 1, 32, 64}) {
-      std::memset(room.data(), 0x5a, room.size());
-      const std::byte* source = from.data() + ((skipped += 23) % 64);
-      const uint64_t expected = kPortableKernels.checksum(source, size);
-      ASSERT_EQ(GetParam()->checksum(source, size), expected);
-      ASSERT_EQ(GetParam()->copy_and_checksum(to + shift, source, size), expected);
-      ASSERT_EQ(std::memcmp(to + shift, source, static_cast<size_t>(size)), 0);
-      ASSERT_EQ(to[shift + size], std::byte{0x5a});
+      for (const int64_t count : {1, 3, 4, 9}) {
+        std::memset(to, 0x5a, static_cast<size_t>(shift + (count * size) + 1));
+        const std::byte* source = from.data() + ((skipped += 23) % 64);
+        const std::vector<uint64_t> expected = checksums_of(source, size, count);
+        ASSERT_EQ(GetParam()->checksum(source, size), expected[0]);
+        std::vector<uint64_t> found(expected.size());
+        GetParam()->copy_and_checksum(to + shift, source, size, count, found.data());
+        ASSERT_EQ(found, expected);
+        ASSERT_EQ(std::memcmp(to + shift, source, static_cast<size_t>(count * size)), 0);
+        ASSERT_EQ(to[shift + (count * size)], std::byte{0x5a});
+      }
     }
   }
 }
 
 TEST_P(KernelSet, GathersStretchesFromAnywhere) {
   const std::vector<std::byte> from = squares(3 << 16);
-  std::vector<std::byte> room(2 << 16);
+  std::vector<std::byte> room(10 << 16);
   std::byte* const to = room.data() + (-reinterpret_cast<uintptr_t>(room.data()) % 4096);
-  for (const int64_t count : {1, 2, 17, 64}) {
-    std::memset(room.data(), 0x5a, room.size());
-    std::vector<const std::byte*> stretches;
-    std::vector<std::byte> joined;
-    for (int64_t i = 0; i < count; ++i) {
-      stretches.push_back(from.data() + (i * 77'773 % (2 << 16)));
-      joined.insert(joined.end(), stretches.back(), stretches.back() + kStretchBytes);
+  for (const int64_t size : {1024, 2048, 17 * 1024, 65536}) {
+    for (const int64_t count : {1, 3, 4, 9}) {
+      std::memset(room.data(), 0x5a, room.size());
+      std::vector<const std::byte*> stretches;
+      std::vector<std::byte> joined;
+      for (int64_t i = 0; i < count * size / kStretchBytes; ++i) {
+        stretches.push_back(from.data() + (i * 77'773 % (2 << 16)));
+        joined.insert(joined.end(), stretches.back(), stretches.back() + kStretchBytes);
+      }
+      std::vector<uint64_t> found(static_cast<size_t>(count));
+      GetParam()->gather_and_checksum(to, stretches.data(), size, count, found.data());
+      ASSERT_EQ(found, checksums_of(joined.data(), size, count));
+      ASSERT_EQ(std::memcmp(to, joined.data(), joined.size()), 0);
+      ASSERT_EQ(to[joined.size()], std::byte{0x5a});
     }
-    ASSERT_EQ(GetParam()->gather_and_checksum(to, stretches.data(), count),
-              kPortableKernels.checksum(joined.data(), std::ssize(joined)));
-    ASSERT_EQ(std::memcmp(to, joined.data(), joined.size()), 0);
-    ASSERT_EQ(to[joined.size()], std::byte{0x5a});
   }
 }
 
