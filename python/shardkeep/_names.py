@@ -28,7 +28,7 @@ def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
     if set(map(type, keys)) <= {str}:
         joined = "".join(keys)
         if not any(mark in joined for mark in "/%@"):
-            return [prefix + key for key in keys]
+            return [prefix + key for key in keys] if prefix else list(keys)
     return [prefix + escape(key, prefix[:-1]) for key in keys]
 
 

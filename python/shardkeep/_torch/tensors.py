@@ -95,22 +95,24 @@ _AT_ONCE = 256  # So few stay in the cache from one question to the next.
 _is_cpu, _dtype, _shape = map(operator.attrgetter, ("is_cpu", "dtype", "shape"))
 
 
-def _plain_addresses(tensors: Sequence[torch.Tensor]) -> list[int] | None:
+def _plain_addresses(tensors: Sequence[torch.Tensor], has_complex: bool) -> list[int] | None:
     """None unless the memory of each holds just its values."""
     tensor = torch.Tensor
     if not _PLAIN.issuperset(map(type, tensors)):
         return None
     try:
-        if any(map(tensor.is_conj, tensors)) or any(map(tensor.is_neg, tensors)):
+        if (has_complex and any(map(tensor.is_conj, tensors))) or any(map(tensor.is_neg, tensors)):
             return None
         return list(map(tensor.data_ptr, tensors))
     except RuntimeError:  # One has no storage.
         return None
 
 
-def _locate(builder: Builder, names: Sequence[str], tensors: list[torch.Tensor]) -> list[int]:
+def _locate(
+    builder: Builder, names: Sequence[str], tensors: list[torch.Tensor], has_complex: bool
+) -> list[int]:
     """Their addresses for the core. Those that it cannot reach are replaced by copies."""
-    addresses = _plain_addresses(tensors) or [0] * len(tensors)
+    addresses = _plain_addresses(tensors, has_complex) or [0] * len(tensors)
     if min(addresses) >= _LOW and all(map(_is_cpu, tensors)) and "cpu" not in RUNTIMES:
         return addresses
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
@@ -125,6 +127,13 @@ def _locate(builder: Builder, names: Sequence[str], tensors: list[torch.Tensor])
     return addresses
 
 
+def _stride_keys(tensors: Sequence[torch.Tensor]) -> Iterable[Any]:
+    """None where the strides follow from the shape."""
+    if all(map(torch.Tensor.is_contiguous, tensors)):
+        return itertools.repeat(None)
+    return [None if tensor.is_contiguous() else tensor.stride() for tensor in tensors]
+
+
 def _add_locals(
     builder: Builder,
     names: Sequence[str],
@@ -135,8 +144,9 @@ def _add_locals(
 ) -> None:
     """`spreads` has each one's Part or DTensor, if any; `spread_keys` are columns for those."""
     try:
-        addresses = _locate(builder, names, tensors)
-        layouts = map(_dtype, tensors), map(_shape, tensors), map(torch.Tensor.stride, tensors)
+        dtypes = list(map(_dtype, tensors))
+        addresses = _locate(builder, names, tensors, any(one.is_complex for one in set(dtypes)))
+        layouts = dtypes, map(_shape, tensors), _stride_keys(tensors)
         keys = list(zip(*layouts, itertools.repeat(scope), *spread_keys, strict=False))
     except RuntimeError:  # One has no storage, or no strides.
         for name, tensor in zip(names, tensors, strict=True):
