@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from helpers import bits, cli, data_files, python
+from helpers import bits, cli, data_files, python, run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardkeep as sk
 
@@ -194,3 +196,28 @@ def test_portable_kernels_write_what_the_fast_ones_read_and_no_framework_is_need
         print(sk._core.kernels(), "torch" in sys.modules)"""
     assert python(code, path, env={"SHARDKEEP_KERNELS": "portable"}) == "portable False\n"
     assert np.array_equal(sk.open(path)["w"], np.arange(100_000))
+
+
+def save_ties_among_others(_, path):
+    meshes = [init_device_mesh("cpu", (1,) * axes) for axes in (1, 2, 3)]
+
+    def spread(*placements):
+        return DTensor.from_local(torch.ones(2, 3), meshes[len(placements) - 1], placements)
+
+    makers = [lambda: torch.ones(2, 3), lambda: torch.ones(3, 2).T, lambda: torch.ones(2, 3) * 1j]
+    makers += [lambda: spread(Shard(0)), lambda: spread(Replicate())]
+    makers += [lambda: spread(Shard(0), Shard(1)), lambda: spread(*[Replicate()] * 3)]
+    state = {}
+    for number, (make, other) in enumerate(itertools.product(makers, repeat=2)):
+        tied = make()
+        state[f"{number}"] = {"alone": {"first": tied}, "among": {"other": other(), "same": tied}}
+    sk.save(path, state)
+    return len(state)
+
+
+def test_a_tie_is_kept_whatever_its_neighbours_are(path):
+    [count] = run_ranks(1, save_ties_among_others, path)
+    ties = [line.split() for line in cli("inspect", path).splitlines() if "tied to" in line]
+    assert [(words[0], words[-1]) for words in ties] == [
+        (f"{number}/among/same", f"{number}/alone/first") for number in range(count)
+    ]

@@ -142,7 +142,10 @@ def _add_locals(
     spreads: Sequence[Any],
     spread_keys: Iterable[Iterable[Any]],
 ) -> None:
-    """`spreads` has each one's Part or DTensor, if any; `spread_keys` are columns for those."""
+    """`spreads` has each one's Part or DTensor, if any; `spread_keys` are columns for those.
+
+    Tensors are tied only if they have one form, so no one's key may depend on its neighbours.
+    """
     try:
         dtypes = list(map(_dtype, tensors))
         addresses = _locate(builder, names, tensors, any(one.is_complex for one in set(dtypes)))
@@ -221,16 +224,15 @@ _local, _spec, _mesh, _placements, _whole_shape, _dim = map(
 def _mesh_keys(dtensors: Sequence[Any]) -> list[Iterable[Any]]:
     shard = _dtensor_module().Shard
     specs = list(map(_spec, dtensors))
-    columns: list[Iterable[Any]] = [map(id, map(_mesh, specs)), map(_whole_shape, specs)]
+
+    def cuts_of(spec: Any) -> Any:  # A placement is slow to hash and to compare.
+        cuts = [one.dim if type(one) is shard else one for one in spec.placements]
+        return cuts[0] if len(cuts) == 1 else (*cuts, getattr(spec, "shard_order", None))
+
     axes = list(itertools.zip_longest(*map(_placements, specs)))
-    for axis in axes:  # A placement is slow to hash and to compare.
-        if set(map(type, axis)) == {shard}:
-            columns.append(map(_dim, axis))
-        else:
-            columns.append([one.dim if type(one) is shard else one for one in axis])
-    if len(axes) > 1:
-        columns.append([getattr(spec, "shard_order", None) for spec in specs])
-    return columns
+    are_plain = len(axes) == 1 and set(map(type, axes[0])) == {shard}
+    cuts = map(_dim, axes[0]) if are_plain else map(cuts_of, specs)
+    return [map(id, map(_mesh, specs)), map(_whole_shape, specs), cuts]
 
 
 def add_dtensors(
