@@ -79,8 +79,9 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
 
 void Checkpointer::end_overlap(const Engine& engine) {
   if (!overlapped_) return;
-  const auto failure = overlapped_->overlap->await(engine);
-  const Saved saved = *std::exchange(overlapped_, std::nullopt);
+  const Saved saved = *overlapped_;
+  const auto failure = saved.overlap->await(engine);
+  overlapped_.reset();
   if (!failure) return;
   if (saved.ticket) {
     doomed_ = saved.ticket;

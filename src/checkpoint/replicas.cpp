@@ -126,7 +126,8 @@ std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, 
     for (const uint32_t id : replica.members) {
       for (int64_t at = begin; at < end; at += kTaskBytes / item) {
         const Region region{replica.region.box, at, std::min(at + (kTaskBytes / item), end)};
-        if ((bytes += region.size() * item) > kTaskBytes) {
+        bytes += region.size() * item;
+        if (bytes > kTaskBytes) {
           starts.push_back(probes.size());
           bytes = region.size() * item;
         }
