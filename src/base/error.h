@@ -12,12 +12,12 @@ namespace shardkeep {
 
 enum class Fault : uint8_t {
   kInvalid,    // The caller asked for something that cannot be done.
-  kNotFound,   // A path does not exist.
+  kNotFound,   // Storage has answered that a path does not exist.
   kDamaged,    // A checkpoint is incomplete, or differs from what was written.
-  kIo,         // The store refused an operation.
+  kIo,         // An operation on storage failed, which says nothing of what is there.
   kTimeout,    // A rank or the store did not answer in time.
   kCancelled,  // The user interrupted the work.
-  kDisplaced,  // The run has gone on without this job, or has been deleted.
+  kDisplaced,  // The run has gone on without this job, or is no longer where it was.
 };
 
 // The message names the file, tensor or rank, the cause, and what to do where that is known.
@@ -25,6 +25,10 @@ class Error : public std::runtime_error {
  public:
   Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}
   Fault fault() const { return fault_; }
+  // Whether it leaves open what was asked. Such an error proves neither absence nor damage.
+  bool is_inconclusive() const {
+    return fault_ == Fault::kIo || fault_ == Fault::kTimeout || fault_ == Fault::kCancelled;
+  }
 
  private:
   Fault fault_;
@@ -36,13 +40,26 @@ template <typename... Args>
 }
 
 // Runs a step whose failure does no harm, such as a clean-up after another failure.
-// Returns whether it succeeded.
+// Returns whether it succeeded. No decision about what is stored may rest on that: see `holds`.
 template <typename Step>
 bool quietly(const Step& step) {
   try {
     step();
     return true;
   } catch (const Error&) {
+    return false;
+  }
+}
+
+// Runs a check of what is stored. Returns false if it finds something absent, damaged or unfit.
+// If storage gives no answer, this fails too.
+template <typename Check>
+bool holds(const Check& check) {
+  try {
+    check();
+    return true;
+  } catch (const Error& error) {
+    if (error.is_inconclusive()) throw;
     return false;
   }
 }

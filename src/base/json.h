@@ -41,6 +41,7 @@ auto interpreting(std::string_view path, const Read& read) {
   } catch (const Json::exception& error) {
     fail(Fault::kDamaged, "{} is damaged: {}", quote(path), printable(error.what()));
   } catch (const Error& error) {
+    if (error.is_inconclusive()) throw;
     fail(Fault::kDamaged, "{} is damaged: {}", quote(path), error.what());
   }
 }

@@ -86,6 +86,7 @@ void bind_state(nb::module_& module) {
       .def("add_tensors", add_tensors)
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
       .def("set_steady", [](State& state, const Names& names) { state.set_steady(names); })
+      .def("set_models", &State::set_models)
       .def("foresee_last", &State::foresee_last)
       .def("set_devices",
            [](State& state, nb::object devices) {

@@ -76,11 +76,12 @@ Agreement::Result Agreement::reach(Group& group, const std::string& phase,
     if (!changed) terms = replica_terms(blueprint_->bound, *state, {false, round_}, engine);
   });
   const uint64_t sameness = sameness_vote(group, fmt::format("{} {}", round_, history));
-  const auto [changes, replica_sum, apart, objections, busy, stops, copying, unsealed] =
+  const auto [changes, replica_sum, apart, objections, busy, stops, copying, unsealed, diverged, spare] =
       agree(group, phase, problem,
             {changed, total(terms), sameness, ballot.objection, ballot.busy, ballot.stop,
-             ballot.copying, ballot.unsealed});
-  const Ballot said{objections != 0, busy != 0, stops != 0, copying != 0, unsealed != 0};
+             ballot.copying, ballot.unsealed, ballot.diverged});
+  const Ballot said{objections != 0, busy != 0, stops != 0, copying != 0, unsealed != 0,
+ ballot.persist, diverged != 0};
   if (said.objection || (said.busy && !said.stop)) return {nullptr, nullptr, apart != 0, said};
 
   if (changes == 0 && apart == 0 && replica_sum != 0) {

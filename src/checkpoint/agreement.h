@@ -32,6 +32,8 @@ struct Ballot {
   bool stop = false;       // The job is to stop after this save, which is then never skipped.
   bool copying = false;    // It is not done with the replicas of the last snapshot.
   bool unsealed = false;   // It has no save that waits for its commit to node-local folders.
+  bool persist = false;    // The save is to be written to storage.
+  bool diverged = false;   // Its part of the last snapshot has weights that are not finite.
 };
 
 class Agreement {

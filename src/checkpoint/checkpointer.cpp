@@ -105,7 +105,7 @@ void Checkpointer::prepare(int64_t step, const SaveOptions& options, Ballot& bal
   const bool is_doomed = doomed_ && !doomed_->is_raised();
   ballot = {rank_->backlog.review() || is_doomed || rank_->committer.has_failed(),
             may_skip && rank_->replicator.is_copying(), options.stop, rank_->replicator.is_behind(),
-            !rank_->committer.is_due()};
+            !rank_->committer.is_due(), options.persist || options.stop};
   if (options.stop) rank_->pool.hurry();
   if (ballot.objection || rank_->pool.has_room()) return;
   ballot.busy = may_skip;

@@ -59,7 +59,7 @@ std::string broadcast(Group& group, std::string_view message, const std::string&
 // The highest of the ranks' numbers.
 int64_t highest_of(Group& group, int64_t number, const std::string& phase);
 
-using Votes = std::array<uint64_t, 8>;
+using Votes = std::array<uint64_t, 10>;
 
 // One collective of constant size, with which every operation starts. Fails if ranks are in
 // different phases, or if any has a `problem`. Otherwise returns the sums of the votes.

@@ -55,8 +55,8 @@ auto uninterrupted(const Call& call) {
 // MADV_POPULATE_READ, which older C libraries do not name and older kernels refuse.
 constexpr int kPopulateRead = 22;
 
-// ESTALE is how NFS tells that another machine has removed a file.
-inline bool is_absent(int code) { return code == ENOENT || code == ENOTDIR || code == ESTALE; }
+// Not ESTALE: NFS gives that for a file that was removed, but also while a server fails over.
+inline bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
 
 // Fails with "cannot <action> <path>" and what errno says.
 [[noreturn]] void fail_errno(std::string_view action, const std::string& path);

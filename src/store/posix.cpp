@@ -39,11 +39,12 @@ bool is_on_network(const struct statfs& status) {
   return std::ranges::count(kTypes, static_cast<uint32_t>(status.f_type)) > 0;
 }
 
-// NFS remembers for up to a minute that a name is not there, unless its folder is opened anew.
+// NFS remembers for up to a minute that a name is not there, or what it stood for, unless its
+// folder is opened anew.
 template <typename Call>
 int looking_twice(const std::string& path, const Call& call) {
   const int result = uninterrupted(call);
-  if (result >= 0 || !is_absent(errno)) return result;
+  if (result >= 0 || (!is_absent(errno) && errno != ESTALE)) return result;
   const Descriptor folder(::open(parent_of(path).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   return uninterrupted(call);
 }
@@ -61,7 +62,7 @@ class PosixReadFile : public ReadFile {
       : path_(path), fd_(open_path("open", path, O_RDONLY | O_NONBLOCK)) {
     struct stat status{};
     if (::fstat(fd_.get(), &status) != 0) fail_errno("examine", path_);
-    if (!S_ISREG(status.st_mode)) fail(Fault::kIo, "{} is not a regular file", quote(path_));
+    if (!S_ISREG(status.st_mode)) fail(Fault::kInvalid, "{} is not a regular file", quote(path_));
     ::fcntl(fd_.get(), F_SETFL, 0);
     ::posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_SEQUENTIAL);  // Widens the read-ahead.
     size_ = status.st_size;
@@ -222,6 +223,15 @@ class PosixStore : public Store {
     return true;
   }
 
+  int64_t append(const std::string& path, std::string_view text) override {
+    const Descriptor fd =
+        open_path("open", path, O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
+    if (uninterrupted([&] { return ::write(fd.get(), text.data(), text.size()); }) < 0) {
+      fail_errno("write", path);
+    }
+    return ::lseek(fd.get(), 0, SEEK_CUR);
+  }
+
   bool link(const std::string& from, const std::string& to) override {
     if (::link(from.c_str(), to.c_str()) != 0) return false;
     const Descriptor fd = open_path("open", to, O_RDONLY);  // For its count of links.
@@ -295,12 +305,20 @@ class PosixStore : public Store {
       fail_errno("examine", path);
     }
     const bool is_link = S_ISLNK(found.st_mode);
-    if (is_link && ::stat(path.c_str(), &found) != 0) fail_errno("follow the link", path);
+    if (is_link && ::stat(path.c_str(), &found) != 0) {
+      if (!is_absent(errno) && errno != ELOOP) fail_errno("follow the link", path);
+      return FileStatus{.is_link = true, .is_dangling = true};
+    }
     uint64_t stamp = 0;
     for (const timespec& time : {found.st_mtim, found.st_ctim})
       stamp =
           mix(mix(stamp, static_cast<uint64_t>(time.tv_sec)), static_cast<uint64_t>(time.tv_nsec));
-    return FileStatus{S_ISDIR(found.st_mode), is_link, found.st_size, stamp};
+    return FileStatus{.is_folder = S_ISDIR(found.st_mode),
+                      .is_link = is_link,
+                      .size = found.st_size,
+                      .stamp = stamp,
+                      .is_special = !S_ISDIR(found.st_mode) && !S_ISREG(found.st_mode),
+                      .volume = found.st_dev};
   }
 
   std::string canonical(const std::string& path) override {

@@ -28,6 +28,9 @@ class RoutingStore : public Store {
   bool place(const std::string& path, std::string_view text, const Arrival& how) override {
     return at(path).place(path, text, how);
   }
+  int64_t append(const std::string& path, std::string_view text) override {
+    return at(path).append(path, text);
+  }
   bool link(const std::string& from, const std::string& to) override {
     return url_root(from) == url_root(to) && at(from).link(from, to);
   }

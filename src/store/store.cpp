@@ -40,8 +40,12 @@ std::string read_text(const ReadFile& file, int64_t offset, int64_t size) {
   return text;
 }
 
-std::string read_text(Store& store, const std::string& path) {
+std::string read_text(Store& store, const std::string& path, int64_t most) {
   const auto file = store.open(path);
+  if (file->size() > most) {
+    fail(Fault::kDamaged, "{} has {}, and the limit for such a file is {}", quote(path),
+         format_bytes(file->size()), format_bytes(most));
+  }
   return read_text(*file, 0, file->size());
 }
 
@@ -62,6 +66,14 @@ bool Store::place(const std::string& path, std::string_view text, const Arrival&
   }
   quietly([&] { remove(how.draft); });
   return false;
+}
+
+int64_t Store::append(const std::string& path, std::string_view text) {
+  std::string whole;
+  holds([&] { whole = read_text(*this, path); });
+  whole += text;
+  place(path, whole, {path + ".draft", Sync::kNo, Replace::kYes});
+  return std::ssize(whole);
 }
 
 std::unique_ptr<Lock> lock_within(Store& store, const std::string& path, Locking how,

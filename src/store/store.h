@@ -16,7 +16,8 @@ namespace shardkeep {
 // Direct I/O needs memory, offsets and sizes that are multiples of this.
 constexpr int64_t kIoAlignment = 4096;
 
-// Every call here is thread-safe, and fails by throwing an Error that names the path.
+// Every call here is thread-safe, and fails by throwing an Error that names the path. Storage has
+// three answers: there, absent (kNotFound, or an empty result) and unknown (kIo).
 
 class ReadFile {
  public:
@@ -80,6 +81,9 @@ struct FileStatus {
   bool is_link = false;
   int64_t size = 0;
   uint64_t stamp = 0;  // Changes whenever the file does. 0 where the storage does not tell.
+  bool is_special = false;   // A device, a pipe or a socket, or a link to one.
+  bool is_dangling = false;  // A symbolic link to nothing.
+  uint64_t volume = 0;       // Tells this machine's mounted file systems apart.
 };
 
 // All that reading an open checkpoint needs.
@@ -107,6 +111,9 @@ class Store : public Files {
   // Makes a small file appear whole, by default by renaming its draft. Returns false if it is
   // there, and is not to be replaced.
   virtual bool place(const std::string& path, std::string_view text, const Arrival& how);
+  // Adds to the end of a small file, and makes the file, but no folder, if it is not there.
+  // Returns the new size. It is not durable, and may be lost if another machine appends at once.
+  virtual int64_t append(const std::string& path, std::string_view text);
   // Gives a file a second name, which is durable after `sync_folder`. Returns false, and does
   // nothing, where that cannot be done.
   virtual bool link(const std::string& from, const std::string& to) = 0;
@@ -142,7 +149,8 @@ std::string parent_of(std::string_view path);
 std::string file_name_of(std::string_view path);
 
 std::string read_text(const ReadFile& file, int64_t offset, int64_t size);
-std::string read_text(Store& store, const std::string& path);
+// A file of more than `most` bytes is refused unread, as damaged.
+std::string read_text(Store& store, const std::string& path, int64_t most = int64_t{1} << 31U);
 
 // Creates a small file.
 void write_text(Store& store, const std::string& path, std::string_view text, Sync sync);
