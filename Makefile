@@ -112,8 +112,9 @@ format: .venv/ready
 	ruff check --fix-only --quiet
 	ruff format --quiet
 
+KILLS ?= 1000
 soak: build
-	python tests/python/soak.py
+	python tests/python/soak.py --kills $(KILLS) --processes $(shell nproc)
 	python tests/python/soak_nodes.py --kills 300
 
 # Each target in turn. What it has found to be of interest stays for the next run.

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardkeep/group.h"
 #include "shardkeep/state.h"
@@ -26,6 +27,9 @@ struct CheckpointerOptions {
   // outlives this process. If empty, the one that was installed with the library.
   std::string program = {};
   Warn warn = {};
+  // A job may not save a top-level key that the run has and that it has not restored. These are
+  // the keys that it starts anew on purpose.
+  std::vector<std::string> fresh = {};
 };
 
 enum class Persist : uint8_t {

@@ -146,6 +146,7 @@ class Builder:
         while self.at_last:
             self.at_last.pop(0)()
         self.state.freeze(self.frozen)
+        self.state.set_models(list(self.models))
         self.state.finish()
         return self.state
 

@@ -47,6 +47,9 @@ class Checkpointer:
     A step stays if it is among the newest `keep`, a multiple of `keep_every`, or chosen by
     `keep_best`. With none of these, all stay; with any, at least the newest.
 
+    A job may not save a top-level key that the run has and that it has not restored. `fresh` names
+    the keys that it starts anew on purpose, or is True for all.
+
     In a distributed job every rank of `group` (by default, of the job) must create it and make the
     same calls; with `local=True` one rank acts alone. `timeout` bounds, in seconds, each wait for
     another rank and each stretch in which storage makes no progress. `threads` is by default this
@@ -82,6 +85,7 @@ class Checkpointer:
         *,
         keep_every: int | None = None,
         keep_best: Best | None = None,
+        fresh: bool | str | Iterable[str | int] = False,
         preempt: bool | int | Iterable[int] = False,
         overlap: bool = False,
         max_write_rate: int | str | None = None,
@@ -123,6 +127,7 @@ class Checkpointer:
                 bool(node_local),
                 _arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
                 _arguments.rate_or_zero(max_write_rate),
+                _retention.fresh_keys(fresh),
             )
         self._occasion = Occasion(
             masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)

@@ -194,6 +194,7 @@ class Checkpointer:
         node_local: bool,
         replicas: int,
         write_rate: int,
+        fresh: list[str] | None,
     ) -> None: ...
     def restore(
         self, request: _Request, accept: _Accept, foresee: _Describe, strict: bool, step: int | None

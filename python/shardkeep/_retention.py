@@ -1,11 +1,12 @@
 """Keeping the best steps: the rule, and the metrics that it goes by."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from . import _arguments
 from ._errors import Error
+from ._names import names_under
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,13 @@ def numbers_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             raise Error(f"the metric {name!r} must be one number, not {value!r}") from None
     return numbers
+
+
+def fresh_keys(fresh: Any) -> list[str] | None:
+    """The top-level keys that a job starts anew, as names. None stands for all."""
+    if fresh is None or isinstance(fresh, bool):
+        return None if fresh else []
+    keys = [fresh] if isinstance(fresh, str) or not isinstance(fresh, Iterable) else list(fresh)
+    if not all(isinstance(key, str) or type(key) is int for key in keys):
+        raise Error(f'fresh must be True or top-level keys, as in ["optimizer"], not {fresh!r}')
+    return names_under("", keys)

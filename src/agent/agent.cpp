@@ -1,15 +1,17 @@
 #include "agent/agent.h"
 
-#include "agent/lookout.h"
+#include "agent/rescue_watch.h"
 #include "base/text.h"
 #include "node/persister.h"
 #include "node/rescue.h"
+#include "run/events.h"
 #include "store/process.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr Seconds kTick(0.1);
+constexpr Seconds kBetweenPokes(0.5);
 constexpr std::chrono::seconds kBetweenRetries(15);
 constexpr std::string_view kPermitPrefix = "permit-";
 
@@ -28,12 +30,13 @@ class Agent {
  public:
   Agent(const std::shared_ptr<Store>& store, const AgentOptions& options, Node& node,
         std::unique_ptr<SharedFile> lock)
-      : options_(options),
+      : store_(store),
+        options_(options),
         node_(node),
         permit_(take_permit(node, options.resident ? 0 : store->access_digest())),
         lock_(std::move(lock)),
         listener_(node.listen()),
-        lookout_(std::make_shared<Lookout>(store, options.run)),
+        watch_(std::make_shared<RescueWatch>(store, options.run)),
         persister_(store, [this] { return is_deposed() ? Slots() : node_.slots(); }) {}
 
   // Returns how the last rescue stands.
@@ -45,6 +48,7 @@ class Agent {
       // What fails now, for want of descriptors or of storage, may work at the next tick.
       quietly([&] { over = tick(); });
       if (over) break;
+      show_life();
       persister_.poke();
       listener_.wait(stopped_ || leaving_ ? kTick / 50 : kTick);
       persister_.poke();
@@ -53,6 +57,18 @@ class Agent {
   }
 
  private:
+  // Trainers replace an agent that does not.
+  void show_life() {
+    if (Clock::now() - poked_ < kBetweenPokes) return;
+    poked_ = Clock::now();
+    listener_.poke_peers();
+  }
+
+  void tell(Level level, const std::string& message) const {
+    options_.log(level, message);
+    record_event_briefly(store_, options_.run, {EventKind::kAgent, {}, message});
+  }
+
   // With its lock file gone, another agent could start.
   bool is_deposed() const {
     return (lock_->is_removed() || (permit_ && permit_->is_removed())) && !node_.is_removed();
@@ -76,16 +92,16 @@ class Agent {
       orphaned_.reset();
     } else if (!orphaned_) {
       orphaned_ = Clock::now();
-      options_.log(Level::kWarning, "a trainer has ended without closing its Checkpointer");
+      tell(Level::kWarning, "a trainer has ended without closing its Checkpointer");
     }
-    lookout_->look(sights, !orphaned_);
+    if (!orphaned_) watch_->look(sights);
     if (!orphaned_ && !stopped_) return false;
     for (const std::shared_ptr<Slot>& slot : slots) slot->hurry();
     advance_rescue(sights);
     if (rescue_ == Rescue::kUnderWay) return false;
     if (orphans == slots.size() && may_free(sights)) {
       const int64_t freed = node_.remove_orphans(slots);
-      options_.log(Level::kInfo, fmt::format("freed {} of shared memory", format_bytes(freed)));
+      tell(Level::kInfo, fmt::format("freed {} of shared memory", format_bytes(freed)));
     }
     return stopped_.has_value();
   }
@@ -108,18 +124,18 @@ class Agent {
   bool may_free(const std::vector<Sight>& sights) const {
     if (listener_.has_peers() && !stopped_) return false;  // A new job is about to take them over.
     if (sights.empty()) return true;
-    // With no generation, as when the run has been deleted, they will never be restored.
-    if (orphaned_ && lookout_->found_deleted_since(*orphaned_)) return true;
     const bool lingered = orphaned_ && Clock::now() - *orphaned_ >= sights[0].label.terms.linger;
     return rescue_ == Rescue::kSafe && (stopped_ || lingered);
   }
 
+  std::shared_ptr<Store> store_;
   const AgentOptions& options_;
   Node& node_;
   std::unique_ptr<SharedFile> permit_;
   std::unique_ptr<SharedFile> lock_;
   Listener listener_;
-  std::shared_ptr<Lookout> lookout_;
+  std::shared_ptr<RescueWatch> watch_;
+  Clock::time_point poked_;
   std::optional<Clock::time_point> orphaned_;
   std::optional<Clock::time_point> stopped_;
   bool leaving_ = false;  // As soon as the last trainer has.

@@ -17,11 +17,7 @@ bool all_orphaned(const Slots& slots) {
 std::optional<Sight> what_would_be_lost(const std::vector<Sight>& sights) {
   for (const std::vector<Sight>& attempt : by_attempt(sights)) {
     if (!is_whole_here(attempt)) continue;
-    const auto refused = std::ranges::find_if(attempt, [](const Sight& sight) {
-      return sight.status.outcome == Outcome::kFailed ||
-             (sight.status.outcome == Outcome::kNeedless &&
-              sight.slot->report().fault == Fault::kDisplaced);
-    });
+    const auto refused = std::ranges::find_if(attempt, &Sight::is_refused);
     return refused == attempt.end() ? std::nullopt : std::optional(*refused);
   }
   return std::nullopt;
@@ -36,6 +32,7 @@ std::string needed_replica(Store& store, const Slots& slots) {
   std::erase_if(replicas, [&](const Sight& s) { return s.attempt() != target.attempt; });
   quietly([&] {
     const auto generation = read_generation(store, target.run);
+    if (!generation) check_mounted(target.run, target.mount);
     const bool is_spent = !generation || !generation->admits(target.attempt) ||
                           is_committed(store, target) || is_overtaken(store, target);
     const std::vector<int> missing = ranks_without_receipt(store, target);

@@ -40,6 +40,7 @@ core::CheckpointerOptions options_for(const std::string& folder, const Checkpoin
   const std::string program =
       given.program.empty() ? own_program() : absolute_path(given.program, "program");
   options.start_agent = std::bind_front(start_agent, Launcher{{program}, ""});
+  options.fresh.keys = {given.fresh.begin(), given.fresh.end()};
   options.log = to_core(given.warn);
   return options;
 }

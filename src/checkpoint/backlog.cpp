@@ -11,7 +11,7 @@ std::string format_transfer(int64_t bytes, double seconds) {
                      format_bytes(static_cast<int64_t>(rate)));
 }
 
-void Backlog::report(const Entry& entry, const Ticket::Result& result) const {
+void Backlog::report(const Entry& entry, const Ticket::Result& result) {
   const Ticket& ticket = *entry.ticket;
   if (result.failure) {
     if (entry.inherited && result.outcome == Outcome::kFailed) {
@@ -24,7 +24,7 @@ void Backlog::report(const Entry& entry, const Ticket::Result& result) const {
                                  format_transfer(ticket.bytes(), result.persist_seconds),
                                  result.outcome == Outcome::kSealed ? "sealed" : "committed",
                                  result.commit_seconds));
-  if (!result.notice.empty()) {
+  if (std::exchange(last_notice_, result.notice) != result.notice && !result.notice.empty()) {
     log_(Level::kWarning, fmt::format("step {} is saved, but older steps could not be deleted: {}",
                                       ticket.step(), result.notice));
   }

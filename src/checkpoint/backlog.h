@@ -26,10 +26,11 @@ class Backlog {
     std::shared_ptr<Ticket> ticket;
     bool inherited;
   };
-  void report(const Entry& entry, const Ticket::Result& result) const;
+  void report(const Entry& entry, const Ticket::Result& result);
 
   Log log_;
   std::vector<Entry> entries_;
+  std::string last_notice_;  // One that lasts is given once.
 };
 
 // "1.39 GiB in 0.092 s (15.1 GiB/s)".

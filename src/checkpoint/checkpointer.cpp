@@ -35,9 +35,9 @@ std::shared_ptr<Overlap> finish_in_background(Rank& rank, const std::shared_ptr<
 
 }  // namespace
 
-Checkpointer::Checkpointer(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
+Checkpointer::Checkpointer(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
                            CheckpointerOptions options)
-    : rank_(make_rank(std::move(store), std::move(group), std::move(options))),
+    : rank_(make_rank(store, std::move(group), std::move(options))),
       process_(process_id()),
       reporter_(rank_->options, rank_->group->rank() == 0) {}
 
@@ -63,8 +63,10 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
   check_open();
   const std::string phase =
       options.step ? fmt::format("the restore of step {}", *options.step) : "restore";
+  const RetryScope attended(rank_->options.engine.poll, rank_->options.log);
   settle(phase);
   before_newest_.reset();
+  checked_ = nullptr;
   rank_->pool.take_in(rank_->replicator.hand_over());
   Device::Pinner pin;
   const auto request = [&](const Checkpoint& checkpoint) {
@@ -95,6 +97,7 @@ void Checkpointer::end_overlap(const Engine& engine) {
 void Checkpointer::end_background(bool keeps_reserving, const Engine& engine) {
   rank_->pool.end_reserving(!keeps_reserving, engine);
   end_overlap(engine);
+  divergence_.finish(rank_->options.engine.threads);
 }
 
 // This rank's part before the ranks agree on a save.
@@ -104,8 +107,12 @@ void Checkpointer::prepare(int64_t step, const SaveOptions& options, Ballot& bal
   const bool may_skip = options.skip_if_busy && !options.persist;
   const bool is_doomed = doomed_ && !doomed_->is_raised();
   ballot = {rank_->backlog.review() || is_doomed || rank_->committer.has_failed(),
-            may_skip && rank_->replicator.is_copying(), options.stop, rank_->replicator.is_behind(),
-            !rank_->committer.is_due(), options.persist || options.stop};
+            may_skip && rank_->replicator.is_copying(),
+            options.stop,
+            rank_->replicator.is_behind(),
+            !rank_->committer.is_due(),
+            options.persist || options.stop,
+            has_diverged()};
   if (options.stop) rank_->pool.hurry();
   if (ballot.objection || rank_->pool.has_room()) return;
   ballot.busy = may_skip;
@@ -126,9 +133,23 @@ void Checkpointer::catch_up(const Agreement::Result& agreed, const std::string& 
   saved.wait_seconds += seconds_since(start);
 }
 
+void Checkpointer::check_layout(const Agreement::Result& agreed, int64_t step,
+                                const std::string& phase) {
+  if (agreed.blueprint == checked_) return;
+  try {
+    rank_->continuity.check(agreed.blueprint->bound.plan.index, *agreed.state, phase);
+  } catch (const Error& error) {
+    rank_->record({EventKind::kFailure, step, fmt::format("not saved: {}", error.what())});
+    throw;
+  }
+  weights_ = weight_ranges(*agreed.blueprint, *agreed.state);
+  checked_ = agreed.blueprint;
+}
+
 // Fails unless `step` may be saved. False if the job is to stop at a step that is committed
 // already.
-bool Checkpointer::admit(int64_t step, SaveOptions& options, const std::string& phase) {
+bool Checkpointer::admit(const Agreement::Result& agreed, int64_t step, SaveOptions& options,
+                         const std::string& phase) {
   Rank& rank = *rank_;
   const std::string& run = rank.options.folder;
   if (!rank.tenure.is_claimed()) take_over(rank, phase);
@@ -137,7 +158,7 @@ bool Checkpointer::admit(int64_t step, SaveOptions& options, const std::string& 
     settle(phase);
     const auto& newest = rank.newest;
     // A later step that is only in memory would otherwise give way to this earlier one.
-    if (newest && newest->target.step > step) persist_newest(phase);
+    if (newest && newest->target.step > step) persist_newest(*rank_, phase);
     // What the user saved to memory may be saved again, whether or not an agent has rescued it.
     if (newest && newest->target.step == step && !newest->requested &&
         rank.tenure.is_own({newest->target.attempt.job, {}})) {
@@ -148,6 +169,7 @@ bool Checkpointer::admit(int64_t step, SaveOptions& options, const std::string& 
       return false;
     rank.ledger.check(run, step, options.replace);
   }
+  check_layout(agreed, step, phase);
   rank.ledger.make_way(*rank.store, run, step, rank.disk.leads, *rank.group, phase);
   rank.ledger.note(step);
   return true;
@@ -156,6 +178,7 @@ bool Checkpointer::admit(int64_t step, SaveOptions& options, const std::string& 
 Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOptions& given) {
   check_open();
   const auto start = Clock::now();
+  const RetryScope attended(rank_->options.engine.poll, rank_->options.log);
   SaveOptions options = given;
   const std::string phase =
       fmt::format("the save of step {}{}{}", step, options.persist ? "" : " (persist=False)",
@@ -177,10 +200,11 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
       fail(Fault::kIo, "an earlier save has failed");
     }
     if (agreed.histories_differ) realign(phase);
+    if (agreed.ballot.diverged) face_divergence(phase);
     catch_up(agreed, phase, saved);
     saved.stop = options.stop = agreed.ballot.stop;
     options.persist = options.persist || saved.stop;
-    saved.skipped = !agreed.blueprint || !admit(step, options, phase);
+    saved.skipped = !agreed.blueprint || !admit(agreed, step, options, phase);
   } catch (const Error&) {
     throw;
   } catch (...) {
@@ -215,7 +239,8 @@ Target Checkpointer::next_target(int64_t step, const SaveOptions& options) {
                 options.replace,
                 options.metrics,
                 rank_->options.guide,
-                rank_->disk.is_one_of_many()};
+                rank_->disk.is_one_of_many(),
+                rank_->options.mount};
   std::erase_if(target.metrics, [](const auto& metric) { return !std::isfinite(metric.second); });
   return target;
 }
@@ -239,9 +264,9 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
   try {
     const auto& device = agreed.state->device();
     const int threads = rank.options.engine.threads;
-    const auto copy = std::make_shared<Snapshot>(
-        agreed.blueprint, *agreed.state,
-        Label{target, rank.group->rank(), rank.pool.local_ranks(), rank.options.terms});
+    Label label{target, rank.group->rank(), rank.pool.local_ranks(), rank.options.terms};
+    label.weights = weights_;
+    const auto copy = std::make_shared<Snapshot>(agreed.blueprint, *agreed.state, std::move(label));
     const auto slot =
         rank.pool.take(copy->slot_size(), saved.wait_seconds, device ? device->pinner() : nullptr);
     const auto begun = Clock::now();
@@ -262,6 +287,7 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
     }
     if (saved.overlap) overlapped_ = saved;
     saved.bytes = slot->payload(sight.label).bytes();
+    divergence_.start(rank.background, sight);
     rank.replicator.start(sight, rank.pool.node());
   } catch (const Error& error) {
     give_up(error.what());
@@ -316,6 +342,8 @@ void Checkpointer::wait() {
   drain();
   if (rank_->group->size() > 1) return;  // They all hear of it together, in the next collective.
   if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
+  if (!closed_ && divergence_.finish(rank_->options.engine.threads) && has_diverged())
+    face_divergence("wait");
 }
 
 std::string Checkpointer::history() const {
@@ -365,33 +393,56 @@ void Checkpointer::settle(const std::string& phase) {
   rank_->committer.finish(rank_->tenure.generation(), phase);
 }
 
-void Checkpointer::persist_newest(const std::string& phase) {
-  auto& newest = rank_->newest;
-  if (!newest || newest->requested) return;
-  const auto lost = [&] {
-    return whole_slots_of(rank_->pool.own(), newest->target.attempt).empty();
-  };
-  const bool own = rank_->tenure.is_own({newest->target.attempt.job, {}});
-  together(*rank_->group, phase, [&] {
-    if (own && lost())
-      fail(Fault::kIo, "step {} was not saved: it is no longer in memory", newest->target.step);
+// Whether this rank knows that the newest snapshot is not finite, and the job does not yet.
+bool Checkpointer::has_diverged() const {
+  const auto& newest = rank_->newest;
+  if (!newest || newest->is_non_finite) return false;
+  return std::ranges::any_of(rank_->pool.own(), [&](const std::shared_ptr<Slot>& slot) {
+    return slot->finding(slot->status().serial).is_non_finite() &&
+           !whole_slots_of({slot}, newest->target.attempt).empty();
   });
-  (newest->needs_replicas ? rewrite_together : persist_together)(*rank_, newest->target, false,
-                                                                 phase);
-  newest->requested = true;
+}
+
+// The next snapshot takes the slot of the one before the newest. If that is the last with finite
+// weights, and is only in memory, it goes to storage first.
+void Checkpointer::face_divergence(const std::string& phase) {
+  Rank& rank = *rank_;
+  if (!rank.newest || rank.newest->is_non_finite) return;
+  std::string weight = has_diverged() ? "its weights" : "";
+  for (const Sight& sight : whole_slots_of(rank.pool.own(), rank.newest->target.attempt)) {
+    if (const std::string name = non_finite_weight(sight); !name.empty()) weight = quote(name);
+  }
+  for (Collapsed& sent : gather_distinct(*rank.group, weight, phase)) {
+    if (sent.bytes.starts_with('\'') || weight.empty()) weight = std::move(sent.bytes);
+  }
+  if (weight.empty()) return;
+  const bool is_news = !before_newest_ || !before_newest_->is_non_finite;
+  if (is_news && before_newest_) rescue_if_in_memory(rank, *before_newest_, phase);
+  rank.newest->is_non_finite = true;
+  if (!is_news) return;
+  const std::string message = fmt::format(
+      "step {} has NaN or Inf in {}. Such steps are saved, but take no finite step's place, and "
+      "restore() goes back to the newest finite one",
+      rank.newest->target.step, weight);
+  rank.record({EventKind::kNonFinite, rank.newest->target.step, message});
+  if (rank.group->rank() == 0) rank.options.log(Level::kWarning, message);
 }
 
 void Checkpointer::close() {
   if (closed_) return;
   const std::string phase = "close";
+  const RetryScope attended(rank_->options.engine.poll, rank_->options.log);
+  bool is_unsaved = false;
   try {
     settle(phase);
-    persist_newest(phase);
+    face_divergence(phase);
+    persist_newest(*rank_, phase);
+    is_unsaved = agree(*rank_->group, phase, std::nullopt, {has_failed_newest(*rank_)})[0] != 0;
   } catch (const Error&) {
     abandon();  // What is in the slots may yet be rescued.
     throw;
   }
-  if (rank_->holds_inheritance && !rank_->newest) {
+  if (is_unsaved || (rank_->holds_inheritance && !rank_->newest)) {
     abandon();
   } else {
     closed_ = true;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/agreement.h"
+#include "checkpoint/divergence.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/saved.h"
 
@@ -10,15 +11,16 @@ namespace shardkeep {
 // For one thread at a time. Calls are collective unless they say otherwise.
 class Checkpointer {
  public:
-  Checkpointer(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
+  Checkpointer(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
                CheckpointerOptions options);
   // Without `close`, it leaves the slots as dying would.
   ~Checkpointer();
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
 
-  // Loads the newest step that is whole and sound. Nothing, and the state is untouched, on a new
-  // run. With `foresee`, which all ranks give or none, the slots are then set up in the background.
+  // Loads the newest step that is complete, valid and finite. Nothing, and the state is untouched,
+  // on a new run. With `foresee`, which all ranks give or none, the slots are then set up in the
+  // background.
   std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {},
                                   const StateSource& foresee = {});
 
@@ -51,7 +53,9 @@ class Checkpointer {
   void check_open() const;
   void prepare(int64_t step, const SaveOptions& options, Ballot& ballot, Saved& saved);
   void catch_up(const Agreement::Result& agreed, const std::string& phase, Saved& saved);
-  bool admit(int64_t step, SaveOptions& options, const std::string& phase);
+  void check_layout(const Agreement::Result& agreed, int64_t step, const std::string& phase);
+  bool admit(const Agreement::Result& agreed, int64_t step, SaveOptions& options,
+             const std::string& phase);
   Target next_target(int64_t step, const SaveOptions& options);
   void snapshot(const Agreement::Result& agreed, const SaveOptions& options,
                 Clock::time_point start, Saved& saved);
@@ -61,12 +65,16 @@ class Checkpointer {
   std::string history() const;
   void realign(const std::string& phase);
   void settle(const std::string& phase);
-  void persist_newest(const std::string& phase);
+  bool has_diverged() const;
+  void face_divergence(const std::string& phase);
 
   std::unique_ptr<Rank> rank_;
   int process_;
   bool closed_ = false;
   Agreement agreement_;
+  std::shared_ptr<const Blueprint> checked_;  // The last layout that was found fit to be saved.
+  std::vector<WeightRange> weights_;          // In that layout.
+  DivergenceCheck divergence_;
   std::optional<Rank::Newest> before_newest_;  // In case another rank turns out to lack the newest.
   std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
   std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.

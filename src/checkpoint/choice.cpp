@@ -1,8 +1,12 @@
 #include "checkpoint/choice.h"
 
+#include <ranges>
+
 #include "base/text.h"
 #include "base/wire.h"
+#include "engine/finite.h"
 #include "formats/native/commit.h"
+#include "formats/native/reader.h"
 #include "run/aside.h"
 
 namespace shardkeep {
@@ -10,12 +14,15 @@ namespace {
 
 using native::StepFolder;
 
+enum class Eligible : uint8_t { kAny, kFinite };
+
 // What storage has at the step of an attempt that is in memory.
 struct Counterpart {
   bool committed = false;
   bool superseded = false;
   std::optional<native::Attempt> attempt;
   std::string damage;
+  std::string non_finite;
 };
 
 Counterpart counterpart_of(Store& store, const std::vector<StepFolder>& steps, int64_t step) {
@@ -25,6 +32,7 @@ Counterpart counterpart_of(Store& store, const std::vector<StepFolder>& steps, i
   try {
     const native::Manifest manifest = native::read_manifest(store, folder->path);
     found.attempt = manifest.attempt;
+    found.non_finite = manifest.non_finite;
     native::check_sizes(store, folder->path, manifest);
   } catch (const Error& error) {
     if (error.fault() == Fault::kNotFound) return {};
@@ -36,7 +44,7 @@ Counterpart counterpart_of(Store& store, const std::vector<StepFolder>& steps, i
 
 std::optional<Choice> choose_in_memory(Store& store, const std::vector<StepFolder>& steps,
                                        const Wish& wish, const std::vector<Recalled>& memory,
-                                       const Generation& generation) {
+                                       const Generation& generation, Eligible eligible) {
   for (const Recalled& recalled : memory) {
     const Target& target = recalled.target;
     if (target.step != wish.step.value_or(target.step)) continue;
@@ -56,10 +64,48 @@ std::optional<Choice> choose_in_memory(Store& store, const std::vector<StepFolde
       if (!replaces) continue;
     }
     // The files of an attempt that this one replaces may be going right now.
-    return Choice{target.step, target.attempt, true, same,
+    Choice choice{target.step, target.attempt, true, same,
                   same || !stored.attempt || wish.lacks.contains(target.step) ? stored.damage : ""};
+    if (recalled.is_non_finite) choice.non_finite = recalled.non_finite;
+    if (same && !stored.non_finite.empty()) choice.non_finite = stored.non_finite;
+    if (!choice.non_finite || eligible == Eligible::kAny) return choice;
   }
   return std::nullopt;
+}
+
+std::optional<Choice> choose_among(Store& store, const std::vector<StepFolder>& steps,
+                                   const Wish& wish, const std::vector<Recalled>& memory,
+                                   const Generation& generation, Eligible eligible) {
+  auto in_memory = choose_in_memory(store, steps, wish, memory, generation, eligible);
+  for (const StepFolder& folder : std::views::reverse(steps)) {
+    if (in_memory && in_memory->step >= folder.step) break;
+    const bool is_wanted =
+        wish.step ? folder.committed && folder.step == wish.step : folder.counts();
+    if (!is_wanted || wish.spoiled.contains(folder.step)) continue;
+    Choice stored{folder.step, {}, false, true};
+    if (const auto manifest = native::find_manifest(store, folder.path)) {
+      stored.attempt = manifest->attempt;
+      if (!manifest->non_finite.empty()) stored.non_finite = manifest->non_finite;
+    }
+    if (!stored.non_finite || eligible == Eligible::kAny) return stored;
+  }
+  return in_memory;
+}
+
+// A step of the first release was never checked, and has no mark although its model may always
+// have had Inf in this weight.
+bool is_non_finite_in(const std::shared_ptr<Store>& store, const std::string& folder,
+                      const std::string& weight) {
+  bool found = false;
+  holds([&] {
+    const Checkpoint checkpoint = native::open_step(store, folder);
+    const Entry* const entry = checkpoint.catalog.find(weight);
+    if (entry == nullptr || !may_be_non_finite(entry->spec().dtype)) return;
+    const std::array tensors = {Listed{weight, entry->item, entry}};
+    const NonFinite count = find_non_finite(checkpoint.sources, tensors, {})[0];
+    found = count.nans + count.infinities > 0;
+  });
+  return found;
 }
 
 }  // namespace
@@ -71,27 +117,35 @@ std::string Choice::encode() const {
   out.put(in_memory ? 1 : 0);
   out.put(stored ? 1 : 0);
   out.put_text(damaged_copy);
+  out.put_text(skipped);
+  if (non_finite) out.put_text(*non_finite);
   return out.take();
 }
 
 Choice Choice::decode(std::string_view bytes) {
   WireReader in(bytes);
-  return {in.get(), get_attempt(in), in.get<bool>(), in.get<bool>(), std::string(in.get_text())};
+  Choice choice{in.get(), get_attempt(in), in.get<bool>(), in.get<bool>(),
+                std::string(in.get_text())};
+  choice.skipped = in.get_text();
+  if (!in.done()) choice.non_finite = in.get_text();
+  return choice;
 }
 
-std::optional<Choice> choose_step(Store& store, const std::string& run, const Wish& wish,
-                                  const std::vector<Recalled>& memory,
+std::optional<Choice> choose_step(const std::shared_ptr<Store>& store, const std::string& run,
+                                  const Wish& wish, const std::vector<Recalled>& memory,
                                   const Generation& generation) {
-  const std::vector<StepFolder> steps = native::list_steps(store, run);
-  const auto stored = std::find_if(steps.rbegin(), steps.rend(), [&](const StepFolder& folder) {
-    if (wish.spoiled.contains(folder.step)) return false;
-    return wish.step ? folder.committed && folder.step == wish.step : folder.counts();
-  });
-  auto choice = choose_in_memory(store, steps, wish, memory, generation);
-  if (stored == steps.rend() || (choice && choice->step >= stored->step)) return choice;
-  choice = Choice{stored->step, {}, false, true};
-  quietly([&] { choice->attempt = native::read_manifest(store, stored->path).attempt; });
-  return choice;
+  const std::vector<StepFolder> steps = native::list_steps(*store, run);
+  auto newest = choose_among(*store, steps, wish, memory, generation, Eligible::kAny);
+  if (!newest || !newest->non_finite || wish.step) return newest;
+  const std::string weight = *newest->non_finite;
+  auto finite = choose_among(*store, steps, wish, memory, generation, Eligible::kFinite);
+  if (!finite ||
+      (!finite->in_memory &&
+       is_non_finite_in(store, join_path(run, native::step_folder_name(finite->step)), weight)))
+    return newest;
+  finite->skipped = fmt::format("step {} has NaN or Inf in {}", newest->step,
+                                weight.empty() ? "its weights" : quote(weight));
+  return finite;
 }
 
 void check_is_new(Store& store, const std::string& run) {
@@ -105,6 +159,13 @@ void check_is_new(Store& store, const std::string& run) {
          "the steps of {} have lost their {} files. If the run was copied, copy those too; to "
          "start anew, use another folder",
          quote(run), native::kManifestName);
+  }
+  if (const auto link = std::ranges::find_if(steps, &StepFolder::is_dangling);
+      link != steps.end()) {
+    fail(Fault::kNotFound,
+         "{} is a link to nothing, and the run has no other step. Bring back what it points to; to "
+         "start anew, use another folder",
+         quote(link->path));
   }
   if (const auto left = std::ranges::find_if(steps, &StepFolder::superseded); left != steps.end()) {
     fail(Fault::kInvalid,

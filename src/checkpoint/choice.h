@@ -13,21 +13,24 @@ struct Choice {
   bool in_memory = false;    // All of it, for every rank. Otherwise its folder is to be opened.
   bool stored = false;       // Its folder has this very attempt.
   std::string damaged_copy;  // If it is in memory: what is wrong with its folder.
+  // Set if its weights have NaN or Inf: the name of one, where that is known.
+  std::optional<std::string> non_finite;
+  std::string skipped;  // Which later step is not chosen for that reason, in words.
 
   std::string encode() const;
   static Choice decode(std::string_view bytes);
 };
 
 struct Wish {
-  std::optional<int64_t> step;           // Otherwise the newest.
+  std::optional<int64_t> step;           // Otherwise the newest finite one, if any is.
   std::set<int64_t> spoiled;             // Steps whose folders have been found damaged.
   std::map<int64_t, std::string> lacks;  // What node-local folders are known to lack of a step.
 };
 
 // `memory` has the sound attempts, newest first, of which `generation` says which may be used
 // without a commit. Nothing if there is no step, which is for the caller to judge.
-std::optional<Choice> choose_step(Store& store, const std::string& run, const Wish& wish,
-                                  const std::vector<Recalled>& memory,
+std::optional<Choice> choose_step(const std::shared_ptr<Store>& store, const std::string& run,
+                                  const Wish& wish, const std::vector<Recalled>& memory,
                                   const Generation& generation);
 
 // Fails unless a run with no step to restore is a new one.

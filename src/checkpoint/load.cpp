@@ -1,6 +1,7 @@
 #include "checkpoint/load.h"
 
 #include "base/text.h"
+#include "checkpoint/baseline.h"
 #include "checkpoint/fill.h"
 #include "checkpoint/job.h"
 #include "checkpoint/local.h"
@@ -172,12 +173,14 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   if (sealed) check_seals_together(audited, group, options.engine, phase);
   together(group, phase, [&] { receiver.accept(loaded); });
   report(loaded, matched, options.log);
+  if (options.done) options.done(checkpoint, request.keys, loaded);
   return loaded;
 }
 
 Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
             const Receiver& receiver, LoadOptions options) {
   const std::string phase = "sk.load";
+  options.done = remember_load;
   share_cores(group, phase, options.engine);
   if (options.node_local && group.size() > 1) {
     if (auto loaded = load_node_local(store, path, group, receiver, options, phase))

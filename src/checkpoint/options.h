@@ -1,11 +1,21 @@
 // What a Checkpointer is told.
 #pragma once
 
+#include <set>
+
 #include "base/log.h"
 #include "guide/numbering.h"
 #include "node/label.h"
 
 namespace shardkeep {
+
+// The top-level keys that a job may save without having restored them from its run.
+struct Fresh {
+  bool all = false;
+  std::set<std::string> keys;
+
+  bool has(const std::string& key) const { return all || keys.contains(key); }
+};
 
 struct CheckpointerOptions {
   std::string folder;
@@ -23,6 +33,8 @@ struct CheckpointerOptions {
   std::optional<Coordinates> coordinates;
   bool node_local = false;  // Each machine may see a folder of its own under that path.
   int replicas = 0;         // How many other machines get a copy of each snapshot.
+  Fresh fresh;
+  std::string mount;  // Where the folder's file system is mounted. The Checkpointer finds that out.
 };
 
 // Names a steady tensor that the program is known to have written since it described the state.

@@ -3,6 +3,7 @@
 #include "checkpoint/recall.h"
 #include "formats/native/commit.h"
 #include "node/slot_store.h"
+#include "node/weights.h"
 
 namespace shardkeep {
 namespace {
@@ -22,6 +23,12 @@ std::vector<Sight> share_out(const Rank& rank, const Target& target, const std::
     return std::exchange(writers[slot.label.rank], -1) != rank.group->rank();
   });
   return own;
+}
+
+// Of a dead job's attempt, a rank need have no slot.
+bool is_overwritten(const Rank& rank, const Target& target) {
+  return rank.tenure.is_own({target.attempt.job, {}}) &&
+         whole_slots_of(rank.pool.own(), target.attempt).empty();
 }
 
 }  // namespace
@@ -79,26 +86,61 @@ void rewrite_together(Rank& rank, const Target& target, bool rescue, const std::
   Target anew = target;
   anew.attempt = rank.tenure.next_attempt();
   anew.node_local = rank.disk.is_one_of_many();
+  anew.mount = rank.options.mount;
   const std::string folder = anew.folder();
   WireWriter out;
   together(group, phase, [&] {
+    check_admitted(store, anew);
+    store.make_folder(folder);
     for (const Sight& slot : slots) {
       verify_slot(slot, {});
       anew.metrics = slot.label.target.metrics;
       anew.guide = slot.label.target.guide;
-      const native::RankRecord record = native::write_rank(
-          store, folder, anew.attempt, slot.slot->payload(slot.label), rank.options.engine);
-      out.put_text(native::encode_manifest(receipt_for(anew, record, rescue)));
+      const native::Payload payload = slot.slot->payload(slot.label);
+      const native::RankRecord record =
+          native::write_rank(store, folder, anew.attempt, payload, rank.options.engine);
+      check_weights(slot);
+      out.put_text(native::encode_manifest(
+          receipt_for(anew, record, {rescue, non_finite_weight(slot)}, payload.index)));
     }
   });
   const std::vector<Collapsed> receipts = gather_distinct(group, out.take(), phase);
   together(group, phase, [&] {
     if (!rank.disk.leads) return;
-    make_folders(store, folder);
-    native::commit(store, folder, join_sent_receipts(receipts), group.rank(), target.replace,
-                   [&] { check_admitted(store, anew.run, anew.attempt); });
+    const native::Manifest manifest = join_sent_receipts(receipts);
+    native::commit(store, folder, manifest, group.rank(), target.replace,
+                   [&] { check_admitted(store, anew); });
+    record_commit(store, anew.run, manifest);
   });
-  if (rank.disk.leads) quietly([&] { prune(store, anew, rank.options.terms.retention); });
+  if (rank.disk.leads) prune(store, anew, rank.options.terms.retention);
+}
+
+void persist_newest(Rank& rank, const std::string& phase) {
+  auto& newest = rank.newest;
+  if (!newest || newest->requested) return;
+  together(*rank.group, phase, [&] {
+    if (is_overwritten(rank, newest->target))
+      fail(Fault::kIo, "step {} was not saved: it is no longer in memory", newest->target.step);
+  });
+  (newest->needs_replicas ? rewrite_together : persist_together)(rank, newest->target, false,
+                                                                 phase);
+  newest->requested = true;
+}
+
+void rescue_if_in_memory(Rank& rank, Rank::Newest& snapshot, const std::string& phase) {
+  if (rank.options.slots == 1) return;
+  if (agree(*rank.group, phase, std::nullopt, {is_overwritten(rank, snapshot.target)})[0] != 0)
+    return;
+  if (!snapshot.requested)
+    (snapshot.needs_replicas ? rewrite_together : persist_together)(rank, snapshot.target, true,
+                                                                    phase);
+  snapshot.requested = true;
+}
+
+bool has_failed_newest(const Rank& rank) {
+  if (!rank.newest) return false;
+  return std::ranges::any_of(whole_slots_of(rank.pool.own(), rank.newest->target.attempt),
+                             &Sight::is_refused);
 }
 
 }  // namespace shardkeep

@@ -15,4 +15,13 @@ void persist_together(Rank& rank, const Target& target, bool rescue, const std::
 // one.
 void rewrite_together(Rank& rank, const Target& target, bool rescue, const std::string& phase);
 
+// Persists the job's newest snapshot, unless that has been asked for.
+void persist_newest(Rank& rank, const std::string& phase);
+
+// The same, as a rescue, for an older one. Does nothing if a rank's slot has been used again.
+void rescue_if_in_memory(Rank& rank, Rank::Newest& snapshot, const std::string& phase);
+
+// Not collective. Whether storage has refused this rank's part of the newest snapshot.
+bool has_failed_newest(const Rank& rank);
+
 }  // namespace shardkeep

@@ -9,6 +9,9 @@ namespace {
 
 void check_run_folder(Store& store, const std::string& folder) {
   const auto status = store.status(folder);
+  if (status && status->is_dangling) {
+    fail(Fault::kNotFound, "{} is a link to nothing; is its storage mounted?", quote(folder));
+  }
   if (status && !status->is_folder) {
     fail(Fault::kInvalid, "{} is a file, and a run is a folder", quote(folder));
   }
@@ -23,7 +26,7 @@ void check_run_folder(Store& store, const std::string& folder) {
 
 }  // namespace
 
-std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
+std::unique_ptr<Rank> make_rank(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
                                 CheckpointerOptions options) {
   const Retention& retention = options.terms.retention;
   retention.check();
@@ -35,15 +38,18 @@ std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Gr
                   retention.has_rule() ? " (" + retention.text() + ")" : "",
                   options.node_local ? " (node_local=True)" : "",
                   options.replicas > 0 ? fmt::format(" (replicas={})", options.replicas) : "");
+  const RetryScope attended(options.engine.poll, options.log);
   together(*group, phase, [&] {
-    options.folder = store->canonical(options.folder);
-    if (group->rank() == 0 || options.node_local) check_run_folder(*store, options.folder);
+    const auto retrying = retrying_store(store, options.terms.timeout);
+    options.folder = retrying->canonical(options.folder);
+    if (group->rank() == 0 || options.node_local) check_run_folder(*retrying, options.folder);
+    options.mount = mount_point_of(options.folder);
   });
   check_stations(*group, phase, options.guide, options.coordinates);
   const std::string memory = identity_of_local(options.shared_memory);
   const Neighbours neighbours = share_cores(*group, phase, options.engine, memory + options.folder);
-  return std::make_unique<Rank>(std::move(store), std::move(group), std::move(options), neighbours,
-                                memory, phase);
+  return std::make_unique<Rank>(store, std::move(group), std::move(options), neighbours, memory,
+                                phase);
 }
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/wire.h"
+#include "node/weights.h"
 
 namespace shardkeep {
 namespace {
@@ -15,7 +16,8 @@ std::string encode_sights(std::vector<Sight> sights) {
                       sight.label.is_replica);
   });
   WireWriter out;
-  for (const auto& [slot, status, label] : sights) {
+  for (const Sight& sight : sights) {
+    const auto& [slot, status, label] = sight;
     const Target& target = label.target;
     put_attempt(out, target.attempt);
     out.put(target.step);
@@ -26,6 +28,10 @@ std::string encode_sights(std::vector<Sight> sights) {
     out.put(label.is_replica ? 1 : 0);
     out.put(static_cast<int>(status.snap));
     out.put(static_cast<int>(status.outcome));
+    out.put(sight.finding().is_non_finite() ? 1 : 0);
+    std::string weight;
+    holds([&] { weight = non_finite_weight(sight); });
+    out.put_text(weight);
   }
   return out.take();
 }
@@ -52,6 +58,8 @@ std::vector<Recalled> recall(Group& group, const std::string& run, const Slots& 
       const std::string key = target.attempt.text();
       auto& [recalled, complete_views] = tallies[key];
       recalled.target = target;
+      if (in.get<bool>()) recalled.is_non_finite = true;
+      if (const auto weight = in.get_text(); !weight.empty()) recalled.non_finite = weight;
       recalled.ranks.resize(static_cast<size_t>(target.world_size));
       recalled.originals.resize(recalled.ranks.size());
       recalled.committed = recalled.committed || outcome == Outcome::kCommitted;

@@ -16,6 +16,8 @@ struct Recalled {
   bool committed = false;       // As far as a slot knows.
   bool failed = false;          // To be persisted, on some node.
   std::optional<int> damaged_rank;
+  bool is_non_finite = false;
+  std::string non_finite;  // The name of such a weight, unless its slot is gone.
 
   bool is_whole() const { return std::ranges::find(ranks, false) == ranks.end(); }
   bool needs_replicas() const { return is_whole() && originals != ranks; }

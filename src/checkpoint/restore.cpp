@@ -17,9 +17,14 @@ void insist(const std::optional<Error>& rescue_failure) {
   if (!rescue_failure) return;
   fail(rescue_failure->fault(),
        "{}\nAn earlier job has left that step in memory, and it has to reach storage before this "
-       "one can go on. Mend that, or give the step up with `shardkeep clean --force` on each "
+       "one can go on. Fix that, or give the step up with `shardkeep clean --force` on each "
        "machine",
        rescue_failure->what());
+}
+
+std::string describe_job(const Rank& rank) {
+  return fmt::format("{} and {}", count_of(rank.group->size(), "rank"),
+                     rank.options.terms.retention.text());
 }
 
 class Restorer {
@@ -55,7 +60,18 @@ class Restorer {
   }
 
   void warn(const std::string& message) const {
-    if (group_.rank() == 0) rank_.options.log(Level::kWarning, message);
+    if (group_.rank() != 0) return;
+    rank_.record({EventKind::kFallback, {}, message});
+    rank_.options.log(Level::kWarning, message);
+  }
+
+  // A step that is not finite is kept, but the job needs the one before it.
+  void settle_non_finite() {
+    const std::vector<Recalled>& memory = succession_.memory();
+    if (!succession_.is_foreign() || std::ranges::none_of(memory, &Recalled::is_non_finite)) return;
+    if (const auto failure = succession_.settle({}, true)) warn(failure->what());
+    const auto finite = std::ranges::find(memory, false, &Recalled::is_non_finite);
+    if (finite != memory.end()) insist(succession_.settle(finite->target.step, false));
   }
 
   // After this, all that can be restored is in every rank's reach, and no later step can appear.
@@ -70,6 +86,7 @@ class Restorer {
       if (succession_.is_foreign()) insist(failure);
       if (failure) warn(failure->what());
     }
+    if (!options_.step) settle_non_finite();
     succession_.begin();
     wish_.lacks = succession_.lacks();
   }
@@ -77,7 +94,7 @@ class Restorer {
   std::optional<Choice> choose() {
     const std::string chosen = decide(group_, phase_, [&] {
       const auto choice =
-          choose_step(store_, run_, wish_, succession_.memory(), succession_.previous());
+          choose_step(rank_.store, run_, wish_, succession_.memory(), succession_.previous());
       return choice ? choice->encode() : "";
     });
     return chosen.empty() ? std::nullopt : std::optional(Choice::decode(chosen));
@@ -96,7 +113,8 @@ class Restorer {
     if (in_memory == nullptr) {
       rank_.set_newest(std::nullopt);
     } else if (!rank_.newest || rank_.newest->target.attempt != choice.attempt) {
-      rank_.set_newest(Rank::Newest{in_memory->target, choice.stored, in_memory->needs_replicas()});
+      rank_.set_newest(Rank::Newest{in_memory->target, choice.stored, in_memory->needs_replicas(),
+                                    choice.non_finite.has_value()});
     }
     if (!choice.stored && choice.damaged_copy.empty() && succession_.is_foreign()) {
       succession_.rescue(choice.attempt);
@@ -151,9 +169,11 @@ class Restorer {
       LoadOptions how{options_.strict, rank_.options.engine, rank_.options.log};
       how.guidance.guide = {rank_.options.guide, "the guide"};
       how.coordinates = rank_.options.coordinates;
+      how.done = std::bind_front(&Continuity::go_on_from, &rank_.continuity);
       restored.loaded = load(checkpoint, readers, receiver_, how, phase_);
     } catch (const Error& error) {
       if (error.fault() != Fault::kDamaged) throw;
+      rank_.tenure.check_in_place(phase_);
       // Where slots were read beside the folder, they are suspected first.
       const bool in_memory = recalled(choice) != nullptr;
       if (in_memory) {
@@ -182,6 +202,7 @@ class Restorer {
   }
 
   std::nullopt_t finish_as_new() {
+    rank_.tenure.check_in_place(phase_);
     std::string damage;
     for (const std::string& message : all_damage()) damage += message + "\n";
     if (!damage.empty()) {
@@ -200,6 +221,8 @@ class Restorer {
       rank_.tenure.begin({}, phase_);
     rank_.set_newest(std::nullopt);
     tidy_up(-1, true);
+    rank_.continuity.start_new();
+    rank_.record({EventKind::kStart, {}, "a new run, with " + describe_job(rank_)});
     return std::nullopt;
   }
 
@@ -273,12 +296,23 @@ class Restorer {
       if (!rank_.disk.leads) return;
       const std::vector<int64_t> later = make_newest(store_, run_, choice.step);
       if (later.empty()) return;
-      warn(fmt::format("rolled back to step {}; {} superseded, and kept", choice.step,
-                       later.size() == 1 ? fmt::format("step {} is", later[0])
-                                         : fmt::format("{} steps from {} to {} are", later.size(),
-                                                       later[0], later.back())));
+      const std::string message = fmt::format(
+          "rolled back to step {}; {} superseded, and kept", choice.step,
+          later.size() == 1
+              ? fmt::format("step {} is", later[0])
+              : fmt::format("{} steps from {} to {} are", later.size(), later[0], later.back()));
+      options_.step ? warn(message) : rank_.record({EventKind::kFallback, {}, message});
     });
     hold(choice);
+  }
+
+  // Storage that cannot be written can still be restored from.
+  void leave_non_finite(const Choice& choice) {
+    warn(fmt::format("{}, so step {} is restored, the newest with finite weights", choice.skipped,
+                     choice.step));
+    const auto problem = problem_of([&] { roll_back(choice); });
+    if (problem && problem->fault() != Fault::kIo) throw Error(*problem);
+    if (problem) warn(fmt::format("the later steps cannot be superseded: {}", problem->what()));
   }
 
   // With strict=False, a name that only the damaged step has may have got anything from it.
@@ -300,8 +334,8 @@ class Restorer {
     const bool heals = !choice.damaged_copy.empty();
     // Snapshots of later steps must be neither committed nor restored from now on.
     const Recalled* const newest = succession_.newest_whole();
-    if (options_.step || fell_back || heals || succession_.has_undecided() ||
-        (newest && newest->target.attempt != choice.attempt)) {
+    if (options_.step || fell_back || heals || !choice.skipped.empty() ||
+        succession_.has_undecided() || (newest && newest->target.attempt != choice.attempt)) {
       rank_.tenure.begin(
           choice.in_memory ? std::vector{choice.attempt} : std::vector<native::Attempt>(), phase_);
     }
@@ -309,6 +343,7 @@ class Restorer {
     set_lacking_best_aside(choice);
     if (heals) heal(choice);
     if (options_.step) roll_back(choice);
+    if (!choice.skipped.empty()) leave_non_finite(choice);
     const Recalled* const in_memory = recalled(choice);
     // The machine that is lost may have taken a part of every stored step with it.
     if (rank_.options.node_local && !heals && in_memory != nullptr && in_memory->needs_replicas() &&
@@ -316,6 +351,8 @@ class Restorer {
       heal(choice);
     tidy_up(choice.step, in_memory == nullptr || in_memory->target.world_size != group_.size());
     if (fell_back) check_not_tainted(restored.loaded);
+    rank_.record({EventKind::kStart, choice.step,
+                  fmt::format("restored from {}, with {}", restored.source, describe_job(rank_))});
     rank_.options.log(Level::kInfo, fmt::format("restored step {} of {} from {}", choice.step,
                                                 quote(run_), restored.source));
   }
@@ -340,13 +377,21 @@ class Restorer {
         if (!recalled.ranks[static_cast<size_t>(rank)]) lacking.push_back(rank);
       }
       if (lacking.empty()) continue;
-      warn(fmt::format("step {} is passed over: memory has no whole snapshot of it from {}",
+      warn(fmt::format("step {} is skipped: memory has no whole snapshot of it from {}",
                        target.step, format_ranks(lacking)));
     }
     const std::vector<native::StepFolder> steps = native::list_steps(store_, run_);
-    if (steps.empty() || steps.back().committed || steps.back().step <= restored) return;
+    for (const native::StepFolder& step : steps) {
+      if (!step.is_dangling || step.step <= restored) continue;
+      warn(fmt::format("{} is a link to nothing, so step {} is restored", quote(step.path),
+                       restored));
+      set_aside(store_, step.path, Aside::kDamaged);  // The run has to be able to save that step.
+    }
+    if (steps.empty() || steps.back().is_dangling || steps.back().committed ||
+        steps.back().step <= restored)
+      return;
     warn(fmt::format(
-        "{} is passed over: it has no {}, so its save did not finish or it was copied in part",
+        "{} is skipped: it has no {}, so its save did not finish or it was copied in part",
         quote(steps.back().path), native::kManifestName));
   }
 
@@ -368,7 +413,14 @@ class Restorer {
 std::optional<Restored> restore(Rank& rank, const Receiver& receiver, const RestoreOptions& options,
                                 const std::string& phase) {
   rank.ledger.forget();
-  return Restorer(rank, receiver, options, phase).run();
+  rank.continuity.forget();
+  try {
+    return Restorer(rank, receiver, options, phase).run();
+  } catch (const Error& error) {
+    rank.continuity.forget();
+    rank.record({EventKind::kFailure, options.step, fmt::format("not restored: {}", error.what())});
+    throw;
+  }
 }
 
 void take_over(Rank& rank, const std::string& phase) {
@@ -380,6 +432,7 @@ void take_over(Rank& rank, const std::string& phase) {
   rank.set_newest(std::nullopt);
   rank.pool.forget_others(false);
   succession.finish();
+  rank.record({EventKind::kStart, {}, "opened by a save, with " + describe_job(rank)});
 }
 
 }  // namespace shardkeep

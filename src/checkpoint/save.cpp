@@ -37,6 +37,7 @@ void save(const std::shared_ptr<Store>& store, const std::string& path, Group& g
         payload.files.push_back({number, image.size(), std::ssize(image.header),
                                  Fill(blueprint->fill_of(image, *state))});
       }
+      make_folders(*store, path);
       manifest.ranks = {native::write_rank(*store, path, attempt, payload, engine)};
       if (disk.is_one_of_many()) manifest.ranks[0].host = host_name();
     });

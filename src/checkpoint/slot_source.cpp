@@ -1,9 +1,25 @@
 #include "checkpoint/slot_source.h"
 
 #include "base/text.h"
+#include "run/events.h"
 #include "store/machine.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
+namespace {
+
+// A folder that this user cannot have holds none of its slots. The first save says what is wrong.
+std::unique_ptr<SharedFolder> open_if_usable(const std::string& path) {
+  try {
+    return SharedFolder::open(path);
+  } catch (const TransientError&) {
+    throw;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
 
 SlotSource::SlotSource(std::shared_ptr<Store> store, const CheckpointerOptions& options,
                        Neighbours neighbours)
@@ -17,27 +33,37 @@ void SlotSource::join() {
   if (!node_) node_ = std::make_shared<Node>(SharedFolder::join(path_));
   if (link_) return;
   auto link = std::make_unique<AgentLink>(
-      node_, [this] { options_.start_agent(options_.folder, options_.shared_memory); },
-      Seconds(30));
+      node_, [this] { options_.start_agent(options_.folder, options_.shared_memory); }, Seconds(30),
+      std::clamp(options_.terms.timeout / 2, Seconds(2), Seconds(15)),
+      [this](int process) {
+        record_event_briefly(
+            store_, options_.folder,
+            {EventKind::kAgent,
+             {},
+             fmt::format("the agent (process {}) has stopped answering, and is replaced",
+                         process)});
+      });
   const std::scoped_lock lock(mutex_);
   link_ = std::move(link);
 }
 
 Slots SlotSource::adopt(const Slots& own) {
-  // If it cannot even be opened, the first save says so.
-  bool there = false;
-  quietly([&] { there = SharedFolder::open(path_) != nullptr; });
-  if (!shared_ || !there) return {};
-  join();
-  return node_->adopt(neighbours_.place, neighbours_.count, own,
-                      grace_within(options_.terms.timeout));
+  Slots adopted;
+  retry_transient(options_.terms.timeout, [&] {
+    if (!shared_ || !open_if_usable(path_)) return;
+    join();
+    adopted = node_->adopt(neighbours_.place, neighbours_.count, own,
+                           grace_within(options_.terms.timeout));
+  });
+  return adopted;
 }
 
 Slots SlotSource::others(const Slots& own) const {
-  // Through a Node of its own, so that nothing stays mapped for longer than the caller needs it.
-  std::unique_ptr<SharedFolder> folder;
-  quietly([&] { folder = SharedFolder::open(path_); });
-  Slots slots = folder ? Node(std::move(folder)).slots() : Slots();
+  Slots slots;
+  retry_transient(options_.terms.timeout, [&] {
+    // Through a Node of its own, so that nothing stays mapped for longer than the caller needs it.
+    if (auto folder = open_if_usable(path_)) slots = Node(std::move(folder)).slots();
+  });
   std::erase_if(slots,
                 [&](const std::shared_ptr<Slot>& slot) { return is_among(*slot->file(), own); });
   return slots;

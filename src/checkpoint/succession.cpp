@@ -3,8 +3,21 @@
 #include "base/text.h"
 #include "checkpoint/persisting.h"
 #include "node/rescue.h"
+#include "node/weights.h"
 
 namespace shardkeep {
+namespace {
+
+void check_not_unmounted(const Target& target) {
+  const auto problem = problem_of([&] { check_mounted(target.run, target.mount); });
+  if (!problem) return;
+  fail(problem->fault(),
+       "{}. An earlier job has left its step {} in memory. Mount it again, or give that step up "
+       "with `shardkeep clean --force` on each machine",
+       problem->what(), target.step);
+}
+
+}  // namespace
 
 Succession::Succession(Rank& rank, const std::string& phase)
     : rank_(rank),
@@ -20,6 +33,8 @@ Succession::Succession(Rank& rank, const std::string& phase)
         rank_.options.log(Level::kWarning,
                           "a snapshot in memory is damaged: its label fails its checksum");
       }
+      // They may be all that is left of a run whose storage is away, and this one is not new.
+      if (label && previous() == Generation()) check_not_unmounted(label->target);
       if (label && previous().admits(label->target.attempt) &&
           (status.is_pending() || status.outcome == Outcome::kFailed)) {
         rank_.backlog.add_inherited(rank_.pool.track({slot, status, *label}, label->taken));
@@ -33,6 +48,8 @@ void Succession::look(const std::function<void()>& first) {
   Slots visible;
   together(*rank_.group, phase_, [&] {
     if (first) first();
+    for (const Sight& sight : look_at(rank_.pool.own(), Replicas::kYes))
+      check_weights(sight, rank_.options.engine.threads);
     visible = rank_.pool.visible();
   });
   memory_ = recall(*rank_.group, rank_.options.folder, visible, previous().job, phase_);

@@ -18,7 +18,7 @@ Lineage Tenure::claim(const std::string& phase) {
     if (lock_) {
       lock_->renew();
     } else {
-      lock_.emplace(store_, options_.folder, options_.terms.timeout);
+      lock_.emplace(store_, options_.folder, options_.mount, options_.terms.timeout);
     }
   });
   // The time, so that the number also rises past that of a generation which is gone.
@@ -57,6 +57,13 @@ void Tenure::require_writable(const std::string& phase) {
   if (checked_ || options_.node_local) return;
   check_shared_folder(*store_, options_.folder, {generation_.job, 0}, group_, phase);
   checked_ = true;
+}
+
+void Tenure::check_in_place(const std::string& phase) {
+  together(group_, phase, [&] {
+    if (lock_) lock_->check_in_place();
+    if (!store_->status(options_.folder)) check_mounted(options_.folder, options_.mount);
+  });
 }
 
 std::string Tenure::standing() const {

@@ -32,6 +32,9 @@ class Tenure {
   // Fails unless the generation has begun, and all ranks have the same folder. Costs nothing if so.
   void require_writable(const std::string& phase);
 
+  // Fails if the run has gone from its path. Files that were missed meanwhile then prove nothing.
+  void check_in_place(const std::string& phase);
+
   native::Attempt next_attempt() { return {generation_.job, serial_++}; }
   // The same on all ranks, unless a call was interrupted on some.
   std::string history() const;

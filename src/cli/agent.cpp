@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "store/process.h"
-#include "store/url.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -25,12 +24,12 @@ Status agent(const NodeArguments& arguments, const Common& common) {
     static_cast<void>(std::signal(number, SIG_IGN));
   }
   const auto& store = common.store;
-  AgentOptions options{store->canonical(arguments.run), store->canonical(arguments.shared_memory)};
-  // A job's agent must start even while its server is away.
-  const bool may_look = !arguments.detach || !is_url(options.run);
-  if (const auto status = may_look ? store->status(options.run) : std::nullopt;
-      status && !status->is_folder) {
-    fail(Fault::kInvalid, "{} is a file, and a run is a folder", quote(options.run));
+  AgentOptions options{arguments.run, store->canonical(arguments.shared_memory)};
+  // A job gives the canonical path, and its agent must start even while storage is away.
+  if (!arguments.detach) {
+    options.run = store->canonical(arguments.run);
+    if (const auto status = store->status(options.run); status && !status->is_folder)
+      fail(Fault::kInvalid, "{} is a file, and a run is a folder", quote(options.run));
   }
   options.resident = !arguments.detach;
   if (arguments.detach) options.ready = report_ready;

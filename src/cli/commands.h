@@ -70,6 +70,7 @@ Status diff(const std::string& a, const std::string& b, const Common& common);
 Status convert(const ConvertArguments& arguments, const Common& common);
 // Lists the built-in guides if `path` is empty.
 Status guide(const std::string& path, const Common& common);
+Status log(const std::string& path, const Common& common);
 Status prune(const std::string& run, const PruneOptions& options, const Common& common);
 Status status(const NodeArguments& arguments, const Common& common);
 Status clean(const NodeArguments& arguments, const Common& common);

@@ -91,6 +91,7 @@ OrderedJson steps_json(const std::vector<StepSurvey>& steps) {
                     {"folder", step.folder},
                     {"state", step.state},
                     {"rescued", step.rescued},
+                    {"non_finite", or_null(step.non_finite)},
                     {"metrics", step.metrics},
                     {"world_size", or_null(step.world_size)},
                     {"stored_bytes", or_null(step.bytes)},
@@ -135,6 +136,8 @@ std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& chec
 
 std::string remarks_on(const StepSurvey& step) {
   std::string remarks = step.problem.empty() && step.rescued ? "rescued" : step.problem;
+  if (!step.non_finite.empty())
+    remarks += fmt::format("{}NaN or Inf in {}", remarks.empty() ? "" : "  ", step.non_finite);
   for (const auto& [name, value] : step.metrics)
     remarks += fmt::format("{}{}={:g}", remarks.empty() ? "" : "  ", name, value);
   return remarks;

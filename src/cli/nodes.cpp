@@ -136,7 +136,7 @@ Status clean(const NodeArguments& arguments, const Common& common) {
   if (common.json) print_json({{"runs", runs}});
   if (!common.json && runs.empty() && all) print_nothing(arguments);
   if (!common.json && kept && !arguments.force)
-    fmt::print("Mend that and try again, or pass --force to lose it\n");
+    fmt::print("Fix that and try again, or pass --force to lose it\n");
   return !all ? kTrouble : (kept ? kFinding : kSuccess);
 }
 

@@ -224,6 +224,9 @@ class Program {
   }
 
   void add_node_commands() {
+    path(with_json(command("log", "Show what jobs and agents have done to a run",
+                           [this] { return log(first_, common_); })),
+         "RUN", first_, "The run's folder");
     CLI::App* showing =
         with_json(command("status", "Show this machine's agents, slots, steps and lag",
                           [this] { return status(node_, common_); }));

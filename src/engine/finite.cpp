@@ -22,7 +22,33 @@ NonFinite survey_numbers(const std::byte* data, const Region& stretch, int64_t p
   return found;
 }
 
+// Whether any number has the bits `pattern` under `mask`.
+template <typename Bits>
+bool any_matches(std::span<const std::byte> bytes, uint64_t mask, uint64_t pattern) {
+  Bits any = 0;  // This loop is vectorized.
+  for (const Bits bits :
+       std::span(reinterpret_cast<const Bits*>(bytes.data()), bytes.size() / sizeof(Bits)))
+    any |= static_cast<Bits>(static_cast<Bits>(bits & mask) == static_cast<Bits>(pattern));
+  return any != 0;
+}
+
 }  // namespace
+
+bool has_non_finite(DType dtype, std::span<const std::byte> bytes) {
+  if (dtype == DType::kComplex64) dtype = DType::kFloat32;
+  if (dtype == DType::kComplex128) dtype = DType::kFloat64;
+  // These have no Inf, and a NaN of their own.
+  if (dtype == DType::kFloat8E4M3) return any_matches<uint8_t>(bytes, 0x7f, 0x7f);
+  if (dtype == DType::kFloat8E4M3Fnuz || dtype == DType::kFloat8E5M2Fnuz)
+    return any_matches<uint8_t>(bytes, 0xff, 0x80);
+  const DTypeInfo& type = info(dtype);
+  const uint64_t exponent = ((uint64_t{1} << static_cast<unsigned>(type.exponent_bits)) - 1)
+                            << static_cast<unsigned>(type.mantissa_bits);
+  if (type.size == 1) return any_matches<uint8_t>(bytes, exponent, exponent);
+  if (type.size == 2) return any_matches<uint16_t>(bytes, exponent, exponent);
+  if (type.size == 4) return any_matches<uint32_t>(bytes, exponent, exponent);
+  return any_matches<uint64_t>(bytes, exponent, exponent);
+}
 
 bool may_be_non_finite(DType dtype) {
   return is_float(dtype) || dtype == DType::kComplex64 || dtype == DType::kComplex128;

@@ -1,4 +1,4 @@
-// Finds NaN and Inf in stored tensors.
+// Finds NaN and Inf, in stored tensors and in memory.
 #pragma once
 
 #include "engine/scan.h"
@@ -13,6 +13,10 @@ struct NonFinite {
 
 // Whether it is a real or a complex floating-point type.
 bool may_be_non_finite(DType dtype);
+
+// Whether any of `bytes`, which are aligned elements of such a type, is NaN or Inf. As fast as
+// memory can be read.
+bool has_non_finite(DType dtype, std::span<const std::byte> bytes);
 
 // One result for each of `tensors`, which are all of such types.
 std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const Listed> tensors,

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "base/text.h"
+
 namespace shardkeep {
 namespace {
 
@@ -87,6 +89,14 @@ std::string encode_label(const Label& label) {
     out.put(static_cast<int64_t>(text.digest));
   }
   out.put(label.is_replica ? 1 : 0);
+  out.put_text(label.target.mount);
+  out.put(std::ssize(label.weights));
+  for (const WeightRange& range : label.weights) {
+    out.put(static_cast<int64_t>(range.file));
+    out.put(range.offset);
+    out.put(range.size);
+    out.put(static_cast<int>(range.dtype));
+  }
   return out.take();
 }
 
@@ -100,6 +110,13 @@ Label decode_label(std::string_view bytes) {
   label.values = {in.get(), in.get<uint64_t>()};
   label.index = {in.get(), in.get<uint64_t>()};
   label.is_replica = in.get<bool>();
+  if (in.done()) {
+    fail(Fault::kInvalid, "the snapshots of {} are of another version of Shardkeep",
+         quote(label.target.run));
+  }
+  label.target.mount = in.get_text();
+  for (int64_t left = in.get(); left > 0; --left)
+    label.weights.push_back({in.get<size_t>(), in.get(), in.get(), in.get<DType>()});
   return label;
 }
 

@@ -15,6 +15,14 @@ struct Terms {
   int64_t write_rate = 0;  // The most bytes in a second, for all ranks of a machine; 0 for any.
 };
 
+// Floating-point weights that lie side by side in a data file.
+struct WeightRange {
+  size_t file = 0;  // Its position in `Label::files`.
+  int64_t offset = 0;
+  int64_t size = 0;
+  DType dtype = DType::kFloat32;
+};
+
 struct Label {
   Target target;
   int rank = 0;
@@ -26,6 +34,7 @@ struct Label {
   native::TextRecord values;
   native::TextRecord index;
   bool is_replica = false;  // Of a rank on another machine. It is there only to be restored from.
+  std::vector<WeightRange> weights;
 };
 
 void put_attempt(WireWriter& out, const native::Attempt& attempt);

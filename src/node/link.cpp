@@ -1,13 +1,17 @@
 #include "node/link.h"
 
 #include "base/text.h"
+#include "store/machine.h"
 
 namespace shardkeep {
 
-AgentLink::AgentLink(std::shared_ptr<const Node> node, std::function<void()> start, Seconds timeout)
+AgentLink::AgentLink(std::shared_ptr<const Node> node, std::function<void()> start, Seconds timeout,
+                     Seconds silence, std::function<void(int)> killed)
     : node_(std::move(node)),
       start_(std::move(start)),
       timeout_(timeout),
+      silence_(silence),
+      killed_(std::move(killed)),
       connection_(reach()),
       thread_([this] { watch(); }) {}
 
@@ -35,13 +39,25 @@ std::shared_ptr<const Connection> AgentLink::reach() const {
   return std::make_shared<const Connection>(std::move(*connection));
 }
 
+// A silent agent must be dead before another begins, or it could wake and write beside that one.
+// So one in another container, which is out of reach, is waited for.
+void AgentLink::await_end(const Connection& connection) const {
+  const int process = connection.peer_process();
+  bool may_kill = process > 0 && process != process_id();
+  while (!connection.await_end(silence_)) {
+    if (!std::exchange(may_kill, false)) continue;
+    kill_process(process);
+    killed_(process);
+  }
+}
+
 void AgentLink::watch() {
   std::unique_lock lock(mutex_);
   for (Seconds rest(0); !stopping_;) {
     auto connection = connection_;
     lock.unlock();
     const auto start = Clock::now();
-    connection->await_end();
+    await_end(*connection);
     // Agents that keep dying at once are replaced ever more slowly.
     rest =
         seconds_since(start) > 1 ? Seconds(0) : std::min((rest * 2) + Seconds(0.002), Seconds(1));

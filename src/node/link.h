@@ -1,5 +1,5 @@
 // A trainer's connection to the agent of its node. It starts one if there is none, and again
-// whenever that one ends.
+// whenever that one ends or stops answering.
 #pragma once
 
 #include <condition_variable>
@@ -12,7 +12,9 @@ namespace shardkeep {
 class AgentLink {
  public:
   // `start` starts an agent, or fails. This fails if no agent answers within `timeout`.
-  AgentLink(std::shared_ptr<const Node> node, std::function<void()> start, Seconds timeout);
+  // One that gives no sign of life for `silence` is killed, and `killed` is told its process.
+  AgentLink(std::shared_ptr<const Node> node, std::function<void()> start, Seconds timeout,
+            Seconds silence, std::function<void(int process)> killed);
   ~AgentLink();
   AgentLink(const AgentLink&) = delete;
   AgentLink& operator=(const AgentLink&) = delete;
@@ -24,11 +26,14 @@ class AgentLink {
 
  private:
   std::shared_ptr<const Connection> reach() const;
+  void await_end(const Connection& connection) const;
   void watch();
 
   std::shared_ptr<const Node> node_;
   std::function<void()> start_;
   Seconds timeout_;
+  Seconds silence_;
+  std::function<void(int)> killed_;
   std::mutex mutex_;
   std::condition_variable stopped_;
   std::atomic<bool> stopping_ = false;

@@ -13,6 +13,19 @@ bool any_moving(const std::vector<Sight>& sights) {
   });
 }
 
+bool any_non_finite(const std::vector<Sight>& sights) {
+  return std::ranges::any_of(sights, [](const Sight& s) { return s.finding().is_non_finite(); });
+}
+
+// A run that was not in its place at the last try may have been put back.
+bool may_be_back(const std::vector<Sight>& sights, Clock::time_point retry_before) {
+  return std::ranges::all_of(sights, [&](const Sight& sight) {
+    const Report report = sight.slot->report();
+    return !sight.status.is_pending() && report.fault == Fault::kDisplaced &&
+           report.decided < retry_before;
+  });
+}
+
 void request_all(const std::vector<Sight>& sights) {
   for (const Sight& sight : sights)
     sight.slot->request(sight.status.serial, rescue_plea(sight.status));
@@ -66,8 +79,17 @@ Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before) 
   int seen = 0;
   for (const std::vector<Sight>& attempt : by_attempt(sights)) {
     ++seen;
-    if (any_has(attempt, Outcome::kCommitted)) break;
-    if (any_has(attempt, Outcome::kNeedless) || !is_whole_here(attempt)) continue;
+    // After a step that is not finite, the job will go on from the one before.
+    if (any_has(attempt, Outcome::kCommitted)) {
+      if (seen == 1 && any_non_finite(attempt)) continue;
+      break;
+    }
+    if (!is_whole_here(attempt)) continue;
+    if (any_has(attempt, Outcome::kNeedless)) {
+      if (!may_be_back(attempt, retry_before)) continue;
+      request_all(attempt);
+      return Rescue::kUnderWay;
+    }
     if (any_moving(attempt)) return Rescue::kUnderWay;
     const Label& label = attempt[0].label;
     const bool alone = label.local_ranks == label.target.world_size;

@@ -15,7 +15,8 @@ enum class Rescue : uint8_t {
   kFailed,
 };
 
-// Asks for the newest step that is whole on every rank to be persisted, and says how that stands.
+// Asks for the newest step that is whole on every rank to be persisted, and for the one before if
+// its weights are not finite. Says how that stands.
 // `sights` are as `look_at` gives them. What failed before `retry_before` is asked for again.
 Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before);
 

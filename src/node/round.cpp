@@ -4,6 +4,9 @@
 
 #include "base/text.h"
 #include "node/slot_store.h"
+#include "node/weights.h"
+#include "run/events.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
 namespace {
@@ -23,7 +26,13 @@ std::optional<Error> failure_of(const std::function<void()>& work) {
 
 std::shared_ptr<Round> Round::start(std::shared_ptr<Store> store, const std::vector<Sight>& slots,
                                     std::function<void()> ended) {
-  const auto round = std::make_shared<Round>(std::move(store), slots.at(0).label);
+  const Sight& first = slots.at(0);
+  const Seconds timeout = first.label.terms.timeout;
+  // A rescue that fails is tried again as a whole.
+  store =
+      retrying_store(std::move(store), first.status.plea.awaited ? timeout : grace_within(timeout));
+  const auto round = std::make_shared<Round>(std::move(store), first.label);
+  round->earlier_failure_ = first.slot->report().message;
   for (const Sight& slot : slots) round->offer(slot);
   std::thread([round, ended = std::move(ended)] {
     round->run();
@@ -135,7 +144,9 @@ void Round::write(Part& part) {
   const auto before_receipt = [&] {
     // It has lain in memory for a while, and the commit is what the next job will rely on.
     if (rescue) verify_slot(sight, engine);
+    check_weights(sight);
     guard();
+    return non_finite_weight(sight);
   };
   auto failure = failure_of([&] {
     if (sight.status.snap == Snap::kTorn) {
@@ -144,8 +155,8 @@ void Round::write(Part& part) {
       void_attempt(*store_, sight.label.target, sight.label.rank, cause);
       fail(Fault::kIo, "{}", cause);
     }
-    write_with_receipt(*store_, sight.label.target, sight.slot->payload(sight.label), rescue,
-                       engine, before_receipt);
+    write_with_receipt(*store_, sight.label.target, label_.terms.retention,
+                       sight.slot->payload(sight.label), rescue, engine, before_receipt);
   });
   const std::scoped_lock lock(mutex_);
   moved();
@@ -191,6 +202,17 @@ bool Round::pause(Seconds time) {
                            [&] { return !parts_.back().started; });
 }
 
+// Tells the slots if any rank's weights are not finite, so that the snapshot before is rescued too.
+Round::Verdict Round::committed(const native::Manifest& manifest, bool by_us) {
+  if (by_us) own_commit_ = manifest;
+  const std::scoped_lock lock(mutex_);
+  for (const Part& part : parts_) {
+    if (part.sight.slot && !manifest.non_finite.empty())
+      part.sight.slot->set_finding(part.sight.status.serial, {Weights::kNonFiniteElsewhere});
+  }
+  return {Outcome::kCommitted, by_us};
+}
+
 Round::Verdict Round::write_and_commit() {
   const Target& target = label_.target;
   const Seconds timeout = label_.terms.timeout;
@@ -203,7 +225,7 @@ Round::Verdict Round::write_and_commit() {
   for (auto start = Clock::now();;) {
     const bool awaited = is_awaited();
     const Commitment found = try_commit(*store_, target, ranks(), !awaited, [this] { guard(); });
-    if (found.committed) return {Outcome::kCommitted, found.by_us};
+    if (found.manifest) return committed(*found.manifest, found.by_us);
     const Seconds waited = Clock::now() - start;
     if (waited > timeout) {
       fail(Fault::kTimeout, "waited {:g} s for {} to finish writing to {}", timeout.count(),
@@ -225,12 +247,11 @@ Round::Verdict Round::write_and_commit() {
 // Nothing if there is writing to be done.
 std::optional<Round::Verdict> Round::look_ahead() {
   const Target& target = label_.target;
-  if (is_committed(*store_, target)) {
+  if (const auto found = native::manifest_if_committed(*store_, target.folder(), target.attempt)) {
     store_->sync_folder(target.folder());
-    return Verdict{Outcome::kCommitted};
+    return committed(*found, false);
   }
-  if (is_awaited()) renew_if_deleted(*store_, target.run, target.attempt.job, target.step);
-  check_admitted(*store_, target.run, target.attempt);
+  check_admitted(*store_, target);
   return needless_rescue();
 }
 
@@ -256,7 +277,7 @@ Round::Verdict Round::pursue() {
 // Losing the run shows in many ways, such as a folder or a draft that has gone.
 Round::Verdict Round::explain(const Error& error) {
   const Target& target = label_.target;
-  const auto displaced = failure_of([&] { check_admitted(*store_, target.run, target.attempt); });
+  const auto displaced = failure_of([&] { check_admitted(*store_, target); });
   if (!displaced || displaced->fault() != Fault::kDisplaced) {
     // Another node may have committed a later step, and removed this one as abandoned.
     std::optional<Verdict> needless;
@@ -269,9 +290,20 @@ Round::Verdict Round::explain(const Error& error) {
   return {Outcome::kNeedless, false, Fault::kDisplaced, displaced->what()};
 }
 
+void Round::record_failure(const Verdict& verdict) {
+  if ((verdict.outcome != Outcome::kFailed && verdict.fault != Fault::kDisplaced) ||
+      verdict.message == earlier_failure_)
+    return;
+  record_event_briefly(store_, label_.target.run,
+                       {EventKind::kFailure, label_.target.step, "not saved: " + verdict.message});
+}
+
 void Round::run() {
   Verdict verdict;
-  if (const auto failure = failure_of([&] { verdict = pursue(); })) verdict = explain(*failure);
+  if (const auto failure = failure_of([&] { verdict = pursue(); })) {
+    verdict = explain(*failure);
+    record_failure(verdict);
+  }
   std::unique_lock lock(mutex_);
   // A slot that has come since the last look may complete the attempt, in a round of its own.
   if (verdict.outcome == Outcome::kWritten || verdict.outcome == Outcome::kSealed) {
@@ -281,8 +313,11 @@ void Round::run() {
     publish(Stage::kDecided, verdict);
     moved();
     lock.unlock();
-    const auto failure = failure_of([&] { prune(*store_, label_.target, label_.terms.retention); });
-    if (failure && failure->fault() != Fault::kDisplaced) verdict.message = failure->what();
+    const auto failure = failure_of([&] {
+      if (own_commit_) record_commit(*store_, label_.target.run, *own_commit_);
+      verdict.message = prune(*store_, label_.target, label_.terms.retention);
+    });
+    if (failure) verdict.message = failure->what();
     lock.lock();
   }
   publish(Stage::kDone, verdict);

@@ -58,6 +58,8 @@ class Round : public std::enable_shared_from_this<Round> {
   std::vector<int> ranks();
   void guard();
   void moved();
+  Verdict committed(const native::Manifest& manifest, bool by_us);
+  void record_failure(const Verdict& verdict);
   void publish(Stage stage, const Verdict& verdict);
   void release(Part& part);
 
@@ -67,6 +69,8 @@ class Round : public std::enable_shared_from_this<Round> {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Part> parts_;
+  std::string earlier_failure_;  // Of the try before, which is in the run's log already.
+  std::optional<native::Manifest> own_commit_;
   bool resumed_ = false;  // An agent before this one had begun it.
   bool rescue_ = true;    // For all of its slots.
   std::optional<Verdict> verdict_;

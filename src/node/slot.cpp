@@ -20,6 +20,7 @@ Clock::time_point time_of(int64_t ticks) { return Clock::time_point(Clock::durat
 // At the start of a slot. All zeros is an empty one.
 struct Slot::Control {
   std::atomic<SlotStatus> status;
+  std::atomic<uint64_t> finding;  // From the top: 32 bits of serial, 2 of Weights, 30 of name.
   std::atomic<uint32_t> pulse;
   std::atomic<int64_t> label_offset;
   std::atomic<int64_t> label_size;
@@ -90,6 +91,20 @@ Report Slot::report() const {
     report.message += letter;
   }
   return report;
+}
+
+Finding Slot::finding(uint32_t serial) const {
+  const uint64_t word = control().finding;
+  if (word >> 32U != serial) return {};
+  return {static_cast<Weights>((word >> 30U) & 3U), static_cast<uint32_t>(word & 0x3fffffffU)};
+}
+
+void Slot::set_finding(uint32_t serial, Finding found) {
+  const uint64_t word =
+      (uint64_t{serial} << 32U) | (static_cast<uint64_t>(found.weights) << 30U) | found.name;
+  uint64_t seen = control().finding;
+  while (word > seen && !control().finding.compare_exchange_weak(seen, word)) {
+  }
 }
 
 uint32_t Slot::pulse() const { return control().pulse; }

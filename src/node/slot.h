@@ -52,6 +52,21 @@ struct SlotStatus {
   bool is_moving() const { return is_pending() && outcome != Outcome::kFailed; }
 };
 
+// What is known of the weights in a snapshot.
+enum class Weights : uint8_t {
+  kUnchecked,
+  kFinite,
+  kNonFiniteElsewhere,  // The step's commit tells of NaN or Inf in another rank's part.
+  kNonFinite,
+};
+
+struct Finding {
+  Weights weights = Weights::kUnchecked;
+  uint32_t name = 0;  // With kNonFinite: the position of one such weight in the index.
+
+  bool is_non_finite() const { return weights > Weights::kFinite; }
+};
+
 // How persisting went.
 struct Report {
   Clock::time_point began;
@@ -81,7 +96,7 @@ class Slot {
   explicit Slot(std::unique_ptr<SharedFile> file);
 
   // Changes with the layout of a slot. Versions that differ in it keep apart.
-  static constexpr int kLayoutVersion = 1;
+  static constexpr int kLayoutVersion = 2;
   static int64_t size_for(const Label& label);
 
   const SharedFile* file() const { return file_.get(); }  // Null unless it is shared.
@@ -90,6 +105,10 @@ class Slot {
   // Nothing if the slot has moved on from `status`, has no snapshot, or has a damaged label.
   std::optional<Label> label(const SlotStatus& status) const;
   Report report() const;
+  // Of the snapshot of that `serial`.
+  Finding finding(uint32_t serial) const;
+  // For anyone. It is ignored if it tells less than what is known.
+  void set_finding(uint32_t serial, Finding found);
 
   // Rises with each change of the status, and while a live persister has the slot in hand.
   uint32_t pulse() const;
@@ -140,6 +159,12 @@ struct Sight {
 
   const native::Attempt& attempt() const { return label.target.attempt; }
   bool is_whole() const { return status.snap == Snap::kWhole; }
+  // Whether it was to be persisted, and storage has failed or the run was not in its place.
+  bool is_refused() const {
+    return status.outcome == Outcome::kFailed ||
+           (status.outcome == Outcome::kNeedless && slot->report().fault == Fault::kDisplaced);
+  }
+  Finding finding() const { return slot->finding(status.serial); }
 };
 
 using Slots = std::vector<std::shared_ptr<Slot>>;

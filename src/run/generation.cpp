@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "formats/native/commit.h"
 #include "formats/native/run.h"
+#include "run/events.h"
 #include "store/machine.h"
 
 namespace shardkeep {
@@ -44,6 +45,13 @@ std::optional<Generation> decode_generation(std::string_view text) {
   return generation;
 }
 
+[[noreturn]] void fail_gone(const std::string& run) {
+  fail(Fault::kDisplaced,
+       "{} has been deleted or moved, or another job has used and closed it. This job saves only "
+       "into the run that it opened: put that back, or close this Checkpointer and open another",
+       quote(run));
+}
+
 }  // namespace
 
 bool Generation::admits(const Attempt& attempt) const {
@@ -59,26 +67,22 @@ std::optional<Generation> read_generation(Store& store, const std::string& run) 
   }
 }
 
-void check_admitted(Store& store, const std::string& run, const Attempt& attempt) {
-  const auto generation = read_generation(store, run);
-  if (!generation) {
-    fail(Fault::kDisplaced, "{} has been deleted, or another job has used and closed it",
-         quote(run));
-  }
-  if (!generation->admits(attempt)) {
-    fail(Fault::kDisplaced,
-         "another job has taken over {}. Two jobs cannot save to one run: stop one, or give it "
-         "another folder",
-         quote(run));
-  }
+void check_mounted(const std::string& run, const std::string& mount) {
+  if (mount.size() <= 1 || mount_point_of(run).size() >= mount.size()) return;
+  fail(Fault::kIo, "{} is out of reach: its file system is no longer mounted at {}", quote(run),
+       quote(mount));
 }
 
-void renew_if_deleted(Store& store, const std::string& run, uint64_t job, int64_t step) {
-  if (store.status(path_in(run))) return;
-  const auto newest = native::newest_committed(native::list_steps(store, run));
-  if (newest && newest->step >= step) return;
-  make_folders(store, run);
-  native::put(store, path_in(run), encode_generation({job, {}}), {run, 0, {job, 0}});
+void check_admitted(Store& store, const std::string& run, const std::string& mount,
+                    const Attempt& attempt) {
+  const auto generation = read_generation(store, run);
+  if (generation && generation->admits(attempt)) return;
+  check_mounted(run, mount);
+  if (!generation) fail_gone(run);
+  fail(Fault::kDisplaced,
+       "another job has taken over {}. Two jobs cannot save to one run: stop one, or give it "
+       "another folder",
+       quote(run));
 }
 
 void stop_other_commits(Store& store, const std::string& run, const Generation& generation) {
@@ -89,9 +93,10 @@ void stop_other_commits(Store& store, const std::string& run, const Generation& 
   }
 }
 
-RunLock::RunLock(std::shared_ptr<Store> store, std::string run, Seconds timeout)
+RunLock::RunLock(std::shared_ptr<Store> store, std::string run, std::string mount, Seconds timeout)
     : store_(std::move(store)),
       run_(std::move(run)),
+      mount_(std::move(mount)),
       path_(path_in(run_)),
       grace_(grace_within(timeout)) {
   renew();
@@ -103,9 +108,15 @@ void RunLock::renew() {
     lock_ = lock_within(*store_, path_, Locking::kExclusive, grace_.count());
   } catch (const Error& error) {
     if (error.fault() != Fault::kNotFound) throw;
-    return;
+    return check_in_place();
   }
   if (!lock_) fail_taken();
+}
+
+void RunLock::check_in_place() const {
+  if (store_->status(path_)) return;
+  check_mounted(run_, mount_);
+  if (has_begun_) fail_gone(run_);
 }
 
 void RunLock::fail_taken() const {
@@ -128,6 +139,7 @@ void RunLock::fail_taken() const {
 }
 
 void RunLock::begin(const Generation& generation) {
+  check_in_place();
   made_folder_ = made_folder_ || !store_->status(run_);
   make_folders(*store_, run_);
   std::unique_ptr<Lock> next;
@@ -144,6 +156,7 @@ void RunLock::begin(const Generation& generation) {
     throw;
   }
   lock_ = std::move(next);
+  has_begun_ = true;
   store_->sync_folder(run_);
   stop_other_commits(*store_, run_, generation);
 }
@@ -151,8 +164,11 @@ void RunLock::begin(const Generation& generation) {
 void RunLock::end(uint64_t job) {
   quietly([&] {
     const auto generation = read_generation(*store_, run_);
-    if (generation && generation->job == job) store_->remove(path_);
+    if (!generation || generation->job != job) return;
+    append_event(*store_, run_, {EventKind::kClose, {}, "the job has closed the run"});
+    store_->remove(path_);
     lock_ = nullptr;
+    remove_lone_log(*store_, run_);
     if (made_folder_) store_->remove_folder(run_);
   });
 }

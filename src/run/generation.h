@@ -21,12 +21,13 @@ struct Generation {
 // Nothing if the run has been deleted, or its last job closed it. Then no attempt is admitted.
 std::optional<Generation> read_generation(Store& store, const std::string& run);
 
-// Fails with Fault::kDisplaced unless the run admits `attempt`.
-void check_admitted(Store& store, const std::string& run, const native::Attempt& attempt);
+// For when a run is not found as it was left. Fails with Fault::kIo if the file system that it was
+// on, which was mounted at `mount`, is no longer there. The run may then still be whole.
+void check_mounted(const std::string& run, const std::string& mount);
 
-// For a live job whose folder was emptied under it: goes on, as any program would that writes
-// there.
-void renew_if_deleted(Store& store, const std::string& run, uint64_t job, int64_t step);
+// Fails unless the run admits `attempt`: as `check_mounted` does, or else with Fault::kDisplaced.
+void check_admitted(Store& store, const std::string& run, const std::string& mount,
+                    const native::Attempt& attempt);
 
 // Ends the commits in progress that `generation` does not admit. After that there are no more.
 void stop_other_commits(Store& store, const std::string& run, const Generation& generation);
@@ -35,13 +36,16 @@ void stop_other_commits(Store& store, const std::string& run, const Generation& 
 class RunLock {
  public:
   // Fails if another live job has the run. Writes nothing.
-  RunLock(std::shared_ptr<Store> store, std::string run, Seconds timeout);
+  RunLock(std::shared_ptr<Store> store, std::string run, std::string mount, Seconds timeout);
 
-  // The same again, since the folder may have been deleted or taken meanwhile.
+  // The same again, since the run may have been taken meanwhile.
   void renew();
+  // Fails if the run that it has found, or begun, is no longer at its path.
+  void check_in_place() const;
   // Durable. May be called again.
   void begin(const Generation& generation);
-  // For a job that leaves nothing in memory: leaves nothing but its steps in the folder either.
+  // For a job that leaves nothing in memory: leaves nothing but its steps and its log in the
+  // folder.
   void end(uint64_t job);
 
  private:
@@ -49,10 +53,12 @@ class RunLock {
 
   std::shared_ptr<Store> store_;
   std::string run_;
+  std::string mount_;
   std::string path_;
   Seconds grace_;
   std::unique_ptr<Lock> lock_;  // Null while there is no file to lock.
   bool made_folder_ = false;
+  bool has_begun_ = false;
 };
 
 // How long a job that is dying may take to let go of what it holds.

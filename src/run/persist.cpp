@@ -1,8 +1,13 @@
 #include "run/persist.h"
 
+#include <ranges>
+
 #include "base/text.h"
 #include "formats/native/commit.h"
+#include "formats/native/index_file.h"
+#include "formats/native/keys.h"
 #include "formats/native/run.h"
+#include "run/events.h"
 #include "run/generation.h"
 #include "run/sharing.h"
 #include "store/machine.h"
@@ -27,11 +32,12 @@ native::Manifest read_receipt(Store& store, const Target& target, int rank) {
   return native::decode_manifest(read_text(store, path), path);
 }
 
-// Only the step's own folder is made, so that a run which has been deleted stays so.
+// Nothing is made where the run has gone.
 void mark(Store& store, const Target& target, int rank, Role role, std::string_view reason) {
   const FileName name{role, rank, target.attempt};
   const std::string folder = target.folder();
   quietly([&] {
+    if (!store.status(join_path(target.run, native::kGenerationName))) return;
     store.make_folder(folder);
     // A full disk may still take an empty file.
     if (!quietly([&] { native::publish(store, folder, name, reason); })) {
@@ -62,13 +68,19 @@ Sighting look(Store& store, const Target& target) {
 
 // The receipt first, since a commit removes it.
 bool is_written(Store& store, const Target& target, int rank) {
-  try {
-    read_receipt(store, target, rank);
-    return true;
-  } catch (const Error& error) {
-    if (error.fault() == Fault::kIo) throw;
-    return is_committed(store, target);
-  }
+  return holds([&] { read_receipt(store, target, rank); }) || is_committed(store, target);
+}
+
+// With overwrite=True.
+void check_replaces_no_finite(Store& store, const Target& target,
+                              const native::Manifest& manifest) {
+  if (target.replace == Replace::kNo || manifest.non_finite.empty()) return;
+  const auto stored = native::find_manifest(store, target.folder());
+  if (!stored || !stored->non_finite.empty()) return;
+  fail(Fault::kInvalid,
+       "{} has NaN or Inf, so this save does not replace {}, whose weights are finite. Save it "
+       "under another step",
+       quote(manifest.non_finite), quote(target.folder()));
 }
 
 Commitment commit_from_receipts(Store& store, const Target& target, int rank, const Guard& guard) {
@@ -83,14 +95,15 @@ Commitment commit_from_receipts(Store& store, const Target& target, int rank, co
     // A power cut may leave its name without its content. That rank's agent writes it again.
     const auto unread =
         std::ranges::find_if(receipts, [](const auto& r) { return r.ranks.empty(); });
-    return {false, false, {static_cast<int>(unread - receipts.begin())}};
+    return {{}, false, {static_cast<int>(unread - receipts.begin())}};
   }
-  const native::Manifest manifest = join_receipts(std::move(receipts));
+  native::Manifest manifest = join_receipts(std::move(receipts));
+  check_replaces_no_finite(store, target, manifest);
   const bool by_us = native::commit(store, target.folder(), manifest, rank, target.replace, [&] {
     guard();
-    check_admitted(store, target.run, target.attempt);
+    check_admitted(store, target);
   });
-  return {by_us, by_us, {}};
+  return by_us ? Commitment{std::move(manifest), true, {}} : Commitment();
 }
 
 // The rank that failed may try again, which starts with removing `marker`. While that is there,
@@ -134,11 +147,21 @@ void remove_markers(Store& store, const Target& target, std::optional<int> rank)
 
 }  // namespace
 
-native::Manifest receipt_for(const Target& target, native::RankRecord record, bool rescued) {
+native::Manifest receipt_for(const Target& target, native::RankRecord record, const Marks& marks,
+                             std::string_view index) {
+  const bool is_first = record.rank == 0;
   if (target.node_local) record.host = host_name();
-  const std::string guide = record.rank == 0 ? target.guide : "";
-  return {target.attempt, target.step, target.world_size, {std::move(record)}, target.metrics,
-          rescued,        guide};
+  native::Manifest receipt{target.attempt,
+                           target.step,
+                           target.world_size,
+                           {std::move(record)},
+                           target.metrics,
+                           marks.rescued,
+                           is_first ? target.guide : "",
+                           marks.non_finite};
+  if (is_first && target.node_local)
+    receipt.keys = native::keys_of(native::decode_index(index, target.world_size, "the index"));
+  return receipt;
 }
 
 native::Manifest join_receipts(std::vector<native::Manifest> receipts) {
@@ -148,6 +171,7 @@ native::Manifest join_receipts(std::vector<native::Manifest> receipts) {
     if (receipt.ranks[0].rank == manifest.ranks.back().rank) continue;
     manifest.ranks.push_back(std::move(receipt.ranks[0]));
     manifest.rescued = manifest.rescued && receipt.rescued;
+    if (manifest.non_finite.empty()) manifest.non_finite = std::move(receipt.non_finite);
   }
   return manifest;
 }
@@ -156,17 +180,38 @@ bool is_committed(Store& store, const Target& target) {
   return native::is_committed(store, target.folder(), target.attempt);
 }
 
-bool is_overtaken(Store& store, const Target& target) {
-  const auto newest = native::newest_committed(native::list_steps(store, target.run));
-  if (!newest || newest->step < target.step) return false;
-  if (newest->step > target.step || target.replace == Replace::kNo) return true;
-  native::FileName stored;
-  quietly([&] { stored.attempt = native::read_manifest(store, newest->path).attempt; });
-  return native::is_later(stored, target.attempt);
+void check_admitted(Store& store, const Target& target) {
+  check_admitted(store, target.run, target.mount, target.attempt);
 }
 
-void write_with_receipt(Store& store, const Target& target, const native::Payload& payload,
-                        bool rescued, const Engine& engine, const Guard& guard) {
+void record_commit(Store& store, const std::string& run, const native::Manifest& manifest) {
+  std::string message = fmt::format("{} from {}", manifest.rescued ? "rescued" : "committed",
+                                    count_of(manifest.world_size, "rank"));
+  if (!manifest.non_finite.empty())
+    message += fmt::format("; {} has NaN or Inf", quote(manifest.non_finite));
+  record_event(
+      store, run,
+      {manifest.rescued ? EventKind::kRescue : EventKind::kCommit, manifest.step, message});
+}
+
+bool is_overtaken(Store& store, const Target& target) {
+  const std::vector<native::StepFolder> steps = native::list_steps(store, target.run);
+  for (const native::StepFolder& step : std::views::reverse(steps)) {
+    if (step.step < target.step) break;
+    if (!step.counts()) continue;
+    const auto stored = native::find_manifest(store, step.path);
+    if (step.step == target.step) {
+      return target.replace == Replace::kNo ||
+             (stored && native::is_later({.attempt = stored->attempt}, target.attempt));
+    }
+    if (stored && stored->non_finite.empty()) return true;
+  }
+  return false;
+}
+
+void write_with_receipt(Store& store, const Target& target, const Retention& retention,
+                        const native::Payload& payload, bool rescued, const Engine& engine,
+                        const std::function<std::string()>& inspect) {
   const std::string folder = target.folder();
   const int rank = payload.rank;
   // From here on, a failure does not rule out that there is a receipt, so the files have to stay.
@@ -185,11 +230,12 @@ void write_with_receipt(Store& store, const Target& target, const native::Payloa
   });
   if (written) return;
   native::RankRecord record;
+  Marks marks{rescued};
   try {
     if (!store.make_folder(folder)) discard_own_files(store, folder, target.attempt, rank);
     record = native::write_rank(store, folder, target.attempt, payload, engine,
-                                linker_for(store, target.run, target.attempt, engine));
-    guard();
+                                linker_for(store, target, retention, rescued, engine));
+    marks.non_finite = inspect();
   } catch (const std::exception& error) {
     void_attempt(store, target, rank, error.what());
     throw;
@@ -198,7 +244,7 @@ void write_with_receipt(Store& store, const Target& target, const native::Payloa
     // In a node-local folder it may be all that tells of an accepted save, so it is synced.
     native::put(
         store, receipt_of(target, rank),
-        native::encode_manifest(receipt_for(target, record, rescued)),
+        native::encode_manifest(receipt_for(target, record, marks, payload.index)),
         {folder, rank, target.attempt, target.node_local ? Sync::kYes : Sync::kNo, Replace::kYes});
   });
 }
@@ -250,21 +296,21 @@ std::vector<int> ranks_without_receipt(Store& store, const Target& target) {
 Commitment try_commit(Store& store, const Target& target, std::span<const int> ranks,
                       bool may_retry, const Guard& guard) {
   Sighting sighting = look(store, target);
-  if (sighting.marker && may_retry) return {false, false, {sighting.marker->rank}};
+  if (sighting.marker && may_retry) return {{}, false, {sighting.marker->rank}};
   if (sighting.marker) fail_as_marked(store, target, *sighting.marker, ranks);
   try {
-    if (is_committed(store, target)) {
+    if (auto manifest = native::manifest_if_committed(store, target.folder(), target.attempt)) {
       // The committer may not have come that far.
       store.sync_folder(target.folder());
-      return {true, false, {}};
+      return {std::move(manifest), false, {}};
     }
-    check_admitted(store, target.run, target.attempt);
+    check_admitted(store, target);
     if (sighting.missing.empty()) return commit_from_receipts(store, target, ranks[0], guard);
   } catch (const Error& error) {
     if (error.fault() != Fault::kDisplaced) mark_failed(store, target, ranks[0], error.what());
     throw;
   }
-  return {false, false, std::move(sighting.missing)};
+  return {{}, false, std::move(sighting.missing)};
 }
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/native/writer.h"
+#include "run/policy.h"
 
 namespace shardkeep {
 
@@ -16,12 +17,20 @@ struct Target {
   native::Metrics metrics;
   std::string guide;
   bool node_local = false;  // Not all of its ranks see the same folder.
+  std::string mount;        // Where the run's file system was mounted when the job opened it.
 
   std::string folder() const { return join_path(run, native::step_folder_name(step)); }
 };
 
-// The receipt of one rank's files.
-native::Manifest receipt_for(const Target& target, native::RankRecord record, bool rescued);
+// What a receipt says of a rank's snapshot, beside its files.
+struct Marks {
+  bool rescued = false;
+  std::string non_finite;  // The name of a weight that has NaN or Inf.
+};
+
+// The receipt of one rank's files. `index` is needed only for a node-local folder.
+native::Manifest receipt_for(const Target& target, native::RankRecord record,
+                             const Marks& marks = {}, std::string_view index = {});
 
 // One with each rank that any of them has. They are of one attempt.
 native::Manifest join_receipts(std::vector<native::Manifest> receipts);
@@ -31,13 +40,22 @@ using Guard = std::function<void()>;
 
 bool is_committed(Store& store, const Target& target);
 
-// Whether the run has a commit beside which this attempt would never be restored.
+// Fails unless the run is in its place, and lets this attempt commit.
+void check_admitted(Store& store, const Target& target);
+
+// Writes a commit into the run's log.
+void record_commit(Store& store, const std::string& run, const native::Manifest& manifest);
+
+// Whether the run has a commit beside which this attempt would never be restored. A later step
+// with weights that are not finite is none.
 bool is_overtaken(Store& store, const Target& target);
 
 // Writes a rank's files and then its receipt, unless that has been done. If it fails, a marker
-// tells the other ranks.
-void write_with_receipt(Store& store, const Target& target, const native::Payload& payload,
-                        bool rescued, const Engine& engine, const Guard& guard);
+// tells the other ranks. `inspect` is called between the two, and is a Guard that also gives
+// `Marks::non_finite`.
+void write_with_receipt(Store& store, const Target& target, const Retention& retention,
+                        const native::Payload& payload, bool rescued, const Engine& engine,
+                        const std::function<std::string()>& inspect);
 
 // Tells the other ranks that `rank` will not write its receipt. Never fails.
 void void_attempt(Store& store, const Target& target, int rank, std::string_view reason);
@@ -59,9 +77,9 @@ void discard_displaced(Store& store, const Target& target);
 std::vector<int> ranks_without_receipt(Store& store, const Target& target);
 
 struct Commitment {
-  bool committed = false;    // And durable.
-  bool by_us = false;        // So the caller is the one to apply retention.
-  std::vector<int> missing;  // The ranks that are still to write.
+  std::optional<native::Manifest> manifest;  // If it is committed, and durable.
+  bool by_us = false;                        // So the caller is the one to apply retention.
+  std::vector<int> missing;                  // The ranks that are still to write.
 };
 
 // One look, for `ranks` that have finished writing: commits if every receipt is there. Fails if any

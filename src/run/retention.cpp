@@ -2,121 +2,38 @@
 
 #include "base/text.h"
 #include "formats/native/commit.h"
+#include "run/events.h"
 #include "store/requests.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
 namespace {
 
 using native::FileName;
-using native::Manifest;
 
-bool looks_whole(Store& store, const native::StepFolder& step, const Manifest& manifest) {
-  return quietly([&] { native::check_sizes(store, step.path, manifest); });
-}
-
-// Counts whole steps from the newest down. A rescued step is among the newest as any other is, but
-// takes no other's place.
-class Newest {
- public:
-  explicit Newest(int64_t keep) : keep_(keep) {}
-  bool has_room() const { return regular_ < keep_; }
-  bool has_room_for(const Manifest& manifest) const {
-    return manifest.rescued ? all_ < keep_ : has_room();
+// Returns the first doubt that has kept a step.
+std::string delete_ruled_out(Store& store, const Target& committed, const Retention& retention) {
+  const Pruner pruner(store, committed.run);
+  check_admitted(store, committed);
+  std::string doubt;
+  for (const Ruling& ruling : rule(store, committed.run, retention)) {
+    // A rollback persists the step that it goes back to while the later ones still count.
+    if (ruling.step.step >= committed.step) continue;
+    if (ruling.is_in_doubt && doubt.empty()) doubt = ruling.reason;
+    try {
+      if (ruling.stays || !pruner.remove(ruling.step, committed.attempt)) continue;
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kNotFound) throw;
+      continue;  // Another was first.
+    }
+    record_event(store, committed.run,
+                 {EventKind::kDelete, ruling.step.step,
+                  fmt::format("deleted: {} ({})", ruling.reason, retention.text())});
   }
-  bool is_empty() const { return all_ == 0; }
-  void count(const Manifest& manifest) {
-    ++all_;
-    regular_ += manifest.rescued ? 0 : 1;
-  }
-
- private:
-  int64_t keep_;
-  int64_t all_ = 0;
-  int64_t regular_ = 0;
-};
-
-struct Score {
-  double badness;
-  size_t ruling;
-  Manifest manifest;
-};
-
-void keep_best(Store& store, const Best& best, std::vector<Score> scores,
-               std::vector<Ruling>& rulings) {
-  std::ranges::sort(scores, {}, [](const Score& s) { return std::pair(s.badness, s.ruling); });
-  int64_t kept = 0;
-  for (const Score& score : scores) {
-    Ruling& ruling = rulings[score.ruling];
-    if (kept == best.count) return;
-    if (!looks_whole(store, ruling.step, score.manifest)) continue;
-    ++kept;
-    if (!ruling.stays) ruling = {ruling.step, true, "among the best by " + best.metric};
-  }
+  return doubt;
 }
 
 }  // namespace
-
-void Retention::check() const {
-  const auto positive = [](const char* name, int64_t count) {
-    if (count < 1) fail(Fault::kInvalid, "{} must be at least 1, not {}", name, count);
-  };
-  positive("keep", keep.value_or(1));
-  positive("keep_every", keep_every.value_or(1));
-  if (best) positive("the number of best steps", best->count);
-}
-
-std::string Retention::text() const {
-  std::string text = keep ? fmt::format("keep={}", *keep) : "keep=None";
-  if (keep_every) text += fmt::format(", keep_every={}", *keep_every);
-  if (best) {
-    text += fmt::format(", the {} with the {} {}", best->count,
-                        best->highest ? "highest" : "lowest", quote(best->metric));
-  }
-  return text;
-}
-
-std::vector<Ruling> rule(Store& store, const std::string& run, const Retention& retention) {
-  std::vector<native::StepFolder> steps = native::list_steps(store, run);
-  std::ranges::reverse(steps);
-  Newest newest(retention.has_rule() ? retention.keep.value_or(1) : INT64_MAX);
-  std::vector<Ruling> rulings;
-  std::vector<Score> scores;
-  const auto decide = [&](const native::StepFolder& step) -> Ruling {
-    if (step.is_link) return {step, true, "a symbolic link"};
-    if (step.superseded) return {step, true, "superseded by a rollback"};
-    if (!step.committed) {
-      if (newest.is_empty()) return {step, true, "may still be being saved"};
-      const bool lost = newest.has_room() && native::seems_to_have_lost_manifest(store, step.path);
-      return {step, lost, lost ? "has all but its manifest" : "an abandoned attempt"};
-    }
-    Manifest manifest;
-    if (!retention.has_rule()) {
-      newest.count(manifest);
-      return {step, true, "there is no rule"};
-    }
-    if (!quietly([&] { manifest = native::read_manifest(store, step.path); })) {
-      return {step, true, "its manifest cannot be read"};
-    }
-    if (const auto& best = retention.best; best && manifest.metrics.contains(best->metric)) {
-      const double value = manifest.metrics[best->metric];
-      scores.push_back({best->highest ? -value : value, rulings.size(), manifest});
-    }
-    if (newest.has_room_for(manifest)) {
-      if (!looks_whole(store, step, manifest)) return {step, true, "damaged, and so not counted"};
-      newest.count(manifest);
-      return {step, true,
-              manifest.rescued ? "rescued, and so kept beside the newest" : "among the newest"};
-    }
-    if (retention.keep_every && step.step % *retention.keep_every == 0) {
-      return {step, true, fmt::format("a multiple of {}", *retention.keep_every)};
-    }
-    return {step, false, "no rule keeps it"};
-  };
-  rulings.reserve(steps.size());
-  for (const native::StepFolder& step : steps) rulings.push_back(decide(step));
-  if (retention.best) keep_best(store, *retention.best, std::move(scores), rulings);
-  return rulings;
-}
 
 Pruner::Pruner(Store& store, std::string run)
     : store_(store), run_(std::move(run)), generation_(read_generation(store, run_)) {}
@@ -146,7 +63,7 @@ bool Pruner::remove(const native::StepFolder& step,
         !store_.status(join_path(folder, native::kSupersededName))) {
       return false;
     }
-    quietly([&] { committed = native::read_manifest(store_, folder).attempt; });
+    holds([&] { committed = native::read_manifest(store_, folder).attempt; });
     check_generation();
     store_.remove(manifest);
   } else {
@@ -202,17 +119,17 @@ void Pruner::sweep(const Generation& dead) const {
   }
 }
 
-void prune(Store& store, const Target& committed, const Retention& retention) {
-  const Pruner pruner(store, committed.run);
-  check_admitted(store, committed.run, committed.attempt);
-  for (const Ruling& ruling : rule(store, committed.run, retention)) {
-    // A rollback persists the step that it goes back to while the later ones still count.
-    if (ruling.stays || ruling.step.step >= committed.step) continue;
-    try {
-      pruner.remove(ruling.step, committed.attempt);
-    } catch (const Error& error) {
-      if (error.fault() != Fault::kNotFound) throw;  // Otherwise another was first.
-    }
+std::string prune(Store& store, const Target& committed, const Retention& retention) {
+  const RetryScope briefly(Seconds(1));  // The next save waits for this.
+  try {
+    return delete_ruled_out(store, committed, retention);
+  } catch (const Error& error) {
+    if (error.fault() == Fault::kCancelled) throw;
+    if (error.fault() == Fault::kDisplaced) return "";
+    record_event(store, committed.run,
+                 {EventKind::kFailure, committed.step,
+                  fmt::format("older steps could not be deleted: {}", error.what())});
+    return error.what();
   }
 }
 

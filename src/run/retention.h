@@ -1,39 +1,11 @@
-// Which steps of a run are deleted, and how. Only files with Shardkeep's names ever are.
+// Deletes the steps that a policy lets go. Only files with Shardkeep's names ever are deleted.
 #pragma once
 
-#include "formats/native/run.h"
 #include "run/generation.h"
 #include "run/persist.h"
+#include "run/policy.h"
 
 namespace shardkeep {
-
-struct Best {
-  std::string metric;
-  int64_t count = 1;
-  bool highest = false;
-};
-
-// A step stays if any rule keeps it. With no rule, all do; with any, at least the newest.
-struct Retention {
-  std::optional<int64_t> keep;        // The newest so many steps.
-  std::optional<int64_t> keep_every;  // The multiples of this.
-  std::optional<Best> best;
-
-  bool has_rule() const { return keep || keep_every || best; }
-  // Fails on a count that is not positive.
-  void check() const;
-  // "keep=3, keep_every=1000".
-  std::string text() const;
-};
-
-struct Ruling {
-  native::StepFolder step;
-  bool stays = true;
-  std::string reason;
-};
-
-// For each step's folder, newest first. Changes nothing.
-std::vector<Ruling> rule(Store& store, const std::string& run, const Retention& retention);
 
 // Deletes steps for as long as the run's generation is the one that it was at the start. After a
 // restore, what was ruled before it may be wrong.
@@ -59,7 +31,8 @@ class Pruner {
 };
 
 // To be called once `committed` is durable. Deletes the steps that the policy lets go, and what
-// failed attempts at earlier steps left.
-void prune(Store& store, const Target& committed, const Retention& retention);
+// failed attempts at earlier steps left. Returns why some may have stayed that should go; empty if
+// none has. It never fails, since the next commit tries again.
+std::string prune(Store& store, const Target& committed, const Retention& retention);
 
 }  // namespace shardkeep

@@ -5,36 +5,69 @@
 
 #include "formats/native/run.h"
 #include "plan/index.h"
+#include "store/retrying.h"
 #include "store/url.h"
 
 namespace shardkeep {
 namespace {
 
 struct Original {
-  std::string path;
+  native::FileName name;
+  std::string folder;
   native::DataRecord record;
   bool is_checked = false;
 };
 
-// The frozen files of the newest step that has a sound manifest.
-std::vector<Original> find_originals(Store& store, const std::string& run, uint64_t job) {
-  const std::vector<native::StepFolder> steps = native::list_steps(store, run);
-  std::vector<Original> originals;
-  for (const native::StepFolder& step : std::views::reverse(steps)) {
-    native::Manifest manifest;
-    if (!step.counts() || step.is_link ||
-        !quietly([&] { manifest = native::read_manifest(store, step.path); }))
-      continue;
-    for (const native::RankRecord& rank : manifest.ranks) {
-      for (const native::DataRecord& file : rank.data) {
-        if (file.number < kFirstFrozenFile) continue;
-        const native::FileName name{native::Role::kData, rank.rank, manifest.attempt, file.number};
-        originals.push_back({name.in(step.path), file, file.linked && manifest.attempt.job == job});
-      }
+struct Originals {
+  std::vector<Original> files;  // Of the newest steps, newest first.
+  // The step that will stay beside the new one, and its frozen files.
+  std::string other_folder;
+  std::vector<native::FileName> others;
+};
+
+void add_originals(Store& store, const std::string& folder, uint64_t job, Originals& originals) {
+  const auto manifest = native::find_manifest(store, folder);
+  if (!manifest) return;
+  for (const native::RankRecord& rank : manifest->ranks) {
+    for (const native::DataRecord& file : rank.data) {
+      if (file.number < kFirstFrozenFile) continue;
+      const native::FileName name{native::Role::kData, rank.rank, manifest->attempt, file.number};
+      originals.files.push_back({name, folder, file, file.linked && manifest->attempt.job == job});
     }
-    break;
+  }
+}
+
+Originals find_originals(Store& store, const Target& target, const Retention& retention,
+                         bool rescued) {
+  std::vector<native::StepFolder> steps = native::list_steps(store, target.run);
+  // A node-local folder gets the manifest of the step before only later.
+  std::erase_if(steps, [&](const native::StepFolder& step) {
+    return step.is_link || step.superseded ||
+           (!step.committed && (!target.node_local || step.step >= target.step));
+  });
+  Originals originals;
+  // The copies take turns, so the two newest steps have both.
+  for (const native::StepFolder& step : steps | std::views::reverse | std::views::take(2))
+    add_originals(store, step.path, target.attempt.job, originals);
+  std::erase_if(steps, [&](const native::StepFolder& step) { return step.step >= target.step; });
+  if (const native::StepFolder* other = surest_to_stay(store, steps, retention, rescued)) {
+    originals.other_folder = other->path;
+    originals.others = native::list_files(store, other->path);
   }
   return originals;
+}
+
+// Whether the step that will stay has this very file.
+bool is_spoken_for(Store& store, const Originals& originals, const Original& original,
+                   const FileStatus& status) {
+  if (original.folder == originals.other_folder) return true;
+  return std::ranges::any_of(originals.others, [&](const native::FileName& name) {
+    if (name.role != native::Role::kData || name.rank != original.name.rank ||
+        name.number < kFirstFrozenFile)
+      return false;
+    const auto other = store.status(name.in(originals.other_folder));
+    return other && other->inode == status.inode;
+  });
 }
 
 bool has_content(const ReadFile& file, std::span<const std::byte> content, const Engine& engine) {
@@ -53,13 +86,17 @@ bool has_content(const ReadFile& file, std::span<const std::byte> content, const
 }
 
 // The link comes first, so that what is compared cannot be taken away by retention.
-bool link_to(Store& store, const Original& original, const std::string& path,
-             std::span<const std::byte> content, const Engine& engine) {
+bool link_to(Store& store, const Originals& originals, const Original& original,
+             const std::string& path, std::span<const std::byte> content, const Engine& engine) {
+  const std::string source = original.name.in(original.folder);
   bool is_same = false;
   quietly([&] {
-    const auto status = store.status(original.path);
-    if (!status || status->is_link || status->size != std::ssize(content)) return;
-    is_same = store.link(original.path, path) &&
+    const RetryScope briefly(Seconds(1));  // The file can as well be written.
+    const auto status = store.status(source);
+    if (!status || status->is_link || status->size != std::ssize(content) ||
+        is_spoken_for(store, originals, original, *status))
+      return;
+    is_same = store.link(source, path) &&
               (original.is_checked || has_content(*store.open(path), content, engine));
   });
   if (!is_same) store.remove(path);
@@ -68,19 +105,20 @@ bool link_to(Store& store, const Original& original, const std::string& path,
 
 }  // namespace
 
-native::Linker linker_for(Store& store, const std::string& run, const native::Attempt& attempt,
-                          const Engine& engine) {
-  if (is_url(run)) return {};  // An object store has no links.
-  return [&store, &engine, run, job = attempt.job, known = std::optional<std::vector<Original>>()](
+native::Linker linker_for(Store& store, const Target& target, const Retention& retention,
+                          bool rescued, const Engine& engine) {
+  if (is_url(target.run)) return {};  // An object store has no links.
+  return [&, rescued, known = std::optional<Originals>()](
              const std::string& path, std::span<const std::byte> content, uint64_t digest) mutable {
     if (!known) {
+      const RetryScope briefly(Seconds(1));
       known.emplace();
-      quietly([&] { known = find_originals(store, run, job); });
+      quietly([&] { known = find_originals(store, target, retention, rescued); });
     }
-    const auto original = std::ranges::find_if(*known, [&](const Original& one) {
-      return one.record.digest == digest && one.record.size == std::ssize(content);
+    return std::ranges::any_of(known->files, [&](const Original& one) {
+      return one.record.digest == digest && one.record.size == std::ssize(content) &&
+             link_to(store, *known, one, path, content, engine);
     });
-    return original != known->end() && link_to(store, *original, path, content, engine);
   };
 }
 

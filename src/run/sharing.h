@@ -1,14 +1,15 @@
-// Lets a step share a file of frozen tensors with the step before, by a hard link.
+// Lets a step share a file of frozen tensors with an earlier step, by a hard link.
 #pragma once
 
-#include "formats/native/writer.h"
+#include "run/persist.h"
 
 namespace shardkeep {
 
-// For one rank's files of `attempt`. It links to a committed file of the run that has the same
-// content, which it compares in full unless this job has linked to that file before. The result
-// refers to `store` and `engine`.
-native::Linker linker_for(Store& store, const std::string& run, const native::Attempt& attempt,
-                          const Engine& engine);
+// For one rank's files of `target`. It links to a committed file of the run that has the same
+// content, which it compares in full unless this job has linked to that file before. It never
+// links to the copy of the step that will stay beside this one, so the run has two independent
+// copies whenever it has two steps. The result refers to all that it is given.
+native::Linker linker_for(Store& store, const Target& target, const Retention& retention,
+                          bool rescued, const Engine& engine);
 
 }  // namespace shardkeep

@@ -3,12 +3,15 @@
 #include <fcntl.h>
 #include <pthread.h>
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 #include <set>
 #include <system_error>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
 namespace {
@@ -70,10 +73,20 @@ Descriptor::~Descriptor() {
   if (fd_ >= 0) ::close(fd_);
 }
 
+bool is_transient(int code) {
+  constexpr std::array kCodes = {ESTALE,       EMFILE,   ENFILE,       ENOMEM,    EAGAIN,
+                                 ETIMEDOUT,    ENOTCONN, ECONNABORTED, ESHUTDOWN, EHOSTDOWN,
+                                 EHOSTUNREACH, ENETDOWN, ENETUNREACH};
+  return std::ranges::count(kCodes, code) > 0;
+}
+
 void fail_errno(std::string_view action, const std::string& path) {
   const int code = errno;
-  fail(is_absent(code) ? Fault::kNotFound : Fault::kIo, "cannot {} {}: {}", action, quote(path),
-       std::generic_category().message(code));
+  const std::string message =
+      fmt::format("cannot {} {}: {}", action, quote(path), std::generic_category().message(code));
+  if (is_transient(code)) throw TransientError(message);
+  if (code == ENAMETOOLONG || code == ELOOP) throw Error(Fault::kInvalid, message);
+  throw Error(is_absent(code) ? Fault::kNotFound : Fault::kIo, message);
 }
 
 }  // namespace shardkeep

@@ -58,6 +58,9 @@ constexpr int kPopulateRead = 22;
 // Not ESTALE: NFS gives that for a file that was removed, but also while a server fails over.
 inline bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
 
+// Whether a call has failed for want of a server or of resources, and may work if it is made again.
+bool is_transient(int code);
+
 // Fails with "cannot <action> <path>" and what errno says.
 [[noreturn]] void fail_errno(std::string_view action, const std::string& path);
 

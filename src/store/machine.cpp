@@ -1,5 +1,6 @@
 #include "store/machine.h"
 
+#include <mntent.h>
 #include <sched.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -7,6 +8,8 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
+#include <memory>
 
 #include "base/numbers.h"
 #include "store/cgroup.h"
@@ -60,7 +63,24 @@ std::string identity_of_local(const std::string& folder) {
   return fmt::format("{} {} {}", machine_identity(), status.st_dev, status.st_ino);
 }
 
+std::string mount_point_of(const std::string& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> table(::setmntent("/proc/self/mounts", "re"),
+                                                    ::endmntent);
+  std::string found;
+  mntent entry{};
+  std::vector<char> line(64 * kKiB);
+  while (table && ::getmntent_r(table.get(), &entry, line.data(), static_cast<int>(line.size()))) {
+    const std::string point = entry.mnt_dir;
+    // An automounter's entry stays when the file system has gone.
+    if (point.size() <= found.size() || std::string_view(entry.mnt_type) == "autofs") continue;
+    if ((path + "/").starts_with(point == "/" ? point : point + "/")) found = point;
+  }
+  return found;
+}
+
 int process_id() { return ::getpid(); }
+
+void kill_process(int id) { ::kill(id, SIGKILL); }
 
 int64_t user_id() { return ::geteuid(); }
 

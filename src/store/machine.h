@@ -20,7 +20,13 @@ std::string machine_identity();
 // The same for the processes that see the same `folder` on one machine, and for no others.
 std::string identity_of_local(const std::string& folder);
 
+// The folder at which the file system of a canonical `path` is mounted. Empty if it is not known.
+// Storage is not asked.
+std::string mount_point_of(const std::string& path);
+
 int process_id();
+// With SIGKILL.
+void kill_process(int id);
 int64_t user_id();
 
 // From now on, this thread and those that it starts do not take a core from another as they wake.

@@ -18,6 +18,7 @@
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/descriptor.h"
+#include "store/retrying.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -257,7 +258,9 @@ class PosixStore : public Store {
       if (!lock->fd && exclusive) lock->fd = open_as(O_RDONLY);
       if (!lock->fd) fail_errno("open", path);
       if (::flock(lock->fd.get(), (exclusive ? LOCK_EX : LOCK_SH) | LOCK_NB) != 0) {
-        return errno == EWOULDBLOCK ? nullptr : std::move(lock);
+        if (errno == EWOULDBLOCK) return nullptr;
+        if (errno == EIO || is_transient(errno)) fail_errno("lock", path);
+        return lock;  // This file system has no locks.
       }
       if (has_name(lock->fd, path)) break;
     }
@@ -277,7 +280,13 @@ class PosixStore : public Store {
   }
 
   void sync_folder(const std::string& path) override {
-    const Descriptor fd = open_path("open the folder", path, O_RDONLY | O_DIRECTORY);
+    Descriptor fd;
+    try {
+      fd = open_path("open the folder", path, O_RDONLY | O_DIRECTORY);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kIo) throw;
+      throw TransientError(error.what());  // Unlike the sync, this can be tried again.
+    }
     // EINVAL comes from file systems whose folders cannot be, and need not be, synced.
     if (uninterrupted([&] { return ::fsync(fd.get()); }) != 0 && errno != EINVAL) {
       fail_errno("sync the folder", path);
@@ -318,7 +327,7 @@ class PosixStore : public Store {
                       .size = found.st_size,
                       .stamp = stamp,
                       .is_special = !S_ISDIR(found.st_mode) && !S_ISREG(found.st_mode),
-                      .volume = found.st_dev};
+                      .inode = found.st_ino};
   }
 
   std::string canonical(const std::string& path) override {

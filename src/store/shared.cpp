@@ -104,7 +104,8 @@ std::string SharedFolder::address_of(std::string_view name) const {
 bool SharedFolder::is_removed() const {
   // Not all file systems count a folder's links.
   struct stat named{};
-  return ::lstat(path_.c_str(), &named) != 0 || named.st_ino != status_of(fd_).st_ino;
+  if (::lstat(path_.c_str(), &named) != 0) return is_absent(errno);
+  return named.st_ino != status_of(fd_).st_ino;
 }
 
 std::vector<std::string> SharedFolder::list() const { return posix_store()->list(address_of("")); }

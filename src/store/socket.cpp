@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -38,6 +39,8 @@ std::optional<int> trusted_peer(const Descriptor& fd) {
   return known && peer.uid == ::geteuid() ? std::optional(peer.pid) : std::nullopt;
 }
 
+void send_poke(const Descriptor& fd) { ::send(fd.get(), "!", 1, MSG_NOSIGNAL); }
+
 // Reads the pokes that have come. Returns whether the peer has gone.
 bool drain(const Descriptor& fd) {
   std::array<char, 256> pokes{};
@@ -55,11 +58,17 @@ std::optional<Connection> Connection::to(const std::string& address) {
   return Connection(std::move(fd), *process);
 }
 
-void Connection::poke() const { ::send(fd_.get(), "!", 1, MSG_NOSIGNAL); }
+void Connection::poke() const { send_poke(fd_); }
 
-void Connection::await_end() const {
+bool Connection::await_end(Seconds silence) const {
+  constexpr std::chrono::milliseconds kLook(250);
   pollfd event{fd_.get(), POLLIN, 0};
-  while (!drain(fd_)) ::poll(&event, 1, -1);
+  for (Seconds silent(0); !drain(fd_);) {
+    if (silent >= silence) return false;
+    const int count = ::poll(&event, 1, kLook.count());
+    if (count >= 0) silent = count == 0 ? Seconds(silent + kLook) : Seconds(0);
+  }
+  return true;
 }
 
 void Connection::hang_up() const { ::shutdown(fd_.get(), SHUT_RDWR); }
@@ -72,6 +81,8 @@ Listener::Listener(const std::string& address) : fd_(new_socket(address)) {
     fail_errno("listen at", address);
   }
 }
+
+void Listener::poke_peers() const { std::ranges::for_each(peers_, send_poke); }
 
 void Listener::wait(Seconds most) {
   std::vector<pollfd> events = {{fd_.get(), POLLIN, 0}};

@@ -20,8 +20,9 @@ class Connection {
   int peer_process() const { return process_; }
   // Never blocks, and never fails.
   void poke() const;
-  // Returns once the peer has gone, or `hang_up` has been called.
-  void await_end() const;
+  // Returns true once the peer has gone, or `hang_up` has been called. Returns false once the peer
+  // has sent no poke for `silence`, not counting time in which this process was itself stopped.
+  bool await_end(Seconds silence) const;
   void hang_up() const;
 
  private:
@@ -38,6 +39,8 @@ class Listener {
 
   // Returns when a peer comes, pokes or goes, on a signal, or after `most`.
   void wait(Seconds most);
+  // Shows each peer that this process is still at work.
+  void poke_peers() const;
   bool has_peers() const { return !peers_.empty(); }
 
  private:

@@ -85,6 +85,7 @@ std::unique_ptr<Lock> lock_within(Store& store, const std::string& path, Locking
 
 void make_folders(Store& store, const std::string& path) {
   if (const auto status = store.status(path)) {
+    if (status->is_dangling) fail(Fault::kNotFound, "{} is a link to nothing", quote(path));
     if (!status->is_folder) fail(Fault::kInvalid, "{} is a file, not a folder", quote(path));
     return;
   }

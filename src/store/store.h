@@ -80,10 +80,10 @@ struct FileStatus {
   bool is_folder = false;  // Of what a symbolic link points to.
   bool is_link = false;
   int64_t size = 0;
-  uint64_t stamp = 0;  // Changes whenever the file does. 0 where the storage does not tell.
+  uint64_t stamp = 0;        // Changes whenever the file does. 0 where the storage does not tell.
   bool is_special = false;   // A device, a pipe or a socket, or a link to one.
   bool is_dangling = false;  // A symbolic link to nothing.
-  uint64_t volume = 0;       // Tells this machine's mounted file systems apart.
+  uint64_t inode = 0;        // The same for all names of one file. 0 where there are no links.
 };
 
 // All that reading an open checkpoint needs.

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "run/aside.h"
+#include "run/events.h"
 
 namespace shardkeep {
 namespace {
@@ -11,7 +12,7 @@ void check_metric(Store& store, const std::string& run, const std::vector<Ruling
                   const std::string& metric) {
   std::vector<std::string> known;
   for (const Ruling& ruling : rulings) {
-    quietly([&] {
+    holds([&] {
       for (const auto& [name, value] : native::read_manifest(store, ruling.step.path).metrics) {
         if (std::ranges::find(known, name) == known.end()) known.push_back(name);
       }
@@ -61,6 +62,12 @@ std::vector<Ruling> prune_run(Store& store, const std::string& run, const PruneO
     }
     if (options.dry_run) continue;
     if (!ruling.stays && !pruner.remove(step, std::nullopt)) ruling = {step, true, "in use"};
+    if (!ruling.stays) {
+      append_event(store, run,
+                   {EventKind::kDelete, step.step,
+                    fmt::format("deleted by `shardkeep prune`: {} ({})", ruling.reason,
+                                options.retention.text())});
+    }
     if (ruling.stays && step.counts() && !step.is_link) quietly([&] { pruner.tidy(step.path); });
   }
   return rulings;

@@ -30,15 +30,17 @@ std::vector<StepSurvey> survey_run(Store& store, const std::string& path) {
     survey.folder = file_name_of(folder.path);
     if (folder.superseded) survey.state = "superseded";
     if (!folder.committed && is_sealed(store, folder.path)) survey.state = "sealed";
+    if (folder.is_dangling) survey.problem = "a link to nothing";
     if (!folder.committed) continue;
     try {
       const native::Manifest manifest = native::read_manifest(store, folder.path);
       survey.world_size = manifest.world_size;
       survey.rescued = manifest.rescued;
+      survey.non_finite = manifest.non_finite;
       survey.metrics = manifest.metrics;
       survey.bytes = native::check_sizes(store, folder.path, manifest);
     } catch (const Error& error) {
-      survey.state = "damaged";
+      survey.state = error.is_inconclusive() ? "unreadable" : "damaged";
       survey.problem = error.what();
     }
   }

@@ -9,8 +9,10 @@ namespace shardkeep {
 struct StepSurvey {
   int64_t step = 0;
   std::string folder;  // Its name.
-  std::string state;   // "committed", "sealed", "incomplete", "damaged" or "superseded".
+  // "committed", "sealed", "incomplete", "damaged", "unreadable" or "superseded".
+  std::string state;
   bool rescued = false;
+  std::string non_finite;  // The name of a weight that has NaN or Inf.
   native::Metrics metrics;
   std::optional<int64_t> world_size;
   std::optional<int64_t> bytes;

@@ -6,8 +6,14 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "store/descriptor.h"
 
 namespace shardkeep::testing {
+
+bool changes_storage(std::string_view operation) {
+  return operation != "open" && operation != "read" && operation != "list" &&
+         operation != "status" && operation != "lock";
+}
 
 class FaultStore::Reader : public ReadFile {
  public:
@@ -79,7 +85,22 @@ std::unique_lock<std::mutex> FaultStore::begin(std::string_view operation,
   lock.unlock();
   if (hook) hook(operation, path);
   lock.lock();
+  if (!changes_storage(operation) && outage_.ahead-- <= 0 && outage_.left-- > 0) {
+    ++outage_.failed;
+    errno = outage_.code;
+    fail_errno(operation, path);
+  }
   return lock;
+}
+
+void FaultStore::fail_queries(int code, int64_t first, int64_t count) {
+  const std::scoped_lock lock(mutex_);
+  outage_ = {code, first, count};
+}
+
+int64_t FaultStore::failed_queries() const {
+  const std::scoped_lock lock(mutex_);
+  return outage_.failed;
 }
 
 std::shared_ptr<FaultStore> FaultStore::after_power_cut(const std::function<bool()>& lucky) const {
@@ -171,6 +192,13 @@ bool FaultStore::rename(const std::string& from, const std::string& to, Replace 
   return true;
 }
 
+int64_t FaultStore::append(const std::string& path, std::string_view text) {
+  const auto lock = begin("append", path);
+  require_folder(parent_of(path));
+  return std::ssize(names_.try_emplace(path, std::make_shared<Node>()).first->second->bytes +=
+                    text);
+}
+
 bool FaultStore::link(const std::string& from, const std::string& to) {
   const auto lock = begin("link", to);
   require_folder(parent_of(to));
@@ -238,7 +266,10 @@ std::optional<FileStatus> FaultStore::status(const std::string& path) {
   if (path == "/") return FileStatus{true, false, 0};
   const auto found = names_.find(path);
   if (found == names_.end()) return std::nullopt;
-  return FileStatus{found->second->is_folder, false, std::ssize(found->second->bytes)};
+  const Node& node = *found->second;
+  return FileStatus{.is_folder = node.is_folder,
+                    .size = std::ssize(node.bytes),
+                    .inode = reinterpret_cast<uintptr_t>(&node)};
 }
 
 }  // namespace shardkeep::testing

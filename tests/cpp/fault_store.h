@@ -10,12 +10,20 @@
 
 namespace shardkeep::testing {
 
+bool changes_storage(std::string_view operation);
+
 // Paths are absolute, with no "." or "..".
 class FaultStore : public Store {
  public:
   // Called before each operation, with its name ("write", "sync", ...). It may throw or block.
   using Hook = std::function<void(std::string_view operation, const std::string& path)>;
   void set_hook(Hook hook);
+
+  // From the `first` query on, `count` of them fail as a system call does that sets `code`. A query
+  // is an open, a read, a stat, a listing or a lock.
+  void fail_queries(int code, int64_t first, int64_t count);
+  // Since then, or since the start.
+  int64_t failed_queries() const;
 
   // What a power cut would leave. A change to a folder that was not synced survives if `lucky`
   // says so, each on its own; bytes that were not synced are lost.
@@ -33,6 +41,7 @@ class FaultStore : public Store {
   std::unique_ptr<WriteFile> create(const std::string& path, int64_t size, FileUse use) override;
   std::unique_ptr<WriteFile> reopen(const std::string& path, int64_t size) override;
   bool rename(const std::string& from, const std::string& to, Replace replace) override;
+  int64_t append(const std::string& path, std::string_view text) override;
   bool link(const std::string& from, const std::string& to) override;
   void remove(const std::string& path) override;
   std::unique_ptr<Lock> try_lock(const std::string& path, Locking how) override;
@@ -60,6 +69,13 @@ class FaultStore : public Store {
 
   mutable std::mutex mutex_;
   Hook hook_;
+  struct Outage {
+    int code = 0;
+    int64_t ahead = 0;
+    int64_t left = 0;
+    int64_t failed = 0;
+  };
+  mutable Outage outage_;
   Names names_;
   Names durable_;
   int64_t bytes_read_ = 0;

@@ -19,6 +19,7 @@ CheckpointerOptions options_for(const Settings& settings, std::string& warnings)
   options.slots = settings.slots;
   options.node_local = settings.node_local;
   options.replicas = settings.replicas;
+  options.fresh.all = true;  // Its values are made up, so it need not restore them.
   options.log = [&warnings](Level level, const std::string& message) {
     if (level == Level::kWarning) warnings += message + "\n";
   };
@@ -153,11 +154,6 @@ int32_t restored(const std::shared_ptr<Store>& store, int ranks, const Settings&
   });
   EXPECT_THAT(values, ::testing::Each(values[0]));
   return values[0];
-}
-
-bool changes_storage(std::string_view operation) {
-  return operation != "open" && operation != "read" && operation != "list" &&
-         operation != "status" && operation != "lock";
 }
 
 void on_first_rank(Group& group, const std::function<void()>& work) {

@@ -88,8 +88,6 @@ Steps committed(const std::shared_ptr<Store>& store);
 // What a new job of `ranks` restores. It then closes.
 int32_t restored(const std::shared_ptr<Store>& store, int ranks, const Settings& settings = {});
 
-bool changes_storage(std::string_view operation);
-
 // Collective: runs `work` on rank 0, while the others do nothing.
 void on_first_rank(Group& group, const std::function<void()>& work);
 

@@ -20,6 +20,10 @@ class RunOnNodes(soak.Run):
     def path_on(self, machine):
         return self.scratch / machine.name / "run" if self.options["node_local"] else self.path
 
+    def divergence(self):
+        """A lost machine may take either of the last two snapshots, so all here are finite."""
+        return range(0), 0
+
     def wipe(self, machine):
         if agent := agent_of(self.path_on(machine), machine):
             self.kill([agent])
@@ -71,7 +75,7 @@ class RunOnNodes(soak.Run):
                 shutil.copytree(self.path_on(machine), self.path, dirs_exist_ok=True)
         opened = sk.open(self.path)
         assert opened.step == self.least
-        for tensor in opened.values():
+        for tensor in (opened["w"], opened["b"]):
             assert (tensor[...] == soak.pattern(self.least, self.job, 0, *tensor.shape)).all()
 
 

@@ -17,7 +17,7 @@ std::string step_in(const std::string& run, int64_t step) {
 void record_step(Store& store, const std::string& folder, const native::Manifest& manifest,
                  bool superseded, int rank) {
   std::optional<native::Attempt> there;
-  quietly([&] { there = native::read_manifest(store, folder).attempt; });
+  holds([&] { there = native::read_manifest(store, folder).attempt; });
   const auto is_its = [&](const native::FileName& file) {
     return file.attempt == manifest.attempt;
   };
@@ -25,7 +25,7 @@ void record_step(Store& store, const std::string& folder, const native::Manifest
     // This node took no part in replacing what it has, so nobody has asked for that to go.
     if (there && std::ranges::none_of(native::list_files(store, folder), is_its))
       set_aside(store, folder, Aside::kSuperseded);
-    make_folders(store, folder);
+    store.make_folder(folder);
     native::commit(store, folder, manifest, rank,
                    native::has_manifest(store, folder) ? Replace::kYes : Replace::kNo, [] {});
   }
@@ -43,12 +43,12 @@ std::string record_and_prune(Store& store, const std::string& run, int rank,
     last = {run, manifest.attempt, manifest.step.value_or(0)};
     try {
       record_step(store, last.folder(), manifest, false, rank);
+      record_commit(store, run, manifest);
     } catch (const Error& error) {
       fail(error.fault(), "step {} may not be saved: {}", last.step, error.what());
     }
   }
-  const auto failure = problem_of([&] { prune(store, last, retention); });
-  return failure && failure->fault() != Fault::kDisplaced ? failure->what() : "";
+  return prune(store, last, retention);
 }
 
 }  // namespace

@@ -132,7 +132,7 @@ Reach::Reach(const Whereabouts& where, Group& group, const std::string& phase)
     if (where.store) continue;
     Target target = slot.label.target;
     target.node_local = false;
-    receipts.put_text(native::encode_manifest(receipt_for(target, record_of(slot), false)));
+    receipts.put_text(native::encode_manifest(receipt_for(target, record_of(slot))));
   }
   if (!where.store) receipts_ = gather_distinct(group, receipts.take(), phase);
   if (!group.has_links()) return;

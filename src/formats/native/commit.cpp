@@ -14,9 +14,9 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
   const std::vector<FileName> files = list_files(store, folder);
   std::optional<Attempt> replaced;
   const bool damaged = replace == Replace::kYes && has_manifest(store, folder) &&
-                       !quietly([&] { replaced = read_manifest(store, folder).attempt; });
+                       !holds([&] { replaced = read_manifest(store, folder).attempt; });
   try {
-    const auto is_there = [&] { return quietly([&] { check_sizes(store, folder, manifest); }); };
+    const auto is_there = [&] { return holds([&] { check_sizes(store, folder, manifest); }); };
     if (!comes_into_view(store, folder, is_there)) check_sizes(store, folder, manifest);
   } catch (const Error& error) {
     fail(error.fault(),

@@ -123,6 +123,9 @@ std::string encode_manifest(const Manifest& manifest) {
   if (manifest.rescued) body += R"("rescued":true,)";
   if (!manifest.metrics.empty()) body += R"("metrics":)" + Json(manifest.metrics).dump() + ",";
   if (!manifest.guide.empty()) body += R"("guide":)" + json_string(manifest.guide) + ",";
+  if (!manifest.non_finite.empty())
+    body += R"("non_finite":)" + json_string(manifest.non_finite) + ",";
+  if (!manifest.keys.empty()) body += R"("keys":)" + Json(manifest.keys).dump() + ",";
   body += "\"ranks\":[";
   for (const RankRecord& record : manifest.ranks) {
     body +=
@@ -159,6 +162,8 @@ Manifest decode_manifest(std::string_view text, const std::string& path) {
     manifest.metrics = json.value("metrics", Metrics());
     manifest.rescued = json.value("rescued", false);
     manifest.guide = json.value("guide", "");
+    manifest.non_finite = json.value("non_finite", "");
+    manifest.keys = json.value("keys", Keys());
     return manifest;
   });
 }

@@ -39,6 +39,9 @@ struct RankRecord {
 // Finite numbers by name, which retention can go by.
 using Metrics = std::map<std::string, double>;
 
+// The top-level keys of a checkpoint, and whether each has a tensor under it.
+using Keys = std::map<std::string, bool>;
+
 // A receipt is a manifest with only some of the ranks.
 struct Manifest {
   Attempt attempt;
@@ -46,8 +49,10 @@ struct Manifest {
   int world_size = 1;
   std::vector<RankRecord> ranks;  // By rank.
   Metrics metrics;
-  bool rescued = false;  // It was saved to memory only, and persisted because of a crash.
-  std::string guide;     // The text of a reshaping guide, if it has one.
+  bool rescued = false;    // It was saved to memory only, and persisted because of a crash.
+  std::string guide;       // The text of a reshaping guide, if it has one.
+  std::string non_finite;  // The name of a weight that has NaN or Inf, if any has.
+  Keys keys;               // Only in node-local folders, most of which lack the index.
 
   bool is_node_local() const { return !ranks.empty() && !ranks[0].host.empty(); }
 };

@@ -19,12 +19,12 @@ std::vector<StepFolder> list_steps(Store& store, const std::string& run) {
   request_each(run, names, [&](const std::string& name) {
     const std::string path = join_path(run, name);
     const auto status = store.status(path);
-    if (!status || !status->is_folder) return;
-    const bool committed = has_manifest(store, path);
+    if (!status || (!status->is_folder && !status->is_dangling)) return;
+    const bool committed = status->is_folder && has_manifest(store, path);
     const bool superseded = committed && store.status(join_path(path, kSupersededName));
     const std::scoped_lock lock(mutex);
-    steps.push_back(
-        {parse_step_folder_name(name).value_or(0), path, committed, status->is_link, superseded});
+    steps.push_back({parse_step_folder_name(name).value_or(0), path, committed, status->is_link,
+                     superseded, status->is_dangling});
   });
   std::ranges::sort(steps, {}, &StepFolder::step);
   return steps;
@@ -61,13 +61,17 @@ std::unique_ptr<Lock> pin(Store& store, const std::string& folder) {
   return lock_within(store, join_path(folder, kManifestName), Locking::kShared, 10);
 }
 
-bool is_committed(Store& store, const std::string& folder, const Attempt& attempt) {
-  try {
-    return read_manifest(store, folder).attempt == attempt;
-  } catch (const Error& error) {
-    if (error.fault() == Fault::kIo) throw;
-    return false;  // There is none, or a damaged one that this attempt is to replace.
-  }
+std::optional<Manifest> find_manifest(Store& store, const std::string& folder) {
+  std::optional<Manifest> manifest;
+  holds([&] { manifest = read_manifest(store, folder); });
+  return manifest;
+}
+
+std::optional<Manifest> manifest_if_committed(Store& store, const std::string& folder,
+                                              const Attempt& attempt) {
+  std::optional<Manifest> manifest = find_manifest(store, folder);
+  if (manifest && manifest->attempt != attempt) manifest.reset();
+  return manifest;
 }
 
 int64_t check_sizes(Store& store, const std::string& folder, const Manifest& manifest) {

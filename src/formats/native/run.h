@@ -11,7 +11,8 @@ struct StepFolder {
   std::string path;
   bool committed = false;  // It has a manifest, which may yet turn out to be damaged.
   bool is_link = false;
-  bool superseded = false;  // Committed, but left behind by a rollback.
+  bool superseded = false;   // Committed, but left behind by a rollback.
+  bool is_dangling = false;  // A link to nothing.
 
   // Whether it is a step of the line that the run is on.
   bool counts() const { return committed && !superseded; }
@@ -24,7 +25,12 @@ std::vector<StepFolder> list_steps(Store& store, const std::string& run);
 std::optional<StepFolder> newest_committed(const std::vector<StepFolder>& steps);
 
 bool has_manifest(Store& store, const std::string& folder);
-bool is_committed(Store& store, const std::string& folder, const Attempt& attempt);
+// Nothing unless the folder's manifest is that of `attempt`.
+std::optional<Manifest> manifest_if_committed(Store& store, const std::string& folder,
+                                              const Attempt& attempt);
+inline bool is_committed(Store& store, const std::string& folder, const Attempt& attempt) {
+  return manifest_if_committed(store, folder, attempt).has_value();
+}
 
 // Whether a folder with no manifest looks as if it once had one: it has an index, which is written
 // last, but none of the receipts and markers that an unfinished save has next.
@@ -32,6 +38,9 @@ bool seems_to_have_lost_manifest(Store& store, const std::string& folder);
 
 // The manifest of a committed checkpoint, with every rank.
 Manifest read_manifest(Store& store, const std::string& folder);
+
+// The same, but nothing if there is none, or it is damaged or of a later version.
+std::optional<Manifest> find_manifest(Store& store, const std::string& folder);
 
 // Keeps retention away from a step for as long as the result lives. Fails with Fault::kNotFound if
 // retention was first.

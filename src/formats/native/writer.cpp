@@ -49,7 +49,6 @@ int64_t Payload::bytes() const {
 
 RankRecord write_rank(Store& store, const std::string& folder, const Attempt& attempt,
                       const Payload& payload, const Engine& engine, const Linker& link) {
-  make_folders(store, folder);
   RankRecord record{payload.rank, {}, TextRecord::of(payload.values), {}};
   std::string meta;
   for (const Payload::File& file : payload.files) {

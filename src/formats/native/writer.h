@@ -40,7 +40,8 @@ struct Payload {
 using Linker = std::function<bool(const std::string& path, std::span<const std::byte> content,
                                   uint64_t digest)>;
 
-// When it returns, the files and their names are durable. It may leave files behind if it fails.
+// `folder` must be there. When it returns, the files and their names are durable. It may leave
+// files behind if it fails.
 // `link` is offered the files of frozen tensors.
 RankRecord write_rank(Store& store, const std::string& folder, const Attempt& attempt,
                       const Payload& payload, const Engine& engine, const Linker& link = {});

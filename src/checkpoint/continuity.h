@@ -1,0 +1,48 @@
+// Keeps a job from saving over what it has not restored. Its steps would become the run's newest,
+// and retention would then delete the only ones with the trained values.
+#pragma once
+
+#include "checkpoint/baseline.h"
+#include "checkpoint/options.h"
+
+namespace shardkeep {
+
+class Continuity {
+ public:
+  // The arguments must outlive it.
+  Continuity(Store& store, Group& group, const CheckpointerOptions& options)
+      : store_(store), group_(group), options_(options) {}
+
+  // A restore has begun, so nothing is known.
+  void forget() { known_ = {}; }
+  // It has found the run new.
+  void start_new() { known_ = {.is_new = true}; }
+  // It has loaded `checkpoint`.
+  void go_on_from(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
+                  const Loaded& loaded);
+
+  // Collective, for each new layout. Fails if `index` is empty, has a key that the run has and
+  // this job has not restored, or has another model in place of the restored one.
+  void check(const Index& index, const State& state, const std::string& phase);
+
+ private:
+  struct Known {
+    bool is_new = false;
+    std::optional<Baseline> baseline;  // Of the step that the job goes on from.
+    int64_t step = 0;
+    std::set<std::string> stored;    // That step's keys.
+    std::set<std::string> accepted;  // The keys that the job has saved.
+  };
+
+  void find_baseline(const std::string& phase);
+  std::set<std::string> loaded_by_any_rank(const std::string& phase);
+  void check_unrestored(const std::set<std::string>& keys) const;
+  void check_same_model(const std::string& key, const Index& index) const;
+
+  Store& store_;
+  Group& group_;
+  const CheckpointerOptions& options_;
+  Known known_;
+};
+
+}  // namespace shardkeep

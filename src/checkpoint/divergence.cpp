@@ -1,0 +1,71 @@
+#include "checkpoint/divergence.h"
+
+#include "engine/finite.h"
+
+namespace shardkeep {
+namespace {
+
+bool is_under_any(std::string_view name, const std::set<std::string, std::less<>>& parents) {
+  for (size_t end = name.find('/'); end != std::string_view::npos; end = name.find('/', end + 1)) {
+    if (parents.contains(name.substr(0, end))) return true;
+  }
+  return parents.contains(name);
+}
+
+}  // namespace
+
+std::set<std::string, std::less<>> model_names(const State& state) {
+  std::set<std::string, std::less<>> names(state.models().begin(), state.models().end());
+  names.emplace("model");
+  return names;
+}
+
+std::vector<WeightRange> weight_ranges(const Blueprint& blueprint, const State& state) {
+  const std::vector<LiveEntry>& entries = state.entries();
+  // A tied tensor is a weight if any of its names says so.
+  const auto owner_of = [&](size_t id) {
+    return entries[id].tied_to == LiveEntry::kUntied ? id
+                                                     : static_cast<size_t>(entries[id].tied_to);
+  };
+  const auto models = model_names(state);
+  std::vector<bool> is_weight(entries.size());
+  for (size_t id = 0; id < entries.size(); ++id) {
+    if (state.form_of(entries[id]).spec.scope != Scope::kBuffer &&
+        is_under_any(entries[id].name, models))
+      is_weight[owner_of(id)] = true;
+  }
+  std::vector<WeightRange> ranges;
+  for (size_t file = 0; file < blueprint.layout.files.size(); ++file) {
+    const Image& image = blueprint.layout.files[file].image;
+    for (const ImageBox& box : image.boxes) {
+      if (!may_be_non_finite(box.dtype) || !is_weight[owner_of(blueprint.bound.entry_of[box.id])])
+        continue;
+      const int64_t offset = std::ssize(image.header) + box.offset;
+      const WeightRange* const last = ranges.empty() ? nullptr : &ranges.back();
+      if (last == nullptr || last->file != file || last->dtype != box.dtype ||
+          last->offset + last->size != offset)
+        ranges.push_back({file, offset, 0, box.dtype});
+      ranges.back().size += box.bytes();
+    }
+  }
+  return ranges;
+}
+
+void DivergenceCheck::start(Background& background, const Sight& snapshot) {
+  scan_ = std::make_shared<WeightScan>(snapshot);
+  if (snapshot.label.weights.empty()) return;
+  try {
+    done_ = background.run([scan = scan_] { scan->work(); });
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+    // Out of threads, so `finish` does it all.
+  }
+}
+
+bool DivergenceCheck::finish(int threads) {
+  const auto scan = std::exchange(scan_, nullptr);
+  if (scan) scan->work(threads);
+  if (done_.valid()) std::exchange(done_, {}).wait();
+  return scan != nullptr;
+}
+
+}  // namespace shardkeep
