@@ -114,6 +114,7 @@ format: .venv/ready
 
 KILLS ?= 1000
 soak: build
+	export SHARDKEEP_FULL_SWEEP=1 GTEST_FILTER='By/Unanswered.*'; $(call run_cxx_tests,build/dev)
 	python tests/python/soak.py --kills $(KILLS) --processes $(shell nproc)
 	python tests/python/soak_nodes.py --kills 300
 

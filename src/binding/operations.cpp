@@ -1,6 +1,7 @@
 // Binds save and load. Neither holds the GIL, except to call back into Python.
 #include "binding/callbacks.h"
 #include "checkpoint/save.h"
+#include "store/retrying.h"
 
 namespace shardkeep::binding {
 
@@ -16,8 +17,9 @@ void bind_operations(nb::module_& module) {
          bool node_local, double timeout, int threads, int64_t max_memory) {
         PythonGroup group(ranks, timeout);
         const std::string text = path_from(path);
-        const auto store = store_for(client);
+        const auto store = retrying_store(store_for(client), Seconds(timeout));
         const nb::gil_scoped_release released;
+        const RetryScope attended(python_engine(threads, max_memory).poll, log_to_python);
         save(store, text, group, source_from(describe), replace_if(overwrite),
              python_engine(threads, max_memory), guide, coordinates, node_local);
       },
@@ -33,11 +35,12 @@ void bind_operations(nb::module_& module) {
          int threads, int64_t max_memory) {
         PythonGroup group(ranks, timeout);
         const std::string text = path_from(path);
-        const auto store = store_for(client);
+        const auto store = retrying_store(store_for(client), Seconds(timeout));
         Selection selection{only, {}};
         for (const auto& [from, to] : renames) selection.renames.push_back({from, to});
         if (coordinates) guidance.aim = Guidance::kTrainer;
         const nb::gil_scoped_release released;
+        const RetryScope attended(python_engine(threads, max_memory).poll, log_to_python);
         return load(store, text, group, receiver_from(request, accept),
                     {strict, python_engine(threads, max_memory), log_to_python, selection, guidance,
                      coordinates, grow, node_local});

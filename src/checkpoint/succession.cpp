@@ -33,12 +33,14 @@ Succession::Succession(Rank& rank, const std::string& phase)
         rank_.options.log(Level::kWarning,
                           "a snapshot in memory is damaged: its label fails its checksum");
       }
-      // They may be all that is left of a run whose storage is away, and this one is not new.
-      if (label && previous() == Generation()) check_not_unmounted(label->target);
       if (label && previous().admits(label->target.attempt) &&
           (status.is_pending() || status.outcome == Outcome::kFailed)) {
         rank_.backlog.add_inherited(rank_.pool.track({slot, status, *label}, label->taken));
       }
+    }
+    // They may be all that is left of a run whose storage is away, and then this one is not new.
+    for (const Sight& sight : look_at(rank_.pool.own(), Replicas::kYes)) {
+      if (previous() == Generation()) check_not_unmounted(sight.label.target);
     }
   });
   rank_.holds_inheritance = foreign_ && !memory_.empty();

@@ -77,13 +77,16 @@ size_t notice_orphans(const Slots& slots) {
 Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before) {
   Rescue settled = any_moving(sights) ? Rescue::kUnderWay : Rescue::kSafe;
   int seen = 0;
+  bool wants_finite = false;
   for (const std::vector<Sight>& attempt : by_attempt(sights)) {
     ++seen;
     // After a step that is not finite, the job will go on from the one before.
     if (any_has(attempt, Outcome::kCommitted)) {
-      if (seen == 1 && any_non_finite(attempt)) continue;
+      wants_finite = seen == 1 && any_non_finite(attempt);
+      if (wants_finite) continue;
       break;
     }
+    if (wants_finite && any_non_finite(attempt)) break;
     if (!is_whole_here(attempt)) continue;
     if (any_has(attempt, Outcome::kNeedless)) {
       if (!may_be_back(attempt, retry_before)) continue;

@@ -117,8 +117,8 @@ TEST_P(Jobs, APowerCutAtAnyOperationLeavesTheLastCommitOrALaterOne) {
     ASSERT_GE(go_on(after), least);
   }
   EXPECT_EQ(committed(store), (Steps{{3, 4}, {4, 5}}));
-  // Nothing else is left. Each step has one frozen file.
-  EXPECT_EQ(store->paths().size(), 4 + (2 * (4 + (2 * GetParam().ranks))));
+  // Nothing else is left but the log. Each step has one frozen file.
+  EXPECT_EQ(store->paths().size(), 5 + (2 * (4 + (2 * GetParam().ranks))));
 }
 
 // Kills every process just before the `killing`-th change to storage while step 3 is persisted, and

@@ -124,7 +124,7 @@ def state_at(step):
 
 
 def save_steps(path, steps, **options):
-    with sk.Checkpointer(path, **options) as ckpt:
+    with sk.Checkpointer(path, fresh=True, **options) as ckpt:
         for step in steps:
             ckpt.save(step, state_at(step))
 
@@ -133,7 +133,7 @@ def crash(path, steps, **options):
     """A process saves `steps` to memory only, and is killed."""
 
     def work(_):
-        ckpt = sk.Checkpointer(path, **options)
+        ckpt = sk.Checkpointer(path, fresh=True, **options)
         for step in steps:
             ckpt.save(step, state_at(step), persist=False)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -170,6 +170,15 @@ def data_files(folder):
 
 def steps_of(run):
     return sorted(int(m.parent.name[5:]) for m in Path(run).glob("step-*/manifest.json"))
+
+
+def names_in(run):
+    """What a run's folder has beside its log."""
+    return sorted(set(os.listdir(run)) - {"events.jsonl"})
+
+
+def events_of(run):
+    return [(event["event"], event["step"]) for event in cli_json("log", run)["events"]]
 
 
 def overwrite(file, offset, change):

@@ -24,6 +24,7 @@ from helpers import (
     crash,
     eventually,
     is_running,
+    names_in,
     node_of,
     python,
     restored,
@@ -108,7 +109,7 @@ def test_there_is_one_for_all_ranks_and_a_clean_close_leaves_nothing(path):
     ]
     assert re.search(rf"agent +process {node['agent_pid']}\n(?s:.*)lag +1 step\n", text)
     eventually(lambda: not is_running(node["agent_pid"]) and not Path(node["path"]).exists())
-    assert sorted(os.listdir(path)) == ["step-000000001", "step-000000002"]
+    assert names_in(path) == ["step-000000001", "step-000000002"]
     assert "has nothing of" in cli("status", path)
 
 
@@ -124,18 +125,36 @@ def test_a_killed_one_is_replaced_unasked_and_loses_nothing(path):
     assert all(handle.commit_seconds for handle in handles)
 
 
-def test_a_frozen_one_is_an_error_by_the_deadline(path):
-    with sk.Checkpointer(path, timeout=1) as ckpt:
+@pytest.mark.parametrize("persist", [True, False])
+def test_a_frozen_one_is_replaced_and_loses_nothing(path, persist):
+    with pytest.raises(KeyError), sk.Checkpointer(path, timeout=4) as ckpt:
         ckpt.save(1, state_at(1)).wait()
         os.kill(agent := agent_of(path), signal.SIGSTOP)
-        try:
-            with pytest.raises(
-                sk.Error, match=r"step 2 is not saved yet: the agent .* no progress"
-            ):
-                ckpt.save(2, state_at(2)).wait()
-        finally:
-            os.kill(agent, signal.SIGCONT)
-    assert steps_of(path) == [1, 2]
+        ckpt.save(2, state_at(2), persist).wait()
+        eventually(lambda: agent_of(path) not in (None, agent))
+        raise KeyError
+    eventually(lambda: steps_of(path) == [1, 2])
+    assert not is_running(agent)
+    assert f"the agent (process {agent}) has stopped answering" in cli("log", path)
+
+
+def test_a_frozen_one_does_not_hold_up_the_next_job(path):
+    crash(path, [1])
+    os.kill(agent_of(path), signal.SIGSTOP)
+    with sk.Checkpointer(path, timeout=4) as ckpt:
+        assert ckpt.restore(state_at(0)) == 1
+        ckpt.save(2, state_at(2))
+    assert restored(path) == (2, 2, "storage")
+
+
+def test_a_failed_save_stays_in_memory_after_close(path):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, state_at(1)).wait()
+        resource.prlimit(agent := agent_of(path), resource.RLIMIT_FSIZE, (1024, 1024))
+        with pytest.raises(sk.Error, match="step 2 was not saved"):
+            ckpt.save(2, state_at(2)).wait()
+    os.kill(agent, signal.SIGKILL)
+    assert restored(path) == (2, 2, "memory")
 
 
 def test_a_save_waits_for_a_slot_or_is_skipped_and_says_so(path, caplog):
@@ -171,7 +190,7 @@ def test_sigterm_persists_the_newest_step_of_a_live_job_which_goes_on(path):
 def test_one_started_by_hand_serves_job_after_job(path):
     with by_hand(path) as agent:
         for step in (1, 2):
-            with sk.Checkpointer(path) as ckpt:
+            with sk.Checkpointer(path, fresh=True) as ckpt:
                 ckpt.save(step, state_at(step))
                 assert agent_of(path) == agent.pid
         # As a trainer leaves it that dies while it reserves a slot.
@@ -235,7 +254,7 @@ def test_a_failed_write_is_raised_and_the_last_step_stays(path):
                 ckpt.save(3, state_at(3))
             with pytest.raises(sk.Error, match="step 3 was not saved"):
                 ckpt.save(3, state_at(3)).wait()
-        assert sorted(os.listdir(path)) == ["generation.json", "step-000000001"]
+        assert names_in(path) == ["generation.json", "step-000000001"]
         assert cli_json("verify", path)["whole"]
         ckpt.save(3, state_at(3))
     assert steps_of(path) == [3]

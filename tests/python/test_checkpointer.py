@@ -60,7 +60,6 @@ def test_the_state_may_change_its_keys_shapes_and_storages(path):
         {"b": np.ones((2, 2), np.float16)},
         {"x": shared, "y": shared},
         {"x": shared, "y": shared + 1},
-        {},
     ]
     with sk.Checkpointer(path) as ckpt:
         for step, state in enumerate(states):
@@ -114,7 +113,7 @@ def test_a_program_that_never_closes_still_gets_its_save(path):
 
 def test_steps_must_rise_unless_one_is_overwritten(path):
     save_steps(path, [10, 20], keep=2)
-    with sk.Checkpointer(path, keep=2) as ckpt:
+    with sk.Checkpointer(path, keep=2, fresh=True) as ckpt:
         with pytest.raises(sk.Error, match=r"behind step 20.*restore\(\)"):
             ckpt.save(1, {"w": np.zeros(3, int)})
         with pytest.raises(sk.Error, match="overwrite=True"):

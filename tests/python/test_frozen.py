@@ -1,4 +1,4 @@
-"""Frozen weights are written once, and later steps link to their files."""
+"""Frozen weights are written twice, and later steps link to those files in turn."""
 
 import copy
 import shutil
@@ -48,7 +48,7 @@ def base_file(run, step):
 
 
 def save_once(run, step, model):
-    with sk.Checkpointer(run) as ckpt:
+    with sk.Checkpointer(run, fresh=True) as ckpt:
         ckpt.save(step, {"model": model})
 
 
@@ -68,7 +68,7 @@ def test_later_steps_add_little_and_each_stands_alone(path, tmp_path, layout):
         return seen
 
     expected = run_ranks(2, work, (0, 1, 2))[0] | run_ranks(2, work, (3, 4))[0]
-    assert max(shares_added(path)[1:]) < 0.01
+    assert max(shares_added(path)[2:]) < 0.01
     for step, weights in expected.items():
         moved = step_folder(path, step).rename(tmp_path / "moved")
         assert weights.items() <= contents(moved).items()
@@ -79,12 +79,12 @@ def test_later_steps_add_little_and_each_stands_alone(path, tmp_path, layout):
 def test_a_frozen_weight_that_changes_is_written_again(path):
     model, expected = tuned(), {}
     with sk.Checkpointer(path) as ckpt:
-        for step in range(5):
-            model[0].weight.data[-1, -1] += step == 2
+        for step in range(7):
+            model[0].weight.data[-1, -1] += step == 3
             model[0].bias.data += 1
             ckpt.save(step, {"model": model})
             expected[step] = weights_of(model)
-    assert [round(share, 1) for share in shares_added(path)] == [1, 0, 1, 0, 0]
+    assert [round(share, 1) for share in shares_added(path)] == [1, 1, 0, 1, 1, 0, 0]
     assert {step: contents(step_folder(path, step)) for step in expected} == expected
 
 
@@ -92,10 +92,10 @@ def test_an_average_that_moves_does_not_cost_the_frozen_model(path):
     model = tuned()
     average = copy.deepcopy(model).requires_grad_(False)
     with sk.Checkpointer(path) as ckpt:
-        for step in range(2):
+        for step in range(3):
             average[1].weight.data += 1
             ckpt.save(step, {"model": model, "ema": average})
-    assert round(shares_added(path)[1], 1) == 0.5
+    assert round(shares_added(path)[2], 1) == 0.5
     assert contents(path) == weights_of(model) | weights_of(average, "ema")
 
 
@@ -112,21 +112,60 @@ def test_retention_takes_the_step_that_wrote_the_file(path):
 @pytest.mark.parametrize("is_linked", [False, True])
 def test_a_damaged_file_is_not_linked_to(path, is_linked):
     model = tuned()
-    for step in range(1 + is_linked):
+    for step in range(4 if is_linked else 2):
         save_once(path, step, model)
     flip_bit(base_file(path, 0), 3_000_000)
     save_once(path, 5, model)
     assert contents(path) == weights_of(model)
-    for step in range(1 + is_linked):
-        cli("verify", step_folder(path, step), status=1)
+    for step in steps_of(path):
+        cli("verify", step_folder(path, step), status=int(step in (0, 2)))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"keep": 2},
+        {"keep": 3},
+        {"keep_every": 2},
+        {"keep": 1, "keep_best": sk.Best("loss")},
+        {"keep": 1, "keep_best": sk.Best("loss", 2)},
+    ],
+)
+def test_the_kept_steps_always_have_two_independent_copies(path, rules):
+    model, writes, before = tuned(), 0, set()
+    with sk.Checkpointer(path, **rules) as ckpt:
+        for step, loss in enumerate((5, 6, 4, 7, 8, 9, 9, 3, 9, 9, 9, 9)):
+            ckpt.save(step, {"model": model}, metrics={"loss": loss})
+            ckpt.wait()
+            copies = {base_file(path, kept).stat().st_ino for kept in steps_of(path)}
+            assert len(copies) >= min(2, len(steps_of(path)))
+            writes += base_file(path, step).stat().st_ino not in before
+            before = copies
+    assert writes <= 7
+
+
+def test_damage_to_one_copy_leaves_a_step_to_restore_and_is_made_good(path):
+    model = tuned()
+    with sk.Checkpointer(path, keep=3) as ckpt:
+        for step in range(5):
+            ckpt.save(step, {"model": model})
+    flip_bit(base_file(path, 4), 3_000_000)
+    fresh = tuned()
+    fresh[0].weight.data.zero_()
+    with sk.Checkpointer(path, keep=3) as ckpt:
+        assert ckpt.restore({"model": fresh}) == 3
+        for step in (4, 5):
+            ckpt.save(step, {"model": fresh})
+    assert all(contents(step_folder(path, step)) == weights_of(model) for step in (3, 4, 5))
 
 
 def test_a_file_that_lies_elsewhere_is_not_linked_to(path, tmp_path):
     model = tuned()
-    save_once(path, 0, model)
+    for step in (0, 1):
+        save_once(path, step, model)
     file = base_file(path, 0)
     file.symlink_to(file.rename(tmp_path / "elsewhere"))
-    save_once(path, 1, model)
+    save_once(path, 2, model)
     (tmp_path / "elsewhere").unlink()
     assert contents(path) == weights_of(model)
 
@@ -148,7 +187,7 @@ def test_lora_on_distilgpt2(path):
             if step == 2:
                 expected = weights_of(model)
     print("shares added:", shares := shares_added(path))
-    assert max(shares[1:]) < 0.05
+    assert shares[2] < 0.05
     for step in (1, 3):
         shutil.rmtree(step_folder(path, step))
     for parameter in model.parameters():

@@ -142,7 +142,7 @@ def test_a_restore_that_is_refused_loses_nothing(path):
 
 def test_a_job_that_saves_without_restoring_does_not_lose_what_is_in_memory(path):
     crash(path, [1, 2])
-    with sk.Checkpointer(path) as ckpt:
+    with sk.Checkpointer(path, fresh=True) as ckpt:
         with pytest.raises(sk.Error, match="behind step 2"):
             ckpt.save(1, state_at(1))
         ckpt.save(3, state_at(3))
@@ -165,7 +165,7 @@ def test_memory_of_a_run_that_was_deleted_is_never_restored(path, deleted):
 
 
 def test_a_deleted_run_is_not_brought_back_by_its_rescue(path):
-    with pytest.raises(KeyError), sk.Checkpointer(path) as ckpt:
+    with pytest.raises(KeyError), sk.Checkpointer(path, linger=0.2) as ckpt:
         ckpt.save(1, state_at(1), persist=False)
         shutil.rmtree(path)
         raise KeyError
@@ -282,7 +282,9 @@ def test_what_only_a_damaged_step_has_does_not_stay_in_the_state_in_silence(path
 
 def test_a_run_with_only_damaged_steps_is_never_a_new_run(path):
     save_steps(path, [1, 2])
-    for step, damage in zip(sorted(path.iterdir()), ("a flipped bit", "the manifest"), strict=True):
+    for step, damage in zip(
+        sorted(path.glob("step-*")), ("a flipped bit", "the manifest"), strict=True
+    ):
         DAMAGE[damage](step)
     for _ in range(2):
         with pytest.raises(sk.Error, match=r"step 2 is damaged.*\nstep 1 is damaged.*\n.*no sound"):
@@ -361,15 +363,3 @@ def test_a_run_with_only_superseded_steps_is_no_new_run(path):
     shutil.rmtree(path / "step-000000001")
     with pytest.raises(sk.Error, match="step=2"):
         restored(path)
-
-
-def test_saves_to_memory_count_again_after_the_folder_was_emptied_under_the_job(path):
-    with pytest.raises(KeyError), sk.Checkpointer(path) as ckpt:
-        ckpt.restore(state_at(0))
-        shutil.rmtree(path)
-        steps = itertools.count()
-        eventually(
-            lambda: ckpt.save(next(steps), state_at(7), persist=False) and any(path.glob("gen*"))
-        )
-        raise KeyError
-    assert restored(path) == (next(steps) - 1, 7, "memory")

@@ -7,7 +7,17 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import cli, cli_json, data_files, flip_bit, restored, save_steps, state_at, steps_of
+from helpers import (
+    cli,
+    cli_json,
+    data_files,
+    flip_bit,
+    names_in,
+    restored,
+    save_steps,
+    state_at,
+    steps_of,
+)
 
 import shardkeep as sk
 
@@ -16,6 +26,7 @@ LOSSES = {1: 5.0, 2: 1.0, 3: float("nan"), 4: 2.0, 5: 9.0, 6: -float("inf"), 7: 
 
 def save_losses(path, steps, **options):
     with sk.Checkpointer(path, **options) as ckpt:
+        ckpt.restore(state_at(0))
         for step in steps:
             ckpt.save(step, state_at(step), metrics={"loss": torch.tensor(LOSSES[step]), "n": 1})
 
@@ -104,10 +115,10 @@ def test_abandoned_attempts_go_and_steps_set_aside_go_only_when_asked(path):
         assert (ckpt.restore(state_at(0)), ckpt.restore(state_at(0), step=3)) == (4, 3)
     cli("prune", path)
     aside = ["damaged-step-000000005", "step-000000004"]
-    assert set(os.listdir(path)) == {"step-000000002", "step-000000003", *aside}
+    assert set(names_in(path)) == {"step-000000002", "step-000000003", *aside}
     assert len(data_files(path / "step-000000002")) == 1
     cli("prune", path, "--set-aside")
-    assert set(os.listdir(path)) == {"step-000000002", "step-000000003"}
+    assert set(names_in(path)) == {"step-000000002", "step-000000003"}
 
 
 def test_mistakes_are_named_and_delete_nothing(path, caplog):
@@ -130,11 +141,70 @@ def test_mistakes_are_named_and_delete_nothing(path, caplog):
         with pytest.raises(sk.Error, match=message):
             call()
     assert steps_of(path) == [1, 2]
-    with sk.Checkpointer(path, keep_best=sk.Best("loss")) as ckpt:
+    with sk.Checkpointer(path, keep_best=sk.Best("loss"), fresh=True) as ckpt:
         for metrics in (0.3, {"loss": "0.3"}, {"loss": np.ones(2)}, {"loss": None}, {1: 1}):
             with pytest.raises(sk.Error, match="metric"):
                 ckpt.save(3, state_at(3), metrics=metrics)
         ckpt.save(3, state_at(3), metrics={"los": 0})
-    with sk.Checkpointer(path, keep_best=sk.Best("loss")) as ckpt:
+    with sk.Checkpointer(path, keep_best=sk.Best("loss"), fresh=True) as ckpt:
         ckpt.save(4, state_at(4), persist=False, metrics={"loss": 0})
     assert re.search(r"step 3 cannot be .* lack that\n.*step 4 cannot .*persist=False", caplog.text)
+
+
+def save_with(path, metrics, **options):
+    with sk.Checkpointer(path, **options) as ckpt:
+        first = (ckpt.restore(state_at(0)) or 0) + 1
+        for step, figures in enumerate(metrics, first):
+            ckpt.save(step, state_at(step), metrics=figures)
+
+
+@pytest.mark.parametrize("later", [{"loss": 9}, {}])
+def test_a_metric_that_no_step_has_deletes_nothing(path, caplog, later):
+    save_with(path, [{"loss": n} for n in range(4)], keep=1, keep_best=sk.Best("loss", 2))
+    save_with(path, [later] * 3, keep=1, keep_best=sk.Best("los", 2))
+    assert steps_of(path) == [1, 2, 4, 5, 6, 7]
+    assert caplog.text.count("no step has the metric 'los' of keep_best; they have 'loss'") == 1
+    save_with(path, [later], keep=1, keep_best=sk.Best("loss", 2))
+    assert steps_of(path) == [1, 2, 8]
+
+
+def test_a_metric_that_was_renamed_leaves_the_steps_that_have_the_old_name(path):
+    save_with(path, [{"loss": n} for n in range(4)], keep=1, keep_best=sk.Best("loss", 2))
+    save_with(path, [{"val/loss": n} for n in (5, 6, 7)], keep=1, keep_best=sk.Best("val/loss"))
+    assert steps_of(path) == [1, 2, 4, 5, 7]
+
+
+def test_a_metric_that_only_some_steps_have_keeps_no_others(path):
+    metrics = [{"lr": 1} | ({"loss": step} if step % 3 == 0 else {}) for step in range(1, 9)]
+    save_with(path, metrics, keep=1, keep_best=sk.Best("loss"))
+    assert steps_of(path) == [3, 8]
+
+
+@pytest.mark.parametrize("later", [{}, {"optimizer": None}, {"optimizer": {}}])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_newest_step_with_a_key_that_later_ones_lack_stays(path, later, by_hand):
+    with sk.Checkpointer(path, keep=None if by_hand else 2) as ckpt:
+        for step in range(1, 8):
+            ckpt.save(step, state_at(step) | ({"optimizer": state_at(step)} if step < 4 else later))
+        ckpt.wait()
+        if by_hand:
+            assert "the newest that has 'optimizer'" in cli("prune", path, "--keep", 2)
+        assert steps_of(path) == [3, 6, 7]
+        ckpt.save(8, state_at(8) | {"optimizer": state_at(8)})
+    cli("prune", path, "--keep", 2)
+    assert steps_of(path) == [7, 8]
+
+
+def test_a_link_to_nothing_is_no_step_and_blocks_nothing(path, caplog):
+    save_steps(path, [1, 2, 3, 4])
+    for name in ("step-000000001", "step-000000004"):
+        shutil.rmtree(path / name)
+        (path / name).symlink_to(f"../archive/{name}")
+    assert "a link to nothing" in cli("inspect", path)
+    save_with(path, [{}, {}], keep=2)
+    assert "step-000000004' is a link to nothing, so step 3 is restored" in caplog.text
+    cli("prune", path, "--keep", 1)
+    assert names_in(path) == ["damaged-step-000000004", "step-000000001", "step-000000005"]
+    shutil.rmtree(path / "step-000000005")
+    with pytest.raises(sk.Error, match="link to nothing, and the run has no other step"):
+        restored(path)

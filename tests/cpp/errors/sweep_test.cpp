@@ -14,6 +14,13 @@ constexpr int kRanks = 2;
 constexpr int64_t kForAWhile = 6;  // Queries in a row.
 constexpr int64_t kForGood = INT64_MAX;
 
+constexpr std::array kErrors = {ESTALE, EIO, EMFILE, EACCES};
+
+// The errors share the queries out among them, unless SHARDKEEP_FULL_SWEEP is set.
+bool is_full_sweep() {
+  return std::getenv("SHARDKEEP_FULL_SWEEP") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+}
+
 Retention policy() { return {2, 4, Best{"loss", 1}}; }
 
 // Step 1 is the best, and step 4 a multiple. Step 7 is only in the memory of a job that has died.
@@ -83,8 +90,9 @@ class Unanswered : public ::testing::TestWithParam<int> {
     for (const int64_t count : {int64_t{1}, kForAWhile, kForGood}) {
       const double timeout = count == kForGood ? 0.02 : 60;
       const CrashedRun original(timeout);
-      int64_t first = 0;
-      for (;; ++first, ++trials) {
+      int64_t first =
+          is_full_sweep() ? 0 : std::ranges::find(kErrors, GetParam()) - kErrors.begin();
+      for (;; first += is_full_sweep() ? 1 : std::ssize(kErrors), ++trials) {
         SCOPED_TRACE(fmt::format("{} errors from query {}", count, first));
         Trial trial{(start == Start::kClosed ? original.closed : original.crashed)->copy()};
         trial.timeout = timeout;
@@ -98,8 +106,9 @@ class Unanswered : public ::testing::TestWithParam<int> {
       queries = std::max(queries, first);
     }
     EXPECT_GT(queries, 20);
-    RecordProperty("queries", std::to_string(queries));
-    RecordProperty("trials", std::to_string(trials));
+    if (!is_full_sweep()) return;
+    fmt::print("{}: {} queries, {} trials\n",
+               ::testing::UnitTest::GetInstance()->current_test_info()->name(), queries, trials);
   }
 
   static int64_t restore(Trial& trial, Machine* machine, int32_t newest) {
@@ -117,7 +126,7 @@ class Unanswered : public ::testing::TestWithParam<int> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(By, Unanswered, ::testing::Values(ESTALE, EIO, EMFILE, EACCES),
+INSTANTIATE_TEST_SUITE_P(By, Unanswered, ::testing::ValuesIn(kErrors),
                          [](const auto& test) { return strerrorname_np(test.param); });
 
 TEST_P(Unanswered, ARestoreFromStorageGivesTheNewestStepOrAnError) {
