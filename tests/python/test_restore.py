@@ -1,6 +1,5 @@
 """Which step a restore picks, and from where: crashes, damage, rollbacks and other jobs."""
 
-import itertools
 import logging
 import os
 import re
