@@ -22,6 +22,12 @@ void insist(const std::optional<Error>& rescue_failure) {
        rescue_failure->what());
 }
 
+// For a job that will not go on from what the one before has left in memory.
+void persist_inheritance(Succession& succession) {
+  insist(succession.settle({}, true));
+  if (succession.has_non_finite()) insist(succession.settle_finite(true));
+}
+
 std::string describe_job(const Rank& rank) {
   return fmt::format("{} and {}", count_of(rank.group->size(), "rank"),
                      rank.options.terms.retention.text());
@@ -67,11 +73,9 @@ class Restorer {
 
   // A step that is not finite is kept, but the job needs the one before it.
   void settle_non_finite() {
-    const std::vector<Recalled>& memory = succession_.memory();
-    if (!succession_.is_foreign() || std::ranges::none_of(memory, &Recalled::is_non_finite)) return;
+    if (!succession_.is_foreign() || !succession_.has_non_finite()) return;
     if (const auto failure = succession_.settle({}, true)) warn(failure->what());
-    const auto finite = std::ranges::find(memory, false, &Recalled::is_non_finite);
-    if (finite != memory.end()) insist(succession_.settle(finite->target.step, false));
+    insist(succession_.settle_finite(false));
   }
 
   // After this, all that can be restored is in every rank's reach, and no later step can appear.
@@ -80,7 +84,7 @@ class Restorer {
     if (options_.step) {
       if (const auto failure = succession_.settle(options_.step, false)) throw Error(*failure);
       // The steps that a rollback leaves behind are kept, also one that a crash left in memory.
-      if (succession_.is_foreign()) insist(succession_.settle({}, true));
+      if (succession_.is_foreign()) persist_inheritance(succession_);
     } else if (!first || newest == nullptr || !newest->at_hand || rank_.options.node_local) {
       const auto failure = succession_.settle({}, false);
       if (succession_.is_foreign()) insist(failure);
@@ -426,7 +430,7 @@ std::optional<Restored> restore(Rank& rank, const Receiver& receiver, const Rest
 void take_over(Rank& rank, const std::string& phase) {
   rank.ledger.forget();
   Succession succession(rank, phase);
-  insist(succession.settle({}, true));
+  persist_inheritance(succession);
   rank.committer.reconcile(succession.previous(), phase);
   rank.tenure.begin({}, phase);
   rank.set_newest(std::nullopt);

@@ -121,6 +121,12 @@ std::optional<Error> Succession::settle(std::optional<int64_t> step, bool always
   }
 }
 
+std::optional<Error> Succession::settle_finite(bool always) {
+  const auto bad = std::ranges::find(memory_, true, &Recalled::is_non_finite);
+  const auto finite = std::ranges::find(bad, memory_.end(), false, &Recalled::is_non_finite);
+  return finite == memory_.end() ? std::nullopt : settle(finite->target.step, always);
+}
+
 void Succession::begin() {
   auto [lacks, inherited, has_steps] = rank_.committer.reconcile(previous(), phase_);
   lacks_ = std::move(lacks);

@@ -27,6 +27,9 @@ class Succession {
   // `step` if that is given; unless `always`, only if it cannot be restored from memory. Returns
   // the failure of that.
   std::optional<Error> settle(std::optional<int64_t> step, bool always);
+  bool has_non_finite() const { return std::ranges::any_of(memory_, &Recalled::is_non_finite); }
+  // The same as `settle`, for the attempt before those that have NaN or Inf.
+  std::optional<Error> settle_finite(bool always);
   // Begins the job's generation. What may still be restored or committed is inherited.
   void begin();
   // After that. What node-local folders lack, by step.

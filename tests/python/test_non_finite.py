@@ -214,3 +214,18 @@ def test_agents_alone_rescue_the_finite_step_of_a_sharded_model(path, machines):
     eventually(lambda: steps_of(path) == [1, 2])
     assert marks_of(path) == {2: "model/weight"}
     assert (sk.open(path / "step-000000001")["model/weight"][...] == 1).all()
+
+
+def test_a_job_that_does_not_restore_leaves_the_finite_snapshot_in_storage(path):
+    def work(_):
+        ckpt = sk.Checkpointer(path)
+        ckpt.save(1, state_of(1), persist=False)
+        os.kill(agent_of(path), signal.SIGSTOP)
+        ckpt.save(2, state_of(2, NAN), persist=False)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    run_ranks(1, work, may_die=[0])
+    os.kill(agent_of(path), signal.SIGKILL)
+    with sk.Checkpointer(path) as ckpt, pytest.raises(sk.Error, match="has not restored"):
+        ckpt.save(3, state_of(3))
+    assert resumed(path) == (1, [1] * 5)
