@@ -26,16 +26,17 @@ void check_run_folder(Store& store, const std::string& folder) {
 std::unique_ptr<Rank> make_rank(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
                                 CheckpointerOptions options) {
   const Retention& retention = options.terms.retention;
-  retention.check();
-  if (options.slots.value_or(1) < 1) fail(Fault::kInvalid, "slots must be at least 1");
-  if (options.slots == 1 && options.replicas > 0)
-    fail(Fault::kInvalid, "replicas= needs two slots, so that a whole step is left during a save");
   const std::string phase =
       fmt::format("the start of a Checkpointer{}{}{}",
                   retention.has_rule() ? " (" + retention.text() + ")" : "",
                   options.node_local ? " (node_local=True)" : "",
                   options.replicas > 0 ? fmt::format(" (replicas={})", options.replicas) : "");
   together(*group, phase, [&] {
+    retention.check();
+    if (options.slots.value_or(1) < 1) fail(Fault::kInvalid, "slots must be at least 1");
+    if (options.slots == 1 && options.replicas > 0)
+      fail(Fault::kInvalid,
+           "replicas= needs two slots, so that a whole step is left during a save");
     options.folder = store->canonical(options.folder);
     if (group->rank() == 0 || options.node_local) check_run_folder(*store, options.folder);
   });
