@@ -69,7 +69,8 @@ class Nester {
 
   Node node_of(const Branch& branch) {
     if (branch.is_leaf()) return leaf_of(branch);
-    const std::string_view type = branch.type();
+    // After a '|' comes the class of a named tuple or a subclass of dict.
+    const std::string_view type = branch.type().substr(0, branch.type().find('|'));
     if (type.starts_with(kOptimizerType)) {
       if (auto optimizer = optimizer_of(branch)) {
         provenance_.optimizers.insert(branch.name);

@@ -42,6 +42,7 @@ Node node_of(const OrderedJson& json) {
     return node;
   }
   const std::string& tag = json.begin().key();
+  if (tag == "$instance") return node_of(json.front().at(1));
   if (tag == "$tuple") return sequence_of(Node::kTuple, json.front());
   if (tag == "$dict") return dict_of("", json.front());
   if (tag == "$ordered") return dict_of("OrderedDict", json.front());
