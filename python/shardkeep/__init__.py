@@ -3,7 +3,15 @@
 from ._batches import Batches
 from ._checkpointer import Checkpointer
 from ._core import version as __version__
-from ._errors import Error
+from ._errors import (
+    DamagedError,
+    DisplacedError,
+    Error,
+    InvalidError,
+    NotFoundError,
+    StorageError,
+    TimedOutError,
+)
 from ._functions import LoadResult, load, save
 from ._guide import Guide
 from ._handle import SaveHandle
@@ -22,16 +30,22 @@ __all__ = [
     "Checkpoint",
     "Checkpointer",
     "Coordinates",
+    "DamagedError",
+    "DisplacedError",
     "Error",
     "FlatShard",
     "Guide",
+    "InvalidError",
     "LazyTensor",
     "LoadResult",
+    "NotFoundError",
     "PerRank",
     "Preempted",
     "Sampler",
     "SaveHandle",
     "Shard",
+    "StorageError",
+    "TimedOutError",
     "__version__",
     "load",
     "open",

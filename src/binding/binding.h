@@ -42,6 +42,9 @@ std::shared_ptr<nb::object> share(nb::object object);
 // The class sk.Error.
 nb::handle error_class();
 
+// What the class of an sk.Error stands for.
+Fault fault_of(const nb::python_error& error);
+
 // Logs to the "shardkeep" logger.
 void log_to_python(Level level, const std::string& message);
 
@@ -53,15 +56,16 @@ inline Numbers to_numbers(const Dims& dims) { return {dims.begin(), dims.end()};
 
 // Runs `call` with the GIL. An sk.Error that it raises becomes an Error, which the core can pass
 // to other ranks; any other exception, such as KeyboardInterrupt, goes straight through.
+// The Error has `fault`, or without one, the fault of the sk.Error's class.
 template <typename Call>
-decltype(auto) call_python(Fault fault, const Call& call) {
+decltype(auto) call_python(std::optional<Fault> fault, const Call& call) {
   const nb::gil_scoped_acquire gil;
   try {
     return call();
   } catch (const nb::python_error& error) {
     if (!error.matches(error_class())) throw;
     const nb::bytes text(nb::str(error.value()).attr("encode")("utf-8", "backslashreplace"));
-    throw Error(fault, path_from(text));
+    throw Error(fault ? *fault : fault_of(error), path_from(text));
   }
 }
 

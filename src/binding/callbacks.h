@@ -81,20 +81,20 @@ class PythonGroup : public Group {
 // The caller keeps the states that these callbacks return alive until the operation has ended.
 inline StateSource source_from(nb::handle describe) {
   return [describe]() -> const State& {
-    return *call_python(Fault::kInvalid, [&] { return nb::cast<const State*>(describe()); });
+    return *call_python(std::nullopt, [&] { return nb::cast<const State*>(describe()); });
   };
 }
 
 inline Receiver receiver_from(nb::handle request, nb::handle accept) {
   return {[request](const Checkpoint& checkpoint) {
-            return call_python(Fault::kInvalid, [&] {
+            return call_python(std::nullopt, [&] {
               const nb::object asked = request(nb::cast(&checkpoint, nb::rv_policy::reference));
               return Request{nb::cast<const State*>(asked[0]),
                              nb::cast<std::vector<std::string>>(asked[1])};
             });
           },
           [accept](const Loaded& loaded) {
-            call_python(Fault::kInvalid, [&] { accept(loaded.values); });
+            call_python(std::nullopt, [&] { accept(loaded.values); });
           }};
 }
 

@@ -13,6 +13,7 @@ struct Found {
   Item item;
   std::string tied_to;
   bool loadable = true;  // False for per-rank state of a job of another size.
+  bool by_rank = false;  // Whether ranks have stored copies of their own.
 };
 
 std::optional<Found> find(const Checkpoint& checkpoint, std::string_view name, int rank,
@@ -21,7 +22,8 @@ std::optional<Found> find(const Checkpoint& checkpoint, std::string_view name, i
   if (entry == nullptr) return std::nullopt;
   const auto item = item_for(checkpoint, *entry, rank, world_size);
   if (!item && world_size == checkpoint.world_size) return std::nullopt;
-  return Found{entry->name, item.value_or(entry->item), entry->tied_to, item.has_value()};
+  return Found{entry->name, item.value_or(entry->item), entry->tied_to, item.has_value(),
+               entry->of_rank != nullptr};
 }
 
 void read(const Checkpoint& checkpoint, const Found& found, const Numbers& offset,
@@ -41,6 +43,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("name", &Found::name)
       .def_ro("tied_to", &Found::tied_to)
       .def_ro("loadable", &Found::loadable)
+      .def_ro("by_rank", &Found::by_rank)
       .def_prop_ro("kind", [](const Found& f) { return f.item.spec->kind; })
       .def_prop_ro("type", [](const Found& f) { return f.item.spec->type; })
       .def_prop_ro("dtype", [](const Found& f) { return name_of(f.item.spec->dtype); })

@@ -1,4 +1,6 @@
 // The extension module: errors, logging and interruption.
+#include <array>
+
 #include "base/clock.h"
 #include "base/text.h"
 #include "binding/binding.h"
@@ -7,7 +9,39 @@
 
 namespace shardkeep::binding {
 
-nb::handle error_class() { return nb::module_::import_("shardkeep._errors").attr("Error"); }
+namespace {
+
+// Fault::kCancelled is the program's alone: Python is interrupted by a KeyboardInterrupt.
+constexpr std::array<std::pair<Fault, const char*>, 6> kErrorClasses = {{
+    {Fault::kInvalid, "InvalidError"},
+    {Fault::kNotFound, "NotFoundError"},
+    {Fault::kDamaged, "DamagedError"},
+    {Fault::kIo, "StorageError"},
+    {Fault::kTimeout, "TimedOutError"},
+    {Fault::kDisplaced, "DisplacedError"},
+}};
+
+nb::handle class_named(const char* name) {
+  return nb::module_::import_("shardkeep._errors").attr(name);
+}
+
+nb::handle class_of(Fault fault) {
+  for (const auto& [known, name] : kErrorClasses) {
+    if (known == fault) return class_named(name);
+  }
+  return error_class();
+}
+
+}  // namespace
+
+nb::handle error_class() { return class_named("Error"); }
+
+Fault fault_of(const nb::python_error& error) {
+  for (const auto& [fault, name] : kErrorClasses) {
+    if (error.matches(class_named(name))) return fault;
+  }
+  return Fault::kInvalid;
+}
 
 std::shared_ptr<nb::object> share(nb::object object) {
   return {new nb::object(std::move(object)), [](const nb::object* held) {
@@ -46,7 +80,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     const std::string_view text = error.what();
     const nb::object message =
         nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-    PyErr_SetObject(error_class().ptr(), message.ptr());
+    PyErr_SetObject(class_of(error.fault()).ptr(), message.ptr());
   }
 }
 

@@ -1,4 +1,5 @@
-// Binds save and load. Neither holds the GIL, except to call back into Python.
+// Binds save, load and the sharing of an error. None holds the GIL, except to call back into
+// Python.
 #include "binding/callbacks.h"
 #include "checkpoint/save.h"
 
@@ -9,6 +10,12 @@ void bind_operations(nb::module_& module) {
       .def_ro("step", &Loaded::step)
       .def_ro("missing", &Loaded::missing)
       .def_ro("unused", &Loaded::unused);
+  module.def("together", [](const nb::object& ranks, const std::string& phase, double timeout,
+                            nb::handle check) {
+    PythonGroup group(ranks, timeout);
+    const nb::gil_scoped_release released;
+    together(group, phase, [&] { call_python(std::nullopt, [&] { check(); }); });
+  });
   module.def(
       "save",
       [](const nb::bytes& path, nb::handle client, const nb::object& ranks, nb::handle describe,

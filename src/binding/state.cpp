@@ -48,6 +48,20 @@ uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::
                         Dims(local_strides));
 }
 
+// The form of a tensor whose boxes lie apart in memory: those of `forms[i]`, which are ByHand and
+// have one spec, start `offsets[i]` bytes from the tensor's address.
+uint32_t join_forms(State& state, const std::vector<uint32_t>& forms, const Numbers& offsets) {
+  Form joined{state.forms().at(forms.at(0)).spec, ByHand{}, {}};
+  for (size_t i = 0; i < forms.size(); ++i) {
+    for (Holding holding : state.forms().at(forms[i]).holdings) {
+      holding.offset += offsets.at(i);
+      std::get<ByHand>(joined.sharding).boxes.push_back(holding.region.box);
+      joined.holdings.push_back(std::move(holding));
+    }
+  }
+  return state.adopt_form(std::move(joined));
+}
+
 void add_tensors(State& state, const Names& names, const std::vector<uint32_t>& forms,
                  const std::vector<uintptr_t>& addresses) {
   for (size_t i = 0; i < names.size(); ++i) {
@@ -74,6 +88,7 @@ void bind_state(nb::module_& module) {
   nb::class_<State>(module, "State")
       .def(nb::init<int>())
       .def("add_tensor_form", add_tensor_form)
+      .def("join_forms", join_forms)
       .def("add_plain_form",
            [](State& state, Kind kind, Scope scope, std::string type) {
              return state.add_form({kind, scope, DType::kUInt8, {}, std::move(type)});
