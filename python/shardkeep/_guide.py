@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from . import _arguments, _core
 from ._arguments import PathLike
-from ._errors import Error
+from ._errors import InvalidError
 
 Size: TypeAlias = int | str
 """A number, or an expression over the config, such as "num_attention_heads"."""
@@ -25,7 +25,9 @@ def _sizes_in(config: Any) -> dict[str, int]:
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping) and not hasattr(config, "__dict__"):
-        raise Error(f"config must be a dict, an object or the path of a JSON file, not {config!r}")
+        raise InvalidError(
+            f"config must be a dict, an object or the path of a JSON file, not {config!r}"
+        )
     items = config if isinstance(config, Mapping) else vars(config)
     plain = lambda value: int(value) if isinstance(value, numbers.Integral) else None  # noqa: E731
     return _core.sizes_in(json.dumps(dict(items), default=plain, skipkeys=True))
@@ -37,7 +39,7 @@ def _word(what: str, value: Any) -> str:
         return str(value)
     if not isinstance(value, str) or not value or value.split() != [value] or value[0] == "#":
         hint = "" if what == "a pattern" else "a number, or "
-        raise Error(f"{what} must be {hint}a text with no blanks, not {value!r}")
+        raise InvalidError(f"{what} must be {hint}a text with no blanks, not {value!r}")
     return value
 
 
@@ -57,7 +59,7 @@ class Guide:
 
     def __init__(self, text: str = "", *, config: Any = None, **sizes: int) -> None:
         if not isinstance(text, str):
-            raise Error(f"a Guide takes the text of its rules, not {text!r}; see Guide.open")
+            raise InvalidError(f"a Guide takes the text of its rules, not {text!r}; see Guide.open")
         self._origin = "the guide"
         self._config = _sizes_in(config)
         self._sizes = {
@@ -192,6 +194,8 @@ def guidance_of(guide: GuideLike | None) -> _core.Guidance:
     if guide is None:
         return _core.Guidance()
     if isinstance(guide, str) and "\n" in guide:
-        raise Error("guide= takes a name, a path or an sk.Guide; for a text, pass sk.Guide(text)")
+        raise InvalidError(
+            "guide= takes a name, a path or an sk.Guide; for a text, pass sk.Guide(text)"
+        )
     own = guide if isinstance(guide, Guide) else Guide.open(guide)
     return own._guidance(own._text)

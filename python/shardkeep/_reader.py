@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _arguments, _core, _values
-from ._errors import Error
+from ._errors import Error, InvalidError, NotFoundError
 from ._guide import GuideLike, guidance_of
 from ._numpy import numpy_dtype
 from ._remote import StorageOptions, client_for
@@ -18,11 +18,11 @@ from ._remote import StorageOptions, client_for
 _NEAR = 64 << 10  # Rows that lie closer than one checksum block are read as one range.
 
 
-class MissingNameError(Error, KeyError):
+class MissingNameError(NotFoundError, KeyError):
     __str__ = Error.__str__
 
 
-class BadIndexError(Error, IndexError):
+class BadIndexError(InvalidError, IndexError):
     pass
 
 
