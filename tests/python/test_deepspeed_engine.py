@@ -237,15 +237,19 @@ def test_several_engines_and_bad_states(ds, path):
     run_ranks(2, work)
 
 
-def test_the_module_of_an_engine_does_not_stand_for_it(ds, path, caplog):
+def test_the_module_of_an_engine_does_not_stand_for_it(ds, path):
     def work(_):
         partitioned = ds.engine_for(ds.config_for(3, zero=NONE_KEPT))
         with pytest.raises(sk.Error, match="Put the DeepSpeed engine into the state"):
             sk.save(path, {"model": partitioned.module})
-        state = {"model": ds.engine_for(ds.config_for(1)).module}
-        sk.save(path, state)
-        sk.load(path, state)
-        assert "whose master weights will replace it" in caplog.text
+        engine = ds.engine_for(ds.config_for(1))
+        weights = {key: torch.ones_like(x) for key, x in engine.module.state_dict().items()}
+        sk.save(path, {"model": weights})
+        with pytest.raises(sk.InvalidError, match=r'would replace it .* only="model"'):
+            sk.load(path, {"model": engine.module})
+        sk.load(path, {"engine": engine}, only="model")
+        assert all(weight.eq(1).all() for weight in engine.module.parameters())
+        assert all(flat.eq(1).any() for flat in engine.optimizer.single_partition_of_fp32_groups)
 
     run_ranks(2, work)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Scope
-from .._errors import Error, logger
+from .._errors import Error
 from .._loading import Mode
 from .._names import escape, names_under
 from . import fsdp1
@@ -124,10 +124,10 @@ def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
             "DeepSpeed engine into the state in its place"
         )
     if loads and any(hasattr(p, "_hp_mapping") or hasattr(p, "_z3_optimizer") for p in parameters):
-        logger.warning(
-            "%r is loaded without its DeepSpeed engine, whose master weights will replace it at "
-            "the next step. Put the engine into the state in its place",
-            name,
+        raise Error(
+            f"{name!r} belongs to a DeepSpeed engine, whose master weights would replace it at the "
+            "next step. Put the engine into the state in its place; for the weights alone, give "
+            'sk.load only="model"'
         )
 
 
