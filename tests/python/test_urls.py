@@ -1,5 +1,6 @@
 """URLs of any fsspec file system: file:// has folders as HDFS has, and memory:// has none."""
 
+import http.server
 import os
 import subprocess
 import threading
@@ -12,7 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from helpers import PROGRAM, cli, data_files, flip_bit, restored, save_steps, state_at, steps_of
 
 import shardkeep as sk
-from shardkeep import _training
+from shardkeep import _remote, _training
+from shardkeep._remote import generic
 
 
 class Faulty(MemoryFileSystem):
@@ -102,3 +104,65 @@ def test_the_program_needs_python_only_for_a_url(path):
     )
     assert (local.returncode, remote.returncode) == (0, 2)
     assert b"A URL needs Python" in remote.stderr
+
+
+@pytest.fixture
+def answering():
+    """A server on loopback whose `answers` are a status and a body, by method."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            status, body = self.server.answers.get(self.command, self.server.answers["GET"])
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_GET = do_HEAD = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (403, b""),
+        (503, b""),
+        (404, b"<html>a proxy's page</html>"),
+        (404, b"<Error><Code>NoSuchBucket</Code></Error>"),
+        (200, b"<html>a proxy's page</html>"),
+    ],
+)
+def test_no_failure_of_s3_is_taken_for_absence(answering, answer):
+    answering.answers = {"GET": answer} | ({"HEAD": (404, b"")} if answer[0] == 200 else {})
+    options = {"endpoint_url": answering.url, "key": "dummy", "secret": "dummy"}
+    once = {"retries": {"total_max_attempts": 1}, "region_name": "us-east-1"}
+    client = _remote.Client(options | {"config_kwargs": once}, 60)
+    for request in ("size_of", "is_folder", "names_in"):
+        with pytest.raises(sk.StorageError):
+            client(request, b"s3://bucket/run")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("status", [403, 500, 404])
+def test_a_client_that_calls_every_failure_absence_is_not_believed(answering, status):
+    answering.answers = {"GET": (status, b"")}
+    with pytest.raises(sk.NotFoundError if status == 404 else sk.StorageError):
+        sk.open(f"{answering.url}/run")
+
+
+def test_a_missing_bucket_is_not_a_missing_run(monkeypatch):
+    monkeypatch.setattr(generic, "_WITH_BUCKETS", ("memory",))
+    fsspec.filesystem("memory").mkdir("there")
+    with pytest.raises(sk.NotFoundError):
+        sk.open("memory://there/other")
+    with pytest.raises(sk.StorageError, match="its bucket does not exist"):
+        sk.open("memory://misspelled/run")

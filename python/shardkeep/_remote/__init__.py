@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeAlias, cast
 
 from .. import _core
-from .._errors import Error
+from .._errors import InvalidError, StorageError
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -103,7 +103,9 @@ class Client:
             self._brief_until = time.monotonic() + _BRIEF_SPELL
         if problem is None:
             return future.result()
-        raise Error(f"cannot {_ACTIONS.get(request, 'write')} {url!r}: {self._cause_of(problem)}")
+        raise StorageError(
+            f"cannot {_ACTIONS.get(request, 'write')} {url!r}: {self._cause_of(problem)}"
+        )
 
     def _backend_for(self, scheme: str, url: str) -> _Backend:
         key = (os.getpid(), "/".join(url.split("/")[:3]), self._identity)
@@ -119,7 +121,7 @@ class Client:
             return _backends.setdefault(key, Generic(self.options))
         except ImportError as error:
             cure = "'shardkeep[s3]'" if scheme in _S3 else "fsspec"
-            raise Error(
+            raise StorageError(
                 f"a {scheme}:// URL needs its client ({error}): pip install {cure}"
             ) from None
 
@@ -150,11 +152,11 @@ def client_for(
 ) -> Client | None:
     """None unless `path` is a URL."""
     if options is not None and not isinstance(options, Mapping):
-        raise Error(f"storage_options must be a dict, not {type(options).__name__}")
+        raise InvalidError(f"storage_options must be a dict, not {type(options).__name__}")
     if not _core.is_url(path):
         if options:
-            raise Error(f"storage_options are for a URL, and {os.fsdecode(path)!r} is none")
+            raise InvalidError(f"storage_options are for a URL, and {os.fsdecode(path)!r} is none")
         return None
     if node_local:
-        raise Error("node_local is for folders on the machines' own disks, not for a URL")
+        raise InvalidError("node_local is for folders on the machines' own disks, not for a URL")
     return Client(options or {}, timeout)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import threading
 import uuid
 from typing import Any
@@ -13,6 +12,19 @@ import fsspec
 from .._core import Completion, Window
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_WITH_BUCKETS = ("gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "cos", "swift")
+
+
+def _is_absence(cause: BaseException | None) -> bool:
+    """Some clients raise FileNotFoundError from any failure, be it a 403 or a timeout."""
+    if cause is None or isinstance(cause, LookupError):
+        return True
+    statuses = (getattr(cause, key, None) for key in ("status", "status_code", "code"))
+    if (status := next((s for s in statuses if isinstance(s, int)), None)) is not None:
+        return status == 404
+    if isinstance(cause, _ABSENT):
+        return _is_absence(cause.__cause__)
+    return type(cause) is OSError and "does not exist" in str(cause)  # As pyarrow says it.
 
 
 class Generic:
@@ -44,11 +56,23 @@ class Generic:
                 self._fs = fsspec.core.url_to_fs(url, **options)[0]
                 self._fs.dircache.use_listings_cache = False  # Other processes write there too.
 
+    def _confirm_absence(self, url: str, error: OSError) -> None:
+        """Raises unless `error` shows that the store was reached, and has nothing at `url`."""
+        if not _is_absence(cause := error.__cause__):
+            raise OSError(f"{type(cause).__name__}: {cause}")
+        scheme, _, rest = url.partition("://")
+        if scheme in _WITH_BUCKETS:
+            try:
+                self._fs.info(f"{scheme}://{rest.partition('/')[0]}")
+            except _ABSENT:
+                raise OSError("its bucket does not exist") from None
+
     def _info(self, url: str) -> dict[str, Any]:
         """Unlike `exists` and `isdir`, it does not take every error for absence."""
         try:
             return dict(self._fs.info(url))
-        except _ABSENT:
+        except _ABSENT as error:
+            self._confirm_absence(url, error)
             return {"type": None}
 
     def size_of(self, url: str) -> int | None:
@@ -61,7 +85,8 @@ class Generic:
     def names_in(self, url: str) -> list[str]:
         try:
             paths = [path.rstrip("/") for path in self._fs.ls(url, detail=False)]
-        except _ABSENT:
+        except _ABSENT as error:
+            self._confirm_absence(url, error)
             return []
         own = self._fs._strip_protocol(url).strip("/")
         return [path.rpartition("/")[2] for path in paths if path.strip("/") != own]
@@ -79,7 +104,8 @@ class Generic:
                 data = self._fs.cat_file(url, start=offset, end=end) if end > offset else b""
                 if len(data) != end - offset:
                     raise OSError(f"the store sends {len(data)} bytes of {end - offset}")
-        except _ABSENT:
+        except _ABSENT as error:
+            self._confirm_absence(url, error)
             return None
         window.write(0, bytes(data))
         return size, ""
@@ -94,6 +120,8 @@ class Generic:
         try:
             self._fs.cp_file(url, to)
         except _ABSENT:
+            if self._info(url)["type"] is not None:  # It is the destination that is not there.
+                raise
             return False
         return True
 
@@ -101,19 +129,25 @@ class Generic:
         try:
             self._fs.mv(url, to, recursive=True)
         except _ABSENT:
+            if self._info(url)["type"] is not None:  # It is the destination that is not there.
+                raise
             return False
         return True
 
     def remove(self, url: str) -> None:
-        with contextlib.suppress(*_ABSENT):
+        try:
             self._fs.rm_file(url)
+        except _ABSENT as error:
+            self._confirm_absence(url, error)
 
     def make_folder(self, url: str) -> None:
         self._fs.makedirs(url, exist_ok=True)
 
     def remove_folder(self, url: str) -> None:
-        with contextlib.suppress(*_ABSENT):
+        try:
             self._fs.rmdir(url)
+        except _ABSENT as error:
+            self._confirm_absence(url, error)
 
     def begin_upload(self, url: str) -> str:
         upload = uuid.uuid4().hex

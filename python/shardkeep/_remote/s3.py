@@ -113,9 +113,19 @@ class S3:
             if not isinstance(error.__cause__, exceptions.ClientError):
                 raise
             refusal = error.__cause__.response["Error"]
-            if refusal.get("Code") in expected:
-                return None
-            raise _RefusalError(refusal.get("Code"), refusal.get("Message")) from None
+            if refusal.get("Code") not in expected:
+                raise _RefusalError(refusal.get("Code"), refusal.get("Message")) from None
+        if refusal.get("Code") == "404":
+            # With no body, it may be for the bucket, or come from a proxy. A listing tells.
+            object_ = arguments.get("CopySource", arguments)
+            await self._list(Bucket=object_["Bucket"], Prefix=object_["Key"] + "/", MaxKeys=1)
+        return None
+
+    async def _list(self, **arguments: Any) -> Any:
+        page = await self._call("list_objects_v2", Delimiter="/", **arguments)
+        if "IsTruncated" not in page:  # Any other document with the status 200 parses as empty.
+            raise OSError("the server's answer is not a listing")
+        return page
 
     async def get(self, url: str, offset: int, window: Window) -> tuple[int, str] | None:
         span, tries = f"bytes={offset}-{offset + len(window) - 1}", 0
@@ -163,9 +173,7 @@ class S3:
     async def _page(self, url: str, **more: Any) -> tuple[list[str], str | None]:
         bucket, key = _split(url).values()
         prefix = key and key + "/"
-        page = await self._call(
-            "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **more
-        )
+        page = await self._list(Bucket=bucket, Prefix=prefix, **more)
         keys = [item["Key"] for item in page.get("Contents", ())]
         keys += [item["Prefix"][:-1] for item in page.get("CommonPrefixes", ())]
         token = page["NextContinuationToken"] if page.get("IsTruncated") else None
