@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _values
 from ._core import Scope
-from ._errors import Error
+from ._errors import InvalidError
 from ._local import Local
 from ._nodes import Handling, Node, handlings
 
@@ -41,7 +40,7 @@ class Intent:
 
     def check(self, record: dict[str, Any]) -> None:
         if why := self._doubt(record):
-            raise Error(
+            raise InvalidError(
                 f"{str(self.folder)!r} has a run at step {record['step']}, {why}. Pass "
                 f"{self.way_in} to take it up; for a new run, use another folder or delete that one"
             )
@@ -68,7 +67,7 @@ class Intent:
 def _load(loader: Loader, name: str, intent: Intent, _: Scope) -> None:
     loader.ask_value(name, Scope.BUFFER)
     if found := loader.stored.find(name):
-        intent.check(_values.decode(name, found.json()))
+        intent.check(loader.peek(found))
 
 
 handlings[Intent] = Handling(Node.ADAPTED, load=_load)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import collections
-import copy
 import enum
 import importlib
+import io
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from . import _core, _rng, _values
+from . import _core, _large_dicts, _rng, _values
 from ._builder import SHARDED, Builder, Occasion
+from ._classes import Classes, ContainerType, shallow_copy
 from ._core import Kind, Scope
-from ._errors import Error
+from ._errors import DamagedError, InvalidError
+from ._fitting import Fitter, check_fields, check_length, is_numbered, remade
 from ._names import escape, is_integer, names_under, unescape
 from ._nodes import Node, handlings, has_text_keys, holds_only, is_plain
 from ._numpy import numpy_dtype
@@ -37,38 +39,33 @@ class _NotLoadedError(Exception):
     """Under strict=False, a part of something that is built anew could not be loaded."""
 
 
-def _is_numbered(mapping: Mapping[Any, Any]) -> bool:
-    return bool(mapping) and not any(isinstance(key, str) for key in mapping)
+class _Build(NamedTuple):
+    """Something that is built anew. It may be made at any time, and its tensors be filled later."""
+
+    make: Finish
+    is_doubtful: bool  # Whether it may hold an object that cannot be built.
 
 
-def _with_keys_of(old: Any, new: Any) -> Any:
-    """DCP stores every key as text, so only the live state can tell that they were numbers."""
-    if isinstance(old, list) and type(new) is list:
-        return [*map(_with_keys_of, old, new), *new[len(old) :]]
-    if not isinstance(old, Mapping) or type(new) is not dict or not old:
-        return new
-    keys = list(new)
-    if has_text_keys(new) and _is_numbered(old):
-        spelled = {str(key): key for key in old}
-        keys = [spelled.get(key, int(key) if is_integer(key) else key) for key in new]
-    items = {k: _with_keys_of(old.get(k), v) for k, v in zip(keys, new.values(), strict=True)}
-    return collections.Counter(items) if type(old) is collections.Counter else items
+def _check_counted(name: str, parts: list[str]) -> None:
+    if gaps := set(map(str, range(len(parts)))).difference(parts):
+        raise InvalidError(
+            f"the checkpoint has no item {min(gaps, key=int)} of {name!r}, so the later ones would "
+            "move up. Give the state a list with a place for each"
+        )
 
 
-def _updated(old: Any, new: Any, mode: Mode) -> Any:
-    """`new`, in the container `old` if that is of its kind, so that references to it stay good."""
-    new = _with_keys_of(old, new)
-    if isinstance(old, tuple) and hasattr(old, "_make") and type(new) is tuple:
-        return old._make(new)
-    for family in (dict, list, set, collections.deque, bytearray):
-        if isinstance(old, family) and isinstance(
-            new, (family, list) if family is collections.deque else family
-        ):
-            target: Any = copy.copy(old) if mode is Mode.COPY else old
-            target.clear()
-            (target.update if family in (dict, set) else target.extend)(new)
-            return target
-    return new
+def _is_simple(node: Any) -> bool:
+    """Whether any plain value can take its place, so that there is nothing to check."""
+    if type(node) in (dict, list, tuple):
+        return all(map(_is_simple, node.values() if type(node) is dict else node))
+    return node is None or type(node) in (bool, int, float, str, bytes)
+
+
+def _refuse_objects(name: str) -> NoReturn:
+    raise InvalidError(
+        f"{name!r} was saved with modules or other objects, of which a checkpoint has only the "
+        "state. Put them there to be filled, or read their state with sk.open"
+    )
 
 
 def _holds_immutable(node: Any) -> bool:
@@ -106,6 +103,10 @@ class Loader:
         # Collectives of the program's own, which are safe only once every rank has succeeded.
         self.afterwards: list[Callable[[], None]] = []
         self.keys: list[str] = []  # The top-level ones, under which nothing may stay unused.
+        self.damage: DamagedError | None = None  # What `text_of` has found in the checkpoint.
+        self._checkpoint = checkpoint
+        self._classes = Classes()
+        self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._finish: Finish | None = None
 
@@ -114,7 +115,9 @@ class Loader:
         self.keys = list(self.builder.top)
         fixes = self.items("", items, Scope.SHARED, Mode.EXACT)
         if _holds_immutable(state):
-            raise Error("plain values in a tuple cannot be filled; make the state a dict or a list")
+            raise InvalidError(
+                "plain values in a tuple cannot be filled; make the state a dict or a list"
+            )
         self._finish = self.apply(state, fixes, Mode.EXACT)
         return self.builder.finish(), self.keys
 
@@ -190,29 +193,97 @@ class Loader:
             raise _NotLoadedError
         return _values.decode(name, self.texts[name])
 
+    def built_value(self, name: str) -> Any:
+        """As `value`, for one that goes to the program, and so may hold no stand-in."""
+        return self._fitted(name, None, self._decoding(name, self.texts.get(name)))(False)
+
+    def text_of(self, found: _core.Found) -> str:
+        """A value's text, for what has to be known before any tensor changes."""
+        try:
+            return found.json()
+        except DamagedError as error:
+            self.damage = error
+            raise
+
+    def peek(self, found: _core.Found) -> Any:
+        return _values.decode(found.name, self.text_of(found))
+
+    def texts_of(self, name: str, ranks: range) -> Iterator[str]:
+        """A value as some of the ranks that saved it had it."""
+        copies = (self._checkpoint.find(name, rank, self.stored.world_size) for rank in ranks)
+        return (self.text_of(found) for found in copies if found)
+
     def adopt(self, name: str, scope: Scope, *, whole: bool = False, into: str = "") -> Finish:
         """Builds anew whatever is stored at and below `name`; sharded tensors only if `whole`.
 
         `into` is the framework whose tensors are wanted, if that is known.
         """
+        fit = self._fitted(name, None, self._adopt(name, scope, whole, into))
+        return lambda: fit(False)
+
+    def _fitted(self, name: str, node: Any, build: _Build) -> Callable[[bool], Any]:
+        """Refuses now what could not be put in the place of `node`. The result takes `in_place`."""
+        if build.is_doubtful or not _is_simple(node):
+            checker = Fitter(searches=build.is_doubtful, rehearses=True)
+            self.or_else(lambda: checker.fit(name, node, build.make()), None)
+        fitter = Fitter(searches=build.is_doubtful, rehearses=False)
+        return lambda in_place: fitter.fit(name, node, build.make(), in_place=in_place)
+
+    def _adopt(self, name: str, scope: Scope, whole: bool, into: str) -> _Build:
         found = self.stored.find(name)
+        if found is not None and found.kind is Kind.VALUE and found.type == _large_dicts.TYPE:
+            return self._adopt_large_dict(found, scope)
         if found is not None and found.kind is Kind.VALUE:
-            self.ask_value(name, scope)
-            return lambda: self.value(name)
+            return self._adopt_value(found, scope)
         if found is not None and found.kind is Kind.TENSOR:
             if found.type.endswith(SHARDED) and self.builder.ranks.size > 1 and not whole:
-                raise Error(
+                raise InvalidError(
                     f"{name!r} was saved in shards, and the state has no tensor there to say which "
                     "shard is this rank's. Allocate it first; of a wrapper around an optimizer, "
                     "give the optimizer itself"
                 )
-            return self.fill(found, _allocate(found, into), scope)
-        parts = {
-            part: self.adopt(f"{name}/{part}", scope, whole=whole, into=into)
-            for part in self.stored.children(name)
-        }
-        type_name = found.type if found else "dict"
-        return lambda: _container(type_name, {part: finish() for part, finish in parts.items()})
+            return _Build(self.fill(found, _allocate(found, into), scope), False)
+        return self._adopt_items(name, found.type if found else "dict", scope, whole, into)
+
+    def _adopt_items(self, name: str, kind: str, scope: Scope, whole: bool, into: str) -> _Build:
+        type_name, record, has_objects = ContainerType.of(kind)
+        if has_objects:
+            _refuse_objects(name)
+        children = self.stored.children(name)
+        if type_name in ("list", "tuple"):
+            _check_counted(name, children)
+        parts = {part: self._adopt(f"{name}/{part}", scope, whole, into) for part in children}
+
+        def make() -> Any:
+            items = _container(type_name, {part: build.make() for part, build in parts.items()})
+            return self._classes.build(record, items) if record else items
+
+        return _Build(make, bool(record) or any(build.is_doubtful for build in parts.values()))
+
+    def _adopt_value(self, found: _core.Found, scope: Scope) -> _Build:
+        self.ask_value(found.name, scope)
+        return self._decoding(found.name, self.text_of(found) if found.loadable else None)
+
+    def _decoding(self, name: str, text: str | None) -> _Build:
+        def make() -> Any:
+            if text is None:
+                raise _NotLoadedError
+            return _values.decode(name, text, self._classes)
+
+        return _Build(make, _values.may_lack_a_class(text or ""))
+
+    def _adopt_large_dict(self, found: _core.Found, scope: Scope) -> _Build:
+        name, builds = found.name, [self._adopt_value(found, scope)]
+        is_resized = self.stored.world_size != self.builder.ranks.size
+        if found.by_rank and found.loadable and is_resized:
+            texts = dict.fromkeys(self.texts_of(name, range(self.stored.world_size)))
+            builds = [self._decoding(name, text) for text in texts]
+        if self.stored.children(name):
+            builds.append(self._adopt_items(name, "dict", scope, False, ""))
+        return _Build(
+            lambda: _large_dicts.united(name, (build.make() for build in builds)),
+            len(builds) > 1 or builds[0].is_doubtful,
+        )
 
     def fill(
         self, found: _core.Found, tensor: Any, scope: Scope, standing_for: Any = None
@@ -236,66 +307,114 @@ class Loader:
 
     def _plain(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         found = self.stored.find(name)
+        has_names = isinstance(node, Mapping) and node and has_text_keys(node)
+        if node is None and self._may_be_object(name):
+            _refuse_objects(name)
         if found is not None and found.kind is Kind.VALUE:
-            build = self.adopt(name, scope)
-        elif isinstance(node, Mapping) and node and has_text_keys(node):
+            if has_names and found.type == _large_dicts.TYPE and self.stored.children(name):
+                # Ranks held different keys, and only some had so many that they are one value.
+                if node.keys().isdisjoint(self.peek(found)):
+                    return self._by_name(name, node, scope, mode)
+                return self._replace(name, node, mode, self._adopt_value(found, scope))
+        elif has_names:
             return self._nested(name, node, scope, mode)
-        elif self.stored.has(name) and self._takes_anything(name, node, mode):
-            build = self.adopt(name, scope, whole=mode is Mode.EXACT)
-        elif isinstance(node, Mapping) and not node and self.stored.has(name):
-            return None  # A pipeline stage that holds nothing, say.
-        else:
+        elif not (self.stored.has(name) and self._takes_anything(name, node, mode)):
+            if isinstance(node, Mapping) and not node and self.stored.has(name):
+                return None  # A pipeline stage that holds nothing, say.
             self.ask_value(name, scope)  # The core reports it as missing, or of another kind.
             return None
-        return lambda: self.or_else(lambda: _updated(node, build(), mode), node)
+        return self._replace(name, node, mode, self._adopt(name, scope, mode is Mode.EXACT, ""))
+
+    def _may_be_object(self, name: str) -> bool:
+        found = self.stored.find(name)
+        if not self.stored.has(name) or (found is not None and found.kind is not Kind.CONTAINER):
+            return False
+        parent = self.stored.find(name.rpartition("/")[0])
+        return parent is not None and ContainerType.of(parent.type).has_objects
+
+    def _replace(self, name: str, node: Any, mode: Mode, build: _Build) -> Finish:
+        fit = self._fitted(name, node, build)
+
+        def finish() -> Any:
+            # One empty list may stand under several names, as dict.fromkeys puts it.
+            text = self.texts.get(name, name)
+            is_free = self._filled.setdefault(id(node), text) == text
+            return fit(is_free and mode is not Mode.COPY)
+
+        return lambda: self.or_else(finish, node)
 
     def _takes_anything(self, name: str, node: Any, mode: Mode) -> bool:
         if mode is not Mode.EXACT or node is None or (isinstance(node, list | tuple) and not node):
             return True
-        return isinstance(node, Mapping) and not self.stored.has_tensors(name)
+        if not isinstance(node, Mapping):
+            # An object that cannot be built is then refused, whatever `strict` says.
+            found = self.stored.find(name)
+            is_object = isinstance(node, io.BytesIO) or not _values.can_hold(node)
+            return is_object and (found is None or found.kind is Kind.CONTAINER)
+        return not self.stored.has_tensors(name)
 
     def _nested(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         found = self.stored.find(name)
-        if mode is not Mode.EXACT and found and self._has_shrunk(found, node):
-            build = self.adopt(name, scope)
-            return lambda: self.or_else(lambda: _updated(node, build(), mode), node)
+        if found is not None and found.kind is Kind.VALUE and mode is not Mode.EXACT:
+            if holds_only(node, Node.PLAIN, Node.TENSOR):  # It had no tensor when it was saved.
+                return self._replace(name, node, mode, self._adopt(name, scope, False, ""))
+        elif found is not None and found.kind is Kind.CONTAINER:
+            check_fields(name, node, ContainerType.of(found.type).record)
+        return self._by_name(name, node, scope, mode)
+
+    def _by_name(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         items = node if isinstance(node, Mapping) else dict(enumerate(node))
+        if mode is Mode.EXACT:
+            return self.apply(node, self.items(name + "/", items, scope, mode), mode, name)
+        found, parts = self.stored.find(name), self.stored.children(name)
+        stored_type, _, has_objects = ContainerType.of(found.type if found else "dict")
+        length = None
+        if items is not node:
+            numbers = [int(part) for part in parts if is_integer(part)]
+            _check_counted(name, list(map(str, {*numbers, *items})))
+            saved = max(numbers, default=-1) + 1
+            is_shorter = stored_type == "list" and saved < len(node)
+            if is_shorter and holds_only(node, Node.PLAIN, Node.TENSOR):
+                check_length(name, node, length := saved)
+                items = dict(enumerate(list(node)[:saved]))
         fixes = self.items(name + "/", items, scope, mode)
-        if mode is not Mode.EXACT:
-            known = {escape(key, name) for key in items}
-            stored_type = found.type if found else "dict"
-            type_name = "dict with int keys" if _is_numbered(items) else stored_type
-            for part in self.stored.children(name):
-                key = _key(type_name, part)
-                if part not in known and (items is node or isinstance(key, int)):
-                    fixes[key] = self.adopt(f"{name}/{part}", scope)
-        return self.apply(node, fixes, mode)
+        known = {escape(key, name) for key in items}
+        type_name = "dict with int keys" if is_numbered(items) else stored_type
+        for part in parts:
+            key = _key(type_name, part)
+            if part not in known and (items is node or isinstance(key, int)):
+                if has_objects and self._may_be_object(f"{name}/{part}"):
+                    _refuse_objects(f"{name}/{part}")
+                fixes[key] = self.adopt(f"{name}/{part}", scope)
+        return self.apply(node, fixes, mode, name, length)
 
-    def _has_shrunk(self, found: _core.Found, node: Any) -> bool:
-        """Whether it held fewer tensors, or none, when it was saved."""
-        shorter = found.type == "list" and len(self.stored.children(found.name)) < len(node)
-        return (shorter or found.kind is Kind.VALUE) and holds_only(node, Node.PLAIN, Node.TENSOR)
-
-    def apply(self, node: Any, fixes: dict[Any, Finish], mode: Mode) -> Finish | None:
+    def apply(
+        self,
+        node: Any,
+        fixes: dict[Any, Finish],
+        mode: Mode,
+        name: str = "the state",
+        length: int | None = None,
+    ) -> Finish | None:
+        """`length` is that of a list that has more plain values at its end than were saved."""
         absent = object()
 
         def finish() -> Any:
             new = {key: self.or_else(fix, absent) for key, fix in fixes.items()}
             new = {key: item for key, item in new.items() if item is not absent}
             if not isinstance(node, Mapping):
-                merged = dict(enumerate(node)) | new
-                kind: Any = type(node) if type(node) is collections.deque else list
-                ordered = (merged[key] for key in sorted(merged))
-                return _updated(node, (tuple if isinstance(node, tuple) else kind)(ordered), mode)
+                merged = dict(enumerate(list(node)[:length])) | new
+                ordered = [merged[key] for key in sorted(merged)]
+                return remade(name, node, ordered, in_place=mode is not Mode.COPY)
             changed = {key: item for key, item in new.items() if node.get(key, absent) is not item}
-            target = copy.copy(node) if mode is Mode.COPY else node
+            target: Any = shallow_copy(node) if mode is Mode.COPY else node
             if changed and not isinstance(target, MutableMapping):
-                raise Error(f"a {type(node).__name__} cannot be filled with {list(changed)}")
+                raise InvalidError(f"a {type(node).__name__} cannot be filled with {list(changed)}")
             for key, item in changed.items():
-                target[key] = item  # type: ignore[index]
+                target[key] = item
             return target
 
-        return finish if fixes or mode is Mode.COPY else None
+        return finish if fixes or mode is Mode.COPY or length is not None else None
 
     def _per_rank(self, name: str, wrapper: Any) -> Finish | None:
         fix = self.visit(name, wrapper.value, Scope.PER_RANK, Mode.GROW)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._errors import Error
+from ._errors import InvalidError
 from ._names import escape, unescape
-from ._values import decode
 
 if TYPE_CHECKING:
     from ._core import Scope
@@ -35,7 +34,7 @@ def origin_of(stored: Stored, name: str, optimizer: Any, own_algorithm: str) -> 
         return ""
     _, algorithm, saved_model = found.type.split(":", 2)
     if algorithm and own_algorithm not in ("", algorithm):
-        raise Error(
+        raise InvalidError(
             f"{name!r} was saved from {algorithm}, and cannot be loaded into "
             f"{type(optimizer).__name__}; leave it out of the state to start it afresh"
         )
@@ -44,7 +43,7 @@ def origin_of(stored: Stored, name: str, optimizer: Any, own_algorithm: str) -> 
 
 def check_model(loader: Loader, name: str, saved_model: str, model: str) -> None:
     if model and saved_model != model and saved_model in loader.builder.models:
-        raise Error(
+        raise InvalidError(
             f"{name!r} was saved for the parameters of {saved_model!r}, but now has those of "
             f"{model!r}"
         )
@@ -60,8 +59,8 @@ def is_by_position(loader: Loader, name: str, sizes: list[int], scope: Scope) ->
     if (found := loader.stored.find(place)) is None:
         return False
     loader.ask_value(place, scope)
-    if (saved := decode(place, found.json())) != sizes:
-        raise Error(
+    if (saved := loader.peek(found)) != sizes:
+        raise InvalidError(
             f"{name!r} is stored by position, for groups of {saved} parameters, but its "
             f"groups have {sizes}; group them as they were saved, or leave it out of the state"
         )
@@ -73,11 +72,11 @@ def settings_of(loader: Loader, names: list[str]) -> dict[str, Any]:
     texts = {loader.texts[name]: name for name in names if name in loader.texts}
     if len(texts) > 1:
         a, b = list(texts.values())[:2]
-        raise Error(
+        raise InvalidError(
             f"{a!r} and {b!r} differ, but their parameters are now in one group; group them "
             "as they were saved"
         )
-    return loader.value(next(iter(texts.values()))) if texts else {}
+    return loader.built_value(next(iter(texts.values()))) if texts else {}
 
 
 class OptimizerDict:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _core, _rng, _values
+from . import _core, _large_dicts, _rng, _values
 from ._builder import Builder, Occasion
+from ._classes import ContainerType, is_object, record_of
 from ._core import Kind, Scope
-from ._errors import Error
+from ._errors import InvalidError
 from ._names import is_integer, names_under
 from ._nodes import Node, handlings, has_text_keys, is_plain
 from ._ranks import Ranks
@@ -20,18 +21,23 @@ def _mapping_type(name: str, mapping: Mapping[Any, Any]) -> str | None:
     """What a load must know to build the dict anew, beyond the names below it."""
     if not has_text_keys(mapping):
         if any(isinstance(key, str) and is_integer(key) for key in mapping):
-            raise Error(f"{name!r} has both int keys and str keys that look like them")
+            raise InvalidError(f"{name!r} has both int keys and str keys that look like them")
         return "dict with int keys"
     if type(mapping) in (collections.OrderedDict, collections.Counter):
         return type(mapping).__name__
-    return None if mapping else "dict"
+    return None if mapping and type(mapping) is dict else "dict"
+
+
+def _has_objects(items: Iterable[Any]) -> bool:
+    return any(map(is_object, set(map(type, items))))
 
 
 class Saver:
     """Adds each node of a state to a builder.
 
     `inner` is set below an object's state_dict and in a PerRank. There, a dict of plain values is
-    one value, which a load replaces whole; elsewhere each of its items has a name.
+    one value, which a load replaces whole; elsewhere each of its items has a name, unless it has
+    very many.
     """
 
     def __init__(self, ranks: Ranks, occasion: Occasion) -> None:
@@ -71,7 +77,10 @@ class Saver:
         elif kind is Node.MAPPING and (not is_plain(node) or (not inner and has_text_keys(node))):
             self._mapping(name, node, scope, inner=inner)
         elif kind is Node.SEQUENCE and not is_plain(node):
-            self.container(name, "tuple" if isinstance(node, tuple) else "list", scope)
+            base = "tuple" if isinstance(node, tuple) else "list"
+            self.container(
+                name, ContainerType(base, record_of(node), _has_objects(node)).text(), scope
+            )
             self.items(name + "/", dict(enumerate(node)), scope, inner=inner)
         else:
             self.value([name], node, scope)
@@ -90,6 +99,17 @@ class Saver:
             self.visit(name, contents, scope, inner=True)
 
     def _mapping(self, name: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:
-        if type_name := _mapping_type(name, mapping):
-            self.container(name, type_name, scope)
+        if (
+            _large_dicts.is_large(mapping, inner=inner)
+            and has_text_keys(mapping)
+            and is_plain(mapping)
+        ):
+            text, scope = _values.encode(name, mapping), max(scope, Scope.BUFFER)
+            self.builder.add_plain([name], Kind.VALUE, scope, text, _large_dicts.TYPE)
+            return
+        # Outside an object, a None in the place of a named module asks for its state_dict.
+        base, has_objects = _mapping_type(name, mapping), inner and _has_objects(mapping.values())
+        if base or has_objects:
+            kind = ContainerType(base or "dict", record_of(mapping), has_objects)
+            self.container(name, kind.text(), scope)
         self.items(name + "/", mapping, scope, inner=inner)

@@ -3,6 +3,7 @@
 import base64
 import collections
 import enum
+import io
 import json
 import math
 import pathlib
@@ -12,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import Error
+from ._classes import Classes, Unbuilt, record_of
+from ._errors import InvalidError
 from ._numpy import numpy_dtype
 
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {collections.OrderedDict: "$ordered", collections.Counter: "$counter"}
+_INSTANCE = "$instance"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
@@ -24,8 +27,20 @@ class _UnsupportedError(Exception):
     pass
 
 
+class Unimported:
+    """A value of PyTorch's, in a program that has not imported that."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.kind = parts[0]
+
+
 def _base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode("ascii")
+
+
+def _with_class(value: Any, items: Any) -> Any:
+    record = record_of(value)
+    return {_INSTANCE: [record, items]} if record else items
 
 
 def _tag_mapping(value: dict[Any, Any]) -> Any:
@@ -49,13 +64,15 @@ def _tag_rare(value: Any) -> Any:
         return {"$deque": [[_tag(item) for item in value], value.maxlen]}
     if isinstance(value, pathlib.PurePath):
         return {"$path": str(value)}
+    if kind is io.BytesIO:
+        return {"$bytesio": [_base64(value.getvalue()), value.tell()]}
     if "torch" in sys.modules:
         from ._torch import values
 
         if (parts := values.take_apart(value)) is not None:
             return {"$torch": _tag(parts)}
-    if isinstance(value, tuple):  # A named tuple, or torch.Size.
-        return _tag(tuple(value))
+    if isinstance(value, tuple):
+        return _with_class(value, _tag(tuple(value)))
     raise _UnsupportedError(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
 
 
@@ -69,8 +86,10 @@ def _tag(value: Any) -> Any:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if kind is list:
         return [_tag(item) for item in value]
-    if isinstance(value, dict):
+    if kind is dict:
         return _tag_mapping(value)
+    if isinstance(value, dict):
+        return _with_class(value, _tag_mapping(value))
     if kind in _SEQUENCES:
         items = [_tag(item) for item in value]
         # Sets are sorted, because ranks compare values by their text.
@@ -80,11 +99,19 @@ def _tag(value: Any) -> Any:
     return _tag_rare(value)
 
 
+def can_hold(value: Any) -> bool:
+    try:
+        _tag(value)
+    except _UnsupportedError:
+        return False
+    return True
+
+
 def encode(name: str, value: Any) -> str:
     try:
         return _ENCODER.encode(_tag(value))
     except _UnsupportedError as error:
-        raise Error(
+        raise InvalidError(
             f"{name!r} holds a {error}, which cannot be saved, since nothing is pickled. Turn it "
             "into plain values or tensors, or give it state_dict and load_state_dict methods"
         ) from None
@@ -96,6 +123,12 @@ def _torch_value(parts: list[Any]) -> Any:
     from ._torch import values
 
     return values.put_together(parts)
+
+
+def _bytes_io(parts: list[Any]) -> io.BytesIO:
+    buffer = io.BytesIO(base64.b64decode(parts[0]))
+    buffer.seek(parts[1])
+    return buffer
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -112,25 +145,45 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$range": lambda parts: range(*parts),
     "$bytes": base64.b64decode,
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytesio": _bytes_io,
     "$path": pathlib.Path,
     "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), numpy_dtype(parts[0]))[0],
     "$torch": _torch_value,
 }
 
 
-def _untag(members: dict[str, Any]) -> Any:
-    if len(members) == 1:
-        ((key, content),) = members.items()
-        if key[:1] == "$":
-            return _DECODERS[key](content)
-    return members
+def _decoder(decoders: dict[str, Callable[[Any], Any]]) -> json.JSONDecoder:
+    def untag(members: dict[str, Any]) -> Any:
+        if len(members) == 1:
+            ((key, content),) = members.items()
+            if key[:1] == "$":
+                return decoders[key](content)
+        return members
+
+    return json.JSONDecoder(object_hook=untag)
 
 
-_DECODER = json.JSONDecoder(object_hook=_untag)
+_DECODER = _decoder(_DECODERS)
 
 
-def decode(name: str, text: str) -> Any:
+def may_lack_a_class(text: str) -> bool:
+    return f'"{_INSTANCE}"' in text or ("torch" not in sys.modules and '"$torch"' in text)
+
+
+def _building(classes: Classes | None) -> json.JSONDecoder:
+    known = classes or Classes()
+
+    def instance(parts: list[Any]) -> Any:
+        built = known.build(*parts)
+        return parts[1] if classes is None and isinstance(built, Unbuilt) else built
+
+    marks = {"$torch": Unimported} if classes and "torch" not in sys.modules else {}
+    return _decoder(_DECODERS | marks | {_INSTANCE: instance})
+
+
+def decode(name: str, text: str, classes: Classes | None = None) -> Any:
+    """What cannot be built is its plain content; with a load's `classes`, it is marked as such."""
     try:
-        return _DECODER.decode(text)
-    except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
-        raise Error(f"the stored value of {name!r} cannot be read: {error!r}") from error
+        return (_building(classes) if may_lack_a_class(text) else _DECODER).decode(text)
+    except (LookupError, StopIteration, TypeError, ValueError, RecursionError) as error:
+        raise InvalidError(f"the stored value of {name!r} cannot be read: {error!r}") from error

@@ -303,7 +303,7 @@ def test_an_object_may_have_grown_or_shrunk(path):
     one = torch.ones(1)
     saved = Holder(grown=torch.ones(3), short=[one], none=None, queue=collections.deque([one], 3))
     loaded = Holder(
-        grown=torch.empty(0), short=[one * 0] * 2, none=[one], queue=collections.deque(maxlen=3)
+        grown=torch.empty(0), short=[one * 0, 7], none=[one], queue=collections.deque(maxlen=3)
     )
     sk.save(path, {"o": saved})
     sk.load(path, {"o": loaded})

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _core
-from .._errors import Error
+from .._errors import InvalidError
 from .devices import RUNTIMES, Devices
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def local_of(tensor: Any) -> Any:
 def dtype_named(name: str) -> torch.dtype:
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
-        raise Error(f"PyTorch {torch.__version__} has no dtype {name!r}")
+        raise InvalidError(f"PyTorch {torch.__version__} has no dtype {name!r}")
     return dtype
 
 
@@ -45,19 +45,23 @@ def allocate(found: _core.Found) -> torch.Tensor:
 
 def _refuse_unless_dense(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
-        raise Error(f"{name!r} belongs to a lazy module; run one forward pass first")
+        raise InvalidError(f"{name!r} belongs to a lazy module; run one forward pass first")
     if tensor.is_meta:
-        raise Error(
+        raise InvalidError(
             f"{name!r} is on the meta device, and has no memory. Call to_empty() first, and set up "
             "the buffers that are not persistent, which no checkpoint has"
         )
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Error(f"{name!r} is a sparse, nested or quantized tensor; give a dense one")
+        raise InvalidError(f"{name!r} is a sparse, nested or quantized tensor; give a dense one")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise Error(
+        raise InvalidError(
             f"{name!r} is a {type(tensor).__name__}, whose memory Shardkeep cannot interpret; "
             "give the plain tensors that it is made of"
         )
+
+
+def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    return dense.reshape(-1).view(torch.uint8)
 
 
 def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -66,7 +70,7 @@ def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor
         tensor = tensor.trigger_wait()
     _refuse_unless_dense(name, tensor)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise Error(f"{name!r} has no memory behind it; was its storage freed?")
+        raise InvalidError(f"{name!r} has no memory behind it; was its storage freed?")
     is_reached = tensor.is_cpu or tensor.device.type in RUNTIMES
     if is_reached and not tensor.is_conj() and not tensor.is_neg():
         return tensor
@@ -76,7 +80,14 @@ def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor
         # For a load too: what is not loaded, such as padding, is copied back as it was.
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         builder.cache[key] = copy
-        builder.stage(copy, lambda: tensor.detach().copy_(copy))
+        # A view that was not loaded must not undo the load of the tensor that it is a view of.
+        before = _bytes_of(copy).clone() if builder.filling and is_reached else None
+
+        def copy_back() -> None:
+            if before is None or not torch.equal(before, _bytes_of(copy)):
+                tensor.detach().copy_(copy)
+
+        builder.stage(copy, copy_back)
     return builder.cache[key]  # type: ignore[no-any-return]
 
 
@@ -184,14 +195,14 @@ def _on_mesh(builder: Builder, name: str, dtensor: Any) -> _core.OnMesh:
             dim = placement.dim + dtensor.ndim if placement.dim < 0 else placement.dim
             placements.append((dim, int(getattr(placement, "split_factor", 1))))
         else:
-            raise Error(
+            raise InvalidError(
                 f"{name!r} has the placement {placement!r}, so no rank holds its values; "
                 "redistribute it to Shard or Replicate first"
             )
     # An order of the cuts that the placements do not show.
     for entry in getattr(dtensor._spec, "shard_order", None) or ():
         if list(entry.mesh_dims) != sorted(entry.mesh_dims):
-            raise Error(f"{name!r} has a shard order of its own; redistribute it first")
+            raise InvalidError(f"{name!r} has a shard order of its own; redistribute it first")
     mesh = dtensor.device_mesh
     if id(mesh) not in builder.cache:
         grid = mesh.mesh
@@ -212,6 +223,21 @@ def add_tensors(
     for at in range(0, len(names), _AT_ONCE):
         some = list(tensors[at : at + _AT_ONCE])
         _add_locals(builder, names[at : at + _AT_ONCE], scope, some, [part] * len(some), [key])
+
+
+def add_shards(builder: Builder, name: str, shards: Sequence[Part], scope: _core.Scope) -> None:
+    """Boxes of one tensor, each in memory of its own."""
+    tensors = [shard.local for shard in shards]
+    addresses = _locate(builder, [name] * len(shards), tensors, has_complex=True)
+    if len({(one.dtype, one.device.type) for one in tensors}) > 1:
+        raise InvalidError(f"this rank's shards of {name!r} differ in dtype or kind of device")
+    forms = [
+        _add_form(builder, object(), name, scope, tensor, shard)
+        for tensor, shard in zip(tensors, shards, strict=True)
+    ]
+    builder.cache[id(shards)] = shards
+    form = builder.state.join_forms(forms, [address - addresses[0] for address in addresses])
+    builder.state.add_tensor(name, form, addresses[0])
 
 
 # Private attributes, because the public accessors cost ten times as much.
@@ -243,7 +269,9 @@ def add_dtensors(
     part: Part | None,
 ) -> None:
     if part is not None:
-        raise Error(f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard")
+        raise InvalidError(
+            f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard"
+        )
     for at in range(0, len(names), _AT_ONCE):
         some = dtensors[at : at + _AT_ONCE]
         locals_ = list(map(_local, some))
