@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from . import _core
-from ._errors import Error
+from ._errors import InvalidError
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -18,7 +18,7 @@ DEFAULT_MEMORY = "128MiB"
 
 def refuse_url(what: str, path: Any) -> None:
     if isinstance(path, str | bytes) and _core.is_url(os.fsencode(path)):
-        raise Error(
+        raise InvalidError(
             f"{what} must be on a file system, not a URL. Only the Checkpointer, save, load, open, "
             "the storage classes for DCP and the program take URLs"
         )
@@ -35,13 +35,13 @@ def place_of(path: PathLike) -> bytes:
     try:
         encoded = os.fsencode(path)
     except (TypeError, UnicodeError):
-        raise Error(f"expected a path, not {type(path).__name__}") from None
+        raise InvalidError(f"expected a path, not {type(path).__name__}") from None
     if not encoded or b"\0" in encoded:
-        raise Error(f"{path!r} is not a path")
+        raise InvalidError(f"{path!r} is not a path")
     if _core.is_url(encoded):
         return _core.normal_url(encoded)
     if re.match(rb"(s3|gs|az|abfs|hdfs):/", encoded):
-        raise Error("a Path drops one slash of a URL's '://'; give the URL as a str")
+        raise InvalidError("a Path drops one slash of a URL's '://'; give the URL as a str")
     encoded = os.path.expanduser(encoded)
     return encoded if os.path.isabs(encoded) else os.path.join(os.getcwdb(), encoded)
 
@@ -54,7 +54,7 @@ def whole_number(what: str, value: Any, least: int | None = None, most: int = 2*
         number = None
     if number is None or abs(number) > most or (least is not None and number < least):
         bound = "" if least is None else f" of at least {least}"
-        raise Error(f"{what} must be a whole number{bound}, not {value!r}")
+        raise InvalidError(f"{what} must be a whole number{bound}, not {value!r}")
     return number
 
 
@@ -65,7 +65,7 @@ def seconds(timeout: Any, what: str = "timeout", *, may_be_zero: bool = False) -
     number = float(timeout) if isinstance(timeout, numbers.Real) else -1.0
     if not (number > 0 or (number == 0 and may_be_zero)):
         kind = "a number of seconds" if may_be_zero else "a positive number of seconds"
-        raise Error(f"{what} must be {kind}, not {timeout!r}")
+        raise InvalidError(f"{what} must be {kind}, not {timeout!r}")
     return min(number, 365 * 86400.0)
 
 
@@ -93,16 +93,23 @@ def rate_or_zero(rate: int | str | None) -> int:
     return 0 if rate is None else whole_number("max_write_rate, in bytes a second,", rate, 10**6)
 
 
+def _is_text(text: Any) -> bool:
+    """The core takes UTF-8, which has no lone surrogates."""
+    return isinstance(text, str) and re.search("[\ud800-\udfff]", text) is None
+
+
 def globs(only: Any, what: str = "only") -> list[str]:
     """Empty for all names."""
     found = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
-    if only is not None and not (found and all(isinstance(glob, str) for glob in found)):
-        raise Error(f"{what} must be a glob such as '*.weight', or a list of them, not {only!r}")
+    if only is not None and not (found and all(map(_is_text, found))):
+        raise InvalidError(
+            f"{what} must be a glob such as '*.weight', or a list of them, not {only!r}"
+        )
     return [] if only is None else found
 
 
 def renames(rename: Any) -> list[tuple[str, str]]:
     pairs: list[Any] = list(rename.items()) if isinstance(rename, Mapping) else [(rename, None)]
-    if rename is not None and not all(isinstance(text, str) for pair in pairs for text in pair):
-        raise Error(f"rename must be a dict such as {{'ema': 'model'}}, not {rename!r}")
+    if rename is not None and not all(_is_text(text) for pair in pairs for text in pair):
+        raise InvalidError(f"rename must be a dict such as {{'ema': 'model'}}, not {rename!r}")
     return [] if rename is None else pairs

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from . import _core
 from ._builder import Occasion
-from ._errors import Error
+from ._errors import DamagedError, Error, InvalidError, as_error
 from ._forecast import Forecaster
 from ._loading import Loader
 from ._overlap import Copy
@@ -67,6 +67,7 @@ class Call:
 
     def describe(self) -> _core.State:
         if self._problem is not None:
+            self._cause = self._problem.__cause__
             raise self._problem
         saver = self._saver = Saver(self._ranks, self._occasion)
         state = self._guarded("reading the state", lambda: saver.describe(self._state))
@@ -102,10 +103,16 @@ class Call:
     def _guarded(self, doing: str, work: Callable[[], T]) -> T:
         try:
             return work()
+        except DamagedError as error:
+            # A restore sets a damaged step aside, and the program may have read another checkpoint.
+            if self._loader is not None and error is self._loader.damage:
+                raise
+            self._cause = error
+            raise as_error(doing, error) from error
         except Error:
             raise
         except RecursionError:
-            raise Error("the state contains itself, or is nested too deeply") from None
+            raise InvalidError("the state contains itself, or is nested too deeply") from None
         except Exception as error:
             self._cause = error
-            raise Error(f"{doing} failed: {type(error).__name__}: {error}") from error
+            raise as_error(doing, error) from error

@@ -15,12 +15,12 @@ from . import _arguments, _core, _overlap, _retention
 from ._arguments import DEFAULT_TIMEOUT, PathLike
 from ._builder import Occasion
 from ._calls import Call
-from ._errors import Error, logger
+from ._errors import Error, InvalidError, as_error, logger
 from ._guide import GuideLike
 from ._handle import SaveHandle
 from ._preemption import Preempted, Preemption
 from ._program import launcher_for
-from ._ranks import in_step, ranks_for
+from ._ranks import in_step, ranks_for, together
 from ._remote import StorageOptions, client_for
 from ._retention import Best
 from ._station import Coordinates, Station
@@ -99,20 +99,24 @@ class Checkpointer:
         linger: float = 600.0,
         shared_memory: PathLike = "/dev/shm",
     ) -> None:
-        self._preemption = Preemption(preempt)
-        self._station = Station(guide, coordinates)
         self._ranks = ranks_for(group, local)
-        with in_step(self._ranks):
+        with in_step(self._ranks), together(self._ranks, "the start of a Checkpointer", timeout):
+            self._preemption = Preemption(preempt)
+            self._station = Station(guide, coordinates)
+            self._overlaps = bool(overlap)
+            self._occasion = Occasion(
+                masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)
+            )
             run = _arguments.place_of(path)
-            client = client_for(run, storage_options, _arguments.seconds(timeout), node_local)
-            self._core = _core.Checkpointer(
+            client = client_for(run, storage_options, self._occasion.timeout, node_local)
+            arguments = (
                 run,
                 client,
                 self._ranks,
                 _arguments.count_or_none("keep", keep),
                 _arguments.count_or_none("keep_every", keep_every),
                 _retention.rule_of(keep_best),
-                _arguments.seconds(timeout),
+                self._occasion.timeout,
                 _arguments.seconds(linger, "linger", may_be_zero=True),
                 _arguments.thread_count(threads),
                 _arguments.count_or_none("slots", slots, 2**31 - 1),
@@ -124,10 +128,8 @@ class Checkpointer:
                 _arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
                 _arguments.rate_or_zero(max_write_rate),
             )
-        self._occasion = Occasion(
-            masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)
-        )
-        self._overlaps = bool(overlap)
+        with in_step(self._ranks):
+            self._core = _core.Checkpointer(*arguments)
         if self._overlaps:
             _overlap.prepare()
         self._process = os.getpid()
@@ -154,14 +156,15 @@ class Checkpointer:
 
         The memory for the snapshots is then set up in the background.
         """
-        if step is not None:
-            step = _arguments.whole_number("step", step, 0)
         occasion = Occasion(timeout=self._occasion.timeout)
         with self._turn(), Call(state, self._ranks, occasion, station=self._station) as call:
             self._restored_from = None
-            _overlap.end(self._core)
+            with together(self._ranks, "restore", occasion.timeout):
+                step = None if step is None else _arguments.whole_number("step", step, 0)
+                strict = bool(strict)
+                _overlap.end(self._core)
             foresee = functools.partial(call.foresee, self._occasion)
-            restored = self._core.restore(call.request, call.accept, foresee, bool(strict), step)
+            restored = self._core.restore(call.request, call.accept, foresee, strict, step)
             if restored is not None:
                 call.conclude()
         if restored is None:
@@ -186,16 +189,17 @@ class Checkpointer:
         A step that is already committed is refused, unless `overwrite` is set. Rank 0's `metrics`
         are stored with the step. If an earlier save has failed, this raises that and saves nothing.
         """
-        problem, numbers = None, {}
+        problem, numbers, flags = None, {}, (False, False, False)
         try:
             step = _arguments.whole_number("step", step, 0)
             numbers = _retention.numbers_of(metrics)
-        except Error as error:  # Raised inside the collective, so that every rank hears of it.
-            step, problem = 0, error
+            flags = bool(persist), bool(overwrite), bool(skip_if_busy)
+        except Exception as error:  # Raised inside the collective, so that every rank hears of it.
+            step, problem = 0, error if isinstance(error, Error) else as_error("save", error)
         occasion = self._occasion._replace(step=step, overlaps=self._overlaps)
         with self._turn(), Call(state, self._ranks, occasion, problem, self._station) as call:
             _overlap.pause(self._core)
-            how = bool(persist), bool(overwrite), bool(skip_if_busy), self._asked_to_stop()
+            how = *flags, self._asked_to_stop()
             copy = _overlap.Copy(self._core, step) if self._overlaps else None
             describe = functools.partial(call.describe_for, copy) if copy else call.describe
             saved = self._core.save(step, describe, *how, numbers, copy)
@@ -272,10 +276,12 @@ class Checkpointer:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         if os.getpid() != self._process:
-            raise Error("a Checkpointer cannot be used in a forked process; create one there")
+            raise InvalidError(
+                "a Checkpointer cannot be used in a forked process; create one there"
+            )
         with self._lock:
             if self._busy:
-                raise Error(
+                raise InvalidError(
                     "the Checkpointer was called from within one of its own calls. In a signal "
                     "handler, set a flag, and save in the training loop"
                 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import Error, logger
+from ._errors import InvalidError, logger
 from ._sampler import Deal, Sampler
 
 
@@ -67,21 +67,21 @@ class _Indices:
 def _check(loader: Any, sampler: Sampler) -> None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(loader, torch.utils.data.DataLoader):
-        raise Error(f"a Sampler needs PyTorch's DataLoader, not a {type(loader).__name__}")
+        raise InvalidError(f"a Sampler needs PyTorch's DataLoader, not a {type(loader).__name__}")
     batcher = loader.batch_sampler
     if batcher is not None and (
         type(batcher).__name__ != "BatchSampler" or batcher.sampler is not sampler
     ):
-        raise Error(
+        raise InvalidError(
             f"Batches cannot tell which samples a {type(batcher).__name__} takes from the Sampler; "
             "give the DataLoader sampler= and batch_size="
         )
     if batcher is None and loader.sampler is not sampler:
-        raise Error(
+        raise InvalidError(
             f"give the DataLoader the Sampler itself, not a {type(loader.sampler).__name__}"
         )
     if not getattr(loader, "in_order", True):
-        raise Error("with in_order=False a DataLoader has no position that could be saved")
+        raise InvalidError("with in_order=False a DataLoader has no position that could be saved")
 
 
 class Dealer:
@@ -119,7 +119,7 @@ class Dealer:
         """Each batch after `done` samples, with its Hand's `weight` and `done`."""
         deal, loader = self.deal(), self._loader
         if not deal.steps(0):
-            raise Error(
+            raise InvalidError(
                 f"with drop_last, {deal.length} samples do not fill one step of {deal.global_batch}"
             )
         if not deal.steps(done):

@@ -9,7 +9,7 @@ from ._arguments import DEFAULT_MEMORY, DEFAULT_TIMEOUT, PathLike
 from ._builder import Occasion
 from ._calls import Call
 from ._guide import GuideLike, guidance_of
-from ._ranks import in_step, ranks_for
+from ._ranks import in_step, ranks_for, together
 from ._remote import StorageOptions, client_for
 from ._station import Coordinates, Station, coordinates_of
 
@@ -31,6 +31,11 @@ def _limits(timeout: float, threads: int | None, max_memory: int | str) -> tuple
         _arguments.thread_count(threads),
         _arguments.memory_bound(max_memory),
     )
+
+
+def _phase(call: str, node_local: Any) -> str:
+    """Ranks that differ in `node_local` would go on to different collectives."""
+    return f"{call} (node_local=True)" if isinstance(node_local, int) and node_local else call
 
 
 def save(
@@ -57,23 +62,15 @@ def save(
     most `max_memory`, with no second copy of it. `guide`, `coordinates`, `masters_only`,
     `node_local` and `storage_options` are as for a `Checkpointer`.
     """
-    folder, limits = _arguments.place_of(path), _limits(timeout, threads, max_memory)
-    client = client_for(folder, storage_options, limits[0], node_local)
     ranks = ranks_for(group, local)
-    station = Station(guide, coordinates)
-    occasion = Occasion(masters_only=bool(masters_only), timeout=limits[0])
+    with in_step(ranks), together(ranks, _phase("sk.save", node_local), timeout):
+        folder, limits = _arguments.place_of(path), _limits(timeout, threads, max_memory)
+        client = client_for(folder, storage_options, limits[0], node_local)
+        station = Station(guide, coordinates)
+        options = (bool(overwrite), station.text, station.coordinates, bool(node_local), *limits)
+        occasion = Occasion(masters_only=bool(masters_only), timeout=limits[0])
     with in_step(ranks), Call(state, ranks, occasion, station=station) as call:
-        _core.save(
-            folder,
-            client,
-            ranks,
-            call.describe,
-            bool(overwrite),
-            station.text,
-            station.coordinates,
-            bool(node_local),
-            *limits,
-        )
+        _core.save(folder, client, ranks, call.describe, *options)
 
 
 def load(
@@ -110,16 +107,17 @@ def load(
     `coordinates`, the state is one model-parallel rank's, as that guide or else the checkpoint's
     describes it. The other arguments are as for `save`.
     """
-    source, limits = _arguments.place_of(path), _limits(timeout, threads, max_memory)
-    client = client_for(source, storage_options, limits[0], node_local)
-    choice = (bool(strict), _arguments.globs(only), _arguments.renames(rename))
-    growing = _arguments.globs(grow, "grow")
-    placing = (guidance_of(guide), coordinates_of(coordinates), bool(node_local))
-    options = (*choice, growing, *placing, *limits)
     ranks = ranks_for(group, local)
+    with in_step(ranks), together(ranks, _phase("sk.load", node_local), timeout):
+        source, limits = _arguments.place_of(path), _limits(timeout, threads, max_memory)
+        client = client_for(source, storage_options, limits[0], node_local)
+        choice = (bool(strict), _arguments.globs(only), _arguments.renames(rename))
+        growing = _arguments.globs(grow, "grow")
+        placing = (guidance_of(guide), coordinates_of(coordinates), bool(node_local))
+        options = (*choice, growing, *placing, *limits)
+        _overlap.end_all()
     # After a rename, the working copies under a model's key may be another model's.
     occasion = Occasion(masters_only=bool(rename), grows=bool(growing), timeout=limits[0])
-    _overlap.end_all()
     with in_step(ranks), Call(state, ranks, occasion) as call:
         loaded = _core.load(source, client, ranks, call.request, call.accept, *options)
         call.conclude()

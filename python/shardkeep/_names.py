@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ._errors import Error
+from ._errors import InvalidError
 
 _ESCAPED = re.compile("%(2F|25|40)")
 _INTEGER = re.compile("0|-?[1-9][0-9]*")
@@ -17,7 +17,7 @@ def escape(key: Any, parent: str) -> str:
         return "%40" + part[1:] if part[:1] == "@" else part
     if type(key) is int:
         return str(key)
-    raise Error(
+    raise InvalidError(
         f"{parent or 'the state'!r} has the key {key!r}. The keys of the state, and of any dict "
         "in it that holds tensors, must be str or int"
     )

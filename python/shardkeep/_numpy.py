@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes  # noqa: F401  (Teaches numpy the names of bfloat16 and the float8 types.)
 import numpy as np
 
-from ._errors import Error
+from ._errors import InvalidError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -32,9 +32,9 @@ def _add_array(
     builder: Builder, name: str, array: np.ndarray[Any, Any], scope: Scope, part: Part | None
 ) -> None:
     if isinstance(array, np.ma.MaskedArray):
-        raise Error(f"{name!r} is a masked array; give its data and its mask separately")
+        raise InvalidError(f"{name!r} is a masked array; give its data and its mask separately")
     if builder.filling and not array.flags.writeable:
-        raise Error(f"{name!r} is a read-only array, which cannot be filled")
+        raise InvalidError(f"{name!r} is a read-only array, which cannot be filled")
     if not array.dtype.isnative:
         original, array = array, array.astype(array.dtype.newbyteorder("="))
         builder.stage(array, lambda: np.copyto(original, array))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, ClassVar
 
-from ._errors import Error
+from ._errors import InvalidError
 
 
 class Preempted(SystemExit):
@@ -37,9 +37,11 @@ def _signals_of(preempt: Any) -> list[signal.Signals]:
         given = preempt if isinstance(preempt, Iterable) else [preempt]
         signals = list(dict.fromkeys(signal.Signals(number) for number in given))
     except ValueError:
-        raise Error(f"preempt must be True, a signal or a list of them, not {preempt!r}") from None
+        raise InvalidError(
+            f"preempt must be True, a signal or a list of them, not {preempt!r}"
+        ) from None
     for number in {signal.SIGKILL, signal.SIGSTOP}.intersection(signals):
-        raise Error(f"preempt cannot be {number.name}, which no program can catch")
+        raise InvalidError(f"preempt cannot be {number.name}, which no program can catch")
     return signals
 
 
@@ -61,7 +63,7 @@ class Preemption:
         self._process: int | None = None
         self._stopped = False
         if self._signals and not _on_main_thread():
-            raise Error("with preempt=, the Checkpointer must be created on the main thread")
+            raise InvalidError("with preempt=, the Checkpointer must be created on the main thread")
 
     def install(self) -> None:
         self._process = os.getpid()

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from . import _core
 from ._arguments import DEFAULT_TIMEOUT
-from ._errors import Error
+from ._errors import InvalidError
 from ._remote import Client, configuration
 
 _PROGRAM = Path(_core.__file__).absolute().parent / "bin/shardkeep"
@@ -25,11 +25,11 @@ def launcher_for(run: bytes, client: Client | None) -> tuple[list[bytes], bytes]
     if client is None:
         return [os.fsencode(_PROGRAM)], b""
     if run.startswith(b"memory://"):
-        raise Error("memory:// is one process's own, and a Checkpointer's agent is another")
+        raise InvalidError("memory:// is one process's own, and a Checkpointer's agent is another")
     try:
         settings = pickle.dumps((client.options, configuration(), client.timeout, client.digest))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise Error(
+        raise InvalidError(
             f"storage_options go to the agent, which is another process, but {error}. Use plain "
             "values, such as key, secret and profile"
         ) from None

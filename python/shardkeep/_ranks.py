@@ -3,10 +3,11 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-from ._errors import Error
+from . import _arguments, _core
+from ._errors import Error, InvalidError, as_error
 
 
 class Ranks(Protocol):
@@ -63,6 +64,36 @@ def in_step(ranks: Ranks) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def together(ranks: Ranks, phase: str, timeout: Any) -> Iterator[None]:
+    """Within `in_step`, around what each rank does alone. If that fails on one, all raise.
+
+    So they do if they give different `phase`s. `timeout` is as the user gave it.
+    """
+    problem: Error | None = None
+    seconds = _arguments.DEFAULT_TIMEOUT
+    with contextlib.suppress(Error):  # The block reports that.
+        seconds = _arguments.seconds(timeout)
+    try:
+        yield
+    except Error as error:
+        problem = error
+    except Exception as exception:
+        problem = as_error(phase, exception)
+
+    def check() -> None:
+        if problem is not None:
+            raise problem
+
+    if ranks.size == 1:
+        check()
+        return
+    try:
+        _core.together(ranks, phase, seconds, check)
+    except Error as shared:
+        raise shared from (problem and (problem.__cause__ or problem))
+
+
 def _framework_of(group: Any) -> str | None:
     """The one that has joined the job's ranks. If both have, PyTorch unless `group` is Paddle's."""
     torch: Any = sys.modules.get("torch.distributed")
@@ -95,7 +126,7 @@ def place_in_job() -> tuple[int, int]:
 def ranks_for(group: Any, local: bool) -> Ranks:
     """The ranks that the arguments `group` and `local` stand for."""
     if local and group is not None:
-        raise Error("give either group= or local=True, not both")
+        raise InvalidError("give either group= or local=True, not both")
     framework = _framework_of(group)
     if framework is not None and local:
         return Alone(sys.modules[f"{framework}.distributed"].get_rank())
@@ -108,16 +139,25 @@ def ranks_for(group: Any, local: bool) -> Ranks:
 
         return paddle_group.side_group(group)
     if group is not None:
-        raise Error(
+        raise InvalidError(
             "group= was given, but torch.distributed is not initialized, nor paddle.distributed"
         )
     for rank, size, package, call in () if local else _LAUNCHERS:
         if rank in os.environ and os.environ.get(size, "1") != "1":
             # Each of the processes would take the folder for its own.
-            raise Error(
+            raise InvalidError(
                 f"this is one of {os.environ[size]} processes ({size}), but {package} is not "
                 f"initialized. Call {call} first, or pass local=True to act alone"
             )
     # Paddle's meshes go by the launcher's ranks, whether or not those have been joined.
     paddle: Any = sys.modules.get("paddle.distributed")
     return Alone(paddle.get_rank() if paddle else 0)
+
+
+@contextlib.contextmanager
+def together_by(options: Mapping[str, Any], phase: str) -> Iterator[None]:
+    """`together`, for the ranks and with the timeout of a Checkpointer's or a call's `options`."""
+    ranks = ranks_for(options.get("group"), options.get("local", False))
+    timeout = options.get("timeout", _arguments.DEFAULT_TIMEOUT)
+    with in_step(ranks), together(ranks, phase, timeout):
+        yield

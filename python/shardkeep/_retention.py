@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from . import _arguments
-from ._errors import Error
+from ._errors import InvalidError
 
 
 @dataclass(frozen=True)
@@ -20,19 +20,19 @@ class Best:
         _check_name(self.metric)
         _arguments.whole_number("count", self.count, 1)
         if self.mode not in ("min", "max"):
-            raise Error(f'mode must be "min" or "max", not {self.mode!r}')
+            raise InvalidError(f'mode must be "min" or "max", not {self.mode!r}')
 
 
 def _check_name(name: Any) -> None:
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise Error(f"the name of a metric must be printable text, not {name!r}")
+        raise InvalidError(f"the name of a metric must be printable text, not {name!r}")
 
 
 def rule_of(keep_best: Best | None) -> tuple[str, int, bool] | None:
     if keep_best is None:
         return None
     if not isinstance(keep_best, Best):
-        raise Error(f'keep_best must be as sk.Best("val_loss", 2), not {keep_best!r}')
+        raise InvalidError(f'keep_best must be as sk.Best("val_loss", 2), not {keep_best!r}')
     return keep_best.metric, int(keep_best.count), keep_best.mode == "max"
 
 
@@ -40,7 +40,7 @@ def numbers_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping):
-        raise Error(f'metrics must be as {{"val_loss": 0.3}}, not {metrics!r}')
+        raise InvalidError(f'metrics must be as {{"val_loss": 0.3}}, not {metrics!r}')
     numbers = {}
     for name, value in metrics.items():
         _check_name(name)
@@ -49,5 +49,5 @@ def numbers_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
                 raise TypeError
             numbers[name] = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise Error(f"the metric {name!r} must be one number, not {value!r}") from None
+            raise InvalidError(f"the metric {name!r} must be one number, not {value!r}") from None
     return numbers

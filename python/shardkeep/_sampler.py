@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._arguments import whole_number
-from ._errors import Error
+from ._errors import InvalidError
 from ._ranks import place_in_job
 
 _BLOCK = 4096
@@ -61,11 +61,11 @@ class Sampler:
         self._epoch = 0
         self._given_place: tuple[int, int] | None = None
         if (rank is None) != (ranks is None):
-            raise Error("a Sampler takes both rank= and ranks=, or neither")
+            raise InvalidError("a Sampler takes both rank= and ranks=, or neither")
         if ranks is not None:
             self._given_place = whole_number("rank", rank, 0), whole_number("ranks", ranks, 1)
             if self._given_place[0] >= ranks:
-                raise Error(f"rank must be below ranks, which is {ranks}, not {rank}")
+                raise InvalidError(f"rank must be below ranks, which is {ranks}, not {rank}")
 
     def set_epoch(self, epoch: int) -> None:
         """Needed only without `Batches`."""

@@ -7,17 +7,19 @@ from typing import Any
 
 from . import _core
 from ._arguments import whole_number
-from ._errors import Error, logger
+from ._errors import InvalidError
 from ._guide import GuideLike, guidance_of
 
 
 def _axis(what: str, pair: Any) -> tuple[int, int]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise Error(f"{what} must be a pair (rank, size), not {pair!r}")
+        raise InvalidError(f"{what} must be a pair (rank, size), not {pair!r}")
     size = whole_number(f"the size of {what}", pair[1], 1, 1 << 16)
     rank = whole_number(f"the rank of {what}", pair[0], 0)
     if rank >= size:
-        raise Error(f"{what} must be a pair (rank, size), with the rank below the size: {pair!r}")
+        raise InvalidError(
+            f"{what} must be a pair (rank, size), with the rank below the size: {pair!r}"
+        )
     return rank, size
 
 
@@ -25,10 +27,10 @@ def _numbers(what: str, numbers: Any) -> list[int] | None:
     if numbers is None:
         return None
     if not isinstance(numbers, Iterable):
-        raise Error(f"{what} must be the global numbers of this rank's, not {numbers!r}")
+        raise InvalidError(f"{what} must be the global numbers of this rank's, not {numbers!r}")
     found = [whole_number(f"each of {what}", number, 0, 999_999_999) for number in numbers]
     if len(set(found)) < len(found):
-        raise Error(f"{what} has a number twice: {found}")
+        raise InvalidError(f"{what} has a number twice: {found}")
     return found
 
 
@@ -60,7 +62,7 @@ def coordinates_of(coordinates: Coordinates | None) -> _core.Coordinates | None:
     if coordinates is None:
         return None
     if not isinstance(coordinates, Coordinates):
-        raise Error(f"coordinates must be an sk.Coordinates, not {coordinates!r}")
+        raise InvalidError(f"coordinates must be an sk.Coordinates, not {coordinates!r}")
     return _core.Coordinates(*coordinates._axes, *coordinates._lists)
 
 
@@ -70,7 +72,7 @@ class Station:
     def __init__(self, guide: GuideLike | None, coordinates: Coordinates | None) -> None:
         if (guide is None) != (coordinates is None):
             lacking = "guide=" if guide is None else "coordinates=sk.Coordinates(tp=(rank, size))"
-            raise Error(f"to save, guide= and coordinates= go together; pass {lacking} too")
+            raise InvalidError(f"to save, guide= and coordinates= go together; pass {lacking} too")
         self.coordinates = coordinates_of(coordinates)
         self._guide = _core.Guide(guidance_of(guide))
         self.text = self._guide.text()
@@ -83,7 +85,11 @@ class Station:
         if self.coordinates is None:
             return state
         if self._is_to_check and checks:
+            if complaints := self._guide.complaints(state):
+                raise InvalidError(
+                    "\n".join(complaints) + "\nThe tensors that such a rule is for would be saved "
+                    "by another. Correct or remove it, or if it need not match, end its "
+                    "line with `optional`"
+                )
             self._is_to_check = False
-            for complaint in self._guide.complaints(state):
-                logger.warning("%s", complaint)
         return self._guide.place(state, self.coordinates)

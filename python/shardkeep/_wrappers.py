@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ._arguments import whole_number
-from ._errors import Error
+from ._errors import InvalidError
 
 T = TypeVar("T")
 Dims: TypeAlias = tuple[int, ...]
@@ -24,7 +24,7 @@ def _boxes(what: str, boxes: Any) -> tuple[tuple[Dims, Dims], ...]:
     try:
         return tuple((_dims("offset", offset), _dims("shape", shape)) for offset, shape in boxes)
     except (TypeError, ValueError):
-        raise Error(f"{what} must be (offset, shape) pairs, not {boxes!r}") from None
+        raise InvalidError(f"{what} must be (offset, shape) pairs, not {boxes!r}") from None
 
 
 class Part:
@@ -68,7 +68,7 @@ class Shard(Part):
         dim: int = 0,
     ) -> None:
         if (offset is None) == (boxes is None):
-            raise Error("a Shard takes either offset= or boxes=")
+            raise InvalidError("a Shard takes either offset= or boxes=")
         self.local = local
         self.global_shape = _dims("global_shape", global_shape)
         self._offset = () if offset is None else _dims("offset", offset)
@@ -100,12 +100,12 @@ class FlatShard(Part):
         elif not isinstance(within, Shard):
             self._boxes = _boxes("within, unless it is a Shard,", [within])
         elif within.global_shape != self.global_shape:
-            raise Error(
+            raise InvalidError(
                 f"a FlatShard of global shape {self.global_shape} cannot lie within a Shard of "
                 f"global shape {within.global_shape}"
             )
         elif within._boxes is None and not hasattr(within.local, "shape"):
-            raise Error("a Shard with no local tensor needs boxes= to say its shape")
+            raise InvalidError("a Shard with no local tensor needs boxes= to say its shape")
         else:
             self._boxes, self._dim, _ = within._layout()
 

@@ -164,12 +164,16 @@ def test_uneven_and_virtual_stages_name_their_layers(path):
         run_ranks(2, resume, 4)
 
 
-def test_bad_arguments(path, caplog):
+def test_bad_arguments(path):
     with pytest.raises(sk.Error, match="guide= and coordinates= go together"):
         sk.Checkpointer(path, guide="megatron")
     with pytest.raises(sk.Error, match="with the rank below the size"):
         sk.Coordinates(tp=(2, 2))
     with pytest.raises(sk.Error, match=r"must be a pair \(rank, size\)"):
         sk.Coordinates(tp=2)
-    sk.save(path, state_of(0, 1), **guiding(0, 1, GUIDE + "split tabel"))
-    assert "line 5 of the guide: 'tabel' matches no parameter" in caplog.text
+    with sk.Checkpointer(path, **guiding(0, 1, GUIDE + "split tabel")) as ckpt:
+        for step in (1, 2):
+            with pytest.raises(sk.InvalidError, match="line 5 of the guide: 'tabel' matches no"):
+                ckpt.save(step, state_of(0, 1))
+    sk.save(path / "one", state_of(0, 1), **guiding(0, 1, GUIDE + "split tabel optional"))
+    assert "model/table" in sk.open(path / "one")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._loading import Mode
 from .._nodes import handlings
 from .._torch.modules import note_weights
@@ -34,7 +34,7 @@ def _is_sole(builder: Builder, name: str, engine: Any) -> bool:
 class _Parts:
     def __init__(self, builder: Builder, name: str, engine: Any, scope: Scope, prefix: str) -> None:
         if scope is not Scope.SHARED:
-            raise Error(f"{name!r} is a DeepSpeed engine, which cannot be in a PerRank")
+            raise InvalidError(f"{name!r} is a DeepSpeed engine, which cannot be in a PerRank")
         self.prefix = prefix
         self.inner = inner_optimizer(engine)
         self.flats = flats_of(engine)
@@ -47,7 +47,7 @@ class _Parts:
         for flat in self.flats:
             for own in flat.slices:
                 if id(own.parameter) not in self._members_of:
-                    raise Error(
+                    raise InvalidError(
                         f"{name!r} trains a parameter of shape {list(own.shape)} that is not in "
                         "its module's state_dict"
                     )
@@ -58,7 +58,9 @@ class _Parts:
             self.scheduler = None
         for key in (*self.keys(), OWN_KEY):
             if key in builder.top and key != name:
-                raise Error(f"the engine {name!r} is stored as {key!r}, which the state has too")
+                raise InvalidError(
+                    f"the engine {name!r} is stored as {key!r}, which the state has too"
+                )
 
     @staticmethod
     def _master(part: Any, parameter: torch.Tensor) -> Any:
@@ -81,7 +83,9 @@ class _Parts:
         node = member.node
         if id(node) not in self._masters and hasattr(node, "ds_tensor"):
             if node.ds_numel and (not node.ds_tensor.numel() or node.ds_tensor.dtype != node.dtype):
-                raise Error(f"{member.key!r} is quantized or on NVMe, which is not supported")
+                raise InvalidError(
+                    f"{member.key!r} is quantized or on NVMe, which is not supported"
+                )
             self._masters[id(node)] = slice_of(node).of(node.ds_tensor)
         return self._masters.get(id(node), node)
 

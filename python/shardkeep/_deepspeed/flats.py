@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import Error
+from .._errors import InvalidError
 from .._wrappers import FlatShard
 
 
@@ -67,9 +67,11 @@ def slice_of(parameter: Any, begin: int = 0) -> Slice:
 
 def _stage3(wrapper: Any) -> list[Flat]:
     if wrapper.swap_optimizer or wrapper.params_in_nvme_and_cpu:
-        raise Error("the engine keeps its state on NVMe, which is not supported")
+        raise InvalidError("the engine keeps its state on NVMe, which is not supported")
     if wrapper.offload_optimizer and getattr(wrapper, "partial_offload", 1) != 1:
-        raise Error("the engine offloads only a part of its optimizer, which is not supported")
+        raise InvalidError(
+            "the engine offloads only a part of its optimizer, which is not supported"
+        )
     flats = []
     for number, parameters in enumerate(wrapper.fp16_groups):
         begins = itertools.accumulate((p.ds_tensor.ds_numel for p in parameters), initial=0)
@@ -105,7 +107,9 @@ def flats_of(engine: Any) -> list[Flat]:
             for number, master in enumerate(getattr(wrapper, masters))
         ]
     if wrapper is not inner and not hasattr(wrapper, "fp32_groups"):
-        raise Error(f"the engine's optimizer is a {type(wrapper).__name__}, which is not supported")
+        raise InvalidError(
+            f"the engine's optimizer is a {type(wrapper).__name__}, which is not supported"
+        )
     stepped = [group["params"] for group in inner.param_groups]
     return [
         Flat(master, number, [Slice(parameter)])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Kind, Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._names import escape, unescape
 from .._optimizer_dicts import GROUP, settings_of, slots_under
 from .._torch.optimizers import IMPLEMENTATION, MEMBERS, SCALARS, algorithm_of, slots_to_come
@@ -63,7 +63,7 @@ def save(saver: Saver, inner: Any, flat: Flat, named: Named, scope: Scope) -> No
             copies = slot.detach().reshape(1).cpu().repeat(len(names)).unbind()
             saver.builder.add_if_tensors(names, copies, scope)
         else:
-            raise Error(
+            raise InvalidError(
                 f"{names[0]!r} is not laid out as the master weights are, so "
                 f"{type(inner).__name__} is not supported under DeepSpeed"
             )
@@ -73,7 +73,7 @@ def _scalar(inner: Any, flat: Flat, key: str, values: dict[str, Any]) -> Any:
     (first_name, first), *others = values.items()
     for name, value in others:
         if bool(value != first):
-            raise Error(
+            raise InvalidError(
                 f"{first_name!r} and {name!r} differ, but DeepSpeed has one for all of a group; "
                 "put their parameters into different groups"
             )

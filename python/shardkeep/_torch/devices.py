@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .. import _core
-from .._errors import Error, logger
+from .._errors import InvalidError, StorageError, logger
 from .._waiting import polls
 
 # By the type of a device, its module of streams and events. Others' tensors are copied as a whole.
@@ -43,7 +43,7 @@ def _as_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise Error(f"a copy between the device and the host failed: {error}") from error
+        raise StorageError(f"a copy between the device and the host failed: {error}") from error
 
 
 class _Lane:
@@ -153,7 +153,7 @@ class Devices:
         number = self._numbers.setdefault(key, len(self._storages))
         if number == len(self._storages):
             if number >= _MOST_STORAGES or key[2] >> _OFFSET_BITS:
-                raise Error(
+                raise InvalidError(
                     f"at {name!r}, the state has over 2^20 tensors on devices, or 1 TiB in one"
                 )
             self._storages.append((_lane_of(device, RUNTIMES[device.type]), storage))
@@ -169,7 +169,7 @@ class Devices:
         """On the host, so that a stream which a dead rank has blocked leaves no copy queued."""
         event = self._queued.get(lane)
         if event is not None and not any(event.query() for _ in polls(self._timeout, 1e-4)):
-            raise Error(
+            raise StorageError(
                 f"{lane.device} has not finished the work that came before this call within "
                 f"{self._timeout:g} s; is it stuck in a collective?"
             )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .._errors import Error
+from .._errors import InvalidError
 from .._wrappers import FlatShard
 
 if TYPE_CHECKING:
@@ -40,9 +40,13 @@ def is_flattened(parameter: torch.Tensor) -> bool:
 
 def _cut(name: str, flat: Any) -> list[Range]:
     if any(x is not None for x in flat._param_extensions):
-        raise Error(f"{name!r} has FSDP1 over tensor parallelism; use FSDP2 (fully_shard) for that")
+        raise InvalidError(
+            f"{name!r} has FSDP1 over tensor parallelism; use FSDP2 (fully_shard) for that"
+        )
     if not all(getattr(flat, "_contiguities", ())):
-        raise Error(f"{name!r} has FSDP1 over weights that are not contiguous; make them so first")
+        raise InvalidError(
+            f"{name!r} has FSDP1 over weights that are not contiguous; make them so first"
+        )
     shard = getattr(flat, "_local_shard", flat).detach()  # `flat` may be cast or gathered.
     ranges = []
     for shape, info in zip(flat._shapes, flat._shard_param_infos, strict=True):
@@ -77,7 +81,9 @@ def entries_of(
     for path, module in root.named_modules(remove_duplicate=False):
         prefix = path and path + "."
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-            raise Error(f"{name!r} has extra state at {path!r}, which is not saved under FSDP1")
+            raise InvalidError(
+                f"{name!r} has extra state at {path!r}, which is not saved under FSDP1"
+            )
         for key, (part, trained) in weights.get(id(module), {}).items():
             yield prefix + key, part, trained
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):

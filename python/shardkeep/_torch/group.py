@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from .._errors import Error
+from .._errors import InvalidError, TimedOutError
 from .._waiting import GRACE, MOST_NAMED, absence, lateness, lost_store, polls
 from .links import Links, Parcels, transfer
 
@@ -69,7 +69,7 @@ class SideGroup:
                 pass
         except RuntimeError as error:
             self._gloo = None
-            raise Error(lost_store(phase, error)) from error
+            raise TimedOutError(lost_store(phase, error)) from error
 
     def _try_sum(self, words: bytearray, phase: str, timeout: float) -> bool:
         """False if the group broke in an earlier phase, at which this rank never arrived."""
@@ -90,8 +90,8 @@ class SideGroup:
             broken_in, _, message = self._session.get("verdict").decode().partition("\n")
             if broken_in != phase:
                 return False
-            raise Error(message)
-        raise Error(self._roll_call(phase, timeout, cause)) from cause
+            raise TimedOutError(message)
+        raise TimedOutError(self._roll_call(phase, timeout, cause)) from cause
 
     def exchange(self, sent: Parcels, received: Parcels, phase: str, timeout: float) -> None:
         """Only after a `sum`. Whatever it raises, the memory is not touched afterwards."""
@@ -103,7 +103,7 @@ class SideGroup:
             message = self._roll_call(phase, timeout, failure[1])
         except RuntimeError as error:
             message = lost_store(phase, error)
-        raise Error(message)
+        raise TimedOutError(message)
 
     def twin(self, phase: str, timeout: float) -> Links:
         other = SideGroup(self._group())
@@ -156,7 +156,7 @@ class SideGroup:
         outcome = absence(missing, phase, timeout) if missing else "complete"
         session.set("outcome", outcome)
         if missing:
-            raise Error(outcome)
+            raise TimedOutError(outcome)
         return session
 
     def _join(self, phase: str, timeout: float) -> Any:
@@ -167,9 +167,9 @@ class SideGroup:
             session.set(f"joined/{self.rank}", socket.gethostname())
             if any(session.check(["outcome"]) for _ in polls(timeout + GRACE)):
                 if (outcome := session.get("outcome").decode()) != "complete":
-                    raise Error(outcome)
+                    raise TimedOutError(outcome)
                 return session
-        raise Error(absence([0], phase, timeout))
+        raise TimedOutError(absence([0], phase, timeout))
 
 
 _side_groups: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDictionary()
@@ -189,7 +189,9 @@ def side_group(group: Any) -> SideGroup:
     """The one side group of `group`, or of the whole job for None. It connects on first use."""
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
-        raise Error(f"group= must be a process group that this rank is a member of, not {group!r}")
+        raise InvalidError(
+            f"group= must be a process group that this rank is a member of, not {group!r}"
+        )
     if group not in _side_groups:
         _side_groups[group] = SideGroup(group)
     return _side_groups[group]

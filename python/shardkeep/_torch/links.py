@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._errors import Error
+from .._errors import TimedOutError
 
 Parcels = list[tuple[int, memoryview]]
 _UNUSED_TAG = 2**31 - 1
@@ -58,7 +58,9 @@ class Links:
     def exchange(self, sent: Parcels, received: Parcels, phase: str, timeout: float) -> None:
         if failure := transfer(self._gloo, sent, received, timeout):
             peer, cause = failure
-            raise Error(f"{phase} failed at rank {peer} (the timeout is {timeout:g} s): {cause}")
+            raise TimedOutError(
+                f"{phase} failed at rank {peer} (the timeout is {timeout:g} s): {cause}"
+            )
 
     def sever(self) -> None:
         _close(self._gloo)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Found, Kind, Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._loading import Mode
 from .._names import escape, unescape
 from .._optimizer_dicts import (
@@ -72,7 +72,7 @@ def check_algorithm(stored: Stored, name: str, optimizer: torch.optim.Optimizer)
 def _state_dict(name: str, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     state_dict = optimizer.state_dict()
     if not {"state", "param_groups"} <= state_dict.keys():
-        raise Error(
+        raise InvalidError(
             f"{name!r} is a {type(optimizer).__name__}, whose state cannot be matched with its "
             "parameters; put the optimizer that it wraps into the state"
         )
@@ -268,7 +268,9 @@ class _Restorer:
         follows = tuple(found.shape) == whole and (bool(whole) or key not in SCALARS)
         plain = type(self._optimizer).__module__.startswith("torch.optim")
         if plain and found.shape and not follows and self._algorithm not in _OWN_SHAPES:
-            raise Error(f"{found.name!r} has shape {found.shape}, but its parameter {list(whole)}")
+            raise InvalidError(
+                f"{found.name!r} has shape {found.shape}, but its parameter {list(whole)}"
+            )
         # Slots keep their stored dtype, unless that was the parameter's, and it now has another.
         dtype = dtype_named(found.dtype)
         if key in SCALARS and plain:  # A step in bfloat16 would stop counting.

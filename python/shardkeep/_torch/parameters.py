@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._names import escape
 from .._wrappers import Part
 from .modules import WRAPPED
@@ -76,7 +76,7 @@ def named_groups(
     ]
     for position, (tensor, entries) in enumerate(zip(tensors, found, strict=True)):
         if not entries and given[position] is None:
-            raise Error(
+            raise InvalidError(
                 f"parameter {position} of {name!r}, of shape {list(tensor.shape)}, is nowhere in "
                 "the state. Optimizer state is stored by parameter name, so put the model in the "
                 "state too, and create the optimizer after the model is sharded"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._errors import Error
+from .._errors import InvalidError
 from . import fsdp1
 
 if TYPE_CHECKING:
@@ -52,7 +52,9 @@ class _ZeroRedundancy(_Partitioned):
 
     def __init__(self, name: str, optimizer: Any) -> None:
         if optimizer._overlap_with_ddp:
-            raise Error(f"{name!r} has overlap_with_ddp=True, which hides its state; turn that off")
+            raise InvalidError(
+                f"{name!r} has overlap_with_ddp=True, which hides its state; turn that off"
+            )
         members = [group["params"] for group in optimizer.param_groups]
         super().__init__(optimizer, optimizer.optim, members)
         self.plain.state.update(self._inner.state)
@@ -77,7 +79,7 @@ class _OverFsdp1(_Partitioned):
             for parameter in group["params"]:
                 ranges = fsdp1.ranges_of(builder, parameter)
                 if ranges is None and fsdp1.is_flattened(parameter):
-                    raise Error(
+                    raise InvalidError(
                         f"{name!r} is over FSDP1's parameters, so put the FSDP1 model itself into "
                         "the state too, and not its state_dict"
                     )
@@ -99,7 +101,9 @@ class _OverFsdp1(_Partitioned):
         if not isinstance(slot, torch.Tensor) or not slot.ndim:
             return slot
         if slot.shape != parameter.shape:
-            raise Error(f"{self._name!r} has a slot {key!r} that is not shaped like FSDP1's shard")
+            raise InvalidError(
+                f"{self._name!r} has a slot {key!r} that is not shaped like FSDP1's shard"
+            )
         return slot[own.span] if _is_flat(parameter) else slot.view(-1)
 
     def put_back(self) -> None:
@@ -129,7 +133,7 @@ class _OverFsdp1(_Partitioned):
             elif all(piece is not None for piece in pieces) and all(x == first for x in pieces):
                 slots[key] = first
             else:
-                raise Error(
+                raise InvalidError(
                     f"{self._name!r} was saved with a {key!r} that differs among weights which "
                     "FSDP1 has flattened into one; wrap the model with use_orig_params=True"
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error
+from .._errors import InvalidError
 
 if TYPE_CHECKING:
     from .._core import Scope
@@ -30,7 +30,7 @@ def _check_order(name: str, scheduler: Any) -> None:
     saved = [float(rate) for rate in scheduler.base_lrs]
     now = [float(group.get("initial_lr", -1)) for group in scheduler.optimizer.param_groups]
     if len(saved) != len(now) or (saved != now and sorted(saved) == sorted(now)):
-        raise Error(
+        raise InvalidError(
             f"{name!r} was saved for groups with the rates {saved}, but its optimizer's have "
             f"{now}; give the optimizer its groups as they were saved"
         )
