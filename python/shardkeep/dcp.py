@@ -6,7 +6,9 @@ DCP's planners gather and flatten the state. Shardkeep then plans the reads and 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,9 +28,9 @@ from torch.futures import Future
 from . import _functions, _reader
 from ._arguments import PathLike
 from ._dcp import states
-from ._errors import Error
+from ._errors import InvalidError
 from ._names import unescape
-from ._ranks import ranks_for
+from ._ranks import ranks_for, together_by
 from ._torch.tensors import dtype_named
 
 __all__ = ["StorageReader", "StorageWriter"]
@@ -41,6 +43,7 @@ def _finished(result: Any) -> Future[Any]:
 
 
 class _Storage:
+    _call: Callable[..., Any]  # That takes the options.
     _planner: type
     _hooks: tuple[str, ...]  # The planner's methods through which DCP's own storage moves data.
 
@@ -48,9 +51,16 @@ class _Storage:
         self._path, self._options = path, options
 
     @property
-    def checkpoint_id(self) -> PathLike:
+    def checkpoint_id(self) -> PathLike | None:
+        """DCP asks for it where an error would reach no other rank."""
+        return self._path
+
+    @property
+    def _place(self) -> PathLike:
         if self._path is None:
-            raise Error(f"give the {type(self).__name__} a path, or the call a checkpoint_id")
+            raise InvalidError(
+                f"give the {type(self).__name__} a path, or the call a checkpoint_id"
+            )
         return self._path
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -61,37 +71,47 @@ class _Storage:
         return "::" not in str(checkpoint_id)
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
+        """DCP shares the errors of its planning, so the ranks' groups are compared in that."""
+        try:
+            inspect.signature(type(self)._call).bind(self._place, {}, **self._options)
+        except TypeError as error:
+            raise InvalidError(f"the {type(self).__name__} {error}") from None
+        size = 1
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            size = ranks_for(self._options.get("group"), self._options.get("local", False)).size
+        return dataclasses.replace(plan, storage_data=size)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        for plan in plans:
+            if len(plans) not in (1, plan.storage_data):
+                raise InvalidError(
+                    f"the call is for {len(plans)} ranks, but the {type(self).__name__} for "
+                    f"{plan.storage_data}; give it the call's process_group as group="
+                )
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def _check_collective(self, settings: dict[str, Any]) -> None:
         if not settings.get("use_collectives", True):
-            raise Error(f"a {type(self).__name__} needs use_collectives=True")
+            raise InvalidError(f"a {type(self).__name__} needs use_collectives=True")
 
-    def _options_for(self, plan: Any, planner: Any) -> dict[str, Any]:
+    def _options_for(self, plan: Any) -> dict[str, Any]:
+        return self._options | ({"local": True, "group": None} if plan.storage_data == 1 else {})
+
+    def _check_planner(self, planner: Any) -> None:
         base, kind = self._planner, type(planner)
         if not isinstance(planner, base):
-            raise Error(f"a {type(self).__name__} needs a planner that is a {base.__name__}")
+            raise InvalidError(f"a {type(self).__name__} needs a planner that is a {base.__name__}")
         if own := [name for name in self._hooks if getattr(kind, name) is not getattr(base, name)]:
-            raise Error(
+            raise InvalidError(
                 f"a {type(self).__name__} would not call {kind.__name__}.{own[0]}; change the "
                 "state in set_up_planner instead"
             )
-        if plan.storage_data == 1:
-            return self._options | {"local": True, "group": None}
-        if (size := ranks_for(self._options.get("group"), False).size) != plan.storage_data:
-            raise Error(
-                f"the call is for {plan.storage_data} ranks, but the {type(self).__name__} for "
-                f"{size}; give it the call's process_group as group="
-            )
-        return self._options
 
 
 class StorageWriter(_Storage, storage.StorageWriter):
     """Writes the folder `path` in Shardkeep's format. `options` are those of `shardkeep.save`."""
 
+    _call = staticmethod(_functions.save)
     _planner = DefaultSavePlanner
     _hooks = ("resolve_data", "lookup_object", "transform_object")
 
@@ -99,8 +119,11 @@ class StorageWriter(_Storage, storage.StorageWriter):
         self._check_collective(settings)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        options = self._options_for(plan, planner)
-        _functions.save(self.checkpoint_id, states.state_to_save(planner), **options)
+        options = self._options_for(plan)
+        with together_by(options, "dcp.save"):
+            self._check_planner(planner)
+            state = states.state_to_save(planner)
+        _functions.save(self._place, state, **options)
         return _finished([])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -131,6 +154,7 @@ def _described(tensor: _reader.LazyTensor) -> TensorStorageMetadata:
 class StorageReader(_Storage, storage.StorageReader):
     """Reads `path`, of any format that Shardkeep reads. `options` are those of `shardkeep.load`."""
 
+    _call = staticmethod(_functions.load)
     _planner = DefaultLoadPlanner
     _hooks = ("load_bytes", "resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
     _keys: frozenset[str] = frozenset()  # The checkpoint's top-level ones.
@@ -139,7 +163,7 @@ class StorageReader(_Storage, storage.StorageReader):
         names, paths = _Names(), {}
         if not self._options.keys() & {"rename", "grow", "coordinates"}:
             options = {key: self._options.get(key) for key in ("guide", "storage_options")}
-            checkpoint = _reader.open(self.checkpoint_id, **options)
+            checkpoint = _reader.open(self._place, **options)
             for name in (*checkpoint, *checkpoint._plain):
                 path = tuple(map(unescape, name.split("/")))
                 paths[key := ".".join(path)] = path
@@ -155,22 +179,31 @@ class StorageReader(_Storage, storage.StorageReader):
         self._check_collective(settings)
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
-        """As with DCP's own reader, what is stored and not asked for is no error."""
-        options: dict[str, Any] = {"strict": False} | self._options_for(plan, planner)
-        original = planner.original_state_dict
-        state = states.state_to_fill(original)
+        """As with DCP's own reader, a stored name that is not asked for is no error."""
+        options: dict[str, Any] = {"strict": False} | self._options_for(plan)
+        with together_by(options, "dcp.load"):
+            self._check_planner(planner)
+            original = planner.original_state_dict
+            state = states.state_to_fill(original)
         if "model" in self._keys and "model" not in state:  # Weights may stand at the top level.
             bare = {key: state.pop(key) for key in list(state) if str(key) not in self._keys}
         else:
             bare = {}
         state |= {"model": bare} if bare else {}
-        loaded = _functions.load(self.checkpoint_id, state, **options)
+        loaded = _functions.load(self._place, state, **options)
+        beyond = states.past_the_end(state, loaded.unused)
         state |= state.pop("model") if bare else {}
         if loaded.missing and not planner.allow_partial_load:
-            raise Error(
-                f"{os.fsdecode(self.checkpoint_id)!r} lacks {loaded.missing[0]!r}"
+            raise InvalidError(
+                f"{os.fsdecode(self._place)!r} lacks {loaded.missing[0]!r}"
                 + (f" and {len(loaded.missing) - 1} more" if loaded.missing[1:] else "")
                 + "; to load the rest, pass DefaultLoadPlanner(allow_partial_load=True)"
+            )
+        if beyond and not planner.allow_partial_load:
+            raise InvalidError(
+                f"{os.fsdecode(self._place)!r} has {beyond!r}, past the end of the state's list. "
+                "An empty list gets all that was saved; for only the first items, pass "
+                "DefaultLoadPlanner(allow_partial_load=True)"
             )
         states.merged(original, state)
         return _finished(None)

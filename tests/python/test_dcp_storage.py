@@ -12,7 +12,11 @@ from foreign import fresh, snapshot, trained
 from helpers import bits, cli, data_files, differing, flip_bit, run_ranks
 from test_training import Job
 from torch.distributed._shard import sharded_tensor
-from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed._shard.sharding_spec import (
+    ChunkShardingSpec,
+    EnumerableShardingSpec,
+    ShardMetadata,
+)
 from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.utils._pytree import tree_map_only
@@ -137,6 +141,83 @@ def test_sharded_tensors_and_groups(path):
 
     assert run_ranks(3, work) == [[1], [0, 1], [0, 0]]
     assert sk.open(path.with_name("pair")).world_size == 2
+
+
+def in_boxes(boxes, fill):
+    """Of a tensor of 6 by 4. Each box is an offset, a shape and a rank."""
+    places = [
+        ShardMetadata(list(offset), list(shape), f"rank:{rank}/cpu")
+        for offset, shape, rank in boxes
+    ]
+    tensor = sharded_tensor.zeros(EnumerableShardingSpec(places), 6, 4)
+    for shard in tensor.local_shards() if fill else ():
+        shard.tensor.copy_(box_of(shard))
+    return tensor
+
+
+def box_of(shard):
+    (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+    return torch.arange(1.0, 25).view(6, 4)[row : row + rows, column : column + columns]
+
+
+@pytest.mark.parametrize("writer", [StorageWriter, dcp.FileSystemWriter])
+def test_a_rank_may_have_several_shards_of_a_tensor_or_none(path, writer):
+    diagonal = [((0, 0), (2, 1), 0), ((0, 1), (2, 3), 2), ((2, 0), (4, 1), 2), ((2, 1), (4, 3), 0)]
+    rows = [((0, 0), (1, 4), 1), ((1, 0), (2, 4), 0), ((3, 0), (3, 4), 1)]
+
+    def work(_):
+        def state(first, second, fill):
+            listed = [in_boxes(first, fill), in_boxes(second, fill)]
+            return {"one": in_boxes(first, fill), "list": listed}
+
+        dcp.save(state(diagonal, rows, True), storage_writer=writer(path))
+        dcp.load(found := state(rows, diagonal, False), storage_reader=StorageReader(path))
+        shards = [s for tensor in (found["one"], *found["list"]) for s in tensor.local_shards()]
+        assert all(torch.equal(shard.tensor, box_of(shard)) for shard in shards)
+        return len(shards)
+
+    assert run_ranks(3, work) == [4, 4, 2]
+    for name in ("one", "list/0", "list/1"):
+        assert sk.open(path)[name][...].ravel().tolist() == list(range(1, 25))
+
+
+@pytest.mark.parametrize("writer", [StorageWriter, dcp.FileSystemWriter])
+def test_a_list_of_another_length_is_refused(path, writer):
+    def load(length, **options):
+        state = {"a": {"list": [torch.zeros(1) for _ in range(length)]}}
+        dcp.load(state, storage_reader=StorageReader(path), **options)
+        return [tensor.item() for tensor in state["a"]["list"]]
+
+    dcp.save({"a": {"list": [torch.ones(1), torch.full((1,), 2.0)]}}, storage_writer=writer(path))
+    assert load(0) == load(2) == [1, 2]
+    with pytest.raises(dcp.CheckpointException, match="'a/list/1', past the end"):
+        load(1)
+    with pytest.raises(dcp.CheckpointException, match="lacks 'a/list/2'"):
+        load(3)
+    assert load(1, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)) == [1]
+
+
+def test_a_mistake_on_one_rank_reaches_all(path):
+    class Own(dcp.DefaultLoadPlanner):
+        def commit_tensor(self, item, tensor):
+            tensor.zero_()
+
+    def work(rank):
+        state, odd = {"w": torch.ones(1)}, rank == 1
+        for options, message in [
+            ({"path": None}, "give the StorageWriter a path"),
+            ({"threads": 0}, "threads must be"),
+            ({"thread_count": 2}, "unexpected keyword argument 'thread_count'"),
+            ({"local": True}, "the call is for 2 ranks"),
+        ]:
+            writer = StorageWriter(**{"path": path} | (options if odd else {}))
+            with pytest.raises(dcp.CheckpointException, match=message):
+                dcp.save(state, storage_writer=writer)
+        dcp.save(state, storage_writer=StorageWriter(path))
+        with pytest.raises(dcp.CheckpointException, match=r"would not call Own\.commit_tensor"):
+            dcp.load(state, storage_reader=StorageReader(path), planner=Own() if odd else None)
+
+    run_ranks(2, work)
 
 
 def test_faults_are_loud(path):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,36 +13,64 @@ from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from torch.utils._pytree import tree_leaves
 
+from .._classes import refuse_object
 from .._core import Scope
-from .._errors import Error
 from .._local import Local
 from .._names import escape
 from .._nodes import Handling, Node, handlings, is_plain
 from .._optimizer_dicts import GROUP, OptimizerDict, empty_group
-from .._torch.tensors import is_dtensor_class
+from .._torch.tensors import add_shards, is_dtensor_class
 from .._wrappers import Shard
 
 if TYPE_CHECKING:
+    from .._loading import Loader
     from .._saving import Saver
 
 
-def _shard_of(tensor: Any) -> Shard:
-    shards, shape = tensor.local_shards(), tuple(tensor.size())
-    if len(shards) > 1:
-        raise Error("a ShardedTensor with several shards on one rank is not supported")
-    if shards:
-        return Shard(shards[0].tensor, shape, shards[0].metadata.shard_offsets)
-    nothing = (0,) * len(shape)
-    return Shard(torch.empty(nothing, dtype=tensor.dtype), shape, nothing)
+@dataclass
+class _Shards:
+    """What a rank has of a ShardedTensor, if that is not exactly one box."""
+
+    boxes: list[Shard]
 
 
-def _to_save(leaf: Any) -> Any:
+def _save_shards(saver: Saver, name: str, shards: _Shards, scope: Scope) -> None:
+    if shards.boxes:
+        add_shards(saver.builder, name, shards.boxes, scope)
+
+
+def _load_shards(loader: Loader, name: str, shards: _Shards, scope: Scope) -> None:
+    add_shards(loader.builder, name, shards.boxes, scope)
+
+
+handlings[_Shards] = Handling(Node.ADAPTED, save=_save_shards, load=_load_shards)
+
+
+def _boxes_of(tensor: Any, origin: Sequence[int]) -> Iterator[tuple[torch.Tensor, list[int]]]:
+    """Under FSDP1 over tensor parallelism, a shard is a ShardedTensor itself."""
+    for shard in tensor.local_shards():
+        offset = [a + b for a, b in zip(origin, shard.metadata.shard_offsets, strict=True)]
+        if isinstance(shard.tensor, ShardedTensor):
+            yield from _boxes_of(shard.tensor, offset)
+        elif shard.tensor.numel():
+            yield shard.tensor, offset
+
+
+def _part_of(tensor: Any) -> Shard | _Shards:
+    shape = tuple(tensor.size())
+    origin = (0,) * len(shape)
+    boxes = [Shard(local, shape, offset) for local, offset in _boxes_of(tensor, origin)]
+    if not boxes:
+        return Shard(torch.empty(origin, dtype=tensor.dtype), shape, origin)
+    return boxes[0] if len(boxes) == 1 else _Shards(boxes)
+
+
+def _to_save(key: str, leaf: Any) -> Any:
     """DCP lets replicas differ, and keeps any one of them. This keeps each that differs."""
+    refuse_object(key, leaf)  # Below the top level, DCP's planner drops it before a load.
     if isinstance(leaf, ShardedTensor):
-        return _shard_of(leaf)
-    if is_dtensor_class(type(leaf)):
-        return leaf
-    return Local(leaf.getvalue() if isinstance(leaf, io.BytesIO) else leaf)
+        return _part_of(leaf)
+    return leaf if is_dtensor_class(type(leaf)) else Local(leaf)
 
 
 @dataclass
@@ -114,8 +142,13 @@ def _gathered(node: Any) -> Any:
 
 
 def state_to_save(planner: Any) -> dict[str, Any]:
-    leaves = {key: _to_save(leaf) for key, leaf in planner.state_dict.items()}
+    leaves = {key: _to_save(key, leaf) for key, leaf in planner.state_dict.items()}
     if planner.flatten_state_dict:
+        # The planner drops a ShardedTensor of which this rank has nothing. In a list, None would
+        # take its place.
+        for key, path in planner.mappings.items():
+            if key not in leaves and isinstance(path[-1], int):
+                leaves[key] = _Shards([])
         paths = {key: planner.mappings.get(key, (key,)) for key in leaves}
         leaves = unflatten_state_dict(leaves, paths)
     return {key: _gathered(node) for key, node in leaves.items()}
@@ -135,8 +168,28 @@ def state_to_fill(node: Any) -> Any:
     if isinstance(node, list):
         return list(map(state_to_fill, node))
     if isinstance(node, ShardedTensor):
-        return _shard_of(node)
-    return None if isinstance(node, BytesStorageMetadata | io.BytesIO) else node
+        return _part_of(node)
+    return None if isinstance(node, BytesStorageMetadata) else node
+
+
+def _lengths_in(node: Any, prefix: str) -> Iterator[tuple[str, int]]:
+    """Of the lists and tuples of a state, by name."""
+    if isinstance(node, list | tuple):
+        yield prefix[:-1], len(node)
+    if isinstance(node, Mapping | list | tuple) and not is_plain(node):
+        for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _lengths_in(item, f"{prefix}{escape(key, prefix)}/")
+
+
+def past_the_end(state: Any, unused: list[str]) -> str | None:
+    """One of the `unused` names that is of an item which a list of the state has no place for."""
+    lengths = dict(_lengths_in(state, "")) if unused else {}
+    for name in unused:
+        parts = name.split("/")
+        for at, part in enumerate(parts):
+            if part.isdigit() and int(part) >= lengths.get("/".join(parts[:at]), math.inf):
+                return name
+    return None
 
 
 def merged(original: Any, filled: Any) -> Any:
@@ -146,10 +199,8 @@ def merged(original: Any, filled: Any) -> Any:
             original[key] = merged(original.get(key), item)
     elif isinstance(original, list) and isinstance(filled, list):
         original[:] = [*map(merged, original, filled), *filled[len(original) :]]
-    elif filled is None and isinstance(original, io.BytesIO | list | tuple):
+    elif filled is None and _has_holes(original):
         pass  # It is missing.
-    elif isinstance(original, io.BytesIO):
-        return io.BytesIO(filled)
     elif not isinstance(original, ShardedTensor):
         return filled
     return original
