@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,8 @@ from ._arguments import whole_number
 from ._core import Kind, Scope
 from ._dealing import Dealer, sampler_of
 from ._epochs import Epochs
-from ._errors import Error
+from ._errors import InvalidError
+from ._ranks import place_in_job
 
 if TYPE_CHECKING:
     from ._loading import Finish, Loader
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _OVER_SAMPLER = ("epoch", "samples", "length", "seed", "shuffle")
 _OVER_OTHERS = ("epoch", "global_batches", "rng")
+_PARTS_OF_LOADER = ("batch_sampler", "sampler", "dataset")
+# These cut one order of the samples into batches, whatever their size and the number of ranks.
+_IN_ORDER = ("BatchSampler", "DistributedBatchSampler")
+
+
+def _first_number(loader: Any, *keys: str) -> int | None:
+    holders = [loader, *(getattr(loader, part, None) for part in _PARTS_OF_LOADER)]
+    found = (getattr(holder, key, None) for holder in holders for key in keys)
+    return next((number for number in found if type(number) is int), None)
 
 
 def _generators() -> str:
@@ -48,9 +59,12 @@ class Batches(Generic[T]):
     always a whole number of steps.
 
     Over a `Sampler` the position is counted in samples, and holds for any ranks and batch size.
-    Over any other loader it is counted in steps, so the global batch must stay as it is, and the
+    Over any other loader it is counted in steps, which a load converts where it can, and the
     batches that are left over at the end of an epoch are dropped.
     """
+
+    _way_out = "to begin anew on the data, leave it out of the state that is restored"
+    _restarts_epoch = False  # Whether a load goes to the start of the saved epoch.
 
     def __init__(self, loader: Iterable[T], per_step: int = 1) -> None:
         self._loader: Any = loader
@@ -128,7 +142,7 @@ class Batches(Generic[T]):
         try:
             batches = _once_through(loader)
             if sum(1 for _ in itertools.islice(batches, skip)) < skip:
-                raise Error(
+                raise InvalidError(
                     f"the loader has fewer than the {self._given} batches that are done in epoch "
                     f"{self._epoch}; have the data or the size of a global batch changed?"
                 )
@@ -150,7 +164,7 @@ class Batches(Generic[T]):
         if samples == length:
             samples = sampler._length
         elif samples and length != sampler._length:
-            raise Error(
+            raise InvalidError(
                 f"{name!r} was saved after {samples} of {length} samples, but the Sampler "
                 f"has {sampler._length}. To begin anew on other data, leave it out of the state "
                 "that is restored"
@@ -160,10 +174,47 @@ class Batches(Generic[T]):
 
     def _check_between_steps(self, name: str) -> None:
         if extra := self._given % self._per_step:
-            raise Error(
+            raise InvalidError(
                 f"{name!r} has given {extra} of a step's {self._per_step} batches. Gradients are "
                 "not saved, so save after the optimizer's step"
             )
+
+    def _own_ranks(self) -> int | None:
+        """Those among which the loader distributes the samples, if it tells."""
+        return _first_number(self._loader, "num_replicas", "nranks", "num_processes")
+
+    def _sizes(self) -> dict[str, int | None]:
+        """The steps in an epoch and the samples in a step, as far as the loader tells them."""
+        steps = None
+        with contextlib.suppress(TypeError, ValueError):  # It has no length.
+            steps = len(self) // self._per_step
+        size = _first_number(self._loader, "batch_size")
+        ranks = self._own_ranks() or place_in_job()[1]
+        return {"steps": steps, "global_batch": size and size * ranks * self._per_step}
+
+    def _steps_like(self, name: str, done: int, saved: dict[str, int], ranks: int) -> int:
+        """How many steps take the samples that `done` steps took with those sizes and `ranks`."""
+        own = {key: number for key, number in self._sizes().items() if number and saved.get(key)}
+        steps, old_steps = own.get("steps", 0), saved["steps"] if "steps" in own else 0
+        size, old_size = (s["global_batch"] if "global_batch" in own else 1 for s in (own, saved))
+        # The last batches may be rounded to one step more.
+        has_same_data = abs(steps * size - old_steps * old_size) <= max(size, old_size)
+        if steps == old_steps > 0 and (size == old_size or not has_same_data):
+            return done  # Ranks that share their batches have made the sizes seem to differ.
+        if has_same_data and size == old_size:
+            return done
+        batcher = type(getattr(self._loader, "batch_sampler", None)).__name__
+        # A program that shards its data itself gives other ranks another order.
+        is_in_order = batcher in _IN_ORDER and (
+            self._own_ranks() or ranks == place_in_job()[1] == 1
+        )
+        if has_same_data and steps and is_in_order and not done * old_size % size:
+            return done * old_size // size
+        had, has = (", ".join(f"{key}={sizes[key]}" for key in own) for sizes in (saved, own))
+        raise InvalidError(
+            f"{name!r} was saved within an epoch with {had}, but now has {has}, so it would skip "
+            f"or repeat samples. Resume with the same data and global batch, or {self._way_out}"
+        )
 
     def _position(self) -> tuple[int, int]:
         done = self._given // self._per_step
@@ -187,12 +238,19 @@ def save(saver: Saver, name: str, batches: Batches[Any], scope: Scope) -> None:
     saver.value([f"{name}/global_batches"], done, scope)
     start = batches._start if done else "null"
     saver.builder.add_plain([f"{name}/rng"], Kind.VALUE, max(scope, Scope.BUFFER), start)
+    saver.value([f"{name}/sizes"], batches._sizes(), max(scope, Scope.BUFFER))
 
 
 def load(loader: Loader, name: str, batches: Batches[Any], scope: Scope) -> Finish:
     names = [f"{name}/{key}" for key in (_OVER_SAMPLER if batches._dealer else _OVER_OTHERS)]
     for each in names:
         loader.ask_value(each, max(scope, Scope.BUFFER) if each == f"{name}/rng" else scope)
+    steps = 0 if batches._restarts_epoch else None  # That are done, if not as many as were saved.
+    if not batches._dealer and (sizes := loader.stored.find(f"{name}/sizes")):
+        loader.ask_value(sizes.name, max(scope, Scope.BUFFER))
+        found = loader.stored.find(names[1])
+        if steps is None and sizes.loadable and found and (saved := loader.peek(found)):
+            steps = batches._steps_like(name, saved, loader.peek(sizes), loader.stored.world_size)
 
     def finish() -> Batches[Any]:
         if all(each in loader.texts for each in names):
@@ -200,7 +258,7 @@ def load(loader: Loader, name: str, batches: Batches[Any], scope: Scope) -> Fini
             if batches._dealer:
                 batches._move_to_sample(name, epoch, done, *map(loader.value, names[2:]))
             else:
-                batches._move_to(epoch, done, loader.texts[names[2]])
+                batches._move_to(epoch, done if steps is None else steps, loader.texts[names[2]])
         return batches
 
     return finish

@@ -211,3 +211,32 @@ def test_what_has_no_position_is_refused():
     ]:
         with pytest.raises(sk.Error, match=message):
             make()
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(100))
+
+
+@pytest.mark.parametrize("samples", [range(100), Numbers()], ids=["list", "stream"])
+def test_another_loader_goes_on_at_the_next_sample_or_refuses(path, samples):
+    def batches(size, per_step):
+        return sk.Batches(torch.utils.data.DataLoader(samples, size), per_step)
+
+    next(iter(saved := batches(8, 1)))
+    sk.save(path, {"data": saved})
+    sk.load(path, {"data": (same := batches(4, 2))})
+    assert next(iter(same)).tolist() == [8, 9, 10, 11]
+    is_stream = isinstance(samples, Numbers)
+    if not is_stream:
+        sk.load(path, {"data": (halved := batches(4, 1))})
+        assert next(iter(halved)).tolist() == [8, 9, 10, 11]
+        with pytest.raises(sk.InvalidError, match=r"steps=13, .* but now has steps=25"):
+            sk.load(path, {"data": sk.Batches(torch.utils.data.DataLoader(range(200), 8))})
+    for size, per_step in [(8, 2), (9, 1), *[(4, 1)] * is_stream]:
+        with pytest.raises(sk.InvalidError, match=r"with .*global_batch=8, .* skip or repeat"):
+            sk.load(path, {"data": batches(size, per_step)})
+    list(saved)
+    sk.save(path, {"data": saved}, overwrite=True)
+    sk.load(path, {"data": (other := batches(4, 1))})
+    assert (other.epoch, next(iter(other)).tolist()) == (1, [0, 1, 2, 3])
