@@ -335,7 +335,7 @@ def test_batches_go_on_in_the_same_order_without_loading_the_skipped(tmp_path):
     assert len(loaded) == 8
     assert run(1, 4, 1, 3) == unbroken[3:]
     assert sk.open(tmp_path / "8").plain_values()["data/global_batches"] == 3
-    with pytest.raises(sk.Error, match="fewer than the 4 batches"):
+    with pytest.raises(sk.Error, match="would skip or repeat samples"):
         run(1, 11, 1, 4)
 
 
@@ -444,3 +444,50 @@ def test_momentum_records_each_groups_decay(path):
     values = sk.open(path).plain_values()
     decays = [values[f"optimizer/{key}/param_group"]["weight_decay"] for key in ("weight", "bias")]
     assert decays == [0.25, 0]
+
+
+@with_paddle
+def test_a_layer_that_is_loaded_alone_takes_its_optimizers_masters_along(path):
+    saved, live = trained(0, mixed_adamw, 2, "bfloat16"), trained(1, mixed_adamw, 1, "bfloat16")
+    sk.save(path, saved)
+    before = bits(live)
+    sk.load(path, {"model": live["model"]})
+    weights = {key: x for key, x in bits(saved).items() if key[1] in ("weight", "master")}
+    same(bits(live), before | weights)
+
+
+@with_paddle
+def test_a_tracked_generator_that_is_added_after_the_load_gets_its_state(path):
+    tracker = paddle.distributed.fleet.meta_parallel.get_rng_state_tracker()
+
+    def draw():
+        with tracker.rng_state("late"):
+            return paddle.rand([2]).tolist()
+
+    tracker.add("late", 7)
+    draw()
+    sk.save(path, {"rng": sk.RNG()})
+    expected = draw()
+    tracker.reset()
+    sk.load(path, {"rng": sk.RNG()})
+    tracker.add("late", 7)
+    assert draw() == expected
+
+
+@with_paddle
+def test_a_parameter_that_had_no_state_in_paddles_files_loses_the_one_it_has(tmp_path):
+    def build(seed, is_frozen):
+        with paddle.utils.unique_name.guard():
+            state = trained(seed, adamw)
+            state["model"].up.bias.stop_gradient = is_frozen
+            made_up_step(state["model"], state["optimizer"], seed)
+        state["model"].up.bias.stop_gradient = False
+        return state
+
+    saved, live = build(0, True), build(1, False)
+    for part, file in (("model", "x.pdparams"), ("optimizer", "x.pdopt")):
+        paddle.save(saved[part].state_dict(), str(tmp_path / file))
+    sk.load(tmp_path, live)
+    for state in (saved, live):
+        made_up_step(state["model"], state["optimizer"], 2)
+    same(bits(live), bits(saved))

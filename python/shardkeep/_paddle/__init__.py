@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import paddle
 
-from .._errors import Error
+from .._errors import InvalidError
 from .._nodes import Handling, Node
 from . import models, schedulers, tensors
 from .wrapping import WRAPPERS, class_names
@@ -13,7 +13,7 @@ _STATIC = ("DistModel", "Program", "Variable", "Value")
 
 
 def _refuse_static(_walker: Any, name: str, node: Any, _scope: Any) -> NoReturn:
-    raise Error(
+    raise InvalidError(
         f"{name!r} is a {type(node).__name__} of Paddle's static graph, which is not supported; "
         "train in dynamic mode"
     )

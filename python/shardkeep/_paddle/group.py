@@ -17,7 +17,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.base import core
 
-from .._errors import Error
+from .._errors import InvalidError, TimedOutError
 from .._waiting import GRACE, absence, lateness, lost_store, polls
 from .tree import Tree
 
@@ -143,7 +143,7 @@ class SideGroup:
             except _FAILURES as error:
                 broken_in, _, message = self._give_up(wait, phase, error).partition("\n")
                 if broken_in == phase:  # Else this rank never arrived at an earlier one.
-                    raise Error(message) from None
+                    raise TimedOutError(message) from None
             else:
                 words[:] = total
                 return
@@ -154,7 +154,7 @@ class SideGroup:
         try:
             return wait.verdict(self.size, cause)
         except _FAILURES as error:
-            raise Error(lost_store(phase, error)) from error
+            raise TimedOutError(lost_store(phase, error)) from error
         finally:
             self._end_attempt()
 
@@ -181,10 +181,14 @@ _side_groups: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDiction
 def side_group(group: Any) -> SideGroup:
     """The one side group of `group`, or of the whole job for None. It connects on first use."""
     if not paddle.in_dynamic_mode():
-        raise Error("Paddle is in static mode, which is not supported; train in dynamic mode")
+        raise InvalidError(
+            "Paddle is in static mode, which is not supported; train in dynamic mode"
+        )
     group = dist.get_group(0) if group is None else group
     if not isinstance(group, dist.communication.group.Group) or dist.get_rank() not in group.ranks:
-        raise Error(f"group= must be a process group that this rank is a member of, not {group!r}")
+        raise InvalidError(
+            f"group= must be a process group that this rank is a member of, not {group!r}"
+        )
     if group not in _side_groups:
         _side_groups[group] = SideGroup(group)
     return _side_groups[group]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error
+from .._errors import InvalidError
 from . import optimizers, weights
 from .layers import Contents, Weight
 from .tensors import is_elsewhere
@@ -40,7 +40,7 @@ class _Seen:
                 parameter = trained.share.parameter
                 first = by_id.setdefault(id(parameter), trained)
                 if first is not trained and (first.has_master or trained.has_master):
-                    raise Error(
+                    raise InvalidError(
                         f"the parameter {parameter.name!r} is in two optimizers, and has a master "
                         "weight. A checkpoint has only one for each weight"
                     )

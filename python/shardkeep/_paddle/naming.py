@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .._core import Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._wrappers import Part
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Naming:
         for named in self.parameters:
             if not named.names and not by_static_names:
                 parameter = named.share.parameter
-                raise Error(
+                raise InvalidError(
                     f"the parameter {parameter.name!r} of {stack.name!r} is nowhere in the state. "
                     "Optimizer state is stored by structured name, so put the model in the state "
                     "too. Of a sharded optimizer, give the outermost wrapper"
@@ -73,7 +73,7 @@ class Naming:
                 continue
             share = named.share
             if share.may_have_master or share.view is not None:
-                raise Error(
+                raise InvalidError(
                     f"{name!r} has a master weight or is under split_param, so the state must have "
                     "its layer, and not the bare tensor"
                 )

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from .._core import Kind, Scope
-from .._errors import Error, logger
+from .._errors import InvalidError, logger
 from .._names import escape
 from .._numpy import numpy_dtype
 from .._optimizer_dicts import GROUP, POWERS, check_model, origin_of
@@ -39,7 +39,9 @@ def _add_slot(builder: Builder, name: str, slot: str, tensor: Any, named: Named)
     elif share.part is None or tensor.shape == share.stepped.shape:
         tensors.add(builder, name, tensor, scope, share.part)
     else:
-        raise Error(f"{name!r} is not shaped like its sharded parameter, which is not supported")
+        raise InvalidError(
+            f"{name!r} is not shaped like its sharded parameter, which is not supported"
+        )
 
 
 def _foresee_slots(
@@ -132,6 +134,10 @@ class Restorer:
             )
         return not stored.has(stack.name)
 
+    def _starts_afresh(self, named: Named) -> bool:
+        """Whether it had no state yet when Paddle saved it and its optimizer."""
+        return self._stored.has(self._stack.name) and any(map(self._stored.has, named.names))
+
     def _request(self, named: Named, prefixes: list[str]) -> Trained:
         share, first, shelf = named.share, prefixes[0], self._shelf
         named.scope = max(named.scope, self._scope)
@@ -157,7 +163,7 @@ class Restorer:
         if has_slots:
             for prefix in prefixes:  # The core checks that the others equal the first.
                 self._request_slots(named, prefix, slots)
-        elif parts:
+        elif parts or (self._stored.format == "paddle" and self._starts_afresh(named)):
             self._works.append(lambda: shelf.reset(share))
         if _MASTER in parts and slots.master is not None:
             _add_slot(self._loader.builder, f"{first}/{_MASTER}", _MASTER, slots.master, named)

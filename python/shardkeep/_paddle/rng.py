@@ -6,7 +6,8 @@ import paddle
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from .._errors import logger
+# The restored states of the generators that the program has yet to give the tracker.
+_pending: dict[str, list[Any]] = {}
 
 
 def _plain(state: Any) -> list[Any]:
@@ -33,7 +34,8 @@ def capture() -> dict[str, Any]:
     if kind != "cpu":
         state[kind] = _plain(paddle.get_rng_state()[number])
     tracked = get_rng_state_tracker().get_states_tracker()
-    state["tracked"] = {kind: {name: _plain(states[number]) for name, states in tracked.items()}}
+    own = {name: _plain(states[number]) for name, states in tracked.items()}
+    state["tracked"] = {kind: _pending | own}
     return {"paddle": state}
 
 
@@ -47,16 +49,31 @@ def restore(state: dict[str, Any]) -> None:
         states = paddle.get_rng_state()
         states[number] = _like(states[number], saved[kind])
         paddle.set_rng_state(states)
-    tracker = get_rng_state_tracker()
+    _pending.clear()
+    _pending.update(saved["tracked"].get(kind, {}))
+    _restore_tracked()
+
+
+def _restore_tracked() -> None:
+    """Those that the tracker has. Any other gets its state when the program adds it."""
+    tracker, number = get_rng_state_tracker(), _device()[1]
     tracked = tracker.get_states_tracker()
-    for name, plain in saved["tracked"].get(kind, {}).items():
-        if name in tracked:
-            tracked[name][number] = _like(tracked[name][number], plain)
-        else:
-            logger.warning("fleet's tracker has no generator %r yet, so it is not restored", name)
+    for name in tracked.keys() & _pending.keys():
+        tracked[name][number] = _like(tracked[name][number], _pending.pop(name))
     tracker.set_states_tracker(tracked)
+    if _pending:
+        tracker.add = _add_and_restore
+    else:
+        vars(tracker).pop("add", None)
+
+
+def _add_and_restore(name: str, seed: int) -> None:
+    tracker = get_rng_state_tracker()
+    type(tracker).add(tracker, name, seed)
+    _restore_tracked()
 
 
 def seed(number: int) -> None:
     """Not the tracked ones: only the program knows which ranks must share each."""
+    _pending.clear()
     paddle.seed(number)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 
 from .. import _core
-from .._errors import Error
+from .._errors import InvalidError
 from .._wrappers import FlatShard
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ def allocate(found: _core.Found) -> Any:
     try:
         return paddle.empty(found.shape, found.dtype).cpu()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"{found.name!r} is {found.dtype}, of which Paddle makes no tensors") from error
+        raise InvalidError(
+            f"{found.name!r} is {found.dtype}, of which Paddle makes no tensors"
+        ) from error
 
 
 def local_of(tensor: Any) -> Any:
@@ -42,19 +44,19 @@ def local_of(tensor: Any) -> Any:
 def _on_host(builder: Builder, name: str, local: Any) -> Any:
     """`local` if the host can reach its memory, and else a copy. It lives as long as `builder`."""
     if not local.is_dense():
-        raise Error(f"{name!r} is a sparse tensor; give a dense one")
+        raise InvalidError(f"{name!r} is a sparse tensor; give a dense one")
     builder.cache[id(local)] = local
     if not local._is_initialized() or not local.data_ptr():
         if 0 in local.shape:
             return local
-        raise Error(
+        raise InvalidError(
             f"{name!r} has no memory behind it. If it was made under LazyGuard, call its "
             "initialize() first"
         )
     if local.place.is_cpu_place() or 0 in local.shape:
         return local
     if builder.filling and not local.is_contiguous():
-        raise Error(f"{name!r} is a strided view on a device, which cannot be filled")
+        raise InvalidError(f"{name!r} is a strided view on a device, which cannot be filled")
     key = (
         str(local.place),
         local.data_ptr(),
@@ -87,7 +89,7 @@ def is_elsewhere(builder: Builder, name: str, tensor: Any) -> bool:
     if builder.ranks.rank in ranks:
         return False
     if not builder.filling and max(ranks) < 0:
-        raise Error(
+        raise InvalidError(
             f"{name!r} is on the ranks {tensor.process_mesh.process_ids}, none of which takes part "
             "in this save"
         )
@@ -102,12 +104,12 @@ def _cuts(name: str, tensor: Any) -> tuple[int, ...]:
             dims.append(-1)
             continue
         if not placement.is_shard():
-            raise Error(
+            raise InvalidError(
                 f"{name!r} has the placement {placement}, so no rank holds its values; reshard it "
                 "to Shard or Replicate first"
             )
         if (dim := placement.get_dim() % tensor.ndim) in dims or placement.get_split_factor() != 1:
-            raise Error(
+            raise InvalidError(
                 f"{name!r} has the placements {tensor.placements}, which cut a dimension twice or "
                 "with a split factor. That is not supported; reshard it first"
             )
@@ -133,7 +135,9 @@ def add(
     local, ranks = tensor, None
     if tensor.is_dist():
         if part is not None:
-            raise Error(f"{name!r} is on a mesh, and knows its sharding; give it without a Shard")
+            raise InvalidError(
+                f"{name!r} is on a mesh, and knows its sharding; give it without a Shard"
+            )
         mesh, ranks = _mesh_of(builder, tensor)
         spread_key = (mesh, _cuts(name, tensor), tuple(tensor.shape))
         local = tensor._local_value()

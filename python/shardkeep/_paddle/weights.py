@@ -11,6 +11,7 @@ from .. import _core
 from .._errors import logger
 from . import tensors
 from .tensors import dtype_of
+from .wrapping import masters_of
 
 if TYPE_CHECKING:
     from .._builder import Builder
@@ -65,12 +66,17 @@ def save(builder: Builder, weight: Weight, trained: Trained | None) -> None:
 def load(loader: Loader, weights: list[Weight], trained: dict[int, Trained]) -> None:
     builder, stored = loader.builder, loader.stored
     widened = []
+    # An optimizer that is not in the state would bring the old weights back at its next step.
+    others = masters_of([w for w in weights if id(w.tensor) not in trained and stored.has(w.name)])
     for weight in weights:
         name, tensor, own = weight.name, weight.tensor, trained.get(id(weight.tensor))
         has_master = own is not None and own.has_master
         is_asked = own is not None and own.master is not None
         if own is not None and is_asked:
             tensors.add(builder, name, own.master, weight.scope, own.share.part)
+        elif id(tensor) in others and stored.has(name):
+            tensors.add(builder, name, others[id(tensor)], weight.scope)
+            has_master = is_asked = True
         found = stored.find(name)
         working = None if builder.occasion.masters_only else stored.find(_working_name(name))
         if found is None:

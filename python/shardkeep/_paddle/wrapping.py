@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import paddle
 
-from .._errors import Error
+from .._errors import InvalidError
 from .._wrappers import FlatShard, Part
 from .tensors import is_elsewhere
 
 if TYPE_CHECKING:
     from .._builder import Builder
+    from .layers import Weight
 
 _BY_PARAMETER = "DygraphShardingOptimizer"  # Sharding stage 1.
 _BY_RANGE = "DygraphShardingOptimizerV2"  # The same with split_param.
@@ -52,6 +54,36 @@ class Share:
         return self.view._param_buffer._slice(self.view._param_begin, self.view._param_end)
 
 
+def masters_of(weights: list[Weight]) -> dict[int, Any]:
+    """Those that any of the program's optimizers has, by the id of their weight's tensor.
+
+    A weight does not know its optimizer, so this looks through all objects.
+    """
+    names = {id(w.tensor): w.name for w in weights if w.tensor.dtype in _HALVES}
+    objects = gc.get_objects() if names else []
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if issubclass(kind, paddle.optimizer.Optimizer) or kind.__name__ == _BY_RANGE
+    }
+    masters: dict[int, Any] = {}
+    for optimizer in (one for one in objects if type(one) in kinds):
+        inner = vars(optimizer).get("_inner_opt", optimizer)
+        listed = vars(optimizer).get("_parameter_list") or ()
+        for parameter in (p for x in listed for p in (x["params"] if type(x) is dict else [x])):
+            master = vars(inner).get("_master_weights", {}).get(parameter.name)
+            if id(parameter) not in names or master is None:
+                continue
+            is_range = type(optimizer).__name__ == _BY_RANGE
+            if is_range or masters.setdefault(id(parameter), master) is not master:
+                raise InvalidError(
+                    f"{names[id(parameter)]!r} has a master weight in an optimizer that is not in "
+                    "the state, whose next step would bring the old values back. Put that into the "
+                    'state too; for the weights alone, give sk.load only="model"'
+                )
+    return masters
+
+
 class Stack:
     """An optimizer as the state has it, with any wrappers."""
 
@@ -74,7 +106,7 @@ class Stack:
             self.shares = self._whole()
 
     def _refuse(self, what: str) -> NoReturn:
-        raise Error(f"{self.name!r} {what}, which is not supported")
+        raise InvalidError(f"{self.name!r} {what}, which is not supported")
 
     def _check(self) -> None:
         kind, base = type(self.inner), paddle.optimizer.Optimizer
@@ -114,7 +146,9 @@ class Stack:
             self._refuse("steps fused tensors (tensor_fusion or comm_overlap without split_param)")
         peers = wrapper._hcg.get_sharding_parallel_group().ranks
         if not self._builder.filling and min(map(self._builder.ranks.position_of, peers)) < 0:
-            raise Error(f"{self.name!r} is sharded over the ranks {peers}, which must all save it")
+            raise InvalidError(
+                f"{self.name!r} is sharded over the ranks {peers}, which must all save it"
+            )
         if getattr(wrapper, "_broadcast_overlap", False) and paddle.get_device() != "cpu":
             paddle.device.synchronize()  # The weights of other ranks may be on their way.
         own = set(map(id, wrapper._rank2params[wrapper._sharding_rank]))
@@ -130,7 +164,9 @@ class Stack:
         shares = []
         for parameter in parameters:
             if (view := views.get(parameter.name)) is None:
-                raise Error(f"{self.name!r} has no buffers yet; call fleet.distributed_model first")
+                raise InvalidError(
+                    f"{self.name!r} has no buffers yet; call fleet.distributed_model first"
+                )
             is_held = view._param_begin < view._param_end
             stepped = wrapper._slice_params[parameter.name] if is_held else None
             share = self._share(parameter, None, stepped)
