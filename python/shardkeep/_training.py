@@ -1,20 +1,54 @@
 """What the integrations with trainers have in common."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from . import _core
 from ._arguments import refuse_url
+from ._checkpointer import Checkpointer
+from ._errors import InvalidError
 from ._functions import load
+from ._nodes import Handling, Node, handlings
 from ._retention import Best
 
 _LOAD_OPTIONS = ("guide", "coordinates", "group", "local", "node_local", "timeout", "threads")
 
 
+class _Failure:
+    """In a state, it fails the save on all ranks."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _raise(_saver: Any, _name: str, failure: _Failure, _scope: Any) -> None:
+    raise failure.error
+
+
+handlings[_Failure] = Handling(Node.ADAPTED, save=_raise)
+
+
+def state_from(build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The state to save. If this rank cannot build it, the save tells the others, at no cost."""
+    try:
+        return build()
+    except Exception as error:
+        return {"failure": _Failure(error)}
+
+
 def folder_in(output_dir: str | Path) -> Path:
     refuse_url("a trainer's output folder", output_dir)
     return Path(output_dir, "shardkeep")
+
+
+def check_run(output_dir: str | Path, options: Mapping[str, Any]) -> None:
+    """For what would fail before the Checkpointer could tell the other ranks."""
+    try:
+        inspect.signature(Checkpointer).bind(folder_in(output_dir), **options)
+    except TypeError as error:
+        raise InvalidError(f"checkpointer= {error}") from None
 
 
 def folder_of_step(run: Path, step: int) -> Path:

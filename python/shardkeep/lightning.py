@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from . import _training
 from ._arguments import PathLike, path_of, refuse_url, whole_number
-from ._errors import Error, logger
+from ._errors import InvalidError
 from ._lightning import pl
 from ._lightning.patches import Patches
 from ._lightning.run import Run, load_for_evaluation
@@ -55,7 +55,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         checkpointer: Mapping[str, Any] | None = None,
     ) -> None:
         if mode not in ("min", "max"):
-            raise Error(f'mode is "min" or "max", not {mode!r}')
+            raise InvalidError(f'mode is "min" or "max", not {mode!r}')
         super().__init__()
         if every_n_epochs is None:
             every_n_epochs = int(every_n_train_steps is None and train_time_interval is None)
@@ -97,9 +97,11 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for kind in (k for x in (trainer.strategy, *trainer.callbacks) for k in type(x).__mro__):
             if (hint := _REFUSED.get(kind.__name__)) is not None and stage == "fit":
-                raise Error(f"{kind.__name__} is not supported with Shardkeep's callback{hint}")
+                raise InvalidError(
+                    f"{kind.__name__} is not supported with Shardkeep's callback{hint}"
+                )
         if sum(isinstance(each, ModelCheckpoint) for each in trainer.callbacks) > 1:
-            raise Error("give the Trainer only one of Shardkeep's ModelCheckpoint")
+            raise InvalidError("give the Trainer only one of Shardkeep's ModelCheckpoint")
         self.dirpath = trainer.strategy.broadcast(str(self._folder_for(trainer)))
         self._named, self._is_ready = None, stage != "fit"
         self._has_diverted = False
@@ -210,23 +212,36 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         persist = self._is_due(trainer, ends_epoch, has_validated) or run.is_stopping()
         value = trainer.callback_metrics.get(self.monitor)
         is_new, self._seen = value is not self._seen, value
-        metrics = {}
+        metrics, problem = {}, None
         # Validations need not fall on the steps that are due.
         is_candidate = persist or (has_validated and not self._every_epochs)
         if is_candidate and self.monitor is not None:
-            if value is None and (has_validated or (ends_epoch and not trainer.enable_validation)):
-                logger.warning(
-                    "step %d has no metric %r to monitor, only %s",
-                    *(step, self.monitor, sorted(trainer.callback_metrics)),
-                )
-            score = float(value) if is_new and value is not None else math.nan
-            if self._enters(step, score := trainer.strategy.broadcast(score)):
+            is_owed = has_validated or (ends_epoch and not trainer.enable_validation)
+            score, problem = trainer.strategy.broadcast(self._score(trainer, is_new, is_owed))
+            persist |= problem is not None
+            if self._enters(step, score):
                 metrics[self.monitor], persist = score, True
         if persist or self._has_passed(self._snapshot_steps, step):
             run.save(within=not ends_epoch, persist=persist, metrics=metrics)
         self._step = step
         if persist:
             self._time = time.monotonic()
+        if problem is not None:
+            raise InvalidError(f"step {step} is saved, but {problem}")
+
+    def _score(self, trainer: Any, is_new: bool, is_owed: bool) -> tuple[float, str | None]:
+        """It is NaN if none is new. Beside it is why the best steps cannot be told, if so."""
+        value = trainer.callback_metrics.get(self.monitor)
+        if value is None and is_owed:
+            return math.nan, (
+                f"has no metric {self.monitor!r} to monitor, only "
+                f"{sorted(trainer.callback_metrics)}. Log it, as NaN while it has no value, or set "
+                "monitor=None"
+            )
+        try:
+            return float(value) if is_new and value is not None else math.nan, None
+        except (TypeError, ValueError, RuntimeError):
+            return math.nan, f"its metric {self.monitor!r} is not one number"
 
     def _enters(self, step: int, score: float) -> bool:
         """Only such a step is given its metric, so that retention agrees with this on ties."""

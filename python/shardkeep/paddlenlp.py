@@ -11,8 +11,9 @@ from . import _rng, _training
 from ._arguments import whole_number
 from ._batches import Batches
 from ._checkpointer import Checkpointer
-from ._errors import Error
+from ._errors import Error, InvalidError
 from ._guide import Guide
+from ._ranks import together_by
 from ._station import Coordinates
 
 __all__ = ["Checkpointing"]
@@ -41,9 +42,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         self._snapshot_steps = whole_number("snapshot_steps", snapshot_steps, 0)
         self._checkpointer_options = dict(checkpointer or {})
         super().__init__(*arguments, **options)
-        for option in ("enable_auto_parallel", "load_best_model_at_end", "ignore_data_skip"):
+        for option in ("enable_auto_parallel", "load_best_model_at_end"):
             if getattr(self.args, option):
-                raise Error(f"the Trainer's {option} is not supported with Checkpointing")
+                raise InvalidError(f"the Trainer's {option} is not supported with Checkpointing")
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """With True, the Trainer would insist on a checkpoint of its own."""
@@ -67,11 +68,17 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     ) -> Any:
         """By now the optimizer has its wrappers. The Trainer's own skipping of data is left out."""
         per_step = args.gradient_accumulation_steps
-        data = Batches(loader, min(per_step, batches_per_epoch or per_step))
-        options = _options_for(args, self.model, self._checkpointer_options)
+        with together_by(self._checkpointer_options, "the start of train"):
+            _training.check_run(args.output_dir, self._checkpointer_options)
+            data = Batches(loader, min(per_step, batches_per_epoch or per_step))
+            data._way_out = "set ignore_data_skip=True to begin the epoch again"
+            data._restarts_epoch = args.ignore_data_skip
+            options = _options_for(args, self.model, self._checkpointer_options)
         with Checkpointer(_training.folder_in(args.output_dir), **options) as checkpointer:
             run = self._shardkeep_run = _Run(self, checkpointer, data, steps_per_epoch)
-            run.resume(resume_from_checkpoint)
+            step = run.restore()
+            with together_by(options, "the Trainer's resume"):
+                run.resume(step, resume_from_checkpoint)
             left = epochs - data.epoch if self.state.global_step < max_steps else 0
             sizes = (batches_per_epoch, max_steps, left, steps_per_epoch, samples)
             return super()._inner_training_loop(
@@ -98,7 +105,7 @@ def _options_for(args: Any, model: Any, given: dict[str, Any]) -> dict[str, Any]
         try:
             options["guide"] = Guide.open(f"paddle-{kind}", config=config)
         except Error as error:
-            raise Error(
+            raise InvalidError(
                 f"no built-in guide says how tensor-parallel ranks hold a {kind!r}; pass "
                 'checkpointer={"guide": ...}'
             ) from error
@@ -150,10 +157,12 @@ class _Run:
         if trainer.do_grad_scaling:
             self._state["scaler"] = trainer.scaler
 
-    def resume(self, own_checkpoint: str | None) -> None:
+    def restore(self) -> int | None:
+        return self._checkpointer.restore(self._state)
+
+    def resume(self, step: int | None, own_checkpoint: str | None) -> None:
         """On a new run, it goes on from `own_checkpoint`, whose tensors the Trainer has loaded."""
         trainer = self._trainer
-        step = self._checkpointer.restore(self._state)
         degrees, generators = _degrees_of(trainer.args), self._state["rng"].loaded
         if generators is not None and self._state["degrees"] == degrees:
             _rng.restore(generators)
@@ -162,20 +171,29 @@ class _Run:
             progress = json.loads(Path(own_checkpoint, "trainer_state.json").read_text())
             step, self._state["best_metric"] = progress["global_step"], progress["best_metric"]
             trainer._load_rng_state(own_checkpoint)
-            self._data._move_to(*divmod(step, self.steps_per_epoch))
+            epoch, done = divmod(step, self.steps_per_epoch)
+            self._data._move_to(epoch, 0 if trainer.args.ignore_data_skip else done)
         trainer.state.global_step = step or 0
         trainer.state.best_metric = self._state["best_metric"]
         self._newest = (step or 0, True)
 
     def save(self, *, persist: bool, metrics: Mapping[str, Any] | None = None) -> None:
-        progress, figures = self._trainer.state, {}
-        if (progress.global_step, persist) <= self._newest:
-            return
+        step = self._trainer.state.global_step
+        if (step, persist) > self._newest:
+            figures: dict[str, float] = {}
+            state = _training.state_from(lambda: self._state_with(metrics, figures))
+            self._checkpointer.save(step, state, persist, metrics=figures)
+            self._newest = (step, persist)
+
+    def _state_with(
+        self, metrics: Mapping[str, Any] | None, figures: dict[str, float]
+    ) -> dict[str, Any]:
+        """Puts the metric that retention goes by into `figures`."""
+        progress = self._trainer.state
         if metrics and (best := _training.best_of(self._trainer.args)):
             metric, mode = best.metric, best.mode
             figures[metric] = value = float(metrics[metric])
             known = value if progress.best_metric is None else progress.best_metric
             progress.best_metric = (max if mode == "max" else min)(known, value)
         self._state["best_metric"] = progress.best_metric
-        self._checkpointer.save(progress.global_step, self._state, persist, metrics=figures)
-        self._newest = (progress.global_step, persist)
+        return self._state

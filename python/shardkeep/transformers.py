@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from ._arguments import whole_number
-from ._errors import Error
+from ._errors import InvalidError
+from ._ranks import together_by
+from ._training import check_run
 from ._transformers.request import Request, check_supported, is_trainers_own, refuse
 from ._transformers.run import Run
 
@@ -51,18 +53,22 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         super().__init_subclass__(**options)
         bases = cls.__mro__
         if transformers.Trainer in bases[: bases.index(Checkpointing)]:
-            raise Error(f"Checkpointing must come before the Trainer in {cls.__name__}'s bases")
+            raise InvalidError(
+                f"Checkpointing must come before the Trainer in {cls.__name__}'s bases"
+            )
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **options: Any
     ) -> Any:
         """As the Trainer's, but a run in the output folder is resumed without being asked for."""
-        if trial is not None:
-            refuse("hyperparameter_search", "use the plain Trainer for the search")
         args, every = self.args, self._snapshot_steps
         if every is None:
             every = int(args.save_strategy != "no" and not args.save_only_model)
-        request = Request.of(resume_from_checkpoint, args.output_dir)
+        with together_by(self._checkpointer_options, "the start of train"):
+            if trial is not None:
+                refuse("hyperparameter_search", "use the plain Trainer for the search")
+            check_run(args.output_dir, self._checkpointer_options)
+            request = Request.of(resume_from_checkpoint, args.output_dir)
         run = self._shardkeep_run = Run(self, request, every, self._checkpointer_options)
         self.callback_handler.callbacks.insert(0, run)
         try:

@@ -1,5 +1,6 @@
 """shardkeep.lightning under the real Lightning."""
 
+import collections
 import datetime
 
 import pytest
@@ -225,3 +226,50 @@ def test_a_finder_and_then_two_fits_of_one_trainer(real, path):
     trainer.fit_loop.max_epochs = 3
     trainer.fit(task, *data)
     assert steps_of(path / "shardkeep") == [2, 4, 6] and not task.net[0].weight.any()
+
+
+@pytest.mark.parametrize(("old", "new"), [(3, 2), (2, 3)])
+def test_an_epochs_sums_go_on_under_other_ranks(real, path, old, new):
+    def job(ranks, **options):
+        sizes = {"length": 24, "size": 6 // ranks, "accumulate_grad_batches": 1, "max_epochs": 1}
+        return launch(ranks, real.fit, path, 1, **sizes, **options)
+
+    first, second = job(old, fatal=3), job(new)
+    notes = [note for outcome in (*first, *second) for note in outcome.notes]
+    assert sorted(sample for _, samples, _ in notes for sample in samples) == list(range(24))
+    losses = [loss for _, _, loss in notes]
+    logged, mean, every = second[0].tensors["events"][-1][2]
+    assert logged == pytest.approx(sum(len(samples) * loss for _, samples, loss in notes) / 24)
+    assert mean == pytest.approx(sum(losses) / len(losses))
+    assert sorted(every) == pytest.approx(sorted(losses))
+
+
+def test_a_metric_that_is_not_logged_is_an_error_once_the_step_is_saved(real, path):
+    with pytest.raises(sk.InvalidError, match="step 2 is saved, but has no metric 'scor'"):
+        fit(real, path.parent, real.ModelCheckpoint(path, monitor="scor"))
+    assert steps_of(path) == [2]
+
+
+def test_a_failure_on_one_rank_reaches_all(real, tmp_path):
+    def work(_, hook, change):
+        task = real.Task()
+        if torch.distributed.get_rank() == (hook == "on_load_checkpoint"):
+            setattr(task, hook, change)
+        trainer = real.trainer_of(tmp_path, real.ModelCheckpoint())
+        with pytest.raises(sk.InvalidError) as caught:
+            trainer.fit(task, DataLoader(range(8), 2), DataLoader([0, 1]))
+        return str(caught.value)
+
+    def errors(*arguments):
+        first, second = launch(2, work, *arguments)
+        assert first.tensors == second.tensors
+        return first.tensors
+
+    counts = {"counts": collections.defaultdict(lambda: 1)}
+    assert "'lightning/counts' is a defaultdict" in errors(
+        "on_save_checkpoint", lambda c: c.update(counts)
+    )
+    launch(2, real.fit, tmp_path, 1, fatal=5)
+    assert "rank 1: Lightning's resume failed: KeyError" in errors(
+        "on_load_checkpoint", lambda c: c[0]
+    )

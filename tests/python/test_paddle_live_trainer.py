@@ -161,8 +161,8 @@ def test_the_trainers_arguments_choose_what_is_kept(tmp_path):
     assert (second.state.best_metric, second.state.epoch) == (first.state.best_metric, 3)
     trainer_for(tmp_path / "epochs", 6, save_strategy="epoch").train()
     assert steps_in(tmp_path / "epochs") == [3, 6]
-    with pytest.raises(sk.Error, match="ignore_data_skip is not supported"):
-        trainer_for(tmp_path, 9, ignore_data_skip=True)
+    with pytest.raises(sk.Error, match="load_best_model_at_end is not supported"):
+        trainer_for(tmp_path, 9, load_best_model_at_end=True, **settings)
 
 
 @with_paddlenlp
@@ -173,8 +173,26 @@ def test_it_goes_on_under_other_degrees(tmp_path):
     tensors, stages = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2}
     whole = {"sharding": "stage1", "sharding_parallel_degree": 2}
     split = whole | {"sharding_parallel_config": "split_param"}
-    layouts = [(1, {}), (8, tensors | stages | split), (4, tensors | whole), (2, stages), (1, {})]
+    layouts = [(1, {}), (8, tensors | stages | split), (4, tensors | whole), (2, stages)]
+    layouts.append((1, {"ignore_data_skip": True}))  # Seven samples are done, and it takes two.
     expected = run_ranks(1, train, tmp_path / "alone", len(layouts), common)
     for step, (size, layout) in enumerate(layouts, 1):
         found = run_ranks(size, train, tmp_path, step, common | layout | {"seed": step - 1})
     same(bits(found), bits(expected))
+
+
+@with_paddlenlp
+def test_under_another_global_batch_it_goes_on_at_the_next_sample(tmp_path):
+    seen = []
+
+    def train_to(steps, per_step, **settings):
+        trainer = trainer_for(tmp_path, steps, gradient_accumulation_steps=per_step, **settings)
+        note = lambda _, __, given: seen.extend(given["input_ids"][:, 0].tolist())  # noqa: E731
+        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        trainer.train()
+
+    train_to(1, 2), train_to(2, 1)
+    with pytest.raises(sk.InvalidError, match="set ignore_data_skip=True"):
+        train_to(3, 2)
+    train_to(3, 3)
+    assert sorted(seen) == list(range(12))

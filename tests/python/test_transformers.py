@@ -148,3 +148,21 @@ def test_a_run_that_may_not_be_meant_is_not_resumed(real, path):
 
     alone(work)
     assert steps_of(path / "shardkeep") == [4, 8, 10]
+
+
+def test_a_failure_on_one_rank_reaches_all(real, path):
+    class Logging(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            state.log_history.append({"thing": object()})
+
+    def work(_):
+        trainer = real.trainer_of(path, callbacks=[Logging()])
+        is_odd = trainer.args.process_index == 1
+        with pytest.raises(sk.InvalidError, match="rank 1: resume_from_checkpoint must be on a"):
+            trainer.train("memory://run" if is_odd else None)
+        with pytest.raises(sk.NotFoundError, match="rank 1: resume_from_checkpoint is set"):
+            trainer.train(True if is_odd else None)
+        with pytest.raises(sk.InvalidError, match="rank 0: 'trainer/log_history' holds a object"):
+            trainer.train()
+
+    launch(2, work)

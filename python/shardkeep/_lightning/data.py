@@ -19,7 +19,7 @@ from torch.utils.data import (
 from .. import _rng
 from .._batches import Batches
 from .._epochs import Epochs
-from .._errors import Error
+from .._errors import InvalidError
 from .._sampler import Sampler
 from . import pl
 
@@ -151,7 +151,7 @@ class Data:
             for schedule in self._schedules:
                 schedule.on_train_epoch_start(trainer, trainer.lightning_module)
             if feed or record.get("layout") != self._layout():
-                raise Error(
+                raise InvalidError(
                     f"the run stopped within epoch {trainer.current_epoch}, and this loader's "
                     "position holds only for the loader that saved it, with "
                     f"{record.get('layout', 'its plain sampler')}. Finish the epoch so, or give "
@@ -205,4 +205,6 @@ class Data:
             iter(fetcher)
         for _ in range(done):
             if next(getattr(fetcher, "iterator_wrapper", fetcher), None) is None:
-                raise Error(f"the data has fewer than the {done} batches that this epoch has done")
+                raise InvalidError(
+                    f"the data has fewer than the {done} batches that this epoch has done"
+                )

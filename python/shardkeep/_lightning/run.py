@@ -8,10 +8,12 @@ from typing import Any
 
 from .. import _rng, _training
 from .._checkpointer import Checkpointer
+from .._classes import refuse_unbuildable
 from .._epochs import has_workers, start_workers
 from .._errors import logger
 from .._intent import Intent
 from .._local import Local
+from .._ranks import together_by
 from . import pl, record
 from .data import Data
 from .patches import Patches
@@ -21,7 +23,8 @@ from .sums import Sums
 def load_for_evaluation(trainer: Any, source: Path, options: Mapping[str, Any]) -> None:
     state: dict[str, Any] = {"model": trainer.lightning_module, "lightning": None}
     _training.load_with(options, source, state)
-    record.take(trainer, state["lightning"])
+    with together_by(options, "Lightning's load"):
+        record.take(trainer, state["lightning"])
 
 
 class Run:
@@ -75,7 +78,9 @@ class Run:
 
     def open(self, origin: str | None, resume: bool | None = None) -> Checkpointer:
         trainer = self._trainer
-        settings, limits = record.settings_of(trainer), (trainer.max_steps, trainer.max_epochs)
+        with together_by(self._options, "the start of fit"):
+            _training.check_run(self._folder, self._options)
+            settings, limits = record.settings_of(trainer), (trainer.max_steps, trainer.max_epochs)
         self.intent = Intent(self._folder, 'ckpt_path="last"', resume, origin, settings, limits)
         self.intent.prepare = lambda structure: record.rebuild(trainer, structure)
         self.saved = (trainer.global_step, True)
@@ -92,7 +97,7 @@ class Run:
         is_own = named == self._folder or step is not None
         checkpointer = self.open(None if is_own or not named else str(named), bool(named) or None)
         state: dict[str, Any] = {"intent": self.intent, **self._objects()}
-        state |= {"lightning": None, "own": Local()}
+        state |= {"lightning": None, "own": Local(distributed="sums")}
         if checkpointer.restore(state, step=step) is not None:
             where = f"{self._folder}, from {checkpointer.restored_from}"
         elif named and not is_own and not is_loaded:
@@ -102,9 +107,11 @@ class Run:
         else:
             return
         rng = _rng.capture(trainer.global_rank)
-        record.take(trainer, state["lightning"])
+        with together_by(self._options, "Lightning's resume"):
+            record.take(trainer, state["lightning"])
         reloaded = state["lightning"]["loaders_of_epoch"]
         self._resumed = state["own"].value | {"rng": rng, "loaders_of_epoch": reloaded}
+        self._resumed["shares"] = state["own"].shares
         self.saved = (trainer.global_step, checkpointer.restored_from is not None)
         trainer.fit_loop.epoch_loop.val_loop._restarting = True  # So no sanity check is run.
         if self.is_stopping():
@@ -129,9 +136,10 @@ class Run:
     def _begin(self) -> None:
         resumed, self._resumed = self._resumed, None
         if resumed is not None:
-            self._data.resume(resumed["data"], within=resumed["within"])
+            with together_by(self._options, "Lightning's resume of its data"):
+                self._data.resume(resumed["data"], within=resumed["within"])
+                self._sums.resume(resumed["sums"], resumed["shares"])
             self._trainer.fit_loop._last_train_dl_reload_epoch = resumed["loaders_of_epoch"]
-            self._sums.resume(resumed["sums"])
             results = self._trainer.fit_loop.epoch_loop._results
             self._patches.around(results, "update_metrics", self._sums.update)
             if resumed["has_workers"]:
@@ -172,16 +180,22 @@ class Run:
 
     def save(self, *, within: bool, persist: bool, metrics: Mapping[str, float]) -> None:
         assert self.checkpointer is not None
-        trainer, step = self._trainer, self._trainer.global_step
+        step = self._trainer.global_step
+        state = _training.state_from(lambda: self._state_at(step, within))
+        again = self.saved == (step, True)
+        self.checkpointer.save(step, state, persist or again, overwrite=again, metrics=metrics)
+        self.saved = (step, persist or again)
+
+    def _state_at(self, step: int, within: bool) -> dict[str, Any]:
+        trainer = self._trainer
         own: dict[str, Any] = {"within": within, "sums": self._sums.record(within=within)}
         own["has_workers"] = any(map(has_workers, self._validation_loaders()))
         state = self._objects() | {"own": Local(own | {"data": self._data.record(within=within)})}
         dumped = record.dump(trainer)
         if trainer.is_global_zero:
+            refuse_unbuildable("lightning", dumped)
             state["lightning"] = dumped
             is_over = dumped["stopped_early"] or (self.is_stopping() and not trainer.should_stop)
             structure = record.structure_of(trainer)
             state["intent"] = self.intent.record(step, is_over=is_over, own=structure)
-        again = self.saved == (step, True)
-        self.checkpointer.save(step, state, persist or again, overwrite=again, metrics=metrics)
-        self.saved = (step, persist or again)
+        return state

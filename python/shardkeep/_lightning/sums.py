@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torchmetrics import Metric
+from torchmetrics.utilities import data as reductions
+
+from .._errors import InvalidError
 
 _OF_RESULT = ("value", "cumulated_batch_size")
+_JOINS: dict[Any, Callable[[Any, Any], Any]] = {
+    reductions.dim_zero_sum: torch.add,
+    reductions.dim_zero_max: torch.maximum,
+    reductions.dim_zero_min: torch.minimum,
+    reductions.dim_zero_cat: lambda a, b: reductions.dim_zero_cat([a, b]),
+}
 
 
 def _packed(held: Any) -> Any:
@@ -64,18 +75,43 @@ class Sums:
             "latest": {name: _packed(value) for name, value in latest},
         }
 
-    def resume(self, record: dict[str, Any]) -> None:
-        """On other ranks, the sums begin anew."""
+    def resume(self, record: dict[str, Any], shares: list[dict[str, Any]]) -> None:
+        """`shares` are the records of the ranks whose sums this one goes on with."""
         self._put(self._trainer.callback_metrics, record["latest"])
-        if record["ranks"] != self._trainer.world_size:
-            return
-        self._pending = record["logged"]
+        self._pending = {}
+        for key, sums in (item for share in shares for item in share["logged"].items()):
+            for name, held in sums.items():
+                parts = self._pending.setdefault(key, {}).setdefault(name, [])
+                parts += held if isinstance(held, list) else [held]
         for name, metric in self._metrics().items():
-            self._put(vars(metric), record["metrics"].get(name, {}))
+            states = [share["metrics"][name] for share in shares if name in share["metrics"]]
+            if record["ranks"] == self._trainer.world_size:
+                self._put(vars(metric), states[0] if states else {})
+            elif states:
+                self._join(name, metric, states, record["ranks"])
+
+    def _join(self, name: str, metric: Any, states: list[dict[str, Any]], ranks: int) -> None:
+        """As the metric would join the states of ranks when it is computed."""
+        for key in states[0]:
+            parts = [_unpacked(state[key], self._trainer.strategy.root_device) for state in states]
+            is_count = key == "_update_count" or isinstance(parts[0], list)
+            join = operator.add if is_count else _JOINS.get(metric._reductions[key])
+            if join is None:
+                raise InvalidError(
+                    f"the metric {name!r} has a state {key!r} from each of {ranks} ranks, which "
+                    "cannot be added up. Resume on as many ranks, or give fit the ckpt_path of a "
+                    "step at which it had been reset, as at an epoch's end"
+                )
+            setattr(metric, key, functools.reduce(join, parts))
 
     def update(self, method: Callable[..., None], key: str, *arguments: Any) -> None:
         """Stands in for Lightning's adding of a logged value, whose sum it has made by then."""
-        self._put(vars(self._results[key]), self._pending.pop(key, {}))
+        result = self._results[key]
+        is_extreme = result.meta.is_max_reduction or result.meta.is_min_reduction
+        for name, held in self._pending.pop(key, {}).items():
+            parts = _unpacked(held, self._trainer.strategy.root_device)
+            join = result.meta.reduce_fx if is_extreme else torch.add
+            setattr(result, name, functools.reduce(join, parts))
         method(key, *arguments)
 
     def _put(self, into: dict[str, Any], packed: dict[str, Any]) -> None:

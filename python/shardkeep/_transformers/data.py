@@ -14,7 +14,7 @@ from transformers.trainer_utils import has_length
 
 from .. import _rng
 from .._epochs import start_workers
-from .._errors import Error
+from .._errors import InvalidError
 from .._local import Local
 
 _WAY_OUT = "or set ignore_data_skip=True to begin the epoch again"
@@ -137,7 +137,7 @@ class Data:
         found += len(list(itertools.islice(batches, 1)))
         _rng.restore(now)
         if found < again:
-            raise Error(
+            raise InvalidError(
                 f"the data has fewer than the {self._given} batches that are done in epoch "
                 f"{self.epoch}. Resume with the same data, {_WAY_OUT}"
             )
@@ -229,7 +229,7 @@ class Data:
         else:
             self._offset, self._given = (done, 0) if odd else (0, rounds)
             return
-        raise Error(
+        raise InvalidError(
             f"the run stopped within epoch {self.epoch}, and {why}. Resume with that data, "
             f"{old['ranks']} ranks, {old['round']} samples in a batch over all ranks and "
             f"gradient_accumulation_steps={old['accumulation']}, {_WAY_OUT}"

@@ -10,6 +10,7 @@ from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
 from .. import _values
+from .._classes import refuse_unbuildable
 
 # The other fields follow from the arguments.
 _FIELDS = (
@@ -53,6 +54,7 @@ class Progress:
             name: [callback.state() for callback in callbacks]
             for name, callbacks in self._callbacks().items()
         }
+        refuse_unbuildable("trainer", record)
         return record
 
     def resume(self, record: dict[str, Any], run: Path) -> None:

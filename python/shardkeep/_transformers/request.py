@@ -13,14 +13,14 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from .. import _training
 from .._arguments import refuse_url
-from .._errors import Error
+from .._errors import InvalidError
 
 _SETTINGS = ("learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed", "data_seed")
 
 
 def check_supported(trainer: Any) -> None:
     if not hasattr(trainer, "_run_epoch") or not hasattr(trainer, "get_resumed_dataloader"):
-        raise Error(
+        raise InvalidError(
             f"the Trainer of transformers {transformers.__version__} is too old for Checkpointing, "
             "which is tested with 5.27"
         )
@@ -55,7 +55,9 @@ def check_supported(trainer: Any) -> None:
 
 
 def refuse(option: str, hint: str) -> None:
-    raise Error(f"the Trainer's {option} is not supported with Checkpointing{hint and '; '}{hint}")
+    raise InvalidError(
+        f"the Trainer's {option} is not supported with Checkpointing{hint and '; '}{hint}"
+    )
 
 
 def settings_of(args: Any, samples: int | None) -> dict[str, Any]:

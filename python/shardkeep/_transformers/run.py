@@ -14,9 +14,10 @@ from transformers import TrainerCallback, set_seed
 from .. import _rng, _training
 from .._checkpointer import Checkpointer
 from .._epochs import has_workers, start_workers
-from .._errors import Error, logger
+from .._errors import Error, InvalidError, NotFoundError, logger
 from .._intent import Intent
 from .._local import Local
+from .._ranks import together_by
 from .data import Data
 from .progress import Progress
 from .request import Request, is_trainers_own, settings_of
@@ -58,8 +59,9 @@ class Run(TrainerCallback):
     def resume(self, loader: Any) -> None:
         """The model has its wrappers by now, and there are an optimizer and a scheduler."""
         trainer, request = self._trainer, self._request
-        self.data = Data(trainer, loader)
-        state = {"model": trainer.model, **self._objects(), "data": Data.blank()}
+        with together_by(self._options, "the Trainer's resume"):
+            self.data = Data(trainer, loader)
+            state = {"model": trainer.model, **self._objects(), "data": Data.blank()}
         state |= {"trainer": None, "unlogged": Local()}
         self._intent = Intent(
             self.folder,
@@ -72,20 +74,17 @@ class Run(TrainerCallback):
         if self._restore(state := {"intent": self._intent} | state):
             self._take(state, self.folder)
             where = f"{self.folder}, from {self.checkpointer.restored_from}"
-        elif request.source is not None:
-            if is_trainers_own(request.source):
-                self._take_own(request.source)
+        elif (is_own := self._agree_on_source()) is not None:
+            assert request.source is not None
+            if is_own:
+                with together_by(self._options, "the Trainer's load of its own checkpoint"):
+                    self._take_own(request.source)
             else:
                 del state["intent"]
                 _training.load_with(self._options, request.source, state)
                 is_step = _training.is_step(request.source)
                 self._take(state, request.source.parent if is_step else request.source)
             where = self._intent.origin = str(request.source)
-        elif request.resume:
-            raise Error(
-                f"resume_from_checkpoint is set, but {trainer.args.output_dir!r} has no "
-                "checkpoint. Without it, a run resumes if it can and otherwise begins"
-            )
         else:
             return
         self._step = trainer.state.global_step
@@ -94,25 +93,41 @@ class Run(TrainerCallback):
         if trainer.is_world_process_zero():
             logger.warning("the Trainer resumes after step %d of %s", self._step, where)
 
+    def _agree_on_source(self) -> bool | None:
+        """Whether a new run begins from a checkpoint of the Trainer's own; None if from none."""
+        source, folder = self._request.source, self._trainer.args.output_dir
+        with together_by(self._options, "the Trainer's look for a checkpoint"):
+            is_own = None if source is None else is_trainers_own(source)
+            if source is None and self._request.resume:
+                raise NotFoundError(
+                    f"resume_from_checkpoint is set, but {folder!r} has no checkpoint. Without it, "
+                    "a run resumes if it can and otherwise begins"
+                )
+        origin = "nothing" if source is None else f"{source.name!r}{' of its own' * bool(is_own)}"
+        with together_by(self._options, f"the Trainer's start from {origin}"):
+            return is_own
+
     def _restore(self, state: dict[str, Any]) -> bool:
         try:
             return self.checkpointer.restore(state, step=self._request.step) is not None
         except Error as error:
             if not self._trainer.args.save_only_model:
                 raise
-            raise Error(
+            raise type(error)(
                 f"{error}\nA run that was saved with save_only_model cannot be resumed; use "
                 "another output_dir"
             ) from error
 
     def _take(self, state: dict[str, Any], run: Path) -> None:
         trainer, record = self._trainer, state["trainer"]
-        self._progress.resume(record, run)
-        self.has_ended = record["has_ended"]
-        for key in record["workers"]:
-            named = isinstance(trainer.eval_dataset, dict)
-            start_workers(trainer.get_eval_dataloader(key if named else None))
-        self.data.resume(state["data"], record["global_step"], anew=trainer.args.ignore_data_skip)
+        with together_by(self._options, "the Trainer's resume"):
+            self._progress.resume(record, run)
+            self.has_ended = record["has_ended"]
+            for key in record["workers"]:
+                named = isinstance(trainer.eval_dataset, dict)
+                start_workers(trainer.get_eval_dataloader(key if named else None))
+            anew = trainer.args.ignore_data_skip
+            self.data.resume(state["data"], record["global_step"], anew=anew)
         unlogged, ranks = state["unlogged"].value, state["data"]["position"]["layout"]["ranks"]
         trainer.current_flos = unlogged["flos"] * ranks / trainer.args.world_size
         if ranks == trainer.args.world_size:
@@ -140,7 +155,7 @@ class Run(TrainerCallback):
     def _take_own(self, checkpoint: Path) -> None:
         trainer, path = self._trainer, str(checkpoint)
         if not (checkpoint / "scheduler.pt").exists():
-            raise Error(
+            raise InvalidError(
                 f"{path!r} has no optimizer and scheduler to resume. To start from its weights, "
                 "give it to from_pretrained"
             )
@@ -155,7 +170,7 @@ class Run(TrainerCallback):
         if trainer.args.ignore_data_skip:
             epoch, steps = int(state.epoch), 0
         elif per_epoch and abs(state.epoch * per_epoch - state.global_step) >= 1:
-            raise Error(
+            raise InvalidError(
                 f"{path!r} was saved with another global batch or dataset, and does not say which "
                 "samples are done. Resume with those, or set ignore_data_skip=True"
             )
@@ -216,6 +231,13 @@ class Run(TrainerCallback):
         if persist and best and trainer.state.best_global_step == step:
             metrics[best.metric] = trainer.state.best_metric
             trainer.state.best_model_checkpoint = str(_training.folder_of_step(self.folder, step))
+        state = _training.state_from(lambda: self._state_at(step, persist))
+        again = self._saved == (step, True)
+        self.checkpointer.save(step, state, persist, overwrite=again, metrics=metrics)
+        self._saved = (step, persist)
+
+    def _state_at(self, step: int, persist: bool) -> dict[str, Any]:
+        trainer = self._trainer
         state = {"model": trainer.model}
         if not (persist and trainer.args.save_only_model):
             unlogged = {"loss": trainer._tr_loss.item(), "flos": trainer.current_flos}
@@ -226,15 +248,13 @@ class Run(TrainerCallback):
             own = {"has_ended": self.has_ended, "workers": [k for k, x in cached if has_workers(x)]}
             state["trainer"] = self._progress.record() | own
             state["intent"] = self._intent.record(step, is_over=self.is_over())
-        again = self._saved == (step, True)
-        self.checkpointer.save(step, state, persist, overwrite=again, metrics=metrics)
-        self._saved = (step, persist)
+        return state
 
     def load_best(self, checkpoint: Path) -> None:
         try:
             _training.load_with(self._options, checkpoint, {"model": self._trainer.model})
         except Error as error:
-            raise Error(
+            raise type(error)(
                 f"load_best_model_at_end cannot load the best step: {error}\nThe last step is "
                 "saved; to get it, resume without that option"
             ) from error
