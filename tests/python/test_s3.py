@@ -346,7 +346,8 @@ def test_with_the_server_stopped_in_mid_upload_the_last_commit_survives(
     ):
         ckpt.save(1, {"w": large(1)}).wait()
         ckpt.save(2, {"w": large(2)})
-    shutil.rmtree(next(Path(machines[0]).iterdir()))  # The machine is lost too.
+    # The machine is lost too. Its agent removes the folder itself once the slots have gone.
+    shutil.rmtree(next(Path(machines[0]).iterdir()), ignore_errors=True)
     relay.on_request = lambda line: None
     server.start()
     assert len(uploads_in(server, run)) == 1
