@@ -12,7 +12,7 @@ from . import _classes, _values
 from ._classes import Unbuilt
 from ._errors import InvalidError
 from ._names import is_integer
-from ._nodes import Node, handlings, has_text_keys, is_plain
+from ._nodes import Node, are_scalars, handlings, has_text_keys, is_plain
 
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -136,7 +136,8 @@ class Fitter:
             spelled = {str(key): key for key in live}
             keys = [spelled.get(key, int(key) if is_integer(key) else key) for key in new]
         items = new
-        if live or self._searches or isinstance(live, collections.defaultdict):
+        is_guided = isinstance(live, collections.defaultdict) or not are_scalars(live.values())
+        if is_guided or self._searches or keys is not new:
             items = {
                 key: self.fit(f"{name}/{key}", self._counterpart(live, key, item), item)
                 for key, item in zip(keys, new.values(), strict=True)
@@ -161,7 +162,7 @@ class Fitter:
         olds = list(old) if isinstance(old, _SEQUENCES) else []
         check_length(name, olds, len(new))
         items = new
-        if olds or self._searches:
+        if self._searches or not are_scalars(olds):
             # The first item shows the class of those that the state does not have yet.
             model = olds[0] if olds else None
             olds += (model if isinstance(x, Unbuilt) else None for x in list(new)[len(olds) :])

@@ -19,7 +19,7 @@ from ._core import Kind, Scope
 from ._errors import DamagedError, InvalidError
 from ._fitting import Fitter, check_fields, check_length, is_numbered, remade
 from ._names import escape, is_integer, names_under, unescape
-from ._nodes import Node, handlings, has_text_keys, holds_only, is_plain
+from ._nodes import Node, are_scalars, handlings, has_text_keys, holds_only, is_plain
 from ._numpy import numpy_dtype
 from ._optimizer_dicts import OptimizerDict
 from ._ranks import Ranks
@@ -57,8 +57,9 @@ def _check_counted(name: str, parts: list[str]) -> None:
 def _is_simple(node: Any) -> bool:
     """Whether any plain value can take its place, so that there is nothing to check."""
     if type(node) in (dict, list, tuple):
-        return all(map(_is_simple, node.values() if type(node) is dict else node))
-    return node is None or type(node) in (bool, int, float, str, bytes)
+        items = node.values() if type(node) is dict else node
+        return are_scalars(items) or all(map(_is_simple, items))
+    return are_scalars([node])
 
 
 def _refuse_objects(name: str) -> NoReturn:

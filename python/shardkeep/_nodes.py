@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -81,6 +81,12 @@ class _Handlings(dict[type, Handling]):
 
 
 handlings = _Handlings()
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def are_scalars(items: Iterable[Any]) -> bool:
+    """A quick look, for containers of very many."""
+    return _SCALARS.issuperset(map(type, items))
 
 
 def holds_only(node: Any, *leaves: Node) -> bool:
@@ -88,6 +94,8 @@ def holds_only(node: Any, *leaves: Node) -> bool:
     kind = handlings[type(node)].node
     if kind is Node.MAPPING or kind is Node.SEQUENCE:
         items = node.values() if kind is Node.MAPPING else node
+        if Node.PLAIN in leaves and are_scalars(items):
+            return True
         return all(holds_only(item, *leaves) for item in items)
     return kind in leaves
 
