@@ -54,7 +54,7 @@ TEST(Manifest, RefusesForeignNamesAndNewerVersions) {
   EXPECT_EQ(decode("\"step\":5", "\"step\":6"), "");
   EXPECT_THAT(decode("\"rank-00000", "\"../rank-00000"), HasSubstr("not the name of a file"));
   EXPECT_THAT(decode("\"index.", "\"/etc/index."), HasSubstr("not the name of a file"));
-  EXPECT_THAT(decode("\"version\":1", "\"version\":2"), HasSubstr("upgrade"));
+  EXPECT_THAT(decode("\"version\":1", "\"version\":3"), HasSubstr("upgrade"));
   EXPECT_THAT(decode("\"step\":5", "\"step\":5.5"), HasSubstr("damaged"));
 }
 

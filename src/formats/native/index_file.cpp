@@ -2,9 +2,12 @@
 
 #include "base/numbers.h"
 #include "formats/spec_json.h"
+#include "plan/held.h"
 
 namespace shardkeep::native {
 namespace {
+
+constexpr int kVersionWithCopies = 2;
 
 Json encode_run(const Run& run) {
   const Region& region = run.first.region;
@@ -62,6 +65,8 @@ void check_parts(const Family& family, std::string_view name) {
   if (family.spec.scope == Scope::kShared)
     return check_tiling(name, family.spec.shape, family.runs);
   if (family.runs.empty()) fail(Fault::kDamaged, "no rank has {}", quote(name));
+  if (family.spec.scope == Scope::kCopies && volume(family.spec.shape) > 0)
+    return check_tiling(name, family.spec.shape, holders_of(family.runs));
   const Region whole = Region::of(Box::whole(family.spec.shape));
   for (const Run& run : family.runs) {
     if (run.first.region != whole || run.axis != Run::kSame)
@@ -86,7 +91,8 @@ Family decode_family(const Json& json, const Index& index) {
   return family;
 }
 
-// Each name is an alias of a stored name, or in one shared family, or in per-rank families only.
+// Each name is an alias of a stored name, or in one shared family, or in families of one other
+// scope.
 void check_names(const Index& index) {
   std::vector<std::optional<Scope>> scopes(index.names.size());
   for (const Family& family : index.families) {
@@ -123,14 +129,21 @@ std::string encode_index(const Index& index) {
   }
   Json ties = Json::array();
   for (const Tie& tie : index.ties) ties.push_back({tie.alias, tie.owner});
+  Json json = {
+      {"names", index.names}, {"families", std::move(families)}, {"ties", std::move(ties)}};
+  const auto has_copies = [](const Family& family) { return family.spec.scope == Scope::kCopies; };
+  if (std::ranges::any_of(index.families, has_copies)) json["version"] = kVersionWithCopies;
   try {
-    return Json{
-               {"names", index.names}, {"families", std::move(families)}, {"ties", std::move(ties)}}
-               .dump() +
-           "\n";
+    return json.dump() + "\n";
   } catch (const Json::exception& error) {
     fail(Fault::kInvalid, "a name is not UTF-8: {}", printable(error.what()));
   }
+}
+
+int version_needed_by(std::string_view index) {
+  // An object's keys are written in the order of the alphabet, so this one comes last.
+  const std::string ending = fmt::format(",\"version\":{}}}\n", kVersionWithCopies);
+  return index.ends_with(ending) ? kVersionWithCopies : 1;
 }
 
 Index decode_index(std::string_view text, int world_size, const std::string& path) {

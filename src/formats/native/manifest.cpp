@@ -118,8 +118,9 @@ int64_t RankRecord::values_offset() const {
 std::string encode_manifest(const Manifest& manifest) {
   std::string body =
       fmt::format(R"({},"version":{},"step":{},"attempt":"{}","world_size":{},)", kManifestStart,
-                  kFormatVersion, manifest.step ? std::to_string(*manifest.step) : "null",
-                  manifest.attempt.text(), manifest.world_size);
+                  manifest.ranks.empty() ? 1 : manifest.ranks[0].version,
+                  manifest.step ? std::to_string(*manifest.step) : "null", manifest.attempt.text(),
+                  manifest.world_size);
   if (manifest.rescued) body += R"("rescued":true,)";
   if (!manifest.metrics.empty()) body += R"("metrics":)" + Json(manifest.metrics).dump() + ",";
   if (!manifest.guide.empty()) body += R"("guide":)" + json_string(manifest.guide) + ",";
@@ -156,6 +157,7 @@ Manifest decode_manifest(std::string_view text, const std::string& path) {
     for (const Json& rank : json.at("ranks")) manifest.ranks.push_back(decode_rank(rank, manifest));
     for (const std::string_view line : lines)
       manifest.ranks.push_back(decode_rank(parse_json(line), manifest));
+    if (!manifest.ranks.empty()) manifest.ranks[0].version = static_cast<int>(version);
     manifest.metrics = json.value("metrics", Metrics());
     manifest.rescued = json.value("rescued", false);
     manifest.guide = json.value("guide", "");

@@ -8,7 +8,8 @@
 
 namespace shardkeep::native {
 
-constexpr int kFormatVersion = 1;
+// The highest that can be read. A checkpoint has the lowest version that can hold it.
+constexpr int kFormatVersion = 2;
 
 struct DataRecord {
   int number = 0;
@@ -31,6 +32,7 @@ struct RankRecord {
   TextRecord values;
   TextRecord index;  // Of rank 0.
   std::string host;  // Set if the files are in a folder that only that machine sees.
+  int version = 1;   // Of the format, as the index needs it. The manifest has rank 0's.
 
   // Where the values start in the rank's meta file, after the checksums.
   int64_t values_offset() const;

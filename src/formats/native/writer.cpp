@@ -1,6 +1,7 @@
 #include "formats/native/writer.h"
 
 #include "engine/write.h"
+#include "formats/native/index_file.h"
 #include "kernels/checksum.h"
 #include "plan/index.h"
 
@@ -65,6 +66,7 @@ RankRecord write_rank(Store& store, const std::string& folder, const Attempt& at
   if (payload.rank == 0) {
     write_text(store, FileName{Role::kIndex, 0, attempt}.in(folder), payload.index, Sync::kYes);
     record.index = TextRecord::of(payload.index);
+    record.version = version_needed_by(payload.index);
   }
   store.sync_folder(folder);
   return record;
