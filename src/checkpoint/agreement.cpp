@@ -73,28 +73,50 @@ Agreement::Result Agreement::reach(Group& group, const std::string& phase,
     state = &source();
     description = describe(*state);
     changed = !blueprint_ || description != description_;
-    if (!changed) terms = replica_terms(blueprint_->bound, *state, {false, round_}, engine);
+    if (!changed)
+      terms = replica_terms(blueprint_->bound, *state, {ballot.persist, round_}, engine);
   });
   const uint64_t sameness = sameness_vote(group, fmt::format("{} {}", round_, history));
-  const auto [changes, replica_sum, apart, objections, busy, stops, copying, unsealed, diverged, spare] =
+  const auto [changes, replica_sum, apart, objections, busy, stops, copying, unsealed, diverged,
+              persisting] =
       agree(group, phase, problem,
             {changed, total(terms), sameness, ballot.objection, ballot.busy, ballot.stop,
-             ballot.copying, ballot.unsealed, ballot.diverged});
-  const Ballot said{objections != 0, busy != 0, stops != 0, copying != 0, unsealed != 0,
- ballot.persist, diverged != 0};
+             ballot.copying, ballot.unsealed, ballot.diverged, ballot.persist});
+  const Ballot said{objections != 0, busy != 0,       stops != 0,   copying != 0,
+                    unsealed != 0,   persisting != 0, diverged != 0};
   if (said.objection || (said.busy && !said.stop)) return {nullptr, nullptr, apart != 0, said};
 
-  if (changes == 0 && apart == 0 && replica_sum != 0) {
-    differing_.merge(find_differing(group, blueprint_->bound, *state, std::move(terms), phase));
-  }
-  if (changes != 0 || apart != 0 || replica_sum != 0) {
+  if (changes != 0 || apart != 0 ||
+      review_copies(group, phase, *state, std::move(terms), replica_sum, persisting, engine)) {
     blueprint_ = nullptr;
     blueprint_ = plan(group, phase, *state, description, engine);
     description_ = std::move(description);
   }
   // Only now, so that a window in which replicas differ is compared again at the next save.
   ++round_;
+  is_first_save_ = false;
   return {state, blueprint_, apart != 0, said};
+}
+
+// Returns whether the names that differ have changed. The ranks' `terms` add up to `sum`, and
+// `persisting` ranks have taken theirs in full.
+bool Agreement::review_copies(Group& group, const std::string& phase, const State& state,
+                              std::vector<uint64_t> terms, uint64_t sum, uint64_t persisting,
+                              const Engine& engine) {
+  const BoundPlan& bound = blueprint_->bound;
+  if (persisting != 0 && std::cmp_less(persisting, group.size())) {
+    // Some ranks have only now heard that the job is to stop, and had taken samples.
+    const auto problem = problem_of([&] { terms = replica_terms(bound, state, {}, engine); });
+    sum = agree(group, phase, problem, {total(terms)})[0];
+  }
+  // A failure from here on may leave the ranks with different names, which `plan` puts right.
+  const auto blueprint = std::exchange(blueprint_, nullptr);
+  if (sum != 0)
+    differing_.merge(find_differing(group, bound, state, std::move(terms), false, phase));
+  const bool are_equal_again =
+      persisting != 0 && forget_equal(group, bound, state, differing_, engine, phase);
+  blueprint_ = blueprint;
+  return sum != 0 || are_equal_again;
 }
 
 std::shared_ptr<const Blueprint> Agreement::plan(Group& group, const std::string& phase,
@@ -119,7 +141,8 @@ std::shared_ptr<const Blueprint> Agreement::plan(Group& group, const std::string
       terms = replica_terms(blueprint->bound, state, {}, engine);
     });
     if (agree(group, phase, problem, {total(terms), 0, 0})[0] == 0) return blueprint;
-    differing_.merge(find_differing(group, blueprint->bound, state, std::move(terms), phase));
+    differing_.merge(
+        find_differing(group, blueprint->bound, state, std::move(terms), is_first_save_, phase));
   }
 }
 

@@ -45,19 +45,24 @@ class Agreement {
     Ballot ballot;
   };
 
-  // Collective: one of constant size, unless a layout changed or replicas differ. `source` may
-  // still change `ballot`. `history` is whatever the caller counts on being the same on all ranks,
-  // which an interrupt on one of them can upset.
+  // Collective: one of constant size, unless a layout changed or copies differ. If any rank's
+  // ballot has `persist`, replicated tensors are compared in full. `source` may still change
+  // `ballot`. `history` is whatever the caller counts on being the same on all ranks, which an
+  // interrupt on one of them can upset.
   Result reach(Group& group, const std::string& phase, const StateSource& source,
                const Engine& engine, const Ballot& ballot = {}, std::string_view history = {});
 
  private:
+  bool review_copies(Group& group, const std::string& phase, const State& state,
+                     std::vector<uint64_t> terms, uint64_t sum, uint64_t persisting,
+                     const Engine& engine);
   std::shared_ptr<const Blueprint> plan(Group& group, const std::string& phase, const State& state,
                                         const Description& description, const Engine& engine);
 
   Description description_;
   std::shared_ptr<const Blueprint> blueprint_;
-  NameSet differing_;  // A buffer that differed once stays per rank.
+  NameSet differing_;  // Each holder stores its copy of these.
+  bool is_first_save_ = true;
   uint64_t round_ = 0;
 };
 

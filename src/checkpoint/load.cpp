@@ -1,7 +1,9 @@
 #include "checkpoint/load.h"
 
 #include "base/text.h"
+#include "checkpoint/copy_view.h"
 #include "checkpoint/fill.h"
+#include "checkpoint/first_save.h"
 #include "checkpoint/job.h"
 #include "checkpoint/local.h"
 #include "checkpoint/match.h"
@@ -48,7 +50,7 @@ std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const
     return folders;
   };
   bool is_folder = false;
-  quietly([&] { is_folder = store->status(path).value_or(FileStatus()).is_folder; });
+  together(group, phase, [&] { is_folder = store->status(path).value_or(FileStatus()).is_folder; });
   const std::string run =
       native::parse_step_folder_name(file_name_of(path)) ? parent_of(path) : path;
   const Generation generation = find_lineage(*store, run, is_folder, group, phase).newest;
@@ -120,25 +122,38 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   const auto seen = [&](const Checkpoint& whole) -> const Checkpoint& {
     return options.coordinates ? local.emplace(whole, options).checkpoint() : whole;
   };
-  const auto problem = problem_of([&] {
+  CopyView copies(opened, group);
+  const auto whole = [&]() -> const Checkpoint& {
+    return respelled ? *respelled : copies.checkpoint();
+  };
+  const auto named = [&]() -> const Checkpoint& { return local ? local->checkpoint() : whole(); };
+  const auto match_state = [&] {
     if (options.coordinates && !options.grow.empty())
       fail(Fault::kInvalid,
            "grow= cannot be combined with coordinates=; grow the model in one process, and save "
            "that");
-    request = receiver.request(seen(opened));
-    respelled = spelled_as(opened, request.keys);
+    request = receiver.request(seen(copies.checkpoint()));
+    respelled = spelled_as(copies.checkpoint(), request.keys);
     if (respelled) request = receiver.request(seen(*respelled));
-    const Checkpoint& whole = respelled ? *respelled : opened;
-    const Checkpoint& named = local ? local->checkpoint() : whole;
-    matched = match(named, request, group.size(), options);
-    if (local) matched.uses = local->whole_uses(whole.catalog, request.keys, matched.uses);
-    check_twins(named, *request.state, matched, options.engine);
-    for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
-  });
-  const Checkpoint& checkpoint = respelled ? *respelled : opened;
+    matched = match(named(), request, group.size(), options);
+    if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
+  };
+  std::optional<Error> problem = problem_of(match_state);
+  if (copies.has_copies()) {
+    agree(group, phase, problem);
+    if (copies.settle(named(), *request.state, matched, options.engine, phase))
+      problem = problem_of(match_state);
+  }
+  if (!problem) {
+    problem = problem_of([&] {
+      check_twins(named(), *request.state, matched, options.engine);
+      for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
+    });
+  }
+  const Checkpoint& checkpoint = whole();
   if (group.rank() == 0) checkpoint.log_notes(request.keys, options.log);
   const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
-  const Sources& plain = local ? local->checkpoint().sources : checkpoint.sources;
+  const Sources& plain = named().sources;
   const auto first_file = std::ranges::find_if(plain.files, &Source::is_file);
   const bool is_far = group.has_links() && first_file != plain.files.end() &&
                       plain.store->is_remote(first_file->path);
@@ -171,6 +186,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   if (passing) passing->pass_on();
   if (sealed) check_seals_together(audited, group, options.engine, phase);
   together(group, phase, [&] { receiver.accept(loaded); });
+  if (group.size() > 1) note_known_differences(copies.loaded_names());
   report(loaded, matched, options.log);
   return loaded;
 }

@@ -48,6 +48,12 @@ void check_fillable(const LiveEntry& entry, const Holding& holding) {
   }
 }
 
+bool is_held_in_full(const Form& form) {
+  int64_t held = 0;
+  for (const Holding& holding : form.holdings) held += holding.region.size();
+  return form.spec.kind != Kind::kTensor || held == volume(form.spec.shape);
+}
+
 class Matcher {
  public:
   Matcher(const Checkpoint& checkpoint, const Request& request, int world_size,
@@ -112,6 +118,10 @@ class Matcher {
     if (stored != nullptr) {
       match_.uses[checkpoint_.catalog.position(*stored)] = Match::kAsked;
       item = item_for(checkpoint_, *stored, state_.rank(), world_size_);
+      if (stored->copies) match_.copies.emplace_back(&entry, stored);
+      // Shards that came from different ranks' buffers would make a tensor that no rank had.
+      if (stored->spec().scope == Scope::kBuffer && !is_held_in_full(state_.form_of(entry)))
+        item = stored->item;
       if (!item && strict_ && world_size_ != checkpoint_.world_size) {
         fail(Fault::kInvalid,
              "{} was saved by each of {} for itself (sk.PerRank), and cannot be mapped to {}. "

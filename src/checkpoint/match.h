@@ -24,6 +24,8 @@ struct Match {
     Item owner_item;
   };
   std::vector<Twin> twins;
+  // What is asked of entries whose copies differ.
+  std::vector<std::pair<const LiveEntry*, const Entry*>> copies;
   std::vector<std::string> missing;
   std::vector<std::string> narrowed;  // "'w' (float32 to bfloat16)".
   std::vector<std::string> grown;

@@ -1,6 +1,6 @@
 #include "checkpoint/replicas.h"
 
-#include "base/text.h"
+#include "checkpoint/first_save.h"
 #include "engine/source.h"
 #include "engine/transfer.h"
 #include "kernels/checksum.h"
@@ -73,57 +73,28 @@ void take_digests(const State& state, std::span<Probe> probes) {
   }
 }
 
-// The positions in the replica's box that are compared.
-std::pair<int64_t, int64_t> window_of(const Replica& replica, int64_t item, Sampling sampling) {
-  const Region& region = replica.region;
-  if (sampling.full || replica.may_differ) return {region.begin, region.end};
+// The positions in the region's box that a sample compares.
+std::pair<int64_t, int64_t> window_of(const Region& region, int64_t item, uint64_t round) {
   const int64_t size = std::max(kLeastWindow / item, ceil_div(region.size(), kMostWindows));
-  const auto number = sampling.round % static_cast<uint64_t>(ceil_div(region.size(), size));
+  const auto number = round % static_cast<uint64_t>(ceil_div(region.size(), size));
   const int64_t begin = region.begin + (static_cast<int64_t>(number) * size);
   return {begin, std::min(begin + size, region.end)};
 }
 
-// Two ranks that hold a region of the entry and differ in it.
-std::string differing_ranks(Group& group, const BoundPlan& bound, const State& state, uint32_t id,
-                            const std::string& phase) {
-  // Two words a rank: which region it holds, and what is in it.
-  std::vector<uint64_t> words(2 * static_cast<size_t>(group.size()));
-  uint64_t* mine = &words[2 * static_cast<size_t>(group.rank())];
-  for (const Replica& replica : bound.plan.replicas) {
-    if (std::ranges::find(replica.members, id) == replica.members.end()) continue;
-    const Region& region = replica.region;
-    mine[0] = mix(mine[0] + static_cast<uint64_t>(region.begin), checksum(to_string(region.box)));
-    const LiveEntry& entry = state.entries()[bound.entry_of[id]];
-    const int64_t step = kTaskBytes / size_of(state.form_of(entry).spec.dtype);
-    for (int64_t at = region.begin; at < region.end; at += step) {
-      Probe probe{id, &entry, {region.box, at, std::min(at + step, region.end)}, 0};
-      take_digests(state, {&probe, 1});
-      mine[1] = mix(mine[1], probe.digest);
-    }
-  }
-  group.sum(words, phase);
-  for (size_t a = 0; a < words.size(); a += 2) {
-    for (size_t b = a + 2; words[a] != 0 && b < words.size(); b += 2) {
-      if (words[a] == words[b] && words[a + 1] != words[b + 1]) {
-        return fmt::format("rank {} and rank {}", a / 2, b / 2);
-      }
-    }
-  }
-  return "the ranks that hold it";
-}
-
-}  // namespace
-
-std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, Sampling sampling,
-                                    const Engine& engine) {
+// Of the names that are kept apart, or else of the others.
+std::vector<uint64_t> terms_of(const BoundPlan& bound, const State& state, Sampling sampling,
+                               bool kept_apart, const Engine& engine) {
   std::vector<Probe> probes;
   std::vector<size_t> starts;  // Of the tasks.
   int64_t bytes = kTaskBytes;  // In the last.
   for (const Replica& replica : bound.plan.replicas) {
+    if (replica.is_kept_apart != kept_apart) continue;
     const LiveEntry& some = state.entries()[bound.entry_of[replica.members[0]]];
     const int64_t item = size_of(state.form_of(some).spec.dtype);
-    const auto [begin, end] = window_of(replica, item, sampling);
+    const std::pair all(replica.region.begin, replica.region.end);
+    const auto window = sampling.full ? all : window_of(replica.region, item, sampling.round);
     for (const uint32_t id : replica.members) {
+      const auto [begin, end] = bound.plan.always_compared[id] ? all : window;
       for (int64_t at = begin; at < end; at += kTaskBytes / item) {
         const Region region{replica.region.box, at, std::min(at + (kTaskBytes / item), end)};
         bytes += region.size() * item;
@@ -153,38 +124,58 @@ std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, 
   return terms;
 }
 
+}  // namespace
+
+std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, Sampling sampling,
+                                    const Engine& engine) {
+  return terms_of(bound, state, sampling, false, engine);
+}
+
 NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
-                       std::vector<uint64_t> terms, const std::string& phase) {
-  // Only holders know which entries are buffers, so a second half of the sum tells the others.
+                       std::vector<uint64_t> terms, bool is_first_save, const std::string& phase) {
+  // Only holders know which names may differ, so a second half of the sum tells the others.
+  const std::vector<std::string>& names = bound.plan.index.names;
   const size_t count = terms.size();
   terms.resize(2 * count);
   for (const Replica& replica : bound.plan.replicas) {
-    for (const uint32_t id : replica.members) terms[count + id] = replica.may_differ ? 1 : 0;
+    for (const uint32_t id : replica.members)
+      terms[count + id] = !is_first_save || replica.may_differ || is_known_difference(names[id]);
   }
   group.sum(terms, phase);
 
-  NameSet buffers;
-  std::vector<std::string> others;
-  uint32_t first = 0;
+  std::vector<std::string> differing;
+  std::vector<uint32_t> unexpected;
   for (uint32_t id = 0; id < count; ++id) {
     if (terms[id] == 0) continue;
-    const std::string& name = bound.plan.index.names[id];
-    if (terms[count + id] != 0) {
-      buffers.insert(name);
-    } else {
-      if (others.empty()) first = id;
-      others.push_back(name);
-    }
+    differing.push_back(names[id]);
+    if (terms[count + id] == 0) unexpected.push_back(id);
   }
-  if (others.empty()) return buffers;
-  const std::string ranks = differing_ranks(group, bound, state, first, phase);
-  fail(Fault::kInvalid,
-       "{} differs between {}{}. What several ranks give under one name is taken for copies of one "
-       "thing, and stored once. If each rank has its own, wrap it in sk.PerRank; if they are parts "
-       "of one tensor, in sk.Shard, or give the guide a split, average, layers or experts rule for "
-       "it. The two names of a guide's tie, and the heads that ranks share, must be equal",
-       quote(others[0]), ranks,
-       others.size() > 1 ? " (and so do " + quote_some(std::span(others).subspan(1)) + ")" : "");
+  refuse_plain_differences(group, bound, state, unexpected, phase);
+  note_known_differences(differing);
+  return {differing.begin(), differing.end()};
+}
+
+bool forget_equal(Group& group, const BoundPlan& bound, const State& state, NameSet& differing,
+                  const Engine& engine, const std::string& phase) {
+  const Index& index = bound.plan.index;
+  std::vector<uint32_t> ids;
+  for (const Family& family : index.families) {
+    if (family.spec.scope != Scope::kCopies) continue;
+    std::ranges::copy_if(family.members, std::back_inserter(ids),
+                         [&](uint32_t id) { return differing.contains(index.names[id]); });
+  }
+  if (ids.empty()) return false;
+  std::vector<uint64_t> sums;
+  together(group, phase, [&] {
+    const std::vector<uint64_t> terms = terms_of(bound, state, {}, true, engine);
+    for (const uint32_t id : ids) sums.push_back(terms[id]);
+  });
+  group.sum(sums, phase);
+  size_t forgotten = 0;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    if (sums[at] == 0) forgotten += differing.erase(index.names[ids[at]]);
+  }
+  return forgotten > 0;
 }
 
 }  // namespace shardkeep

@@ -14,20 +14,26 @@ struct BoundPlan {
   std::vector<uint32_t> entry_of;  // By position in the index.
 };
 
-// How much of the replicas is compared. Buffers, values and small tensors always are, in full.
+// How much of the replicated tensors is compared. Values, small tensors and the plan's
+// `always_compared` are never sampled.
 struct Sampling {
   bool full = true;
   uint64_t round = 0;  // Otherwise picks one window of each tensor; rounds in a row cover it all.
 };
 
-// This rank's term for each name of the index. Summed over the ranks, a name's terms are zero
-// unless its replicas differ.
+// This rank's term for each name of the index that is stored once. Summed over the ranks, a name's
+// terms are zero unless its copies differ.
 std::vector<uint64_t> replica_terms(const BoundPlan& bound, const State& state, Sampling sampling,
                                     const Engine& engine);
 
-// Collective, for when the terms did not sum to zero. Returns the buffers that differ. If anything
-// else does, fails with its name, the ranks and the fix.
+// Collective, for when the terms did not sum to zero. Returns the names that differ. At a job's
+// first save, it fails if one that is not expected to differ does so by more than rounding.
 NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
-                       std::vector<uint64_t> terms, const std::string& phase);
+                       std::vector<uint64_t> terms, bool is_first_save, const std::string& phase);
+
+// Collective. Takes out of `differing` the names whose copies are equal again, and returns whether
+// there were any.
+bool forget_equal(Group& group, const BoundPlan& bound, const State& state, NameSet& differing,
+                  const Engine& engine, const std::string& phase);
 
 }  // namespace shardkeep

@@ -5,15 +5,29 @@
 namespace shardkeep {
 namespace {
 
-using Words = std::array<std::string_view, 3>;
-constexpr Words kKinds = {"tensor", "value", "container"};
-constexpr Words kScopes = {"shared", "buffer", "rank"};
+template <typename Enum, size_t kCount>
+using Words = std::array<std::pair<Enum, std::string_view>, kCount>;
+constexpr Words<Kind, 3> kKinds = {
+    {{Kind::kTensor, "tensor"}, {Kind::kValue, "value"}, {Kind::kContainer, "container"}}};
+constexpr Words<Scope, 4> kScopes = {{{Scope::kShared, "shared"},
+                                      {Scope::kCopies, "copies"},
+                                      {Scope::kBuffer, "buffer"},
+                                      {Scope::kPerRank, "rank"}}};
 
-template <typename Enum>
-Enum parse_word(const Words& words, const std::string& word) {
-  const auto* found = std::ranges::find(words, word);
-  if (found == words.end()) fail(Fault::kDamaged, "{} is no kind or scope", quote(word));
-  return static_cast<Enum>(found - words.begin());
+template <typename Enum, size_t kCount>
+Enum parse_word(const Words<Enum, kCount>& words, const std::string& word) {
+  for (const auto& [value, spelling] : words) {
+    if (spelling == word) return value;
+  }
+  fail(Fault::kDamaged, "{} is no kind or scope", quote(word));
+}
+
+template <typename Enum, size_t kCount>
+std::string_view word_for(const Words<Enum, kCount>& words, Enum wanted) {
+  for (const auto& [value, spelling] : words) {
+    if (value == wanted) return spelling;
+  }
+  fail(Fault::kInvalid, "a live state's scope cannot be stored");
 }
 
 }  // namespace
@@ -27,8 +41,8 @@ Dims dims_from_json(const Json& json) {
 }
 
 Json spec_to_json(const Spec& spec) {
-  Json json = {{"kind", kKinds.at(static_cast<size_t>(spec.kind))}};
-  if (spec.scope != Scope::kShared) json["scope"] = kScopes.at(static_cast<size_t>(spec.scope));
+  Json json = {{"kind", word_for(kKinds, spec.kind)}};
+  if (spec.scope != Scope::kShared) json["scope"] = word_for(kScopes, spec.scope);
   if (!spec.type.empty()) json["type"] = spec.type;
   if (spec.kind == Kind::kTensor) {
     json["dtype"] = name_of(spec.dtype);
@@ -40,8 +54,8 @@ Json spec_to_json(const Spec& spec) {
 
 Spec spec_from_json(const Json& json) {
   Spec spec;
-  spec.kind = parse_word<Kind>(kKinds, json.at("kind"));
-  spec.scope = parse_word<Scope>(kScopes, json.value("scope", "shared"));
+  spec.kind = parse_word(kKinds, json.at("kind").get<std::string>());
+  spec.scope = parse_word(kScopes, json.value("scope", "shared"));
   spec.type = json.value("type", "");
   if (spec.kind == Kind::kTensor) {
     spec.dtype = parse_dtype(json.at("dtype").get<std::string>());

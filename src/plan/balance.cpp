@@ -151,7 +151,7 @@ class Balancer {
           run.first.region.size() * size_of(cohort.spec.dtype) * std::ssize(members);
       for (int i = 0; i < run.count; ++i) loads_[static_cast<size_t>(run.rank(i))] += bytes;
     }
-    families_.push_back({cohort.spec, 0, std::move(members), std::move(runs)});
+    families_.push_back({cohort.spec, 0, std::move(members), std::move(runs), shares.size() > 1});
   }
 
   std::vector<int64_t> loads_;

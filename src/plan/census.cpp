@@ -93,7 +93,7 @@ std::vector<Declaration> declarations_of(const Name& name) {
   return declarations;
 }
 
-Cohort shared_cohort(const Name& name, const Spec& spec, bool may_differ) {
+Cohort tiled_cohort(const Name& name, const Spec& spec, Scope scope, bool may_differ) {
   std::vector<Held> held;
   for (const Link* link = name.last; link != nullptr; link = link->previous) {
     if (link->claim == nullptr) {
@@ -106,20 +106,23 @@ Cohort shared_cohort(const Name& name, const Spec& spec, bool may_differ) {
     }
   }
   Cohort cohort{spec, may_differ, {}, tiling_of(name.text, spec.shape, std::move(held))};
-  cohort.spec.scope = Scope::kShared;
+  cohort.spec.scope = scope;
   return cohort;
 }
 
-std::vector<Cohort> own_cohorts(const std::vector<Declaration>& declarations) {
+std::vector<Cohort> own_cohorts(const std::vector<Declaration>& declarations, Scope scope) {
   std::vector<Cohort> cohorts;
-  for (const auto& [spec, ranks] : declarations) {
-    auto cohort = std::ranges::find(cohorts, *spec, &Cohort::spec);
+  for (const auto& [declared, ranks] : declarations) {
+    Spec spec = *declared;
+    spec.scope = scope;
+    auto cohort = std::ranges::find(cohorts, spec, &Cohort::spec);
     if (cohort == cohorts.end()) {
       cohort =
-          cohorts.insert(cohort, {*spec, false, {}, {{Region::of(Box::whole(spec->shape)), {}}}});
+          cohorts.insert(cohort, {spec, false, {}, {{Region::of(Box::whole(spec.shape)), {}}}});
     }
     std::vector<int>& holders = cohort->regions[0].holders;
     holders.insert(holders.end(), ranks->begin(), ranks->end());
+    std::ranges::sort(holders);
   }
   return cohorts;
 }
@@ -134,16 +137,17 @@ bool is_frozen(const Name& name) {
 std::vector<Cohort> cohorts_of(const Name& name, bool differs) {
   const std::vector<Declaration> declarations = declarations_of(name);
   const Spec& first = *declarations[0].spec;
-  const auto all = [&](Scope scope) {
-    return std::ranges::all_of(declarations, [&](const auto& d) { return d.spec->scope == scope; });
-  };
+  Scope least = first.scope;
+  for (const Declaration& d : declarations) least = std::min(least, d.spec->scope);
   const auto odd = std::ranges::find_if(declarations, [&](const Declaration& d) {
     return !same_form(*d.spec, first) ||
            (d.spec->scope == Scope::kPerRank) != (first.scope == Scope::kPerRank);
   });
-  if (all(Scope::kPerRank) || (all(Scope::kBuffer) && (differs || odd != declarations.end()))) {
-    return own_cohorts(declarations);
-  }
+  const bool mixes_in_per_rank = std::ranges::any_of(
+      declarations, [](const Declaration& d) { return d.spec->scope == Scope::kPerRank; });
+  const bool may_differ = least != Scope::kShared && !mixes_in_per_rank;
+  if (least == Scope::kPerRank || (may_differ && odd != declarations.end()))
+    return own_cohorts(declarations, least < Scope::kBuffer ? Scope::kCopies : least);
   if (odd != declarations.end()) {
     const auto said = [](const Declaration& d) {
       return fmt::format("{}{} on {}", to_string(*d.spec),
@@ -155,7 +159,10 @@ std::vector<Cohort> cohorts_of(const Name& name, bool differs) {
          "has its own, wrap it in sk.PerRank on every rank",
          quote(name.text), said(declarations[0]), said(*odd));
   }
-  return {shared_cohort(name, first, all(Scope::kBuffer))};
+  if (differs && least == Scope::kBuffer) return own_cohorts(declarations, least);
+  // A tensor that has lost its elements has no copies to keep.
+  const bool keeps_copies = differs && first.kind != Kind::kContainer && volume(first.shape) > 0;
+  return {tiled_cohort(name, first, keeps_copies ? Scope::kCopies : Scope::kShared, may_differ)};
 }
 
 }  // namespace

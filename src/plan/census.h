@@ -11,11 +11,12 @@
 namespace shardkeep {
 
 // Entries that the same ranks hold in the same way, so that they are checked and planned as one.
-// The regions of a shared cohort tile it. Otherwise there is one region, of which each holder has
-// its own, and a name is in one cohort for each spec that ranks gave it.
+// The regions of a shared cohort tile it, and so do those of one whose copies are all kept.
+// Otherwise there is one region, of which each holder has its own, and a name is in one cohort for
+// each spec that ranks gave it.
 struct Cohort {
   Spec spec;
-  bool may_differ = false;  // A buffer that is taken for a replica until it is seen to differ.
+  bool may_differ = false;  // It is expected to, but is stored once until it is seen to.
   std::vector<uint32_t> members;
   std::vector<Held> regions;
   bool is_frozen = false;  // On every rank.
@@ -29,7 +30,7 @@ struct Census {
 
 using NameSet = std::set<std::string, std::less<>>;
 
-// `differing` names the buffers that are known to differ among ranks. Fails if ranks disagree on
+// `differing` has the names whose copies are known to differ. Fails if ranks disagree on
 // what a name stands for, or if its shards leave a gap or overlap.
 Census take_census(const Descriptions& descriptions, const NameSet& differing);
 

@@ -114,12 +114,24 @@ void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& 
   }
 }
 
+std::vector<Held> holders_of(std::span<const Run> runs) {
+  std::vector<Held> held;
+  for (const Run& run : runs) {
+    for (int i = 0; i < run.count; ++i) held.push_back({run.region(i), {run.rank(i)}});
+  }
+  return merge_equal(std::move(held));
+}
+
+void check_tiling(std::string_view name, const Dims& shape, const std::vector<Held>& held) {
+  check_tiling(name, shape, first_copies(held));
+}
+
 std::vector<Held> tiling_of(std::string_view name, const Dims& shape, std::vector<Held> held) {
   held = line_up(merge_equal(std::move(held)));
   if (tiles(shape, first_copies(held))) return held;
   // Ranks with different meshes may hold the same regions in different runs.
   held = merge_equal(take_apart(held));
-  check_tiling(name, shape, first_copies(held));
+  check_tiling(name, shape, held);
   return held;
 }
 

@@ -23,6 +23,12 @@ struct Held {
 void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& ranks,
                  std::vector<Held>& held);
 
+// Each distinct region of the runs' parts, in order, with the ranks that have it. None is a run.
+std::vector<Held> holders_of(std::span<const Run> runs);
+
+// Fails unless the regions tile the tensor, and no rank has one twice.
+void check_tiling(std::string_view name, const Dims& shape, const std::vector<Held>& held);
+
 // Each region once, with all of its holders. Fails unless they tile the tensor.
 std::vector<Held> tiling_of(std::string_view name, const Dims& shape, std::vector<Held> held);
 

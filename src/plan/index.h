@@ -49,6 +49,7 @@ struct Family {
   int file = 0;                   // The number of the data file, on each rank.
   std::vector<uint32_t> members;  // Positions in `Index::names`.
   std::vector<Run> runs;
+  bool is_cut = false;  // Several holders each write a part of one replicated region. Not stored.
 };
 
 struct Tie {
@@ -56,7 +57,7 @@ struct Tie {
   uint32_t owner;
 };
 
-// A shared name is in one family. A per-rank name is in one for each spec that ranks gave it.
+// A shared name is in one family. Any other is in one for each spec that ranks gave it.
 struct Index {
   int world_size = 1;
   std::vector<std::string> names;  // In the order of the state.

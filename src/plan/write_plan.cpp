@@ -81,7 +81,10 @@ std::vector<std::vector<Cohort>> groups_of(std::vector<Cohort> cohorts,
 std::vector<Replica> replicas_of(const std::vector<Cohort>& cohorts, int rank) {
   std::vector<Replica> replicas;
   for (const Cohort& cohort : cohorts) {
-    if (cohort.spec.scope != Scope::kShared || cohort.spec.kind == Kind::kContainer) continue;
+    const bool is_kept_apart = cohort.spec.scope == Scope::kCopies;
+    if (cohort.spec.kind == Kind::kContainer ||
+        (cohort.spec.scope != Scope::kShared && !is_kept_apart))
+      continue;
     for (const Held& held : cohort.regions) {
       const std::vector<int>& holders = held.holders;
       Run run = held.run({held.region, 0});
@@ -90,11 +93,34 @@ std::vector<Replica> replicas_of(const std::vector<Cohort>& cohorts, int rank) {
         const auto i = run.part_of(rank);
         if (!i) continue;
         const int next = holders[(k + 1) % holders.size()] + (*i * held.rank_step);
-        replicas.push_back({cohort.members, run.region(*i), next, cohort.may_differ});
+        replicas.push_back(
+            {cohort.members, run.region(*i), next, cohort.may_differ, is_kept_apart});
       }
     }
   }
   return replicas;
+}
+
+// The names that are expected to differ, and the smallest of the others, up to `bytes` on a rank.
+std::vector<bool> worth_comparing(const Census& census, int64_t bytes) {
+  std::vector<bool> chosen(census.names.size());
+  std::multimap<int64_t, const Cohort*> by_size;
+  for (const Cohort& cohort : census.cohorts) {
+    if (cohort.spec.scope != Scope::kShared) continue;
+    int64_t largest = 0;
+    for (const Held& held : cohort.regions) {
+      if (held.holders.size() > 1) largest = std::max(largest, held.region.size());
+    }
+    by_size.emplace(cohort.may_differ ? 0 : largest * size_of(cohort.spec.dtype), &cohort);
+  }
+  for (const auto& [size, cohort] : by_size) {
+    for (const uint32_t member : cohort->members) {
+      bytes -= size;
+      if (bytes < 0) return chosen;
+      chosen[member] = true;
+    }
+  }
+  return chosen;
 }
 
 }  // namespace
@@ -103,6 +129,7 @@ WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing
                       int rank, const PlanLimits& limits) {
   Census census = take_census(descriptions, differing);
   std::vector<Replica> replicas = replicas_of(census.cohorts, rank);
+  std::vector<bool> always_compared = worth_comparing(census, limits.compared_bytes);
   std::vector<Family> families;
   int file = 0;
   // Each group is spread on its own, so that its files do not depend on the rest of the state.
@@ -116,8 +143,14 @@ WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing
     assign_files(std::move(own), census.names, world_size, limits.header_bytes, file, families);
     file = std::max(kFirstFrozenFile, families.empty() ? 0 : families.back().file + 1);
   }
+  // A difference that a sample missed would make such a tensor a mixture of its holders' copies.
+  for (const Family& family : families) {
+    if (!family.is_cut) continue;
+    for (const uint32_t member : family.members) always_compared[member] = true;
+  }
   return {{world_size, std::move(census.names), std::move(families), std::move(census.ties)},
-          std::move(replicas)};
+          std::move(replicas),
+          std::move(always_compared)};
 }
 
 }  // namespace shardkeep

@@ -12,16 +12,21 @@ struct Replica {
   Region region;
   int next_holder = 0;  // The holders form a ring, so that each compares itself with one other.
   bool may_differ = false;
+  bool is_kept_apart = false;  // Its copies have differed, so each holder stores its own.
 };
 
 struct WritePlan {
   Index index;
   std::vector<Replica> replicas;  // Those of the rank that asked.
+  // By position in the index: whether even a save to memory compares its copies in full.
+  std::vector<bool> always_compared;
 };
 
 struct PlanLimits {
   int64_t least_piece = kMiB;
   int64_t header_bytes = 90'000'000;  // safetensors refuses a header over 100 MB.
+  int64_t compared_bytes =
+      32 * kMiB;  // So much of the smallest replicated tensors is never sampled.
 };
 
 WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing, int world_size,

@@ -62,15 +62,21 @@ struct Item {
   bool same_as(const Item& other) const { return content == other.content && key == other.key; }
 };
 
+class Copies;
+
 struct Entry {
   std::string name;
   Item item;            // The lowest rank's, where ranks have their own.
   std::string tied_to;  // The name under which it is stored, if that is another.
-  // Set unless the scope is kShared: the item of one rank, if it saved one.
+  // Set if the scope is kBuffer or kPerRank: the item of one rank, if it saved one.
   std::function<std::optional<Item>(int rank)> of_rank;
   // If a guide has dropped its padding or averaged it: with that padding, or stacked by rank.
   std::optional<Item> as_saved;
   std::string story;  // What has been done to it since it was opened, for people.
+  // Set if it is one for the whole job, but was stored by each holder, as their copies differed.
+  // Unless a copy is chosen, `item` can then be read only if they agree within rounding.
+  std::shared_ptr<const Copies> copies;
+  bool is_chosen = false;  // `item` is the copy that the user has asked for.
 
   const Spec& spec() const { return *item.spec; }
   void tell(const std::string& event) { story += story.empty() ? event : "; " + event; }
@@ -100,8 +106,8 @@ struct Listed {
   const Entry* entry = nullptr;
 };
 
-// Every tensor and value. Per-rank ones are named "<name>/@<rank>". A buffer that differed among
-// ranks appears as the lowest rank's under its plain name.
+// Every tensor and value. Per-rank ones are named "<name>/@<rank>". Any other that differed among
+// ranks appears once, under its plain name.
 std::vector<Listed> list_items(const Catalog& catalog, int world_size);
 
 // Ties each entry to the first that has the same item, and to no other.

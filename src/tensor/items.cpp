@@ -67,6 +67,12 @@ Item trained_in(const Item& item, DType dtype) {
   return {spec, item.content, item.key};
 }
 
+Item in_scope(const Item& item, Scope scope) {
+  const auto spec = std::make_shared<Spec>(*item.spec);
+  spec->scope = scope;
+  return {spec, item.content, item.key};
+}
+
 Item untied(const Item& item) {
   if (item.spec->kind == Kind::kValue) return value_item(item.json());
   return tensor_item(*item.spec, [item](const Box& wanted, const PieceVisitor& visit) {

@@ -22,6 +22,8 @@ Item container_item(std::string type);
 // The same content, but no longer tied to any other item.
 Item untied(const Item& item);
 
+Item in_scope(const Item& item, Scope scope);
+
 // The same tensor, as the master copy of one that a model had in `dtype`.
 Item trained_in(const Item& item, DType dtype);
 

@@ -15,9 +15,13 @@ enum class Kind : uint8_t {
   kContainer,  // No content: says that the names below this one form a list, a tuple or the like.
 };
 
+// Of a live entry, what it means if ranks give different data; of a stored one, how that was kept.
 enum class Scope : uint8_t {
-  kShared,   // One tensor or value for the whole job.
-  kBuffer,   // May differ among ranks. The lowest rank's serves a job of another size.
+  kShared,  // One for the whole job. If its copies come to differ, it is stored as kCopies.
+  kCopies,  // May differ from the start. Another layout gets a copy only if all agree, or by
+            // choice.
+  kOpaque,  // The same, for bytes that only their owner can read, whatever a guide says. Live only.
+  kBuffer,  // May differ, and the lowest rank's serves a job of another size.
   kPerRank,  // Each rank's own. A job of another size cannot load it.
 };
 

@@ -64,7 +64,7 @@ class Contents:
             layer = layer._layers
         self._layer = layer
         self._own: set[int] = set()
-        self._buffers: set[int] = set()
+        self._buffers: dict[int, Scope] = {}
         hooks = self._survey(name)
         # The hook of amp.decorate's save_dtype gives cast copies.
         only_casts = hooks and all("StateDictHook" in class_names(type(hook)) for hook in hooks)
@@ -74,9 +74,8 @@ class Contents:
         if any(type(sub).__name__ == "PipelineLayerChunk" for sub in layer._sub_layers.values()):
             named = _without_chunks(named)
         keys = [_unwrapped(layer, key) if "_layers." in key else key for key in named]
-        buffer_scope = max(scope, Scope.BUFFER)
         self.weights = [
-            Weight(entry, tensor, buffer_scope if id(tensor) in self._buffers else scope)
+            Weight(entry, tensor, max(scope, self._buffers.get(id(tensor), scope)))
             for entry, tensor in zip(names_under(name + "/", keys), named.values(), strict=True)
         ]
         for weight in self.weights:
@@ -98,13 +97,14 @@ class Contents:
             hooks += layer._state_dict_hooks.values()
             parameters = layer._parameters
             self._own.update(map(id, parameters.values()))
-            self._buffers.update(map(id, layer._buffers.values()))
-            self._buffers.update(id(parameters[key]) for key in _STATISTICS if key in parameters)
+            self._buffers |= dict.fromkeys(map(id, layer._buffers.values()), Scope.COPIES)
+            for held in (parameters, layer._buffers):
+                self._buffers |= {id(held[key]): Scope.BUFFER for key in _STATISTICS if key in held}
             layers += (sub for sub in layer._sub_layers.values() if sub is not None)
         return hooks
 
     def hand_back(self) -> None:
         """After a load. A state_dict of the program's own may have given copies."""
-        own = self._own | self._buffers
+        own = self._own | self._buffers.keys()
         if any(id(weight.tensor) not in own for weight in self.weights):
             self._layer.set_state_dict(self._state_dict)

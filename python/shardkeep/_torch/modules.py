@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core import Scope
+from .._core import Kind, Scope
 from .._errors import Error, logger
 from .._loading import Mode
 from .._names import escape, names_under
@@ -34,6 +35,7 @@ _BENIGN = (
     "torch.distributed.fsdp._fully_shard",
     "torch.nn.modules.",
 )
+_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 
 def _child(module: torch.nn.Module, part: str) -> torch.nn.Module | None:
@@ -66,6 +68,39 @@ def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
+def _buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int, Scope]:
+    """By id. Any buffer may differ among ranks, but only of a norm layer's running statistics does
+    any rank's copy serve."""
+    scopes = {}
+    for module in modules:
+        for key, buffer in module._buffers.items():
+            is_statistic = key in _STATISTICS and any(
+                "Norm" in kind.__name__ for kind in type(module).__mro__
+            )
+            scopes[id(buffer)] = max(scope, Scope.BUFFER if is_statistic else Scope.COPIES)
+    return scopes
+
+
+def _is_pickled(extra_state: Any) -> bool:
+    """A pickle of tensors has their addresses, so equal values give unequal bytes on each rank."""
+    if isinstance(extra_state, torch.Tensor):
+        return extra_state.dtype == torch.uint8 and extra_state.dim() == 1
+    return isinstance(extra_state, bytes | bytearray | io.BytesIO)
+
+
+def load_extra_state(loader: Loader, name: str, node: Any, scope: Scope) -> Finish | None:
+    """A pickle is as long as it was saved, whatever the length of the module's present one."""
+    found = loader.stored.find(name) if isinstance(node, torch.Tensor) else None
+    if (
+        found
+        and found.kind is Kind.TENSOR
+        and _is_pickled(node)
+        and tuple(found.shape) != node.shape
+    ):
+        return loader.adopt(name, scope, into="torch")
+    return loader.visit(name, node, scope, Mode.COPY)
+
+
 class Contents:
     """A module's state_dict, with each entry's name and scope."""
 
@@ -78,16 +113,18 @@ class Contents:
         # First, because FSDP2 puts its sharded parameters back in place as this is called.
         self.state_dict = module.state_dict(keep_vars=True) if takes else module.state_dict()
         self.modules = modules
-        self.buffers = {id(b) for m in self.modules for b in m._buffers.values()}
-        self._scope = scope
-        self.buffer_scope = Scope.BUFFER if scope is Scope.SHARED else scope
+        scopes = _buffer_scopes(modules, scope)
+        self.buffers = set(scopes)
         self.keys, self.nodes = list(self.state_dict), list(self.state_dict.values())
         plain = [_unwrapped(module, key) if "mod" in key else key for key in self.keys]
         self.names = names_under(name + "/", plain)
+        for key, node in self.state_dict.items():
+            if key.endswith("_extra_state") and _is_pickled(node):
+                scopes[id(node)] = max(scope, Scope.OPAQUE)
+        self.scopes = [scopes.get(id(node), scope) for node in self.nodes]
 
     def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
-        for key, name, node in zip(self.keys, self.names, self.nodes, strict=True):
-            yield key, name, node, self.buffer_scope if id(node) in self.buffers else self._scope
+        return zip(self.keys, self.names, self.nodes, self.scopes, strict=True)
 
     def handled_by_own_code(self) -> set[int]:
         """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
@@ -135,10 +172,11 @@ def _under_fsdp1(
     builder: Builder, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
 ) -> None:
     weights = []
+    scopes = _buffer_scopes(module.modules(), scope)
     for key, node, tensor in fsdp1.entries_of(builder, name, module, handles):
         entry = f"{name}/{escape(_unwrapped(module, key), name)}"
         is_weight = isinstance(tensor, torch.nn.Parameter)
-        builder.add_tensor(entry, node, scope if is_weight else max(scope, Scope.BUFFER))
+        builder.add_tensor(entry, node, scope if is_weight else scopes.get(id(tensor), scope))
         if is_weight:
             weights.append((entry, tensor))
     if not builder.filling:
@@ -164,9 +202,8 @@ def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None
         return
     contents = Contents(name, modules, scope)
     start = 0
-    for is_buffer, alike in itertools.groupby(id(n) in contents.buffers for n in contents.nodes):
+    for own_scope, alike in itertools.groupby(contents.scopes):
         run = slice(start, start := start + len(list(alike)))
-        own_scope = contents.buffer_scope if is_buffer else scope
         saver.many(contents.names[run], contents.nodes[run], own_scope, inner=True)
     kinds = {
         kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
@@ -191,7 +228,9 @@ def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Fi
     for key, entry, node, own_scope in contents.entries():
         if id(node) in handled:
             fixes[key] = loader.fill_copy(entry, node, own_scope, always=True)
-        elif isinstance(node, torch.Tensor) and not key.endswith("_extra_state"):
+        elif key.endswith("_extra_state"):
+            fixes[key] = load_extra_state(loader, entry, node, own_scope)
+        elif isinstance(node, torch.Tensor):
             loader.builder.add_tensor(entry, node, own_scope)
         else:
             fixes[key] = loader.visit(entry, node, own_scope, Mode.COPY)

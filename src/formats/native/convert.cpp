@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "engine/copies.h"
+#include "formats/copy_choice.h"
 #include "formats/drafting.h"
 #include "formats/native/commit.h"
 #include "formats/native/index_file.h"
@@ -13,23 +15,39 @@ namespace shardkeep::native {
 namespace {
 
 std::optional<Item> item_for(const Entry& entry, int rank) {
+  if (keeps_copies(entry)) return entry.copies->of_rank(rank);
   if (entry.of_rank) return entry.of_rank(rank);
   return rank == 0 ? std::optional(entry.item) : std::nullopt;
+}
+
+// How a rank holds its copy, which is a full one or else some regions.
+Form form_of_copy(Spec spec, const std::vector<Region>& regions) {
+  const bool is_full = regions == std::vector{Region::of(Box::whole(spec.shape))};
+  spec.scope = Scope::kCopies;
+  Form form{std::move(spec), is_full ? Sharding(Whole{}) : Sharding(ByHand{}), {}};
+  for (const Region& region : regions) form.holdings.push_back({region});
+  return form;
 }
 
 // What a rank would say if it had its items in memory. Ties have the same stand-in address.
 Description describe_rank(const Conversion& conversion, int rank) {
   State state(rank);
-  std::map<const Spec*, uint32_t> forms;
-  std::map<std::pair<const Content*, int64_t>, std::byte> addresses;
+  std::map<const void*, uint32_t> forms;
+  std::map<std::pair<const void*, int64_t>, std::byte> addresses;
   for (const Entry& entry : conversion.source->catalog.entries()) {
     const auto item = item_for(entry, rank);
     if (!item) continue;
-    const auto [form, added] = forms.try_emplace(item->spec.get());
+    const Copies* copies = keeps_copies(entry) ? entry.copies.get() : nullptr;
+    const void* maker = copies != nullptr ? static_cast<const void*>(copies) : item->spec.get();
+    const auto [form, added] = forms.try_emplace(maker);
     if (added) {
-      form->second = state.add_form(conversion.spec_of(*item->spec));
+      const Spec spec = conversion.spec_of(*item->spec);
+      form->second = copies != nullptr
+                         ? state.adopt_form(form_of_copy(spec, copies->regions_of(rank)))
+                         : state.add_form(spec);
     }
-    state.add_tensor(entry.name, form->second, &addresses[{item->content.get(), item->key}]);
+    state.add_tensor(entry.name, form->second,
+                     &addresses[{copies != nullptr ? maker : item->content.get(), item->key}]);
   }
   state.finish();
   return describe(state);
@@ -39,16 +57,21 @@ Index index_for(const Conversion& conversion) {
   const Checkpoint& source = *conversion.source;
   NameSet differing;
   for (const Entry& entry : source.catalog.entries()) {
-    if (entry.of_rank) differing.insert(entry.name);
+    if (entry.of_rank || keeps_copies(entry)) differing.insert(entry.name);
   }
   const int world_size = differing.empty() ? 1 : source.world_size;
-  Descriptions descriptions;
-  std::map<std::string, std::vector<int>> senders;
+  std::array<std::map<std::string, std::vector<int>>, kSections> senders;
   for (int rank = 0; rank < world_size; ++rank) {
-    senders[describe_rank(conversion, rank)[kEntries]].push_back(rank);
+    const Description description = describe_rank(conversion, rank);
+    for (size_t section = 0; section < kSections; ++section)
+      senders.at(section)[description.at(section)].push_back(rank);
   }
-  for (const auto& [bytes, ranks] : senders) descriptions[kEntries].push_back({bytes, ranks});
-  std::ranges::sort(descriptions[kEntries], {}, &Collapsed::ranks);
+  Descriptions descriptions;
+  for (size_t section = 0; section < kSections; ++section) {
+    std::vector<Collapsed>& messages = descriptions.at(section);
+    for (const auto& [bytes, ranks] : senders.at(section)) messages.push_back({bytes, ranks});
+    std::ranges::sort(messages, {}, &Collapsed::ranks);
+  }
   return plan_writes(descriptions, differing, world_size, 0).index;
 }
 

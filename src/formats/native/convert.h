@@ -5,7 +5,8 @@
 
 namespace shardkeep::native {
 
-// Shared tensors are written whole, as rank 0's. What ranks saved for themselves stays theirs.
+// Shared tensors are written whole, as rank 0's. What ranks saved for themselves stays theirs, and
+// so do copies that differ, unless one is chosen.
 void convert(const Conversion& conversion);
 
 }  // namespace shardkeep::native

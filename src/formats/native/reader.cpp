@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "engine/copies.h"
 #include "formats/native/index_file.h"
 #include "formats/native/offsets.h"
 #include "formats/native/run.h"
@@ -141,14 +142,23 @@ class FamilyContent : public Content {
 
   const Family& family() const { return family_; }
 
+  // Of a family that is not shared.
+  const std::shared_ptr<const std::vector<Held>>& holders() const {
+    return holders_.get(
+        [&] { return std::make_shared<std::vector<Held>>(holders_of(family_.runs)); });
+  }
+
   void pieces(int64_t key, const Box& wanted, const PieceVisitor& visit) const override {
     for (size_t r = 0; r < family_.runs.size(); ++r) {
       const Run& run = family_.runs[r];
       if (family_.spec.scope == Scope::kShared) {
         const auto [first, last] = run.touching(wanted);
         for (int i = first; i < last; ++i) visit_part(key, r, i, visit);
-      } else if (const auto i = run.part_of(rank_in(key))) {
-        visit_part(key, r, *i, visit);
+      } else {
+        const int rank = rank_in(key);
+        for (int i = run.part_of(rank).value_or(run.count); i < run.count && run.rank(i) == rank;
+             ++i)
+          visit_part(key, r, i, visit);
       }
     }
   }
@@ -180,6 +190,7 @@ class FamilyContent : public Content {
   std::shared_ptr<const Opened> opened_;
   size_t number_;
   const Family& family_;
+  Lazy<std::shared_ptr<const std::vector<Held>>> holders_;
 };
 
 // The files must hold just what the index puts in them.
@@ -201,7 +212,7 @@ void check_agrees(const Opened& opened) {
   }
 }
 
-// A member of a per-rank family.
+// A member of a family that is not shared.
 struct Membership {
   std::shared_ptr<const FamilyContent> content;
   size_t member;
@@ -211,6 +222,15 @@ struct Membership {
   }
 };
 
+std::optional<Item> item_stored_by(const std::vector<Membership>& memberships, int rank) {
+  for (const Membership& membership : memberships) {
+    for (const Run& run : membership.content->family().runs) {
+      if (run.part_of(rank)) return membership.item(rank);
+    }
+  }
+  return std::nullopt;
+}
+
 void set_own_items(Entry& entry, std::vector<Membership> memberships) {
   int lowest = INT32_MAX;
   for (const Membership& membership : memberships) {
@@ -219,17 +239,37 @@ void set_own_items(Entry& entry, std::vector<Membership> memberships) {
       if (rank < lowest) entry.item = membership.item(lowest = rank);
     }
   }
-  entry.of_rank = [memberships = std::move(memberships)](int rank) -> std::optional<Item> {
-    for (const Membership& membership : memberships) {
-      for (const Run& run : membership.content->family().runs) {
-        if (run.part_of(rank)) return membership.item(rank);
-      }
-    }
-    return std::nullopt;
-  };
+  entry.of_rank = std::bind_front(item_stored_by, std::move(memberships));
 }
 
-std::vector<Entry> entries_of(const std::shared_ptr<const Opened>& opened) {
+// Copies of different shapes are in several families, and each of them is a full one.
+std::shared_ptr<const std::vector<Held>> holders_in(const std::vector<Membership>& memberships) {
+  if (memberships.size() == 1) return memberships[0].content->holders();
+  Held all;
+  for (const Membership& membership : memberships) {
+    const std::vector<Held>& held = *membership.content->holders();
+    if (held.size() > 1) fail(Fault::kDamaged, "a sharded tensor is stored in several shapes");
+    if (all.holders.empty() || held[0].holders[0] < std::ranges::min(all.holders))
+      all.region = held[0].region;
+    all.holders.insert(all.holders.end(), held[0].holders.begin(), held[0].holders.end());
+  }
+  std::ranges::sort(all.holders);
+  if (std::ranges::adjacent_find(all.holders) != all.holders.end())
+    fail(Fault::kDamaged, "a rank has two copies of one tensor");
+  return std::make_shared<std::vector<Held>>(1, std::move(all));
+}
+
+void set_copies(Entry& entry, const std::string& name, const std::vector<Membership>& memberships,
+                const std::shared_ptr<const Sources>& sources) {
+  const auto stored_by = [memberships](int rank) {
+    return memberships.size() == 1 ? memberships[0].item(rank)
+                                   : item_stored_by(memberships, rank).value_or(Item());
+  };
+  entry.copies = std::make_shared<Copies>(name, holders_in(memberships), stored_by, sources);
+  entry.item = agreed_copy(entry.copies);
+}
+
+std::vector<Entry> entries_of(const std::shared_ptr<const Opened>& opened, const Sources& sources) {
   const Index& index = opened->index;
   std::vector<Entry> entries(index.names.size());
   std::map<uint32_t, std::vector<Membership>> own;
@@ -245,7 +285,15 @@ std::vector<Entry> entries_of(const std::shared_ptr<const Opened>& opened) {
       ++membership.member;
     }
   }
-  for (auto& [id, memberships] : own) set_own_items(entries[id], std::move(memberships));
+  std::shared_ptr<const Sources> lasting;
+  for (auto& [id, memberships] : own) {
+    if (memberships[0].content->family().spec.scope != Scope::kCopies) {
+      set_own_items(entries[id], std::move(memberships));
+      continue;
+    }
+    if (!lasting) lasting = std::make_shared<Sources>(sources);
+    set_copies(entries[id], index.names[id], memberships, lasting);
+  }
   for (const Tie& tie : index.ties) {
     entries[tie.alias] = entries[tie.owner];
     entries[tie.alias].tied_to = index.names[tie.owner];
@@ -332,7 +380,7 @@ Checkpoint open_with(const std::shared_ptr<Files>& store, const std::string& fol
   }
   checkpoint.catalog = interpreting(index_file.path, [&] {
     check_agrees(*opened);
-    std::vector<Entry> entries = entries_of(opened);
+    std::vector<Entry> entries = entries_of(opened, checkpoint.sources);
     if (!manifest.guide.empty()) apply_own_guide(checkpoint, entries, manifest.guide);
     return Catalog(std::move(entries));
   });
@@ -362,7 +410,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   }
   // First, as a large job's folder takes long to list.
   bool is_step = false;
-  quietly([&] { is_step = has_our_manifest(*store, folder); });
+  holds([&] { is_step = has_our_manifest(*store, folder); });
   if (is_step) return open_step(store, folder);
   // A run's folder may hold a stray file of ours, but never a manifest.
   const bool is_run =

@@ -1,0 +1,58 @@
+// A replicated tensor or value whose copies differed among ranks, so that each holder's was stored.
+#pragma once
+
+#include <mutex>
+
+#include "engine/engine.h"
+#include "engine/source.h"
+#include "plan/held.h"
+#include "tensor/catalog.h"
+
+namespace shardkeep {
+
+// Copy number k has each region as the k-th of its holders had it, or the last where a region has
+// fewer. Thread-safe.
+class Copies {
+ public:
+  // An item that has pieces only for the regions which that rank held.
+  using StoredBy = std::function<Item(int rank)>;
+
+  // `regions` tile the tensor, and none is a run. If there is only one, each holder's copy may have
+  // a shape of its own.
+  Copies(std::string name, std::shared_ptr<const std::vector<Held>> regions, StoredBy stored_by,
+         std::shared_ptr<const Sources> sources);
+
+  // As it was saved.
+  const std::string& name() const { return name_; }
+  // That of copy 0.
+  std::shared_ptr<const Spec> spec() const;
+  int count() const;
+  Item numbered(int number) const;
+
+  int count_holders() const;
+  std::vector<Region> regions_of(int rank) const;
+  // A copy that has the rank's own regions. Nothing if it held none.
+  std::optional<Item> of_rank(int rank) const;
+
+  // Fails, saying how to choose one, unless all copies agree within rounding. The first call reads
+  // them in full.
+  void check_agreement(const Engine& engine) const;
+
+ private:
+  Item assemble(const std::function<int(const Held&)>& holder_of) const;
+  // Two ranks whose copies differ by more than rounding.
+  std::optional<std::pair<int, int>> find_disagreement(const Engine& engine) const;
+
+  std::string name_;
+  std::shared_ptr<const std::vector<Held>> regions_;
+  StoredBy stored_by_;
+  std::shared_ptr<const Sources> sources_;
+  mutable std::mutex mutex_;
+  mutable bool is_checked_ = false;
+  mutable std::optional<std::pair<int, int>> disagreement_;
+};
+
+// Copy 0. Reading any of it fails unless all copies agree within rounding.
+Item agreed_copy(const std::shared_ptr<const Copies>& copies);
+
+}  // namespace shardkeep
