@@ -148,7 +148,9 @@ Status inspect(const std::string& path, bool html, const Common& common) {
   const auto& store = common.store;
   Inspection found{path, survey_run(*store, path)};
   try {
-    found.checkpoint = open_checkpoint(store, path, guidance_of(common.guide));
+    Guidance guidance = guidance_of(common.guide);
+    guidance.copies = {{"*", 0}};
+    found.checkpoint = open_checkpoint(store, path, guidance);
   } catch (const Error& error) {
     if (found.steps.empty()) throw;
     found.failure = error;

@@ -18,7 +18,8 @@ void Conversion::refuse_lack_of_weights(std::span<const std::string> others) con
 void Conversion::warn_of_buffers(std::span<const Entry> entries) const {
   std::vector<std::string> buffers;
   for (const Entry& entry : entries) {
-    if (entry.spec().scope == Scope::kBuffer && entry.spec().kind == Kind::kTensor) {
+    if (entry.spec().scope == Scope::kBuffer && entry.spec().kind == Kind::kTensor &&
+        !entry.is_chosen) {
       buffers.push_back(entry.name);
     }
   }

@@ -149,7 +149,8 @@ class Placer {
            quote(entry.name), rule->describe());
     }
     if (rule != nullptr && rule->verb == Verb::kAverage) name += kByRankSuffix;
-    const bool is_shared = form.spec.scope == Scope::kBuffer && !may_differ(parameter, rule);
+    const bool is_buffer = form.spec.scope == Scope::kBuffer || form.spec.scope == Scope::kCopies;
+    const bool is_shared = is_buffer && !may_differ(parameter, rule);
     const auto [known, added] = forms_.try_emplace({entry.form, rule, is_spare, is_shared});
     if (added) {
       Form placed = form_for(entry, rule, is_spare);

@@ -69,6 +69,8 @@ void make_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver
           "{} and {} differ, but the guide ties them. Is the config that of this model?",
           quote(twin.name), quote(entries[at].name));
       if (!same_form(*other.spec, twin.spec())) throw Error(Fault::kInvalid, complaint);
+      // One rank's copy must not take the place of the comparison.
+      if (!other.same_as(twin.item)) entries[at].copies = twin.copies = nullptr;
       entries[at].item = twin.item = deriver.checked({twin.item, other}, complaint);
       entries[found->second] = std::move(twin);
     }

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "engine/audit.h"
+#include "engine/copies.h"
 
 namespace shardkeep {
 namespace {
@@ -52,6 +53,18 @@ void check_no_gaps(const Checkpoint& source, std::span<const std::string> keys) 
     if (!note.is_gap || std::ranges::count(keys, note.key) == 0) continue;
     fail(note.names.empty() ? Fault::kDamaged : Fault::kInvalid,
          "{}. To convert the rest, choose it with --only", note.text);
+  }
+}
+
+// Before anything is written. Only the native format can hold each rank's copy.
+void check_copies(const Conversion& conversion, const Format& format,
+                  std::span<const std::string> keys) {
+  for (const Entry& entry : conversion.source->catalog.entries()) {
+    if (!entry.copies || entry.is_chosen || (format.name == "shardkeep" && keeps_copies(entry)))
+      continue;
+    const bool is_written = std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
+                            (entry.spec().kind == Kind::kTensor || format.holds == Format::kAll);
+    if (is_written) entry.copies->check_agreement(conversion.engine);
   }
 }
 
@@ -108,7 +121,7 @@ bool transposes(const Catalog& catalog) {
   for (const Entry& entry : catalog.entries()) {
     const Dims& shape = entry.spec().shape;
     if (entry.spec().kind != Kind::kTensor || entry.spec().bytes() < kLarge || shape.size() != 2 ||
-        std::ranges::min(shape) < 2)
+        std::ranges::min(shape) < 2 || entry.copies)
       continue;
     entry.item.pieces({{0, 0}, {2, 2}}, [&](const Piece& piece) {
       found =
@@ -151,6 +164,7 @@ std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
     if (note.is_gap && is_wanted(note.key)) gaps.insert(note.names.begin(), note.names.end());
   }
   if (gaps.empty()) check_no_gaps(source, keys);
+  check_copies(conversion, format, keys);
   std::vector<Fate> fates;
   const bool plans = format.plan != nullptr && gaps.empty();
   for (Entry entry : plans ? format.plan(conversion) : source.catalog.entries()) {
@@ -180,6 +194,7 @@ void convert(Conversion conversion, std::string_view name) {
   conversion.recipe += name;
   const std::vector<std::string> keys = keys_for(source, format);
   check_no_gaps(source, keys);
+  check_copies(conversion, format, keys);
   source.log_notes(keys, conversion.log);
   conversion.engine.transposes = transposes(source.catalog);
   format.write(conversion);

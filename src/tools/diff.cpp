@@ -4,20 +4,40 @@
 
 #include "base/json.h"
 #include "engine/compare.h"
+#include "engine/copies.h"
+#include "formats/copy_choice.h"
 
 namespace shardkeep {
 namespace {
 
 using Cause = Difference::Cause;
 
+int count_copies(const Entry& entry) { return keeps_copies(entry) ? entry.copies->count() : 1; }
+
+// Copy 0 goes by the plain name. With `lists_all`, each other is compared with the twin's, or with
+// its only one.
+void list_copies(std::vector<Listed>& items, const Checkpoint& other, bool lists_all) {
+  for (size_t at = 0, end = items.size(); at < end; ++at) {
+    const Entry& entry = *items[at].entry;
+    const Entry* twin = other.catalog.find(entry.name);
+    const int count = std::max(count_copies(entry), twin != nullptr ? count_copies(*twin) : 1);
+    if (keeps_copies(entry)) items[at].item = entry.copies->numbered(0);
+    for (int number = 1; lists_all && twin != nullptr && number < count; ++number) {
+      const Item item = keeps_copies(entry) ? entry.copies->numbered(number) : entry.item;
+      items.push_back({name_on_rank(entry.name, number), item, &entry});
+    }
+  }
+}
+
 // Where both were saved by as many ranks, each rank's copy of a buffer is compared as well. An
 // export has only the lowest rank's.
 std::vector<Listed> items_of(const Checkpoint& checkpoint, const Checkpoint& other) {
   std::vector<Listed> items = list_items(checkpoint.catalog, checkpoint.world_size);
+  list_copies(items, other, checkpoint.format == other.format);
   if (checkpoint.world_size != other.world_size) return items;
   for (const Entry& entry : checkpoint.catalog.entries()) {
     const Entry* twin = other.catalog.find(entry.name);
-    if (twin == nullptr) continue;
+    if (twin == nullptr || entry.copies || twin->copies) continue;
     const auto [least, most] = std::minmax(entry.spec().scope, twin->spec().scope);
     if (most != Scope::kBuffer || (least != most && checkpoint.format != other.format)) continue;
     for (int rank = 1; rank < checkpoint.world_size; ++rank) {

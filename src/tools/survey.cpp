@@ -1,6 +1,7 @@
 #include "tools/survey.h"
 
 #include "base/text.h"
+#include "engine/copies.h"
 #include "run/aside.h"
 
 namespace shardkeep {
@@ -68,6 +69,8 @@ Cuts cuts_of(const Listed& tensor) {
   }
   if (!tensor.entry->tied_to.empty()) {
     cuts.text = "tied to " + tensor.entry->tied_to;
+  } else if (tensor.entry->copies) {
+    cuts.text = fmt::format("{} copies that differ", tensor.entry->copies->count());
   } else if (tensor.entry->spec().scope == Scope::kBuffer) {
     cuts.text = "one per rank";
   } else if (cuts.pieces > 1) {

@@ -7,6 +7,7 @@
 #include "base/wire.h"
 #include "engine/audit.h"
 #include "engine/compare.h"
+#include "engine/copies.h"
 #include "engine/finite.h"
 #include "engine/read.h"
 
@@ -34,7 +35,9 @@ std::vector<Listed> all_tensors(const Checkpoint& checkpoint) {
     if (item && item->spec->bytes() > 0) tensors.push_back({entry.name, *item, &entry});
   };
   for (const Entry& entry : checkpoint.catalog.entries()) {
-    if (!entry.of_rank) add(entry, entry.item);
+    for (int number = 0; entry.copies && number < entry.copies->count(); ++number)
+      add(entry, entry.copies->numbered(number));
+    if (!entry.of_rank && !entry.copies) add(entry, entry.item);
     for (int rank = 0; entry.of_rank && rank < checkpoint.world_size; ++rank)
       add(entry, entry.of_rank(rank));
   }
