@@ -101,6 +101,16 @@ def globs(only: Any, what: str = "only") -> list[str]:
     return [] if only is None else found
 
 
+def copy_choices(copies: Any) -> list[tuple[str, int]]:
+    """Globs, each with the number of the copy to take where the ranks' copies differ."""
+    if copies is None:
+        return []
+    pairs = list(copies.items()) if isinstance(copies, Mapping) else [("*", copies)]
+    if not all(isinstance(glob, str) for glob, _ in pairs):
+        raise Error(f"copies must be a number or a dict such as {{'*.bias': 0}}, not {copies!r}")
+    return [(glob, whole_number("copies", number, 0, 2**31 - 1)) for glob, number in pairs]
+
+
 def renames(rename: Any) -> list[tuple[str, str]]:
     pairs: list[Any] = list(rename.items()) if isinstance(rename, Mapping) else [(rename, None)]
     if rename is not None and not all(isinstance(text, str) for pair in pairs for text in pair):

@@ -69,6 +69,8 @@ class Checkpointer:
     For model parallelism that is made of plain tensors, `guide` says how the ranks' tensors fit
     together, and `coordinates` which rank this is. The guide is stored with each step.
 
+    `copies` is as for `load`: the copy that a restore under another layout takes where they differ.
+
     With `masters_only`, a Paddle layer's 16-bit weights are not stored beside their master weights.
 
     With `preempt`, which is True for SIGTERM, or a signal or several, the first `save` after any
@@ -87,6 +89,7 @@ class Checkpointer:
         max_write_rate: int | str | None = None,
         guide: GuideLike | None = None,
         coordinates: Coordinates | None = None,
+        copies: int | Mapping[str, int] | None = None,
         masters_only: bool = False,
         node_local: bool = False,
         replicas: int = 0,
@@ -123,6 +126,7 @@ class Checkpointer:
                 bool(node_local),
                 _arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
                 _arguments.rate_or_zero(max_write_rate),
+                _arguments.copy_choices(copies),
             )
         self._occasion = Occasion(
             masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)

@@ -29,8 +29,10 @@ class Kind(enum.IntEnum):
 
 class Scope(enum.IntEnum):
     SHARED = 0
-    BUFFER = 1
-    PER_RANK = 2
+    COPIES = 1
+    OPAQUE = 2
+    BUFFER = 3
+    PER_RANK = 4
 
 class Whole: ...
 
@@ -85,6 +87,7 @@ def sizes_in(json: str, /) -> dict[str, int]: ...
 def read_sizes(path: bytes, /) -> dict[str, int]: ...
 
 class Guidance:
+    copies: list[tuple[str, int]]
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -194,6 +197,7 @@ class Checkpointer:
         node_local: bool,
         replicas: int,
         write_rate: int,
+        copies: list[tuple[str, int]],
     ) -> None: ...
     def restore(
         self, request: _Request, accept: _Accept, foresee: _Describe, strict: bool, step: int | None

@@ -84,6 +84,7 @@ def load(
     only: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     grow: str | Iterable[str] | None = None,
+    copies: int | Mapping[str, int] | None = None,
     guide: GuideLike | None = None,
     coordinates: Coordinates | None = None,
     node_local: bool = False,
@@ -106,6 +107,10 @@ def load(
     `grow` has globs for weights that may be longer than they were saved, as "embed.weight" is with
     a larger vocabulary. What is past the stored end is left as it is, and is 0 in a new slot.
 
+    Where the copies of a replicated tensor differed by more than rounding, only the layout that
+    saved them can load them. For any other, `copies` is the number of the copy to take, from 0 for
+    the lowest rank's, or a dict of such numbers by globs for stored names.
+
     Before `only` and `rename`, `guide` joins the checkpoint's shards and translates its names. With
     `coordinates`, the state is one model-parallel rank's, as that guide or else the checkpoint's
     describes it. The other arguments are as for `save`.
@@ -114,7 +119,7 @@ def load(
     client = client_for(source, storage_options, limits[0], node_local)
     choice = (bool(strict), _arguments.globs(only), _arguments.renames(rename))
     growing = _arguments.globs(grow, "grow")
-    placing = (guidance_of(guide), coordinates_of(coordinates), bool(node_local))
+    placing = (guidance_of(guide, copies), coordinates_of(coordinates), bool(node_local))
     options = (*choice, growing, *placing, *limits)
     ranks = ranks_for(group, local)
     # After a rename, the working copies under a model's key may be another model's.

@@ -188,9 +188,13 @@ class Guide:
 GuideLike: TypeAlias = Guide | PathLike
 
 
-def guidance_of(guide: GuideLike | None) -> _core.Guidance:
-    if guide is None:
-        return _core.Guidance()
+def guidance_of(guide: GuideLike | None, copies: Any = None) -> _core.Guidance:
+    guidance = _core.Guidance() if guide is None else _guidance_from(guide)
+    guidance.copies = _arguments.copy_choices(copies)
+    return guidance
+
+
+def _guidance_from(guide: GuideLike) -> _core.Guidance:
     if isinstance(guide, str) and "\n" in guide:
         raise Error("guide= takes a name, a path or an sk.Guide; for a text, pass sk.Guide(text)")
     own = guide if isinstance(guide, Guide) else Guide.open(guide)

@@ -185,13 +185,15 @@ def open(  # noqa: A001
     path: _arguments.PathLike,
     *,
     guide: GuideLike | None = None,
+    copies: int | Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
     """Opens a checkpoint of any format in this process alone, and reads no tensor data yet.
 
     `path` is a run's folder (for its newest step), a step's folder, or a file. `guide` joins its
     shards and translates its names. `storage_options` are for the fsspec client of a URL.
+    `copies` chooses among copies that differed among ranks, as for `load`.
     """
     source = _arguments.place_of(path)
     client = client_for(source, storage_options, _arguments.DEFAULT_TIMEOUT)
-    return Checkpoint(_core.open(source, client, guidance_of(guide)))
+    return Checkpoint(_core.open(source, client, guidance_of(guide, copies)))

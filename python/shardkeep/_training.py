@@ -9,7 +9,16 @@ from ._arguments import refuse_url
 from ._functions import load
 from ._retention import Best
 
-_LOAD_OPTIONS = ("guide", "coordinates", "group", "local", "node_local", "timeout", "threads")
+_LOAD_OPTIONS = (
+    "copies",
+    "guide",
+    "coordinates",
+    "group",
+    "local",
+    "node_local",
+    "timeout",
+    "threads",
+)
 
 
 def folder_in(output_dir: str | Path) -> Path:

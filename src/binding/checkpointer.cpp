@@ -66,7 +66,7 @@ void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
                const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
                const nb::bytes& program_input, const std::string& guide,
                const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
-               int64_t write_rate) {
+               int64_t write_rate, const CopyChoices& copies) {
   const auto group = std::make_shared<PythonGroup>(ranks, timeout);
   CheckpointerOptions options{path_from(folder),
                               {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
@@ -82,6 +82,7 @@ void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
   options.coordinates = coordinates;
   options.node_local = node_local;
   options.replicas = replicas;
+  options.copies = copies;
   const auto store = store_for(client);
   const nb::gil_scoped_release released;
   if (const uint64_t access = store->access_digest()) {
@@ -101,7 +102,7 @@ void bind_checkpointer(nb::module_& module) {
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
-           arg("replicas"), arg("write_rate"))
+           arg("replicas"), arg("write_rate"), arg("copies"))
       .def(
           "restore",
           [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle foresee,

@@ -34,6 +34,7 @@ void bind_texts(nb::module_& module) {
   });
   nb::class_<Guidance>(module, "Guidance")
       .def(nb::init<>())
+      .def_rw("copies", &Guidance::copies)
       .def("__init__",
            [](Guidance* self, const GuideText& text, const Sizes& config, const Sizes& settings,
               bool reverse) { new (self) Guidance{text, "", config, settings, reverse}; });

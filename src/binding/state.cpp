@@ -65,6 +65,8 @@ void bind_state(nb::module_& module) {
       .value("CONTAINER", Kind::kContainer);
   nb::enum_<Scope>(module, "Scope", nb::is_arithmetic())
       .value("SHARED", Scope::kShared)
+      .value("COPIES", Scope::kCopies)
+      .value("OPAQUE", Scope::kOpaque)
       .value("BUFFER", Scope::kBuffer)
       .value("PER_RANK", Scope::kPerRank);
   module.attr("rounded_suffix") = kRoundedSuffix;

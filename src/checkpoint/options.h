@@ -23,6 +23,8 @@ struct CheckpointerOptions {
   std::optional<Coordinates> coordinates;
   bool node_local = false;  // Each machine may see a folder of its own under that path.
   int replicas = 0;         // How many other machines get a copy of each snapshot.
+  // As Guidance::copies, for a restore under another layout.
+  std::vector<std::pair<std::string, int>> copies;
 };
 
 // Names a steady tensor that the program is known to have written since it described the state.

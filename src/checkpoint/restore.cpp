@@ -143,7 +143,10 @@ class Restorer {
     Checkpoint& checkpoint = opened_.emplace_back();
     Restored restored;
     try {
-      const auto problem = problem_of([&] { checkpoint = open(choice, reach); });
+      const auto problem = problem_of([&] {
+        checkpoint = open(choice, reach);
+        choose_copies(checkpoint, rank_.options.copies);
+      });
       if (agree(readers, phase_, problem, {sameness_vote(group_, checkpoint.identity)})[0] != 0) {
         fail(Fault::kInvalid, "the ranks see different checkpoints in {}",
              quote(folder_of(choice.step)));

@@ -48,6 +48,7 @@ struct ConvertArguments {
   std::string dtype;
   std::vector<std::string> only;
   std::vector<std::string> renames;
+  std::vector<std::string> copies;
   std::string max_shard_size;
   int64_t tp = 1;
   int64_t pp = 1;

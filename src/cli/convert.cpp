@@ -44,10 +44,22 @@ void print_fates(const std::vector<Fate>& fates) {
   left_out.print();
 }
 
+// From "N" or "GLOB=N".
+CopyChoices::value_type parse_copy_choice(const std::string& text) {
+  const size_t sign = text.rfind('=');
+  const bool has_glob = sign != std::string::npos;
+  const auto number = parse_digits(has_glob ? text.substr(sign + 1) : text);
+  if (!number || *number > INT32_MAX || sign == 0) {
+    fail(Fault::kInvalid, "--copies takes N or GLOB=N, as in 'model/*.bias=0', not {}",
+         quote(text));
+  }
+  return {has_glob ? text.substr(0, sign) : "*", static_cast<int>(*number)};
+}
+
 // What shapes the source on its way to the conversion.
 std::string recipe_of(const ConvertArguments& arguments, const Guidance& guidance) {
   WireWriter out;
-  for (const auto* words : {&arguments.only, &arguments.renames}) {
+  for (const auto* words : {&arguments.only, &arguments.renames, &arguments.copies}) {
     out.put(std::ssize(*words));
     for (const std::string& word : *words) out.put_text(word);
   }
@@ -80,7 +92,9 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   conversion.pp = static_cast<int>(arguments.pp);
   conversion.ep = static_cast<int>(arguments.ep);
   conversion.store = common.store;
-  const Guidance guidance = guidance_of(common.guide, writable_format(format).aim);
+  Guidance guidance = guidance_of(common.guide, writable_format(format).aim);
+  for (const std::string& text : arguments.copies)
+    guidance.copies.push_back(parse_copy_choice(text));
   const Checkpoint source =
       select(open_checkpoint(conversion.store, arguments.source, guidance), selection);
   conversion.source = &source;

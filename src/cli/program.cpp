@@ -183,6 +183,12 @@ class Program {
         ->allow_extra_args(false)
         ->type_name("OLD=NEW");
     added
+        ->add_option(
+            "--copies", conversion_.copies,
+            "Where ranks' copies differ, take copy N (0: the lowest rank's); may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("[GLOB=]N");
+    added
         ->add_option("--max-shard-size", conversion_.max_shard_size,
                      "For hf (default: 5GB), paddle-dist (2GB) and paddle-unified (none)")
         ->type_name("SIZE");

@@ -257,6 +257,7 @@ GuideText read_guide(Store& store, const std::string& name) {
 }
 
 void apply_guidance(Store& store, Checkpoint& checkpoint, const Guidance& guidance) {
+  choose_copies(checkpoint, guidance.copies);
   if (checkpoint.shards || checkpoint.own_guide || guidance.guide || guidance.reverse ||
       !guidance.settings.empty() || guidance.aim == Guidance::kMegatron ||
       guidance.aim == Guidance::kPaddle ||

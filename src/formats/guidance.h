@@ -1,7 +1,7 @@
 // Applies a guide, the user's or its own, to a checkpoint as it is opened.
 #pragma once
 
-#include "formats/checkpoint.h"
+#include "formats/copy_choice.h"
 
 namespace shardkeep {
 
@@ -22,6 +22,7 @@ struct Guidance {
   Sizes settings;
   bool reverse = false;
   Aim aim = kOtherNames;
+  CopyChoices copies;  // Applied first, to the stored names.
 };
 
 // A built-in guide by its name, or else the file at that path.

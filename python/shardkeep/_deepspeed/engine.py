@@ -10,7 +10,7 @@ from .._core import Scope
 from .._errors import Error
 from .._loading import Mode
 from .._nodes import handlings
-from .._torch.modules import note_weights
+from .._torch.modules import load_extra_state, note_weights
 from .._torch.optimizers import algorithm_of, check_algorithm
 from .._torch.steady import steady_of
 from .._wrappers import FlatShard
@@ -148,7 +148,7 @@ def load(loader: Loader, name: str, engine: Any, scope: Scope) -> Finish:
     for member in parts.members:
         entry = stored_name("model", [member])
         if member.key.endswith("_extra_state"):
-            extras[member.key] = loader.visit(entry, member.node, member.scope, Mode.COPY)
+            extras[member.key] = load_extra_state(loader, entry, member.node, member.scope)
         else:
             builder.add_tensor(entry, parts.weight_of(member), member.scope)
     steps: list[Any] = []
