@@ -56,21 +56,17 @@ def test_different_data_is_not_taken_for_replicas(path, make):
     assert not path.exists()
 
 
-def test_replicas_that_drift_apart_later_are_caught(path):
+def test_samples_come_round_to_a_difference_in_saves_to_memory(path):
     def work(rank):
-        state = {"small": np.zeros(9), "large": np.zeros(1 << 20)}
+        # Each rank writes one of them, so neither is cut, and they are too large to be compared.
+        state = {name: np.zeros(5 << 20) for name in "ab"}
         with sk.Checkpointer(path) as ckpt:
-            ckpt.save(0, state)
-            for name, array in state.items():
-                array.fill(rank)
-                assert f"'{name}' differs" in error_of(ckpt.save, 1, state)
-                array.fill(0)
-            state["large"][-1] = rank  # One element: the rotating sample comes round to it.
-            with pytest.raises(sk.Error, match="'large' differs"):
-                for step in range(1, 130):
-                    ckpt.save(step, state, persist=False)
+            equal = ckpt.save(0, state, persist=False).nbytes
+            state["b"][5 << 16] = rank
+            sizes = [ckpt.save(step, state, persist=False).nbytes for step in range(1, 10)]
+        return sizes[0] == equal, sizes[-1] > equal
 
-    run_ranks(2, work)
+    assert run_ranks(2, work) == [(True, True)] * 2
 
 
 def test_buffers_are_replicas_until_they_differ(path):
@@ -90,7 +86,7 @@ def test_buffers_are_replicas_until_they_differ(path):
 
     assert run_ranks(2, work) == [1, 2]
     assert [len(data_files(path / f"step-00000000{step}")) for step in (1, 2)] == [1, 2]
-    assert {name: t[-1] for name, t in sk.open(path).items()} == {"model/table": 1}
+    assert {name: t[-1] for name, t in sk.open(path, copies=0).items()} == {"model/table": 1}
 
 
 def test_per_rank_state(path, tmp_path):
