@@ -1,11 +1,9 @@
 #include "checkpoint/first_save.h"
 
 #include <cstring>
-#include <map>
 #include <mutex>
 
 #include "base/text.h"
-#include "base/wire.h"
 #include "engine/rounding.h"
 #include "engine/transfer.h"
 
@@ -48,6 +46,9 @@ struct Exhibit {
 
   size_t bytes() const { return static_cast<size_t>(region.size() * size_of(dtype)); }
 };
+
+// What a rank finds of an exhibit.
+enum Finding : char { kNotHeld = '-', kClose = '=', kDifferent = '!' };
 
 // Passes stretches round in sums of bounded size, since a group need have no links.
 class CopyInspector {
@@ -94,15 +95,15 @@ class CopyInspector {
       }
     });
     group_.sum(words, phase_);
-    std::vector<const Exhibit*> differing;
+    std::string findings;
     const auto problem = problem_of([&] {
       for (const Exhibit& exhibit : exhibits) {
         const auto shown = std::as_bytes(std::span(words).subspan(exhibit.first_word));
-        if (exhibit.writer != group_.rank() && !is_close_to(exhibit, shown.first(exhibit.bytes())))
-          differing.push_back(&exhibit);
+        findings += compare_with(exhibit, shown.first(exhibit.bytes()));
       }
     });
-    if (agree(group_, phase_, problem, {differing.size()})[0] != 0) fail_together(differing);
+    if (agree(group_, phase_, problem, {findings.find(kDifferent) != std::string::npos})[0] != 0)
+      fail_on(exhibits, gather_distinct(group_, findings, phase_));
   }
 
  private:
@@ -128,30 +129,34 @@ class CopyInspector {
     }
   }
 
-  bool is_close_to(const Exhibit& exhibit, std::span<const std::byte> shown) const {
+  Finding compare_with(const Exhibit& exhibit, std::span<const std::byte> shown) const {
+    if (exhibit.writer == group_.rank()) return kClose;
     const double rounding = rounding_of(exhibit.dtype);
-    Closeness closeness(exhibit.dtype, rounding == 0 ? 0 : std::max(rounding, kTrainingRounding));
-    with_own_copy(exhibit, [&](std::span<const std::byte> own) { closeness.add(shown, own); });
-    return closeness.is_close();
+    Finding finding = kNotHeld;
+    with_own_copy(exhibit, [&](std::span<const std::byte> own) {
+      Closeness closeness(exhibit.dtype, rounding == 0 ? 0 : std::max(rounding, kTrainingRounding));
+      closeness.add(shown, own);
+      finding = closeness.is_close() ? kClose : kDifferent;
+    });
+    return finding;
   }
 
-  [[noreturn]] void fail_together(const std::vector<const Exhibit*>& differing) const {
-    WireWriter out;
-    for (const Exhibit* exhibit : differing) {
-      out.put(exhibit->id);
-      out.put(exhibit->writer);
-    }
-    std::map<uint32_t, std::pair<int, int>> ranks;
-    for (const Collapsed& sent : gather_distinct(group_, out.take(), phase_)) {
-      for (WireReader in(sent.bytes); !in.done();) {
-        const auto id = in.get<uint32_t>();
-        ranks.try_emplace(id, in.get<int>(), sent.ranks[0]);
-      }
-    }
+  [[noreturn]] void fail_on(const std::vector<Exhibit>& exhibits,
+                            const std::vector<Collapsed>& findings) const {
     std::vector<std::string> names;
-    names.reserve(ranks.size());
-    for (const auto& [id, pair] : ranks) names.push_back(bound_.plan.index.names[id]);
-    fail_differing(names, ranks.begin()->second.first, ranks.begin()->second.second);
+    std::pair<int, int> ranks;
+    for (size_t at = 0; at < exhibits.size(); ++at) {
+      const auto first_with = [&](Finding finding) {
+        return std::ranges::find_if(
+            findings, [&](const Collapsed& sent) { return sent.bytes.at(at) == finding; });
+      };
+      const auto odd = first_with(kDifferent);
+      if (odd == findings.end()) continue;
+      if (names.empty()) ranks = {first_with(kClose)->ranks[0], odd->ranks[0]};
+      const std::string& name = bound_.plan.index.names[exhibits[at].id];
+      if (names.empty() || names.back() != name) names.push_back(name);
+    }
+    fail_differing(names, ranks.first, ranks.second);
   }
 
   Group& group_;

@@ -117,7 +117,9 @@ def test_its_ranks_restore_it_and_go_on(run):
         assert found == expected
 
     run_ranks(truth.RANKS, work)
-    assert contents(run) == all_tensors(20)
+    # The new step says of its buffer that another layout has to choose a copy.
+    found = {name: bits(tensor[...]) for name, tensor in sk.open(run, copies=0).items()}
+    assert found == all_tensors(20)
     assert sorted(step.name[-2:] for step in run.glob("step-*")) == ["10", "21", "30"]
 
 

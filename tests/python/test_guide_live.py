@@ -114,7 +114,7 @@ def test_a_sharded_buffer_needs_a_rule_too(path):
         sk.save(path, {"model": model}, **guiding(rank % 2, 2, "replicate seen\nsplit scale"))
 
     run_ranks(4, work)
-    assert weights_in(path)["scale"].tolist() == [0, 1]
+    assert sk.open(path)["model/scale"][...].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("axis", ["pp", "ep"])
