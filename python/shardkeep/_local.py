@@ -18,10 +18,11 @@ class Local:
     """Unlike a PerRank it loads at any size, and then has the lowest rank's value."""
 
     value: Any = None
+    scope: Scope = Scope.BUFFER  # With COPIES, another size needs the ranks' values to agree.
 
 
 def _save(saver: Saver, name: str, local: Local, _: Scope) -> None:
-    saver.visit(name, local.value, Scope.BUFFER, inner=True)
+    saver.visit(name, local.value, local.scope, inner=True)
 
 
 def _load(loader: Loader, name: str, local: Local, _: Scope) -> Finish:

@@ -9,6 +9,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import bits, cli, data_files, run_ranks, steps_of
 from stand_in_gpu import Gpu
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardkeep as sk
+from shardkeep.dcp import StorageReader, StorageWriter
 
 LARGE = (6000, 2000)  # Of float32: more than a save to memory compares in full for its size alone.
 
@@ -303,6 +305,27 @@ def test_a_copy_is_chosen_where_they_plainly_differ(path, tmp_path):
     cli("diff", path, tmp_path / "same")
     cli("convert", path, tmp_path / "one", "--copies", "*_bias=0")
     assert "model/expert_bias/@2" in cli("diff", path, tmp_path / "one", status=1)
+
+
+def test_through_dcps_storage_classes(path):
+    def save(rank):
+        torch.manual_seed(rank)
+        state = {"model": router(rank + 1).state_dict(), "rng": torch.get_rng_state()}
+        dcp.save(state, storage_writer=StorageWriter(path))
+
+    def load(_, **options):
+        state = {"model": (model := router(0)).state_dict(), "rng": torch.get_rng_state()}
+        dcp.load(state, storage_reader=StorageReader(path, **options))
+        return model.expert_bias[0].item(), model[1].running_mean[0].item()
+
+    def load_on_more(rank):
+        with pytest.raises(dcp.CheckpointException, match="'model/expert_bias'"):
+            load(rank)
+        return load(rank, copies={"*_bias": 1})
+
+    run_ranks(2, save)
+    assert run_ranks(2, load) == [(1, 1), (2, 2)]
+    assert run_ranks(3, load_on_more) == [(2, 1)] * 3
 
 
 def test_what_was_loaded_as_copies_can_be_saved_but_nothing_else(path):

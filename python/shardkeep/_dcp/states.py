@@ -19,6 +19,7 @@ from .._local import Local
 from .._names import escape
 from .._nodes import Handling, Node, handlings, is_plain
 from .._optimizer_dicts import GROUP, OptimizerDict, empty_group
+from .._torch.modules import STATISTICS
 from .._torch.tensors import is_dtensor_class
 from .._wrappers import Shard
 
@@ -36,12 +37,15 @@ def _shard_of(tensor: Any) -> Shard:
     return Shard(torch.empty(nothing, dtype=tensor.dtype), shape, nothing)
 
 
-def _to_save(leaf: Any) -> Any:
+def _to_save(key: str, leaf: Any) -> Any:
     """DCP lets replicas differ, and keeps any one of them. This keeps each that differs."""
     if isinstance(leaf, ShardedTensor):
         return _shard_of(leaf)
     if is_dtensor_class(type(leaf)):
         return leaf
+    is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    if is_float and key.rpartition(".")[2] not in STATISTICS:
+        return Local(leaf, Scope.COPIES)
     return Local(leaf.getvalue() if isinstance(leaf, io.BytesIO) else leaf)
 
 
@@ -114,7 +118,7 @@ def _gathered(node: Any) -> Any:
 
 
 def state_to_save(planner: Any) -> dict[str, Any]:
-    leaves = {key: _to_save(leaf) for key, leaf in planner.state_dict.items()}
+    leaves = {key: _to_save(str(key), leaf) for key, leaf in planner.state_dict.items()}
     if planner.flatten_state_dict:
         paths = {key: planner.mappings.get(key, (key,)) for key in leaves}
         leaves = unflatten_state_dict(leaves, paths)

@@ -35,7 +35,7 @@ _BENIGN = (
     "torch.distributed.fsdp._fully_shard",
     "torch.nn.modules.",
 )
-_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 
 def _child(module: torch.nn.Module, part: str) -> torch.nn.Module | None:
@@ -74,7 +74,7 @@ def _buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int
     scopes = {}
     for module in modules:
         for key, buffer in module._buffers.items():
-            is_statistic = key in _STATISTICS and any(
+            is_statistic = key in STATISTICS and any(
                 "Norm" in kind.__name__ for kind in type(module).__mro__
             )
             scopes[id(buffer)] = max(scope, Scope.BUFFER if is_statistic else Scope.COPIES)
