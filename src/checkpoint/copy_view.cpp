@@ -36,11 +36,19 @@ struct CopyView::Demand {
   uint64_t borrows = 0;  // That holds, and it makes a 16-bit weight of a master that others have.
 };
 
-CopyView::CopyView(const Checkpoint& opened, Group& group) : opened_(opened), group_(group) {
+CopyView::CopyView(const Checkpoint& opened, Group& group, bool has_stages)
+    : opened_(opened), group_(group) {
   for (const Entry& entry : opened.catalog.entries()) {
     if (!entry.copies || !numbers_.try_emplace(entry.copies.get(), numbers_.size()).second)
       continue;
-    sees_own_.push_back(group.size() == opened.world_size &&
+    const std::vector<std::string>& tied = entry.copies->tied_names();
+    const auto is_there = [&](const std::string& name) {
+      const Entry* found = opened.catalog.find(name);
+      return found != nullptr && found->copies == entry.copies;
+    };
+    if (has_stages && !tied.empty() && std::ranges::all_of(tied, is_there))
+      by_stage_.insert(entry.copies.get());
+    sees_own_.push_back(tied.empty() && group.size() == opened.world_size &&
                         !entry.copies->regions_of(group.rank()).empty());
   }
   if (has_copies()) build_view();
@@ -49,6 +57,10 @@ CopyView::CopyView(const Checkpoint& opened, Group& group) : opened_(opened), gr
 void CopyView::build_view() {
   replace_copies(view_.emplace(opened_), [&](const Entry& entry) -> std::optional<Item> {
     const Copies& copies = *entry.copies;
+    const std::vector<std::string>& tied = copies.tied_names();
+    if (const auto name = std::ranges::find(tied, entry.name);
+        name != tied.end() && by_stage_.contains(&copies))
+      return copies.numbered(static_cast<int>(name - tied.begin()));
     const auto own = sees_own_[numbers_.at(&copies)] ? copies.of_rank(group_.rank()) : std::nullopt;
     if (own) return in_scope(*own, Scope::kCopies);
     return entry.is_chosen ? std::nullopt : std::optional(copies.numbered(0));
@@ -60,10 +72,12 @@ std::vector<CopyView::Demand> CopyView::demands_of(const Checkpoint& named, cons
   std::vector<Demand> demands(numbers_.size());
   for (const auto& [live, stored] : match.copies) {
     const Copies& copies = *stored->copies;
+    if (by_stage_.contains(&copies)) continue;
     const size_t number = numbers_.at(&copies);
     const Form& form = state.form_of(*live);
     const bool is_tensor = form.spec.kind == Kind::kTensor;
-    loaded_names_.insert(loaded_names_.end(), {live->name, copies.name()});
+    if (copies.tied_names().empty())
+      loaded_names_.insert(loaded_names_.end(), {live->name, copies.name()});
     if (is_tensor && form.holdings.empty() && volume(form.spec.shape) > 0) continue;
     Demand& demand = demands[number];
     const bool is_strict = !stored->is_chosen && form.spec.scope != Scope::kBuffer;

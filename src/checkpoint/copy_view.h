@@ -2,17 +2,19 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "checkpoint/match.h"
 
 namespace shardkeep {
 
 // A rank gets its own copy of a tensor if every holder asks for just the regions that it saved, and
-// no other rank asks for any. Otherwise all ranks get the same copy.
+// no other rank asks for any. Otherwise all ranks get the same copy. Of a tie that pipeline stages
+// have stored apart, a job with stages gets each name's own.
 class CopyView {
  public:
   // Until `settle`, the rank sees its own copy wherever it has one. `opened` must outlive this.
-  CopyView(const Checkpoint& opened, Group& group);
+  CopyView(const Checkpoint& opened, Group& group, bool has_stages);
 
   const Checkpoint& checkpoint() const { return view_ ? *view_ : opened_; }
   // The same on all ranks.
@@ -37,6 +39,7 @@ class CopyView {
   std::optional<Checkpoint> view_;
   std::map<const Copies*, size_t> numbers_;  // In the order of the catalog.
   std::vector<bool> sees_own_;               // By number.
+  std::set<const Copies*> by_stage_;
   std::vector<std::string> loaded_names_;
 };
 

@@ -122,7 +122,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   const auto seen = [&](const Checkpoint& whole) -> const Checkpoint& {
     return options.coordinates ? local.emplace(whole, options).checkpoint() : whole;
   };
-  CopyView copies(opened, group);
+  CopyView copies(opened, group, options.coordinates && options.coordinates->pp.size > 1);
   const auto whole = [&]() -> const Checkpoint& {
     return respelled ? *respelled : copies.checkpoint();
   };

@@ -1,5 +1,6 @@
 #include "engine/copies.h"
 
+#include <numeric>
 #include <set>
 
 #include "base/text.h"
@@ -50,6 +51,22 @@ Copies::Copies(std::string name, std::shared_ptr<const std::vector<Held>> region
       regions_(std::move(regions)),
       stored_by_(std::move(stored_by)),
       sources_(std::move(sources)) {}
+
+Copies::Copies(std::vector<std::string> names, std::vector<Item> items,
+               std::shared_ptr<const Sources> sources)
+    : name_(names.at(0)), tied_names_(std::move(names)), sources_(std::move(sources)) {
+  Held all{Region::of(Box::whole(items.at(0).spec->shape)), std::vector<int>(items.size())};
+  std::iota(all.holders.begin(), all.holders.end(), 0);
+  regions_ = std::make_shared<std::vector<Held>>(1, std::move(all));
+  stored_by_ = [items = std::move(items)](int number) {
+    return items[static_cast<size_t>(number)];
+  };
+}
+
+std::string Copies::describe_holder(int holder) const {
+  return tied_names_.empty() ? fmt::format("rank {}", holder)
+                             : quote(tied_names_[static_cast<size_t>(holder)]);
+}
 
 std::shared_ptr<const Spec> Copies::spec() const {
   return in_scope(stored_by_(regions_->front().holders[0]), Scope::kShared).spec;
@@ -136,13 +153,13 @@ void Copies::check_agreement(const Engine& engine) const {
   if (!disagreement_) return;
   fail(
       Fault::kInvalid,
-      "{0} was saved in {1} copies, and those of rank {2} and rank {3} differ by more than "
+      "{0} was saved in {1} copies, and those of {2} and {3} differ by more than "
       "rounding. Only the layout that saved it gets each rank's own back. Here, choose a copy by "
       "its number, from 0 for the lowest rank's to {4}: pass copies={{{0}: 0}} to sk.load, sk.open "
       "or sk.Checkpointer, or --copies {5} to shardkeep convert. With copies=0 or --copies 0, the "
       "choice is for all names",
-      quote(name_), count(), disagreement_->first, disagreement_->second, count() - 1,
-      quote(name_ + "=0"));
+      quote(name_), count(), describe_holder(disagreement_->first),
+      describe_holder(disagreement_->second), count() - 1, quote(name_ + "=0"));
 }
 
 Item agreed_copy(const std::shared_ptr<const Copies>& copies) {

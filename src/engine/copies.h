@@ -22,6 +22,13 @@ class Copies {
   Copies(std::string name, std::shared_ptr<const std::vector<Held>> regions, StoredBy stored_by,
          std::shared_ptr<const Sources> sources);
 
+  // Of a tie that pipeline stages have stored under these names. Its copies go by name, not by
+  // rank, and may well be equal.
+  Copies(std::vector<std::string> names, std::vector<Item> items,
+         std::shared_ptr<const Sources> sources);
+
+  // In the order of the copies. Empty unless it is such a tie.
+  const std::vector<std::string>& tied_names() const { return tied_names_; }
   // As it was saved.
   const std::string& name() const { return name_; }
   // That of copy 0.
@@ -29,6 +36,7 @@ class Copies {
   int count() const;
   Item numbered(int number) const;
 
+  // These three are not for such a tie.
   int count_holders() const;
   std::vector<Region> regions_of(int rank) const;
   // A copy that has the rank's own regions. Nothing if it held none.
@@ -40,10 +48,12 @@ class Copies {
 
  private:
   Item assemble(const std::function<int(const Held&)>& holder_of) const;
-  // Two ranks whose copies differ by more than rounding.
+  std::string describe_holder(int holder) const;
+  // Two holders whose copies differ by more than rounding.
   std::optional<std::pair<int, int>> find_disagreement(const Engine& engine) const;
 
   std::string name_;
+  std::vector<std::string> tied_names_;
   std::shared_ptr<const std::vector<Held>> regions_;
   StoredBy stored_by_;
   std::shared_ptr<const Sources> sources_;

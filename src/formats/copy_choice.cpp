@@ -48,20 +48,28 @@ Item chosen_buffer(const Entry& entry, int number, int world_size) {
 
 }  // namespace
 
+bool keeps_copies(const Entry& entry) {
+  return entry.copies && entry.copies->tied_names().empty() && !entry.is_chosen && !entry.as_saved;
+}
+
 void replace_copies(Checkpoint& checkpoint,
                     const std::function<std::optional<Item>(const Entry&)>& pick) {
   std::vector<Entry> entries = checkpoint.catalog.entries();
   Deriver deriver(checkpoint.sources);
-  std::map<const Copies*, std::optional<Item>> picked;
-  std::map<std::pair<const Copies*, Dims>, Item> made;
+  using Key = std::pair<const Copies*, std::string>;
+  std::map<Key, std::optional<Item>> picked;
+  std::map<std::tuple<const Content*, int64_t, Dims>, Item> made;
   for (Entry& entry : entries) {
     if (!entry.copies) continue;
-    const auto [known, added] = picked.try_emplace(entry.copies.get());
+    const bool goes_by_name = !entry.copies->tied_names().empty();
+    const auto [known, added] =
+        picked.try_emplace(Key(entry.copies.get(), goes_by_name ? entry.name : ""));
     if (added) known->second = pick(entry);
     const std::optional<Item>& copy = known->second;
     if (!copy) continue;
     const auto fit = [&](const Item& like) {
-      const auto [found, is_new] = made.try_emplace({entry.copies.get(), like.spec->shape});
+      const auto [found, is_new] =
+          made.try_emplace({copy->content.get(), copy->key, like.spec->shape});
       if (is_new) found->second = fitted(*copy, entry, like.spec->shape, deriver);
       return found->second;
     };
@@ -86,7 +94,8 @@ void choose_copies(Checkpoint& checkpoint, const CopyChoices& choices) {
       entry.item = chosen_buffer(entry, *number, checkpoint.world_size);
       entry.is_chosen = true;
     } else {
-      check_number(entry.name, *number, entry.copies->count());
+      if (entry.copies->tied_names().empty())
+        check_number(entry.name, *number, entry.copies->count());
       numbers.try_emplace(entry.copies.get(), *number);
     }
   }

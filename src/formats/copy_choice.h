@@ -13,13 +13,11 @@ using CopyChoices = std::vector<std::pair<std::string, int>>;
 void choose_copies(Checkpoint& checkpoint, const CopyChoices& choices);
 
 // Gives each entry that has `copies` the one that `pick` returns, if any, with the padding dropped
-// and the average taken as before. `pick` is called once for the names of a tie.
+// and the average taken as before. `pick` is called once for names that are stored as one.
 void replace_copies(Checkpoint& checkpoint,
                     const std::function<std::optional<Item>(const Entry&)>& pick);
 
 // Whether all of the entry's copies can be listed or written just as they are stored.
-inline bool keeps_copies(const Entry& entry) {
-  return entry.copies && !entry.is_chosen && !entry.as_saved;
-}
+bool keeps_copies(const Entry& entry);
 
 }  // namespace shardkeep

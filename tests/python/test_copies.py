@@ -434,22 +434,32 @@ def test_under_a_guide(path):
     assert found["model/gain"][...].tolist() == [2.5, 2.5]
 
 
-def test_a_tie_that_drifts_between_pipeline_stages(path):
+@pytest.mark.parametrize("in_ranges", [False, True])
+@pytest.mark.parametrize("drift", [2**-50, 1])
+def test_a_tie_that_drifts_between_pipeline_stages(path, in_ranges, drift):
+    guide = sk.Guide("pad embed size=3 multiple=4\ntie head = embed")
+
     def work(stage):
-        where = {
-            "guide": sk.Guide("tie head = embed"),
-            "coordinates": sk.Coordinates(pp=(stage, 2)),
-        }
-        state = {"model": {("embed", "head")[stage]: (weight := np.zeros(3))}}
-        with sk.Checkpointer(path, **where) as ckpt:
+        weight = np.ones(4)
+        part = sk.FlatShard(weight, (4,), 0) if in_ranges else weight
+        state = {"model": {("embed", "head")[stage]: part}}
+        with sk.Checkpointer(path, guide=guide, coordinates=sk.Coordinates(pp=(stage, 2))) as ckpt:
             ckpt.save(1, state)
-            weight += stage + 1
-            ckpt.save(2, state)
+            weight += stage * drift
+            ckpt.save(2, state).wait()
             weight.fill(-1)
-            ckpt.restore(state)
+            return ckpt.restore(state), weight.tolist()
+
+    def head(**options):
+        sk.load(path, {"model": dict.fromkeys(("embed", "head"), weight := np.zeros(3))}, **options)
         return weight.tolist()
 
-    assert run_ranks(2, work) == [[1] * 3, [2] * 3]
+    assert run_ranks(2, work) == [(2, [1] * 4), (2, [1 + drift] * 4)]
+    cli("verify", path)
+    with pytest.raises(sk.Error, match="copies=") if drift == 1 else contextlib.nullcontext():
+        assert head() == [1] * 3
+    assert head(copies=1) == [1 + drift] * 3
+    cli("convert", path, path.with_name("one"), status=2 if drift == 1 else 0)
 
 
 def test_stages_do_not_each_take_their_own_from_data_parallel_copies(path):

@@ -10,6 +10,7 @@
 #include "formats/native/index_file.h"
 #include "formats/native/offsets.h"
 #include "formats/native/run.h"
+#include "formats/native/stage_ties.h"
 #include "guide/settle.h"
 #include "kernels/checksum.h"
 
@@ -309,6 +310,7 @@ void apply_own_guide(Checkpoint& checkpoint, std::vector<Entry>& entries, const 
   Deriver deriver(checkpoint.sources);
   Remarks unheeded;
   average_saved_copies(entries, deriver);
+  join_stage_ties(entries, *checkpoint.guide, checkpoint.sources);
   settle(entries, *checkpoint.guide, deriver, unheeded);
   find_ties(entries);
 }

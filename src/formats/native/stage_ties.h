@@ -1,0 +1,14 @@
+// Tied weights that pipeline stages have each stored under their own name.
+#pragma once
+
+#include "engine/source.h"
+#include "guide/guide.h"
+#include "tensor/catalog.h"
+
+namespace shardkeep::native {
+
+// A save does that where the stages cut them into different flat ranges, and so cannot compare
+// them. This makes the tensors of each such tie the copies of one.
+void join_stage_ties(std::vector<Entry>& entries, const Guide& guide, const Sources& sources);
+
+}  // namespace shardkeep::native
