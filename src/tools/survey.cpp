@@ -69,7 +69,7 @@ Cuts cuts_of(const Listed& tensor) {
   }
   if (!tensor.entry->tied_to.empty()) {
     cuts.text = "tied to " + tensor.entry->tied_to;
-  } else if (tensor.entry->copies) {
+  } else if (tensor.entry->copies && tensor.entry->copies->tied_names().empty()) {
     cuts.text = fmt::format("{} copies that differ", tensor.entry->copies->count());
   } else if (tensor.entry->spec().scope == Scope::kBuffer) {
     cuts.text = "one per rank";
