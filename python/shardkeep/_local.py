@@ -23,10 +23,11 @@ class Local:
     # those that load, and gives this rank's as `shares`.
     distributed: str | None = None
     shares: list[Any] = field(default_factory=list)
+    scope: Scope = Scope.BUFFER  # With COPIES, another size needs the ranks' values to agree.
 
 
 def _save(saver: Saver, name: str, local: Local, _: Scope) -> None:
-    saver.visit(name, local.value, Scope.BUFFER, inner=True)
+    saver.visit(name, local.value, local.scope, inner=True)
 
 
 def _shares_of(loader: Loader, name: str, key: str) -> list[Any]:

@@ -13,7 +13,16 @@ from ._functions import load
 from ._nodes import Handling, Node, handlings
 from ._retention import Best
 
-_LOAD_OPTIONS = ("guide", "coordinates", "group", "local", "node_local", "timeout", "threads")
+_LOAD_OPTIONS = (
+    "copies",
+    "guide",
+    "coordinates",
+    "group",
+    "local",
+    "node_local",
+    "timeout",
+    "threads",
+)
 
 
 class _Failure:

@@ -35,6 +35,8 @@ struct CheckpointerOptions {
   int replicas = 0;         // How many other machines get a copy of each snapshot.
   Fresh fresh;
   std::string mount;  // Where the folder's file system is mounted. The Checkpointer finds that out.
+  // As Guidance::copies, for a restore under another layout.
+  std::vector<std::pair<std::string, int>> copies;
 };
 
 // Names a steady tensor that the program is known to have written since it described the state.

@@ -19,6 +19,7 @@ from .._local import Local
 from .._names import escape
 from .._nodes import Handling, Node, handlings, is_plain
 from .._optimizer_dicts import GROUP, OptimizerDict, empty_group
+from .._torch.modules import STATISTICS
 from .._torch.tensors import add_shards, is_dtensor_class
 from .._wrappers import Shard
 
@@ -70,7 +71,12 @@ def _to_save(key: str, leaf: Any) -> Any:
     refuse_object(key, leaf)  # Below the top level, DCP's planner drops it before a load.
     if isinstance(leaf, ShardedTensor):
         return _part_of(leaf)
-    return leaf if is_dtensor_class(type(leaf)) else Local(leaf)
+    if is_dtensor_class(type(leaf)):
+        return leaf
+    is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+    if is_float and key.rpartition(".")[2] not in STATISTICS:
+        return Local(leaf, scope=Scope.COPIES)
+    return Local(leaf)
 
 
 @dataclass
@@ -142,7 +148,7 @@ def _gathered(node: Any) -> Any:
 
 
 def state_to_save(planner: Any) -> dict[str, Any]:
-    leaves = {key: _to_save(key, leaf) for key, leaf in planner.state_dict.items()}
+    leaves = {key: _to_save(str(key), leaf) for key, leaf in planner.state_dict.items()}
     if planner.flatten_state_dict:
         # The planner drops a ShardedTensor of which this rank has nothing. In a list, None would
         # take its place.
