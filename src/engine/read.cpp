@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "engine/audit.h"
 #include "kernels/checksum.h"
+#include "store/mapping.h"
 
 namespace shardkeep {
 namespace {
@@ -189,6 +190,24 @@ class TaskReader {
     } else if (may_view && !checksums_.empty() && is_dense()) {
       view_ = file_->view(task_.begin, size);
     }
+    if (view_ && copy_from_view()) return;
+    view_ = nullptr;
+    copy_all();
+  }
+
+ private:
+  // False if the file has changed under the view. A plain read then tells what is wrong with it.
+  bool copy_from_view() {
+    try {
+      copy_all();
+    } catch (const Error&) {
+      if (is_intact(view_)) throw;
+      return false;
+    }
+    return is_intact(view_);
+  }
+
+  void copy_all() {
     auto next = task_.copies.begin();
     std::vector<const Copy*> active;
     for (int64_t begin = task_.begin; begin < task_.end; begin += window_) {
@@ -205,7 +224,6 @@ class TaskReader {
     }
   }
 
- private:
   struct Slice {
     const Copy* copy;
     int64_t first;
