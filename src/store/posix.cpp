@@ -18,6 +18,7 @@
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/descriptor.h"
+#include "store/mapping.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -81,16 +82,8 @@ class PosixReadFile : public ReadFile {
     }
   }
 
-  // Populating turns a read error into a return value, where a page fault would raise SIGBUS.
   std::shared_ptr<const std::byte> view(int64_t offset, int64_t size) const override {
-    if (!is_local(fd_)) return nullptr;
-    const auto length = static_cast<size_t>(size);
-    void* data = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, fd_.get(), offset);
-    if (data == MAP_FAILED) return nullptr;
-    std::shared_ptr<const std::byte> mapped(static_cast<const std::byte*>(data),
-                                            [=](const std::byte*) { ::munmap(data, length); });
-    ::madvise(data, length, MADV_HUGEPAGE);  // Reads, caches and maps in pages of 2 MiB.
-    return ::madvise(data, length, kPopulateRead) == 0 ? mapped : nullptr;
+    return is_local(fd_) ? map_for_reading(fd_.get(), offset, size) : nullptr;
   }
 
   void uncache(int64_t end) const override {
