@@ -3,6 +3,7 @@
 import base64
 import collections
 import enum
+import io
 import json
 import math
 import pathlib
@@ -98,6 +99,12 @@ def _torch_value(parts: list[Any]) -> Any:
     return values.put_together(parts)
 
 
+def _bytes_io(parts: list[Any]) -> io.BytesIO:
+    buffer = io.BytesIO(base64.b64decode(parts[0]))
+    buffer.seek(parts[1])
+    return buffer
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$tuple": tuple,
     "$set": set,
@@ -112,6 +119,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$range": lambda parts: range(*parts),
     "$bytes": base64.b64decode,
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytesio": _bytes_io,
     "$path": pathlib.Path,
     "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), numpy_dtype(parts[0]))[0],
     "$torch": _torch_value,

@@ -148,7 +148,7 @@ def merged(original: Any, filled: Any) -> Any:
         original[:] = [*map(merged, original, filled), *filled[len(original) :]]
     elif filled is None and isinstance(original, io.BytesIO | list | tuple):
         pass  # It is missing.
-    elif isinstance(original, io.BytesIO):
+    elif isinstance(original, io.BytesIO) and isinstance(filled, bytes | bytearray):
         return io.BytesIO(filled)
     elif not isinstance(original, ShardedTensor):
         return filled
