@@ -37,6 +37,32 @@ std::vector<std::string> meetings_of(Store& store, const Muster& muster) {
   return paths;
 }
 
+// Reads notes that are waited for. An error of storage is tried again, until it has lasted too
+// long.
+class NotePoller {
+ public:
+  NotePoller(Store& store, Seconds timeout) : store_(store), timeout_(timeout) {}
+
+  std::optional<std::string> poll(const std::string& path) {
+    constexpr int64_t kLargestNote =
+        2 * kGiB;  // It may have the checksums of a rank's whole share.
+    try {
+      auto text = read_note(store_, path, kLargestNote);
+      failing_since_.erase(path);
+      return text;
+    } catch (const Error& error) {
+      const auto since = failing_since_.try_emplace(path, Clock::now()).first->second;
+      if (error.fault() != Fault::kIo || Clock::now() - since > timeout_ / 2) throw;
+      return std::nullopt;
+    }
+  }
+
+ private:
+  Store& store_;
+  Seconds timeout_;
+  std::map<std::string, Clock::time_point> failing_since_;
+};
+
 std::string absence(std::span<const int> ranks, const Muster& muster) {
   return fmt::format(
       "{} did not come to {} within {:g} s. Every rank must run this command, and see that folder",
@@ -75,15 +101,16 @@ void Crew::open_meeting() {
 void Crew::join_meeting() {
   const std::string word = fmt::format("{}:{}/{} ", random_word(), rank(), size());
   std::map<std::string, bool> had_failed;
+  NotePoller reader(*store_, muster_.timeout);
   for (const auto start = Clock::now(); meeting_.empty(); pause(start)) {
     for (const std::string& path : meetings_of(*store_, muster_)) {
-      const auto failure = read_note(*store_, note_in(path, 0, kFailed));
+      const auto failure = reader.poll(note_in(path, 0, kFailed));
       if (!had_failed.contains(path)) {
         if (!quietly([&] { write_note(*store_, note_in(path, rank(), said_in(0)), word); }))
           continue;
         had_failed[path] = failure.has_value();
       }
-      const std::string words = read_note(*store_, note_in(path, 0, said_in(1))).value_or("");
+      const std::string words = reader.poll(note_in(path, 0, said_in(1))).value_or("");
       if (words.find(word) != std::string::npos || (failure && !had_failed[path])) meeting_ = path;
     }
     // A rank 0 that waits in vain for another should be the one to say so.
@@ -176,8 +203,9 @@ void Crew::pause(Clock::time_point start) {
 }
 
 std::string Crew::hear(int rank, int round) {
+  NotePoller reader(*store_, muster_.timeout);
   for (const auto start = Clock::now();; pause(start)) {
-    if (auto text = read_note(*store_, path_of(rank, said_in(round)))) return std::move(*text);
+    if (auto text = reader.poll(path_of(rank, said_in(round)))) return std::move(*text);
   }
 }
 

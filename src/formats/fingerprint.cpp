@@ -58,7 +58,8 @@ std::optional<uint64_t> stamp_of(const Conversion& conversion) {
   for (const std::string& path : paths) {
     conversion.engine.check();
     std::optional<FileStatus> status;
-    if (!quietly([&] { status = store.status(path); }) || !status || status->is_folder) continue;
+    if (!quietly([&] { status = store.status(path); })) return std::nullopt;
+    if (!status || status->is_folder) continue;
     if (status->stamp == 0) return std::nullopt;
     stamp = mix(stamp, status->stamp);
   }
