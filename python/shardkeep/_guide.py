@@ -94,6 +94,10 @@ class Guide:
         """Adds the rules of a built-in guide."""
         return self._add(f"include {_word('the name', name)}")
 
+    def allow(self, risk: str) -> Guide:
+        """Lets a read go on that would be refused for this reason, which its error names."""
+        return self._add(f"allow {_word('the name', risk)}")
+
     def split(
         self,
         *patterns: str,

@@ -23,6 +23,7 @@ struct GuideArguments {
   std::string config;
   std::vector<std::string> settings;
   bool reverse = false;
+  std::vector<std::string> allowed;
 };
 
 Guidance guidance_of(const GuideArguments& arguments, Guidance::Aim aim = Guidance::kOtherNames);
@@ -66,6 +67,8 @@ struct NodeArguments {
 
 Status inspect(const std::string& path, bool html, const Common& common);
 Status verify(const std::string& path, bool finite, const Common& common);
+// Every step of a run.
+Status verify_run(const std::string& run, bool finite, const Common& common);
 Status diff(const std::string& a, const std::string& b, const Common& common);
 Status convert(const ConvertArguments& arguments, const Common& common);
 // Lists the built-in guides if `path` is empty.

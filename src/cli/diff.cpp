@@ -17,6 +17,11 @@ const char* label(Difference::Cause cause) {
   return kLabels.at(static_cast<size_t>(cause));
 }
 
+bool has_unread(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.notes,
+                             [](const Note& note) { return note.is_gap && !note.names.empty(); });
+}
+
 bool lacks_rule(const Checkpoint& checkpoint) {
   return std::ranges::any_of(checkpoint.left_out, &LeftOut::is_gap);
 }
@@ -39,7 +44,7 @@ Status diff(const std::string& a, const std::string& b, const Common& common) {
                                             [&](int64_t bytes) { bar.start(bytes); });
   bar.clear();
 
-  if (result.differences.empty() && (lacks_rule(first) || lacks_rule(second)))
+  if (result.differences.empty() && (has_unread(first) || has_unread(second)))
     fail(Fault::kInvalid, "what could be read is equal, but some tensors are left out");
   const bool equal = result.differences.empty();
   if (common.json) {

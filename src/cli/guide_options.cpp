@@ -8,6 +8,7 @@ namespace shardkeep::cli {
 Guidance guidance_of(const GuideArguments& arguments, Guidance::Aim aim) {
   Guidance guidance{{}, arguments.config, {}, {}, arguments.reverse, aim};
   if (!arguments.guide.empty()) guidance.guide = read_guide(*posix_store(), arguments.guide);
+  for (const std::string& name : arguments.allowed) guidance.allowed.insert(parse_risk(name));
   for (const std::string& setting : arguments.settings) {
     const size_t sign = setting.find('=');
     const auto no_names = [](const std::string&) { return Evaluated(); };

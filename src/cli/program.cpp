@@ -141,11 +141,12 @@ class Program {
         ->excludes("--json");
     added = reading_data(command("verify", "Check every byte, and name what is damaged", [this] {
       if (common_.split.is_on) stop_on_signals();
-      return verify(first_, finite_, common_);
+      return (all_ ? verify_run : verify)(first_, finite_, common_);
     }));
     with_split(added);
     path(with_guide(added), "PATH", first_, "The checkpoint");
     added->add_flag("--finite", finite_, "Also find NaN and Inf");
+    added->add_flag("--all", all_, "Check every step of a run, not only the newest");
     added = reading_data(command("diff", "Compare by value, whatever the formats and layouts",
                                  [this] { return diff(first_, second_, common_); }));
     path(with_guide(added), "A", first_, "One checkpoint, whose names a guide translates");
@@ -175,7 +176,9 @@ class Program {
         ->type_name("FORMAT");
     added->add_option("--dtype", conversion_.dtype, "Cast floating-point tensors, as to bf16")
         ->type_name("D");
-    added->add_option("--only", conversion_.only, "Only these names, as 'model/*'; may be repeated")
+    added
+        ->add_option("--only", conversion_.only,
+                     "Only these names, as 'model/*', or not these, as '!rng'; may be repeated")
         ->allow_extra_args(false)
         ->type_name("GLOB");
     added
@@ -195,6 +198,11 @@ class Program {
     with_guide(added)->add_flag("--dry-run", conversion_.dry_run,
                                 "Only show what becomes of each tensor");
     added->add_flag("--force", conversion_.force, "Replace DST");
+    added
+        ->add_option("--allow", common_.guide.allowed,
+                     "Accept the risk that an error has named; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("RISK");
     with_split(added)->excludes("--dry-run");
   }
 
@@ -256,6 +264,7 @@ class Program {
   std::string second_;
   bool html_ = false;
   bool finite_ = false;
+  bool all_ = false;
   ConvertArguments conversion_;
   PruneOptions pruning_;
   Best best_;

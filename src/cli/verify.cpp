@@ -1,11 +1,14 @@
-// shardkeep verify: whether a checkpoint is whole.
+// shardkeep verify: whether a checkpoint, or each step of a run, is whole.
 #include "tools/verify.h"
 
+#include "base/wire.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/split.h"
 #include "formats/formats.h"
+#include "formats/native/run.h"
+#include "formats/search.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -21,8 +24,19 @@ std::string damage_in(const std::function<void()>& work) {
   }
 }
 
-Status verify_with(const std::string& path, bool finite, const Common& common,
-                   const std::shared_ptr<Crew>& crew) {
+struct Verified {
+  std::string path;
+  std::optional<int64_t> step;
+  int64_t bytes = 0;
+  int64_t files = 0;
+  Verdict verdict;
+
+  bool is_whole() const { return verdict.damage.empty(); }
+};
+
+// Fails if storage gives no answer.
+Verified verify_one(const std::string& path, bool finite, const Common& common,
+                    const std::shared_ptr<Crew>& crew) {
   Checkpoint checkpoint;
   checkpoint.path = path;
   Verdict verdict;
@@ -42,43 +56,168 @@ Status verify_with(const std::string& path, bool finite, const Common& common,
     if (!message.empty() && crew->size() > 1) throw Error(Fault::kDamaged, message);
     if (!message.empty()) verdict.damage.push_back({message, {}});
   }
-
-  const bool whole = verdict.damage.empty();
-  if (!crew->leads()) return whole ? kSuccess : kFinding;
-  if (common.json) {
-    OrderedJson damage = OrderedJson::array();
-    for (const Damage& found : verdict.damage) {
-      damage.push_back({{"message", found.message}, {"tensors", found.tensors}});
-    }
-    print_json({{"path", checkpoint.path},
-                {"step", or_null(checkpoint.step)},
-                {"whole", whole},
-                {"damage", std::move(damage)},
-                {"unchecked", verdict.unchecked}});
-  } else if (whole) {
-    fmt::print("{} is whole: {} in {} read\n", printable(checkpoint.path),
-               format_bytes(stored_bytes(checkpoint)),
-               count_of(stored_files(checkpoint), "data file"));
-  } else {
-    constexpr size_t kMostNames = 24;
-    fmt::print("{} is not whole:\n", printable(checkpoint.path));
-    for (const Damage& found : verdict.damage) {
-      fmt::print("- {}\n", found.message);
-      if (!found.tensors.empty())
-        fmt::print("  affects {}\n", quote_some(found.tensors, kMostNames));
-    }
-  }
-  for (const std::string& what : verdict.unchecked) {
-    if (!common.json) fmt::print("not checked: {}\n", what);
-  }
-  return whole ? kSuccess : kFinding;
+  return {checkpoint.path, checkpoint.step, stored_bytes(checkpoint), stored_files(checkpoint),
+          std::move(verdict)};
 }
+
+OrderedJson verified_json(const Verified& found) {
+  OrderedJson damage = OrderedJson::array();
+  for (const auto& [message, tensors] : found.verdict.damage)
+    damage.push_back({{"message", message}, {"tensors", tensors}});
+  return {{"path", found.path},
+          {"step", or_null(found.step)},
+          {"whole", found.is_whole()},
+          {"damage", std::move(damage)},
+          {"unchecked", found.verdict.unchecked}};
+}
+
+void print_verified(const Verified& found) {
+  constexpr size_t kMostNames = 24;
+  if (found.is_whole()) {
+    fmt::print("{} is whole: {} in {} read\n", printable(found.path), format_bytes(found.bytes),
+               count_of(found.files, "data file"));
+  } else {
+    fmt::print("{} is not whole:\n", printable(found.path));
+  }
+  for (const auto& [message, tensors] : found.verdict.damage) {
+    fmt::print("- {}\n", message);
+    if (!tensors.empty()) fmt::print("  affects {}\n", quote_some(tensors, kMostNames));
+  }
+  for (const std::string& what : found.verdict.unchecked) fmt::print("not checked: {}\n", what);
+}
+
+class RunVerifier {
+ public:
+  RunVerifier(std::string run, bool finite, const Common& common, std::shared_ptr<Crew> crew)
+      : run_(std::move(run)),
+        finite_(finite),
+        common_(common),
+        store_(*common.store),
+        crew_(std::move(crew)) {}
+
+  Status run() {
+    for (const NamedStep& step : agreed_steps()) check(step);
+    if (counts_[kWhole] + counts_[kDamaged] + counts_[kUnreadable] == 0) {
+      if (crew_->leads() && common_.json) print_summary();
+      fail(Fault::kInvalid, "{} has no committed step", quote(run_));
+    }
+    if (crew_->leads()) print_summary();
+    if (counts_[kDamaged] > 0) return kFinding;
+    return counts_[kUnreadable] > 0 ? kTrouble : kSuccess;
+  }
+
+ private:
+  enum State : uint8_t { kWhole, kDamaged, kUnreadable, kSkipped };
+  static constexpr std::array kStates = {"whole", "damaged", "unreadable", "skipped"};
+
+  // A live job adds and deletes steps, so rank 0 says which there are.
+  std::vector<NamedStep> agreed_steps() const {
+    WireWriter out;
+    if (crew_->leads()) {
+      if (!store_.status(run_)) fail(Fault::kNotFound, "{} does not exist", quote(run_));
+      for (const NamedStep& step : steps_in(store_, run_)) {
+        out.put(step.step);
+        out.put_text(step.name);
+      }
+    }
+    std::vector<NamedStep> steps;
+    const std::string text = crew_->announce(out.take());
+    for (WireReader in(text); !in.done();) steps.push_back({in.get(), std::string(in.get_text())});
+    if (!steps.empty()) return steps;
+    fail(Fault::kInvalid, "{} has no folders of steps; for one checkpoint, leave out --all",
+         quote(run_));
+  }
+
+  // Empty unless there is no checkpoint to check.
+  std::string reason_to_skip(const std::string& path) const {
+    const std::string name = file_name_of(path);
+    const auto status = store_.status(path);
+    if (!status) return "it has just been deleted";
+    if (status->is_dangling) fail(Fault::kNotFound, "{} is a link to nothing", quote(path));
+    if (!status->is_folder) return "it is a file";
+    if (!native::parse_step_folder_name(name)) {
+      return name.find("-step-") != std::string::npos && !native::list_files(store_, path).empty()
+                 ? "it has been set aside"
+                 : "";
+    }
+    if (native::has_manifest(store_, path)) return "";
+    // A step that a job is writing or deleting looks the same for a moment.
+    const bool is_open = store_.status(join_path(run_, native::kGenerationName)).has_value();
+    if (!is_open && native::seems_to_have_lost_manifest(store_, path)) return "";
+    return "it has no manifest, so it is not committed";
+  }
+
+  void check(const NamedStep& step) {
+    Verified found{join_path(run_, step.name), step.step};
+    const std::string path = found.path;
+    try {
+      std::string reason = crew_->announce(crew_->leads() ? reason_to_skip(path) : "");
+      if (!reason.empty()) return report(kSkipped, found, reason);
+      found = verify_one(path, finite_, common_, crew_);
+      found.step = step.step;
+      if (found.is_whole()) return report(kWhole, found, "");
+      // Retention may have taken it before it was opened.
+      reason = crew_->announce(crew_->leads() ? reason_to_skip(path) : "");
+      reason.empty() ? report(kDamaged, found, "") : report(kSkipped, {path, step.step}, reason);
+    } catch (const Error& error) {
+      // Ranks cannot go on together after an error that only one of them has met.
+      if (crew_->size() > 1 || error.fault() == Fault::kCancelled) throw;
+      report(kUnreadable, {path, step.step}, error.what());
+    }
+  }
+
+  void report(State state, const Verified& found, const std::string& reason) {
+    ++counts_.at(state);
+    if (!crew_->leads()) return;
+    if (common_.json) {
+      OrderedJson json = verified_json(found);
+      if (!reason.empty()) json["whole"] = nullptr;
+      json.update({{"state", kStates.at(state)}, {"reason", or_null(reason)}});
+      steps_.push_back(std::move(json));
+    } else if (reason.empty()) {
+      print_verified(found);
+    } else {
+      fmt::print("{} {}: {}\n", printable(found.path),
+                 state == kSkipped ? "is skipped" : "could not be checked", reason);
+    }
+  }
+
+  void print_summary() const {
+    if (common_.json) {
+      const bool is_whole = counts_[kWhole] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
+      return print_json({{"run", run_}, {"whole", is_whole}, {"steps", steps_}});
+    }
+    std::string text;
+    for (size_t state = 0; state < counts_.size(); ++state) {
+      if (counts_.at(state) == 0) continue;
+      text +=
+          fmt::format("{}{} {}", text.empty() ? "" : ", ", counts_.at(state), kStates.at(state));
+    }
+    fmt::print("steps of {}: {}\n", printable(run_), text);
+  }
+
+  std::string run_;
+  bool finite_;
+  const Common& common_;
+  Store& store_;
+  std::shared_ptr<Crew> crew_;
+  std::array<int64_t, kStates.size()> counts_{};
+  OrderedJson steps_ = OrderedJson::array();
+};
 
 }  // namespace
 
 Status verify(const std::string& path, bool finite, const Common& common) {
   return with_crew("verify", path, common, [&](const Common& own, const auto& crew) {
-    return verify_with(path, finite, own, crew);
+    const Verified found = verify_one(path, finite, own, crew);
+    if (crew->leads()) own.json ? print_json(verified_json(found)) : print_verified(found);
+    return found.is_whole() ? kSuccess : kFinding;
+  });
+}
+
+Status verify_run(const std::string& run, bool finite, const Common& common) {
+  return with_crew("verify", run, common, [&](const Common& own, const auto& crew) {
+    return RunVerifier(run, finite, own, crew).run();
   });
 }
 

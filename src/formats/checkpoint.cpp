@@ -3,6 +3,22 @@
 #include <unordered_set>
 
 namespace shardkeep {
+namespace {
+
+// Whether it is about anything that `selection` asks for.
+bool concerns(const Note& note, const Catalog& catalog, const Selection& selection) {
+  if (note.names.empty()) {
+    return note.key.empty() || std::ranges::any_of(catalog.entries(), [&](const Entry& entry) {
+             return top_level_key(entry.name) == note.key && selection.chooses(entry.name);
+           });
+  }
+  // A name may stand for all that was below it.
+  return std::ranges::any_of(note.names, [&](const std::string& name) {
+    return selection.chooses(name) || selection.chooses(name + "/*");
+  });
+}
+
+}  // namespace
 
 void Checkpoint::log_notes(std::span<const std::string> keys, const Log& log) const {
   for (const Note& note : notes) {
@@ -26,10 +42,13 @@ Checkpoint select(Checkpoint checkpoint, const Selection& selection) {
     if (entry.spec().kind == Kind::kTensor && !selection.chooses(entry.name))
       checkpoint.left_out.push_back({entry.name, "it was not chosen", false});
   }
-  checkpoint.catalog = selection.apply(checkpoint.catalog, checkpoint.path);
+  std::vector<std::string> absent;
+  for (const Note& note : checkpoint.notes)
+    absent.insert(absent.end(), note.names.begin(), note.names.end());
+  std::erase_if(checkpoint.notes,
+                [&](const Note& note) { return !concerns(note, checkpoint.catalog, selection); });
+  checkpoint.catalog = selection.apply(checkpoint.catalog, checkpoint.path, absent);
   for (Note& note : checkpoint.notes) {
-    const auto is_chosen = [&](const std::string& name) { return selection.chooses(name); };
-    if (!selection.only.empty() && std::ranges::none_of(note.names, is_chosen)) note.is_gap = false;
     for (const Rename& rule : selection.renames) {
       const auto renamed = note.key.empty() ? std::nullopt : rule.apply(note.key + "/");
       if (renamed) note.key = top_level_key(*renamed);

@@ -10,20 +10,26 @@
 
 namespace shardkeep {
 
-// Something that whoever uses a checkpoint should know.
+// Something that whoever uses a checkpoint should know. refusals.h has what the kinds stop.
 struct Note {
   std::string key;  // The top-level key that it is about; empty for all.
   std::string text;
-  bool is_gap = false;             // It tells of something missing, so the checkpoint is not whole.
-  std::vector<std::string> names;  // Of a gap that a guide has left, and that is no damage.
+  bool is_gap = false;  // What is under the key cannot be had whole and right.
+  // Of a gap: what is missing. With none, all under the key is in doubt, and `text` has the way
+  // out.
+  std::vector<std::string> names;
+  bool is_damage = false;  // Otherwise the files may be as they were written.
+  // What lifts it. A note that has one stops a conversion, even if it is no gap.
+  std::optional<Risk> risk;
 };
 
 // Opening reads no tensor data, but for a few values by which a reader checks the files.
 // Thread-safe.
 struct Checkpoint {
   std::string format;
-  std::string path;      // The step's folder, or the file.
-  std::string identity;  // Tells this save from another of the same step, where the format can.
+  std::string path;        // The step's folder, or the file.
+  std::string given_path;  // That by which it was opened, such as its run's.
+  std::string identity;    // Tells this save from another of the same step, where the format can.
   std::optional<int64_t> step;
   int world_size = 1;
   Catalog catalog;
@@ -33,6 +39,7 @@ struct Checkpoint {
   std::shared_ptr<const Lock> pin;  // Keeps retention away.
 
   std::vector<Note> notes;
+  Risks allowed;                       // By whoever opened it.
   std::vector<std::string> unchecked;  // What the format gives no means to verify, beyond the data.
   std::vector<SecondCopy> replicas;
   // Top-level keys, and the names that the files have for them.
@@ -47,6 +54,7 @@ struct Checkpoint {
   // The guide in force. Null if there is none, or if it has renamed what it speaks of.
   std::shared_ptr<const Guide> guide;
   std::vector<LeftOut> left_out;
+  bool is_translated = false;  // By a guide's renames.
 
   // Logs the notes that are about all, or about one of `keys`.
   void log_notes(std::span<const std::string> keys, const Log& log) const;

@@ -12,6 +12,7 @@ namespace {
 }
 
 void move_to_destination(const Conversion& conversion, const std::string& from, Replace replace) {
+  refuse_special_file(*conversion.store, conversion.path);
   if (!conversion.store->rename(from, conversion.path, replace)) refuse_existing(conversion.path);
   conversion.store->sync_folder(parent_of(conversion.path));
 }
@@ -23,6 +24,15 @@ std::vector<std::string> top_names_of(const std::vector<Output>& files) {
     if (std::ranges::count(names, top) == 0) names.push_back(std::move(top));
   }
   return names;
+}
+
+// For what --force is about to remove.
+void refuse_special_files_in(Store& store, const std::string& path) {
+  const FileStatus status = store.status(path).value_or(FileStatus());
+  if (status.is_special) refuse_special_file(store, path);
+  if (!status.is_folder || status.is_link || is_url(path)) return;
+  for (const std::string& name : store.list(path))
+    refuse_special_files_in(store, join_path(path, name));
 }
 
 void move_into_destination(const Conversion& conversion, Workplace& workplace,
@@ -51,6 +61,25 @@ void move_into_destination(const Conversion& conversion, Workplace& workplace,
 }
 
 }  // namespace
+
+void refuse_special_file(Store& store, const std::string& path) {
+  const FileStatus status = store.status(path).value_or(FileStatus());
+  // Such as /dev/stdout, which leads to a plain file if that is where the output goes.
+  const auto is_systems_link = [&] {
+    const std::string folder = store.canonical(parent_of(path));
+    return !status.is_folder && (folder == "/dev" || folder.starts_with("/proc/"));
+  };
+  if (status.is_special || (status.is_link && is_systems_link())) {
+    fail(Fault::kInvalid,
+         "{} is a device, a pipe or a socket, which --force does not replace; convert to another "
+         "place",
+         quote(path));
+  }
+  if (status.is_dangling) {
+    fail(Fault::kInvalid, "{} is a link to nothing; mount or make what it leads to, or remove it",
+         quote(path));
+  }
+}
 
 void check_file_destination(const Conversion& conversion) {
   if (!conversion.crew->leads()) return;
@@ -104,6 +133,13 @@ void FolderDraft::add(const std::vector<Output>& files) {
 }
 
 void FolderDraft::publish(const Picker& is_entry, const Picker& is_data) {
+  if (exists_) {
+    const std::vector<std::string> names = top_names_of(files_);
+    for (const std::string& name : conversion_.store->list(conversion_.path)) {
+      if (is_entry(name) || is_data(name) || std::ranges::count(names, name) > 0)
+        refuse_special_files_in(*conversion_.store, join_path(conversion_.path, name));
+    }
+  }
   Drafting drafting{std::move(files_), exists_};
   drafting.publish = [&](Workplace& workplace, const auto&) {
     if (!exists_) return move_to_destination(conversion_, workplace.draft(), Replace::kNo);

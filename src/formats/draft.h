@@ -6,6 +6,9 @@
 
 namespace shardkeep {
 
+// Fails if `path` is or leads to a device, a pipe or a socket, or is a link to nothing.
+void refuse_special_file(Store& store, const std::string& path);
+
 // Fails, before any work is done, unless the output may be a file at that path.
 void check_file_destination(const Conversion& conversion);
 

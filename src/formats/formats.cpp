@@ -1,6 +1,7 @@
 #include "formats/formats.h"
 
 #include <array>
+#include <new>
 
 #include "formats/dcp/folder.h"
 #include "formats/deepspeed/folder.h"
@@ -88,9 +89,14 @@ std::span<const Format> formats() {
 Checkpoint open_checkpoint(const std::shared_ptr<Store>& store, const std::string& path,
                            const Guidance& guidance) {
   constexpr int kMostLeads = 3;
-  Checkpoint checkpoint = open_within(store, path, kMostLeads);
-  apply_guidance(*store, checkpoint, guidance);
-  return checkpoint;
+  try {
+    Checkpoint checkpoint = open_within(store, path, kMostLeads);
+    checkpoint.given_path = path;
+    apply_guidance(*store, checkpoint, guidance);
+    return checkpoint;
+  } catch (const std::bad_alloc&) {
+    fail(Fault::kIo, "there is not enough memory to list what {} holds", quote(path));
+  }
 }
 
 }  // namespace shardkeep

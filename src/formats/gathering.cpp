@@ -74,8 +74,37 @@ void Gathering::note(std::string key, std::string text) {
   checkpoint_.notes.push_back({std::move(key), std::move(text), false});
 }
 
-void Gathering::note_gap(std::string key, std::string text) {
-  checkpoint_.notes.push_back({std::move(key), std::move(text), true});
+void Gathering::note_gap(std::string key, std::string text, std::vector<std::string> names) {
+  note_unread(std::move(key), std::move(text), std::move(names));
+  checkpoint_.notes.back().is_damage = true;
+}
+
+void Gathering::note_unread(std::string key, std::string text, std::vector<std::string> names) {
+  if (names.empty()) names = {key};
+  checkpoint_.notes.push_back({std::move(key), std::move(text), true, std::move(names)});
+}
+
+void Gathering::note_unread_optimizer(const std::string& why) {
+  const std::string path = quote(checkpoint_.path);
+  note_unread("optimizer",
+              fmt::format("the optimizer's state in {} is left out, as {}", path, why));
+  note("model", fmt::format("the weights in {} are those with which the model computed, and not "
+                            "the optimizer's master copies",
+                            path));
+}
+
+void Gathering::note_risk(std::string key, std::string text, Risk risk) {
+  checkpoint_.notes.push_back({.key = std::move(key), .text = std::move(text), .risk = risk});
+}
+
+void Gathering::note_other_weights(const std::vector<std::string>& files, const std::string& read) {
+  if (files.empty()) return;
+  checkpoint_.notes.push_back(
+      {"model",
+       fmt::format("{} has two sets of weights, {} and {}. Give the file that you mean in place of "
+                   "the folder",
+                   quote(checkpoint_.path), quote(read), quote_some(files)),
+       true});
 }
 
 std::string Gathering::sample(const Item& item, int64_t begin, int64_t count, DType dtype) {
@@ -140,7 +169,8 @@ std::string trimmed(std::string text) {
 std::string read_small_file(Store& store, const std::string& path) {
   const auto file = store.open(path);
   if (file->size() > kLargestJsonFile) {
-    fail(Fault::kDamaged, "{} is larger than the limit of 100 MB", quote(path));
+    fail(Fault::kDamaged, "{} has {}, and is larger than the limit of 100 MB", quote(path),
+         format_bytes(file->size()));
   }
   if (file->size() > 0) refuse_stand_in(*file, path);
   return read_text(*file, 0, file->size());

@@ -37,8 +37,17 @@ class Gathering {
 
   // `key` is the top-level key that it is about, if not all.
   void note(std::string key, std::string text);
-  // The same for something that should be there and is not, but leaves the rest usable.
-  void note_gap(std::string key, std::string text);
+  // The same for something that should be there and is not, but leaves the rest usable. With no
+  // `names`, it is all under the key.
+  void note_gap(std::string key, std::string text, std::vector<std::string> names = {});
+  // The same for something that is there, and is not read.
+  void note_unread(std::string key, std::string text, std::vector<std::string> names = {});
+  // `why` is to follow "as".
+  void note_unread_optimizer(const std::string& why);
+  // For what a load checks against its state, but a conversion would pass on unseen.
+  void note_risk(std::string key, std::string text, Risk risk);
+  // For files of weights, such as an adapter's, that belong to the model and are not read with it.
+  void note_other_weights(const std::vector<std::string>& files, const std::string& read);
 
   // A flat range of a tensor, for the few values by which a reader checks or tells things apart.
   std::string sample(const Item& item, int64_t begin, int64_t count, DType dtype);

@@ -48,9 +48,13 @@ class Guiding {
     // A trainer gets back all that it has saved.
     if (checkpoint_.format != "shardkeep" || (given_ && guidance_.aim != Guidance::kTrainer))
       drop(entries, guide_, remarks_);
-    if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general)
-      warn(find_contradictions(guide_, own_, Subjects(entries).parameters()));
+    if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general) {
+      for (auto& text : find_contradictions(guide_, own_, Subjects(entries).parameters()))
+        distrust(std::move(text), Risk::kOtherGuide);
+    }
     settle(entries, guide_, deriver_, remarks_);
+    for (size_t i = 0, count = names.size(); i < count; ++i)
+      std::ranges::move(aliases_of(guide_, names[i]), std::back_inserter(names));
     const auto direction = direction_for(entries);
     if (direction) {
       for (const std::string& name : Subjects(entries).parameters())
@@ -63,9 +67,10 @@ class Guiding {
     }
     const bool applies = direction != Direction::kForward || guidance_.aim == Guidance::kMegatron;
     if (direction && applies) settle(entries, guide_, deriver_, remarks_, Padding::kUnexpected);
-    warn(find_idle_rules(guide_, names));
+    check_idle_rules(names);
     find_ties(entries);
     checkpoint_.catalog = Catalog(std::move(entries));
+    checkpoint_.is_translated = direction.has_value();
     checkpoint_.drops_ties = checkpoint_.drops_ties || direction.has_value();
     if (direction == Direction::kForward) guide_ = guide_.without_renames();
     checkpoint_.guide = applies && !guide_.is_empty() ? std::make_shared<Guide>(guide_) : nullptr;
@@ -73,8 +78,20 @@ class Guiding {
   }
 
  private:
-  void warn(const std::vector<std::string>& texts) {
-    remarks_.warnings.insert(remarks_.warnings.end(), texts.begin(), texts.end());
+  // After this no tensor can be read, unless `risk` is allowed.
+  void distrust(std::string text, std::optional<Risk> risk = {}) {
+    checkpoint_.notes.push_back({.text = std::move(text), .is_gap = true, .risk = risk});
+  }
+
+  void check_idle_rules(const std::vector<std::string>& names) {
+    const std::vector<std::string> harmful = find_harmful_idle_rules(guide_, own_, names);
+    for (std::string& text : find_idle_rules(guide_, names)) {
+      if (std::ranges::count(harmful, text) == 0) {
+        remarks_.warnings.push_back(std::move(text));
+      } else {
+        distrust(text + ". Correct the rule, or end it with 'optional' if it need not apply");
+      }
+    }
   }
 
   // Models with the same names may differ in what their weights mean.
@@ -82,13 +99,13 @@ class Guiding {
     const std::string type = config_.model_type();
     if (type.empty() || guide_.namings().empty() || guide_.namings()[1] == type) return;
     const auto builtin = builtin_guide(type);
-    if (guide_.namings()[1] == "transformers" ||
+    // Any other word there is not a model_type.
+    if (!builtin_guide(guide_.namings()[1]) ||
         (builtin && parse(*builtin).namings() == guide_.namings()))
       return;
-    warn(
-        {fmt::format("the config's model_type is {}, but the guide is for {}. Check that the two "
-                     "compute alike with the same weights",
-                     quote(type), quote(guide_.namings()[1]))});
+    distrust(fmt::format("the config's model_type is {}, but the guide is for {}", quote(type),
+                         quote(guide_.namings()[1])),
+             Risk::kOtherModel);
   }
 
   void read_sizes() {
@@ -123,6 +140,13 @@ class Guiding {
 
   void choose_guide() {
     if (checkpoint_.own_guide) own_ = parse(*checkpoint_.own_guide);
+    if (given_) {
+      const Guide given = parse(*given_);
+      checkpoint_.allowed.insert(given.allowed().begin(), given.allowed().end());
+      // One that only allows something stands in the way of no other.
+      if (given.is_empty() && !given.allowed().empty()) given_.reset();
+    }
+
     const std::string_view family = crossed_family();
     if (!given_ && !family.empty() && !own_.has(Verb::kRename))
       given_ = builtin_guide((family == "Paddle" ? "paddle-" : "") + config_.model_type());
@@ -135,17 +159,27 @@ class Guiding {
     guide_.fall_back_on(own_);
     if (guidance_.aim == Guidance::kMegatron)
       guide_.fall_back_on(parse(builtin_guide("megatron").value_or(GuideText())));
-    if (family == "Paddle" && !guide_.has(Verb::kRename) && !guidance_.guide) {
-      remarks_.warnings.emplace_back(
+    check_crossing(family);
+    check_sizes();
+  }
+
+  void check_crossing(std::string_view family) {
+    if (guide_.has(Verb::kRename)) return;
+    if (family == "Paddle") {
+      remarks_.doubts.emplace_back(
+          Risk::kNoGuide,
           "no name changes and nothing is transposed, though the weight of a linear layer is [in, "
           "out] in Paddle and [out, in] in PyTorch. Pass a guide with --guide; `shardkeep guide` "
           "lists the built-in ones");
-    } else if (family == "Megatron" && guidance_.aim == Guidance::kHuggingFace &&
-               !guide_.has(Verb::kRename)) {
-      remarks_.warnings.emplace_back(
+    } else if (family == "Megatron" && guidance_.aim == Guidance::kHuggingFace) {
+      remarks_.doubts.emplace_back(
+          Risk::kNoGuide,
           "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
           "`shardkeep guide` lists the built-in ones");
     }
+  }
+
+  void check_sizes() {
     const std::set<std::string> used(guide_.used_sizes().begin(), guide_.used_sizes().end());
     for (const auto& [name, value] : guidance_.settings) {
       if (!used.contains(name))
@@ -156,8 +190,15 @@ class Guiding {
       const bool is_built_in =
           checkpoint_.own_guide && !checkpoint_.own_guide->is_general && own_.has(Verb::kRename);
       if ((!used.contains(name) && !is_built_in) || checkpoint_.sizes.at(name) == value) continue;
-      remarks_.warnings.push_back(fmt::format("{} is given as {}, though the checkpoint says {}",
-                                              quote(name), checkpoint_.sizes.at(name), value));
+      std::string text = fmt::format("{} is given as {}, though the checkpoint says {}",
+                                     quote(name), checkpoint_.sizes.at(name), value);
+      if (used.contains(name) && !guidance_.settings.contains(name)) {
+        distrust(text +
+                 ". Pass this model's config, or choose the value with --set or as a "
+                 "keyword of sk.Guide");
+      } else {
+        remarks_.warnings.push_back(std::move(text));
+      }
     }
   }
 
@@ -199,6 +240,7 @@ class Guiding {
     if (gap == remarks_.left_out.end() || top_level_key(gap->name) != "model") return;
     const size_t first = checkpoint_.notes.size();
     remarks_.warnings.clear();
+    remarks_.doubts.clear();
     std::erase_if(remarks_.left_out, [](const LeftOut& out) { return !out.is_gap; });
     take_notes();
     throw Error(Fault::kInvalid, checkpoint_.notes.at(first).text);
@@ -208,6 +250,9 @@ class Guiding {
     std::set<std::string> told;
     for (const std::string& warning : remarks_.warnings) {
       if (told.insert(warning).second) checkpoint_.notes.push_back({"", warning});
+    }
+    for (const auto& [risk, text] : remarks_.doubts) {
+      if (told.insert(text).second) checkpoint_.notes.push_back({.text = text, .risk = risk});
     }
     std::vector<Note> notes;
     for (const LeftOut& out : remarks_.left_out) {
@@ -257,11 +302,17 @@ GuideText read_guide(Store& store, const std::string& name) {
 }
 
 void apply_guidance(Store& store, Checkpoint& checkpoint, const Guidance& guidance) {
+  checkpoint.allowed = guidance.allowed;
   if (checkpoint.shards || checkpoint.own_guide || guidance.guide || guidance.reverse ||
       !guidance.settings.empty() || guidance.aim == Guidance::kMegatron ||
       guidance.aim == Guidance::kPaddle ||
       (guidance.aim == Guidance::kHuggingFace && was_saved_by_paddle(checkpoint))) {
     Guiding(store, checkpoint, guidance).run();
+  }
+  for (Note& note : checkpoint.notes) {
+    if (!note.risk || !checkpoint.allowed.contains(*note.risk)) continue;
+    note.risk.reset();
+    note.is_gap = false;
   }
 }
 

@@ -22,6 +22,7 @@ struct Guidance {
   Sizes settings;
   bool reverse = false;
   Aim aim = kOtherNames;
+  Risks allowed;  // Beside those that the guide allows.
 };
 
 // A built-in guide by its name, or else the file at that path.

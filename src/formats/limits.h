@@ -12,7 +12,8 @@ constexpr int64_t kLargestJsonFile = 100'000'000;  // As safetensors has it for 
 constexpr int64_t kMostZipMembers = int64_t{1} << 22U;
 constexpr int64_t kLargestZipDirectory = 512 * kMiB;
 
-constexpr int64_t kLargestPickle = kGiB;  // Without its large strings and byte strings.
+constexpr int64_t kLargestPickle = kGiB;             // Without its large strings and byte strings.
+constexpr int64_t kLargestPickledString = 2 * kGiB;  // Of those that are read into memory.
 constexpr int64_t kMostPickleObjects = int64_t{1} << 25U;
 constexpr int kDeepestNesting = 200;
 // A part that a pickle refers to twice is listed twice, so a small file can stand for a vast one.

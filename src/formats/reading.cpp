@@ -2,11 +2,13 @@
 
 #include "engine/audit.h"
 #include "engine/read.h"
+#include "formats/refusals.h"
 
 namespace shardkeep {
 
 void read_part(const Checkpoint& checkpoint, std::string_view name, const Item& item,
                const Box& box, DType dtype, std::byte* to, const Engine& engine) {
+  check_readable(checkpoint, name);
   const Sources& plain = checkpoint.sources;
   if (plain.files.empty() || !plain.files[0].seals)
     return read_box(plain, name, item, box, dtype, to, engine);

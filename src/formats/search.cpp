@@ -56,6 +56,16 @@ std::optional<std::string> named_as_latest(Store& store, const std::string& fold
   return found;
 }
 
+std::vector<NamedStep> steps_in(Store& store, const std::string& folder) {
+  std::vector<NamedStep> steps;
+  for (const std::string& name : store.list(folder)) {
+    if (const auto step = as_step(name); step && !name.starts_with('.'))
+      steps.push_back({step->second, name});
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
 std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   if (const auto latest = named_as_latest(store, folder)) {
     if (store.status(*latest)) return Lead{*latest, ""};
@@ -70,9 +80,9 @@ std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   std::vector<std::string> files;
   std::map<std::string, std::map<int64_t, std::string>> series;
   for (const std::string& name : names) {
-    std::vector<std::string> inside;
-    if (name.starts_with('.') || !quietly([&] { inside = store.list(join_path(folder, name)); }))
-      continue;
+    // The second is at the root of a volume, and only root may list it.
+    if (name.starts_with('.') || name == "lost+found") continue;
+    const std::vector<std::string> inside = store.list(join_path(folder, name));
     if (inside.empty() && has_checkpoint_suffix(name)) files.push_back(name);
     if (std::ranges::none_of(inside, has_checkpoint_suffix)) continue;
     folders.push_back(name);
@@ -81,7 +91,7 @@ std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   std::vector<std::string> all = folders;
   all.insert(all.end(), files.begin(), files.end());
   if (all.empty()) return std::nullopt;
-  if (series.size() != 1 && folders.size() != 1 && all.size() != 1) {
+  if (series.size() != 1 && all.size() != 1) {
     fail(Fault::kInvalid, "{} has several things that may be checkpoints: {}. Give one of them",
          quote(folder), quote_some(all));
   }

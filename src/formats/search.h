@@ -11,6 +11,16 @@ bool is_latest_name(std::string_view name);
 // exists.
 std::optional<std::string> named_as_latest(Store& store, const std::string& folder);
 
+struct NamedStep {
+  int64_t step = 0;
+  std::string name;
+  friend auto operator<=>(const NamedStep&, const NamedStep&) = default;
+};
+
+// By rising step, the names in `folder` that any system gives a step: "checkpoint-500",
+// "step-000000500".
+std::vector<NamedStep> steps_in(Store& store, const std::string& folder);
+
 struct Lead {
   std::string path;
   std::string note;  // Says which was chosen, if there were others.

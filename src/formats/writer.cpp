@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "engine/audit.h"
+#include "formats/refusals.h"
 
 namespace shardkeep {
 
@@ -13,6 +14,17 @@ void Conversion::refuse_lack_of_weights(std::span<const std::string> others) con
   fail(Fault::kInvalid,
        "{} has no tensor under 'model'. Say which are the weights, as with --rename ema=model{}",
        quote(source->path), others.empty() ? "" : "; it has " + quote_some(others));
+}
+
+void Conversion::require_allowed(Risk risk, const std::string& text) const {
+  if (!source->allowed.contains(risk))
+    fail(Fault::kInvalid, "{}. {}", text, how_to_allow(risk, Caller::kProgram));
+  log(Level::kWarning, text);
+}
+
+void Conversion::refuse_names(const std::string& text, std::span<const std::string> names) {
+  fail(Fault::kInvalid, "{}. To go on without that, pass {}", text,
+       how_to_leave_out(names, Caller::kProgram));
 }
 
 void Conversion::warn_of_buffers(std::span<const Entry> entries) const {

@@ -53,6 +53,12 @@ struct Conversion {
   void check_source() const;
   // For a format that needs a model. `others` are the keys that do have tensors, if known.
   [[noreturn]] void refuse_lack_of_weights(std::span<const std::string> others = {}) const;
+  // Fails with `text`, or only warns if `risk` is allowed.
+  void require_allowed(Risk risk, const std::string& text) const;
+  // For names that the format has no place for. `text` says so.
+  [[noreturn]] static void refuse_names(const std::string& text,
+                                        std::span<const std::string> names);
+
   // For a format that has one copy of each buffer.
   void warn_of_buffers(std::span<const Entry> entries) const;
 };

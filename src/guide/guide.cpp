@@ -78,6 +78,11 @@ class GuideParser {
     if (words.empty()) return;
     if (words[0] == "let") return define(line.substr(line.find("let") + 3));
     if (words[0] == "include") return include(words);
+    if (words[0] == "allow") {
+      if (words.size() != 2) fail(Fault::kInvalid, "write allow NAME");
+      guide_.allowed_.insert(parse_risk(words[1]));
+      return;
+    }
     if (words[0] == "namings") {
       if (words.size() != 3) fail(Fault::kInvalid, "write namings LEFT RIGHT");
       guide_.namings_ = {std::string(words[1]), std::string(words[2])};

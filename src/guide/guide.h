@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "guide/risk.h"
 #include "guide/rule.h"
 
 namespace shardkeep {
@@ -34,6 +35,8 @@ class Guide {
   const std::vector<std::string>& used_sizes() const { return used_; }
   // Whether a `let` of its text gives `name` a value other than 0.
   bool declares(std::string_view name) const;
+  // What its `allow` lines name. They are no part of `text`, so no checkpoint stores them.
+  const Risks& allowed() const { return allowed_; }
 
   // Puts the rules of `other` after these. Its renames count only if this has none.
   void fall_back_on(const Guide& other);
@@ -64,6 +67,7 @@ class Guide {
   std::vector<Rule> rules_;
   std::vector<std::string> namings_;
   std::vector<std::string> used_;
+  Risks allowed_;
   std::map<std::string, Evaluated, std::less<>> lets_;
 };
 

@@ -50,12 +50,7 @@ class Joiner {
       if (auto entry = entry_of(held)) entries.push_back(std::move(*entry));
     }
     add_whole(entries);
-    if (!identical_.empty()) {
-      remarks_.warnings.push_back(fmt::format(
-          "the shards of {} are identical, but no rule calls them replicated, so they are joined "
-          "as the format's default has it. If they are copies, pass a guide with a replicate rule",
-          quote_some(identical_)));
-    }
+
     // Later stages add to the keys of the first.
     std::unordered_map<std::string, size_t> order;
     for (const Entry& entry : entries) order.emplace(top_level_key(entry.name), order.size());
@@ -130,7 +125,7 @@ class Joiner {
              "numbers already",
              miscount.text);
       }
-      remarks_.warnings.push_back(miscount.text);
+      remarks_.doubts.emplace_back(Risk::kPartialModel, miscount.text);
     }
   }
 
@@ -175,6 +170,20 @@ class Joiner {
     return sets;
   }
 
+  bool is_guessed_split_of_copies(const Rule* rule, const std::vector<Item>& shards) const {
+    const Spec& spec = *shards[0].spec;
+    return rule != nullptr && rule->is_default && shards.size() > 1 && !spec.shape.empty() &&
+           spec.bytes() > 0 && deriver_.are_equal(shards);
+  }
+
+  void refuse_copied_ranks(const Held& held) const {
+    for (const auto& [rank, entry] : held.holders) {
+      if (rank->sameness.empty()) continue;
+      fail(Fault::kDamaged, "{}, though {} is split among them, so it is a copy", rank->sameness,
+           quote(held.name));
+    }
+  }
+
   // Notes why a parameter cannot be joined, if it cannot.
   void decide(const Held& held) {
     const std::string parameter = held.subject.value_or(Subject()).parameter;
@@ -193,7 +202,17 @@ class Joiner {
                               shards_.tp),
                   true,
                   {suggest(parameter, shards)}});
+    } else if (held.name.starts_with("model/") && is_guessed_split_of_copies(rule, shards)) {
+      withheld_.try_emplace(
+          parameter,
+          LeftOut{"",
+                  "it is identical on the tensor-parallel ranks, though no rule calls it "
+                  "replicated. Pass a guide that has a replicate rule if the ranks hold "
+                  "copies, or a split rule if they hold parts; `shardkeep guide` drafts one",
+                  true,
+                  {suggest(parameter, shards)}});
     }
+    if (rule != nullptr && rule->verb == Verb::kSplit) refuse_copied_ranks(held);
     if (const auto found = unnumbered_.find(parameter); found != unnumbered_.end()) {
       const LeftOut out{"",
                         "it differs between the pipeline stages. If they number their layers from "
@@ -252,8 +271,7 @@ class Joiner {
     std::vector<Item> wholes;
     for (const std::vector<Item>& shards : sets) {
       whole.story.clear();
-      wholes.push_back(
-          join_set(whole, rule, shards, wholes.empty() && held.name.starts_with("model/")));
+      wholes.push_back(join_set(whole, rule, shards));
     }
     // Two expert-parallel ranks are enough to show that a rule is missing.
     for (; !staged && wholes.size() > 2; wholes.pop_back())
@@ -279,7 +297,7 @@ class Joiner {
     return deriver_.checked(copies, complaint);
   }
 
-  Item join_set(Entry& whole, const Rule* rule, const std::vector<Item>& shards, bool may_warn) {
+  Item join_set(Entry& whole, const Rule* rule, const std::vector<Item>& shards) {
     if (shards_.tp == 1) return shards[0];
     const auto check = [&](const std::vector<Item>& copies) {
       return one_of(whole.name, copies,
@@ -308,8 +326,7 @@ class Joiner {
         whole.tell(fmt::format("the average of {} copies", shards.size()));
         return deriver_.average(whole.name, shards);
       }
-      if (rule->is_default && may_warn && spec.bytes() > 0 && deriver_.are_equal(shards))
-        identical_.push_back(whole.name);
+
       whole.tell(fmt::format("{} shards of {}, by {}", shards.size(), to_string(spec.shape),
                              rule->is_default ? "default" : rule->where));
       return splice(*rule, shards, check);
@@ -327,7 +344,6 @@ class Joiner {
   std::unordered_map<std::string, LeftOut> withheld_;        // By parameter.
   std::unordered_map<std::string, std::string> unnumbered_;  // The rule that each lacks.
   std::map<std::pair<Identity, const Rule*>, Entry> joined_;
-  std::vector<std::string> identical_;
 };
 
 }  // namespace

@@ -21,6 +21,8 @@ struct Shards {
     int stage = 0;  // In the order of the layers, so that a virtual stage counts as one.
     int ep = 0;
     std::vector<Entry> entries;  // Under the rank's own names, with its own shapes.
+    // Set, as a clause for a message, if it has all of another tensor-parallel rank's very weights.
+    std::string sameness;
   };
   int tp = 1;
   std::vector<Rank> ranks;  // By stage, then by ep, then by tp. None is missing.

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
+
+#include "guide/risk.h"
 
 namespace shardkeep {
 
@@ -16,6 +19,8 @@ struct LeftOut {
 struct Remarks {
   std::vector<LeftOut> left_out;
   std::vector<std::string> warnings;
+  // Texts that stop a conversion. A load has the shapes of its state to check against.
+  std::vector<std::pair<Risk, std::string>> doubts;
 };
 
 }  // namespace shardkeep

@@ -5,20 +5,21 @@
 namespace shardkeep {
 namespace {
 
-// Nothing if it is reached, or if a guide that was given overrules it.
-std::optional<std::string> find_shadow(const Guide& guide, const Rule& rule,
-                                       const std::vector<std::string>& parameters) {
+// The rule that takes its place. Null if it is reached, or if a guide that was given overrules it.
+const Rule* shadow_of(const Guide& guide, const Rule& rule,
+                      const std::vector<std::string>& parameters) {
+  if (rule.verb > Verb::kAverage || rule.is_default) return nullptr;
   const Rule* winner = nullptr;
   for (const std::string& parameter : parameters) {
     const auto matches = [&](const Pattern& pattern) { return !!pattern.match(parameter); };
     if (std::ranges::none_of(rule.left, matches)) continue;
     winner = guide.layout_of(parameter);
-    if (winner == &rule) return std::nullopt;
+    if (winner == &rule) return nullptr;
   }
   const auto origin = [](const Rule& r) { return r.where.substr(r.where.find(" of ")); };
   if (winner == nullptr || winner->verb == Verb::kRefuse || origin(*winner) != origin(rule))
-    return std::nullopt;
-  return fmt::format("{} is never reached, as {} comes first", rule.describe(), winner->describe());
+    return nullptr;
+  return winner;
 }
 
 // The proportions of the sections that lie one after another in the whole. Empty if there is one.
@@ -37,23 +38,53 @@ bool stack_differently(const Rule* a, const Rule* b) {
   return is_comparable(a) && is_comparable(b) && stacking_of(a) != stacking_of(b);
 }
 
+void add_if_idle(std::vector<std::string>& found, const Guide& guide, const Rule& rule,
+                 const std::vector<std::string>& parameters) {
+  const auto is_used = [&](const Pattern& pattern) {
+    return std::ranges::any_of(parameters, [&](const auto& name) { return !!pattern.match(name); });
+  };
+  if (rule.is_optional || std::ranges::any_of(rule.right, is_used)) return;
+  for (const Pattern& pattern : rule.left) {
+    if (is_used(pattern)) continue;
+    found.push_back(fmt::format("{}: {} matches no parameter", rule.where, quote(pattern.text())));
+  }
+  if (const Rule* winner = shadow_of(guide, rule, parameters)) {
+    found.push_back(
+        fmt::format("{} is never reached, as {} comes first", rule.describe(), winner->describe()));
+  }
+}
+
+// Whether the tensors that `rule` was meant for would come out wrong without it, with no error.
+bool is_needed(const Guide& guide, const Rule& rule, const std::vector<std::string>& parameters) {
+  if (rule.verb > Verb::kAverage)
+    return rule.verb == Verb::kPad || rule.transpose || rule.groups > 1;
+  // A replicate rule in its place compares the copies.
+  if (const Rule* winner = shadow_of(guide, rule, parameters))
+    return winner->verb != Verb::kReplicate;
+  if (!stacking_of(&rule).empty() || !rule.ranges.empty() || !rule.view.empty()) return true;
+  return std::ranges::any_of(guide.rules(), [&](const Rule& other) {
+    // A format's default joins no identical shards.
+    return other.verb == Verb::kSplit && !(other.is_default && rule.verb == Verb::kReplicate) &&
+           std::ranges::any_of(other.left, [](const Pattern& p) { return p.text() == "*"; });
+  });
+}
+
 }  // namespace
 
 std::vector<std::string> find_idle_rules(const Guide& guide,
                                          const std::vector<std::string>& parameters) {
-  const auto is_used = [&](const Pattern& pattern) {
-    return std::ranges::any_of(parameters, [&](const auto& name) { return !!pattern.match(name); });
-  };
+  std::vector<std::string> found;
+  for (const Rule& rule : guide.rules()) add_if_idle(found, guide, rule, parameters);
+  return found;
+}
+
+std::vector<std::string> find_harmful_idle_rules(const Guide& guide, const Guide& stored,
+                                                 const std::vector<std::string>& parameters) {
   std::vector<std::string> found;
   for (const Rule& rule : guide.rules()) {
-    if (rule.is_optional || std::ranges::any_of(rule.right, is_used)) continue;
-    for (const Pattern& pattern : rule.left) {
-      if (is_used(pattern)) continue;
-      found.push_back(
-          fmt::format("{}: {} matches no parameter", rule.where, quote(pattern.text())));
-    }
-    if (rule.verb > Verb::kAverage || rule.is_default) continue;
-    if (auto shadow = find_shadow(guide, rule, parameters)) found.push_back(std::move(*shadow));
+    if (rule.is_optional || std::ranges::count(stored.rules(), rule.text, &Rule::text) > 0)
+      continue;
+    if (is_needed(guide, rule, parameters)) add_if_idle(found, guide, rule, parameters);
   }
   return found;
 }
@@ -73,10 +104,9 @@ std::vector<std::string> find_contradictions(const Guide& given, const Guide& st
   std::vector<std::string> found;
   found.reserve(clashes.size());
   for (const auto& [rules, names] : clashes) {
-    found.push_back(
-        fmt::format("for {}, {} is followed, but it was saved by {}. Unless the model has changed "
-                    "so, values are out of place or lost",
-                    quote_some(names), rules.first->describe(), rules.second->describe()));
+    found.push_back(fmt::format(
+        "for {}, the guide has {}, but it was saved by {}, so values would be out of place or lost",
+        quote_some(names), rules.first->describe(), rules.second->describe()));
   }
   return found;
 }

@@ -1,4 +1,4 @@
-// Warnings about a guide that can be applied, but is likely not what its writer meant.
+// Finds where a guide can be applied, but is likely not what its writer meant.
 #pragma once
 
 #include "guide/guide.h"
@@ -9,6 +9,11 @@ namespace shardkeep {
 // earlier rule takes.
 std::vector<std::string> find_idle_rules(const Guide& guide,
                                          const std::vector<std::string>& parameters);
+
+// The same, for the rules without which values come out in the wrong places, with no other error.
+// Those that `stored` has too are not the user's to correct.
+std::vector<std::string> find_harmful_idle_rules(const Guide& guide, const Guide& stored,
+                                                 const std::vector<std::string>& parameters);
 
 // Where `given` puts the sections or the padding of a parameter elsewhere than `stored` has.
 std::vector<std::string> find_contradictions(const Guide& given, const Guide& stored,

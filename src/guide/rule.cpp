@@ -41,7 +41,7 @@ std::string hint_among(std::string_view word, const std::vector<std::string_view
 const Syntax& syntax_of(std::string_view word) {
   const auto* found = std::ranges::find(kSyntaxes, word, &Syntax::word);
   if (found != kSyntaxes.end()) return *found;
-  std::vector<std::string_view> known = {"let", "include", "namings"};
+  std::vector<std::string_view> known = {"let", "include", "namings", "allow"};
   for (const Syntax& syntax : kSyntaxes) known.push_back(syntax.word);
   fail(Fault::kInvalid, "{} is no kind of rule; {}", quote(word), hint_among(word, known));
 }

@@ -16,6 +16,24 @@ bool matches(std::string glob, const std::string& name) {
   return name == glob || ::fnmatch(glob.c_str(), name.c_str(), FNM_LEADING_DIR) == 0;
 }
 
+bool is_exclusion(const std::string& glob) { return glob.starts_with('!'); }
+
+std::string without_mark(const std::string& glob) {
+  return glob.substr(is_exclusion(glob) ? 1 : 0);
+}
+
+// `applies` says whether a glob, without its "!", is for the name in question.
+template <typename Applies>
+bool is_chosen_by(const std::vector<std::string>& globs, const Applies& applies) {
+  bool is_included = std::ranges::all_of(globs, is_exclusion);
+  for (const std::string& glob : globs) {
+    if (!applies(without_mark(glob))) continue;
+    if (is_exclusion(glob)) return false;
+    is_included = true;
+  }
+  return is_included;
+}
+
 bool is_container(const Entry& entry) { return entry.spec().kind == Kind::kContainer; }
 
 std::vector<std::string_view> split_at_stars(std::string_view text) {
@@ -60,22 +78,25 @@ std::optional<std::vector<std::string_view>> captures(std::string_view pattern,
 }
 
 // With the containers that they lie in.
-std::vector<Entry> choose(const std::vector<Entry>& all, const std::vector<std::string>& globs,
-                          std::string_view source) {
-  if (globs.empty()) return all;
+std::vector<Entry> choose(const std::vector<Entry>& all, const Selection& selection,
+                          std::string_view source, const std::vector<std::string>& absent) {
+  if (selection.only.empty()) return all;
+  for (const std::string& glob : selection.only) {
+    const auto is_match = [&](const std::string& name) {
+      return matches(without_mark(glob), name);
+    };
+    if (std::ranges::none_of(all, is_match, &Entry::name) &&
+        !(is_exclusion(glob) && std::ranges::any_of(absent, is_match)))
+      fail_unmatched(all, glob, source);
+  }
   std::unordered_set<std::string_view> chosen;
   std::unordered_set<std::string_view> parents;
-  for (const std::string& glob : globs) {
-    bool used = false;
-    for (const Entry& entry : all) {
-      if (!matches(glob, entry.name)) continue;
-      used = true;
-      const std::string_view name = *chosen.insert(entry.name).first;
-      for (size_t at = name.find('/'); at != std::string_view::npos; at = name.find('/', at + 1)) {
-        parents.insert(name.substr(0, at));
-      }
+  for (const Entry& entry : all) {
+    if (!selection.chooses(entry.name)) continue;
+    const std::string_view name = *chosen.insert(entry.name).first;
+    for (size_t at = name.find('/'); at != std::string_view::npos; at = name.find('/', at + 1)) {
+      parents.insert(name.substr(0, at));
     }
-    if (!used) fail_unmatched(all, glob, source);
   }
   std::vector<Entry> entries;
   std::ranges::copy_if(all, std::back_inserter(entries), [&](const Entry& entry) {
@@ -141,8 +162,9 @@ std::optional<std::string> Rename::apply(const std::string& name) const {
   return std::nullopt;
 }
 
-Catalog Selection::apply(const Catalog& catalog, std::string_view source) const {
-  const std::vector<Entry> chosen = choose(catalog.entries(), only, source);
+Catalog Selection::apply(const Catalog& catalog, std::string_view source,
+                         const std::vector<std::string>& absent) const {
+  const std::vector<Entry> chosen = choose(catalog.entries(), *this, source, absent);
   std::vector<Entry> entries = chosen;
   for (const Rename& rule : renames) {
     if (rule.from.empty() ||
@@ -170,19 +192,18 @@ Catalog Selection::apply(const Catalog& catalog, std::string_view source) const 
 }
 
 bool Selection::chooses(const std::string& name) const {
-  return only.empty() ||
-         std::ranges::any_of(only, [&](const std::string& glob) { return matches(glob, name); });
+  return is_chosen_by(only, [&](const std::string& glob) { return matches(glob, name); });
 }
 
 bool Selection::wants(const std::string& name) const {
-  return only.empty() || std::ranges::any_of(only, [&](std::string glob) {
-           for (const Rename& rule : renames) {
-             auto renamed = rule.apply(glob);
-             if (!renamed) renamed = rule.apply(fmt::format("{}/", glob));
-             if (renamed) glob = std::move(*renamed);
-           }
-           return glob.empty() || matches(glob, name);
-         });
+  return is_chosen_by(only, [&](std::string glob) {
+    for (const Rename& rule : renames) {
+      auto renamed = rule.apply(glob);
+      if (!renamed) renamed = rule.apply(fmt::format("{}/", glob));
+      if (renamed) glob = std::move(*renamed);
+    }
+    return glob.empty() || matches(glob, name);
+  });
 }
 
 Catalog respelled(const Catalog& catalog, std::string_view from, std::string_view to) {

@@ -23,9 +23,10 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, Remarks& rema
     if (!rule->size && !subject->is_slot()) kept[rule].push_back(entry.name);
     if (!rule->size || shape[dim] <= *rule->size) continue;
     if (padding == Padding::kUnexpected && !subject->is_slot()) {
-      remarks.warnings.push_back(
+      remarks.doubts.emplace_back(
+          Risk::kExtraRows,
           fmt::format("{} is cut from {} to {} by {}, though its source should have no padding. If "
-                      "tokens were added, the config is out of date",
+                      "tokens were added, the config is out of date: correct it",
                       quote(entry.name), shape[dim], *rule->size, rule->where));
     }
     entry.tell(fmt::format("{} of padding dropped", shape[dim] - *rule->size));
@@ -39,7 +40,8 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, Remarks& rema
         option == std::string::npos
             ? "size="
             : split_text(std::string_view(rule->text).substr(option + 6), " ")[0];
-    remarks.warnings.push_back(
+    remarks.doubts.emplace_back(
+        Risk::kPadding,
         fmt::format("any padding in {} stays, as nothing gives the {} of {}. Pass the model's "
                     "config, or set the value",
                     quote_some(names), size, rule->where));

@@ -4,56 +4,11 @@
 
 #include "base/text.h"
 #include "engine/audit.h"
+#include "formats/refusals.h"
+#include "tools/destination.h"
 
 namespace shardkeep {
 namespace {
-
-// Writing there would destroy the source, even with --force.
-void check_apart(const Conversion& conversion, const Format& format) {
-  Store& store = *conversion.store;
-  const Checkpoint& source = *conversion.source;
-  const std::string target = store.canonical(conversion.path);
-  const auto status = store.status(target);
-  if (!status) return;
-  const std::string origin = store.canonical(source.path);
-  std::unordered_set<std::string> paths = {source.path};
-  for (const Source& file : source.sources.files) {
-    if (file.is_file())
-      paths.insert({file.path, parent_of(file.path), parent_of(store.canonical(file.path))});
-  }
-  const auto is_target = [&](const std::string& path) { return store.canonical(path) == target; };
-  if ((parent_of(target) == origin && !status->is_folder) ||
-      (format.nests && origin.starts_with(target + "/")) || std::ranges::any_of(paths, is_target)) {
-    fail(Fault::kInvalid, "{} is the source, a file of it or its folder; convert to another place",
-         quote(conversion.path));
-  }
-}
-
-// Formats are tried in order, so the folder would go on opening as what it was.
-void check_not_hidden(const Conversion& conversion, const Format& wanted) {
-  const auto status = conversion.store->status(conversion.store->canonical(conversion.path));
-  if (!status || !status->is_folder) return;
-  // A universal folder would take the place of the tag that DeepSpeed saved.
-  const bool has_tag = conversion.store->status(join_path(conversion.path, "latest")).has_value();
-  for (const Format& format : std::span(formats().data(), &wanted)) {
-    if (format.open == wanted.open && !has_tag) continue;
-    bool hides = true;  // A damaged one does too.
-    quietly([&] { hides = format.open(conversion.store, conversion.path, *status).has_value(); });
-    if (!hides) continue;
-    fail(Fault::kInvalid,
-         "{} holds a checkpoint of another format ({}), which --force does not replace; convert to "
-         "another place",
-         quote(conversion.path), format.name);
-  }
-}
-
-void check_no_gaps(const Checkpoint& source, std::span<const std::string> keys) {
-  for (const Note& note : source.notes) {
-    if (!note.is_gap || std::ranges::count(keys, note.key) == 0) continue;
-    fail(note.names.empty() ? Fault::kDamaged : Fault::kInvalid,
-         "{}. To convert the rest, choose it with --only", note.text);
-  }
-}
 
 DType written_dtype(const Conversion& conversion, const Format& format, const Entry& entry) {
   const Spec& spec = entry.spec();
@@ -62,28 +17,46 @@ DType written_dtype(const Conversion& conversion, const Format& format, const En
   return is_float(spec.dtype) && size_of(spec.dtype) < 4 ? DType::kFloat32 : spec.dtype;
 }
 
+// The floating-point tensors under `keys` whose dtypes, as stored and as written, suit `counts`.
+int64_t count_casts(const Conversion& conversion, const Format& format,
+                    std::span<const std::string> keys, bool (*counts)(DType from, DType to)) {
+  return std::ranges::count_if(conversion.source->catalog.entries(), [&](const Entry& entry) {
+    const DType from = entry.spec().dtype;
+    const DType to = written_dtype(conversion, format, entry);
+    return from != to && std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
+           counts(from, to);
+  });
+}
+
+void check_casts(const Conversion& conversion, const Format& format,
+                 std::span<const std::string> keys) {
+  const int64_t count =
+      count_casts(conversion, format, keys, [](DType from, DType) { return size_of(from) == 1; });
+  if (count == 0) return;
+  conversion.require_allowed(
+      Risk::kUnscaledCast,
+      fmt::format("{} of 8-bit floats cast as stored: no scale of a quantized model is applied",
+                  count_of(count, "tensor")));
+}
+
 void log_casts(const Conversion& conversion, const Format& format,
                std::span<const std::string> keys) {
   if (!conversion.dtype) return;
-  int64_t narrowed = 0;
-  int64_t quantized = 0;
-  for (const Entry& entry : conversion.source->catalog.entries()) {
-    const DType from = entry.spec().dtype;
-    const DType to = written_dtype(conversion, format, entry);
-    if (from == to || std::ranges::count(keys, top_level_key(entry.name)) == 0) continue;
-    if (narrows(from, to)) ++narrowed;
-    if (size_of(from) == 1) ++quantized;
+  const int64_t count =
+      count_casts(conversion, format, keys, [](DType from, DType to) { return narrows(from, to); });
+  if (count == 0) return;
+  conversion.log(Level::kInfo, fmt::format("{} narrowed to {}", count_of(count, "tensor"),
+                                           name_of(*conversion.dtype)));
+}
+
+// A format that stores the guide can still drop the padding once the size is known.
+Checkpoint as_source_for(Checkpoint source, const Format& format) {
+  const bool stores_guide =
+      source.guide && (format.name == "shardkeep" || format.name == "megatron");
+  for (Note& note : source.notes) {
+    if (stores_guide && note.risk == Risk::kPadding) note.risk.reset();
   }
-  if (narrowed > 0) {
-    conversion.log(Level::kInfo, fmt::format("{} narrowed to {}", count_of(narrowed, "tensor"),
-                                             name_of(conversion.dtype.value_or(DType()))));
-  }
-  if (quantized > 0) {
-    conversion.log(
-        Level::kWarning,
-        fmt::format("{} of 8-bit floats cast as stored: no scale of a quantized model is applied",
-                    count_of(quantized, "tensor")));
-  }
+  return source;
 }
 
 void check_request(const Conversion& conversion, const Format& format) {
@@ -97,8 +70,7 @@ void check_request(const Conversion& conversion, const Format& format) {
       std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
     fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to megatron");
   if (!conversion.crew->leads()) return;
-  check_apart(conversion, format);
-  check_not_hidden(conversion, format);
+  check_destination(conversion, format);
 }
 
 // Whether a large matrix is stored column by column.
@@ -139,7 +111,7 @@ const Format& writable_format(std::string_view name) {
 
 std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
   const Format& format = writable_format(name);
-  const Checkpoint& source = *conversion.source;
+  const Checkpoint source = as_source_for(*conversion.source, format);
   check_request(conversion, format);
   const std::vector<std::string> keys = keys_for(source, format);
   source.log_notes(keys, conversion.log);
@@ -150,7 +122,12 @@ std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
   for (const Note& note : source.notes) {
     if (note.is_gap && is_wanted(note.key)) gaps.insert(note.names.begin(), note.names.end());
   }
-  if (gaps.empty()) check_no_gaps(source, keys);
+  // What a guide has left out is listed. Anything else stops a dry run as it does a conversion.
+  if (std::ranges::none_of(source.left_out,
+                           [&](const LeftOut& out) { return gaps.contains(out.name); })) {
+    check_convertible(source, keys);
+    check_casts(conversion, format, keys);
+  }
   std::vector<Fate> fates;
   const bool plans = format.plan != nullptr && gaps.empty();
   for (Entry entry : plans ? format.plan(conversion) : source.catalog.entries()) {
@@ -174,12 +151,13 @@ std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
 void convert(Conversion conversion, std::string_view name) {
   const Format& format = writable_format(name);
   check_request(conversion, format);
-  Checkpoint source = *conversion.source;
+  Checkpoint source = as_source_for(*conversion.source, format);
   source.sources = Audit::of(source.sources);
   conversion.source = &source;
   conversion.recipe += name;
   const std::vector<std::string> keys = keys_for(source, format);
-  check_no_gaps(source, keys);
+  check_convertible(source, keys);
+  check_casts(conversion, format, keys);
   source.log_notes(keys, conversion.log);
   conversion.engine.transposes = transposes(source.catalog);
   format.write(conversion);

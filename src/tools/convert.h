@@ -8,7 +8,8 @@ namespace shardkeep {
 // Fails if there is none of that name.
 const Format& writable_format(std::string_view name);
 
-// Refuses to write over, or into, the source. Checks the CRCs of what it reads.
+// Refuses an output that would be wrong or incomplete, or would harm the source. Checks the CRCs of
+// what it reads.
 void convert(Conversion conversion, std::string_view format);
 
 // What a conversion would make of a tensor.

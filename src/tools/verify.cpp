@@ -125,8 +125,8 @@ class Verifier {
       verdict_.unchecked.emplace_back("whether the values are finite, as they cannot all be read");
     }
     for (const Note& note : checkpoint_.notes) {
-      if (note.is_gap && note.names.empty()) record(note.text);
-      if (note.is_gap && !note.names.empty()) verdict_.unchecked.push_back(note.text);
+      if (note.is_damage) record(note.text);
+      if (note.is_gap && !note.is_damage) verdict_.unchecked.push_back(note.text);
     }
     return std::move(verdict_);
   }
@@ -149,7 +149,7 @@ class Verifier {
       check();
       return std::nullopt;
     } catch (const Error& error) {
-      if (error.fault() == Fault::kCancelled) throw;
+      if (error.is_inconclusive()) throw;
       return record(error.what());
     }
   }
@@ -267,7 +267,7 @@ class Verifier {
       for (const int64_t block : find_damaged_blocks(excerpt, excerpt.source(), engine_))
         report("", begin + (block * kBlockSize), begin + ((block + 1) * kBlockSize));
     } catch (const Error& error) {
-      if (error.fault() == Fault::kCancelled) throw;
+      if (error.is_inconclusive()) throw;
       report(error.what(), begin, end);
     }
   }
@@ -275,7 +275,7 @@ class Verifier {
   void name_tensors() {
     for (const Listed& tensor : tensors_) {
       const Spec& spec = *tensor.item.spec;
-      quietly([&] {
+      holds([&] {
         tensor.item.pieces(Box::whole(spec.shape), [&](const Piece& piece) {
           const auto wound = wounds_.find(piece.source);
           if (wound != wounds_.end() && wound->second.reaches(piece, size_of(spec.dtype))) {

@@ -26,6 +26,7 @@ struct VerifyOptions {
   std::shared_ptr<Crew> crew = std::make_shared<Crew>();
 };
 
+// Fails if storage gives no answer, which proves no damage.
 Verdict verify(const Checkpoint& checkpoint, const Engine& engine,
                const VerifyOptions& options = {});
 

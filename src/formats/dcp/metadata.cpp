@@ -106,6 +106,8 @@ void Metadata::read(const SourceFile& part) {
     const pickle::Document document(file, 0, file->size());
     const MetadataReader reader(*this, document.root());
     if (const Object* notes = document.root().find(kProvenanceAttribute)) {
+      if (notes->size > kLargestJsonFile)
+        fail(Fault::kDamaged, "Shardkeep's notes in it are larger than the limit of 100 MB");
       provenance = document.payload(*notes);
     }
   });

@@ -7,9 +7,11 @@
 #include "formats/dcp/metadata.h"
 #include "formats/file_names.h"
 #include "formats/limits.h"
+#include "formats/torch/signs.h"
 #include "formats/torch/unpickler.h"
 #include "formats/tree/naming.h"
 #include "tensor/items.h"
+#include "tensor/views.h"
 
 namespace shardkeep::dcp {
 namespace {
@@ -122,18 +124,33 @@ class Nest {
   Node finish() && {
     if (leaf_) return std::move(*leaf_);
     Node node;
-    bool counted = !keys_.empty() && std::ranges::none_of(keys_, &tree::Key::is_text);
-    for (size_t i = 0; counted && i < keys_.size(); ++i)
-      counted = children_.contains(std::to_string(i));
-    if (counted) node.form = Node::kList;
-    for (size_t i = 0; i < keys_.size(); ++i) {
-      node.add(keys_[i],
-               std::move(*children_[counted ? std::to_string(i) : keys_[i].text]).finish());
+    if (const auto length = list_length()) {
+      node.form = Node::kList;
+      for (int64_t i = 0; i < *length; ++i) {
+        // DCP stores nothing for an empty dict.
+        const auto child = children_.find(std::to_string(i));
+        node.add(tree::Key::number(i),
+                 child == children_.end() ? Node() : std::move(*child->second).finish());
+      }
+      return node;
     }
+    for (const tree::Key& key : keys_) node.add(key, std::move(*children_[key.text]).finish());
     return node;
   }
 
  private:
+  // Nothing unless the keys are positions, with few enough gaps to be those of a list.
+  std::optional<int64_t> list_length() const {
+    constexpr int64_t kMostPerMember = 64;
+    int64_t length = 0;
+    for (const tree::Key& key : keys_) {
+      const auto position = key.is_text ? std::nullopt : parse_digits(key.text);
+      if (!position || *position >= kMostPerMember * std::ssize(keys_)) return std::nullopt;
+      length = std::max(length, *position + 1);
+    }
+    return keys_.empty() ? std::nullopt : std::optional(length);
+  }
+
   std::optional<Node> leaf_;
   std::vector<tree::Key> keys_;
   std::unordered_map<std::string, std::unique_ptr<Nest>> children_;
@@ -218,6 +235,24 @@ class FolderReader {
     }
   }
 
+  // Only a chunk's own archive says that it is a conjugate view. Nothing if none is.
+  std::optional<Item> with_conjugates(const Leaf& leaf, const Spec& spec) const {
+    std::vector<Patch> patches;
+    bool has_any = false;
+    for (const auto& [box, place] : leaf.chunks) {
+      const auto view = with_archive(*parts_, leaf.key, place, [](const torch::Archive& archive) {
+        return archive.signed_view(archive.root());
+      });
+      if (!view || view->dtype != spec.dtype || view->shape != box.shape) return std::nullopt;
+      has_any = has_any || view->is_conjugated || view->is_negated;
+      const auto item = torch::with_signs_applied(*view, gathering_.checkpoint().sources);
+      patches.push_back({item.value_or(Item()), Box::whole(box.shape), box.offset});
+    }
+    if (!has_any) return std::nullopt;
+    const Item like = patches[0].item;
+    return patchwork(like, spec.shape, std::move(patches));
+  }
+
   Node tensor(const Leaf& leaf, const Spec& spec) const {
     std::vector<Box> boxes;
     boxes.reserve(leaf.chunks.size());
@@ -228,6 +263,9 @@ class FolderReader {
       stored.push_back({box, (*parts_)[place.file].number});
     }
     check_chunks(folder_, leaf.key, spec.shape, boxes, {});
+    if (spec.dtype == DType::kComplex64 || spec.dtype == DType::kComplex128) {
+      if (auto item = with_conjugates(leaf, spec)) return Node::tensor(std::move(*item));
+    }
     const auto chunked = std::make_shared<Chunked>(parts_, leaf.key, spec.dtype, leaf.chunks);
     const auto finder = [chunked](const Box& wanted, const PieceVisitor& visit) {
       chunked->pieces(wanted, visit);

@@ -100,19 +100,24 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
                                  "It has files of {}; if there were more, tensors are cut short",
                                  quote(folder), count_of(ranks, "rank")));
   if (!absent.empty()) {
-    gathering.note(
-        "", fmt::format("{} lacks a file of {}. That is right only if there was nothing to put in "
-                        "it; otherwise tensors are cut short",
-                        quote(folder), format_ranks(std::vector(absent.begin(), absent.end()))));
+    gathering.note_risk(
+        "model",
+        fmt::format("{} lacks a file of {}. That is right only if there was nothing to put in "
+                    "it; otherwise tensors are cut short",
+                    quote(folder), format_ranks(std::vector(absent.begin(), absent.end()))),
+        Risk::kPartialModel);
   }
   int64_t lost = 1;
   while (by_index.contains(lost)) ++lost;
   if (lost <= count) {
-    gathering.note_gap(
-        "model",
-        fmt::format(
-            "{} has no file shard-*-model-{:05}-of-{:05}.safetensors, and so lacks their tensors",
-            quote(folder), lost, count));
+    gathering.checkpoint().notes.push_back(
+        {.key = "model",
+         .text = fmt::format(
+             "{} has no file shard-*-model-{:05}-of-{:05}.safetensors, and so lacks their tensors",
+             quote(folder), lost, count),
+         .is_gap = true,
+         .is_damage = true,
+         .risk = Risk::kPartialModel});
   }
   return std::move(gathering).finish();
 }

@@ -144,11 +144,12 @@ void Layers::give_tied(Model& model, Training& training) {
     }
     if (!tied_.contains(prefix)) {
       if (training.masters.empty()) continue;
-      gathering_.note(
+      gathering_.note_risk(
           "model",
           fmt::format("no layer file in {} has the values of {}. Any buffers of it are missing, "
                       "and its weights are flat where no other file has their shapes",
-                      quote(folder_), quote(prefix + "*")));
+                      quote(folder_), quote(prefix + "*")),
+          Risk::kPartialModel);
       continue;
     }
     give(*tied_[prefix], prefix, model);

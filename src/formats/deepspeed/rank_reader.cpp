@@ -4,6 +4,7 @@
 
 #include "formats/torch/file.h"
 #include "tensor/items.h"
+#include "tensor/names.h"
 
 namespace shardkeep::deepspeed {
 namespace {
@@ -26,6 +27,12 @@ constexpr std::array<std::string_view, 15> kEngineKeys = {"global_steps",
                                                           "num_experts",
                                                           "ds_autoep_layers",
                                                           "csr_tensor_module_names"};
+
+// The engine's own objects, such as its loss scaler, are documented as dicts.
+void keep_as_data(Node& node) {
+  node.describes.clear();
+  for (tree::Member& member : node.members) keep_as_data(member.node);
+}
 
 }  // namespace
 
@@ -78,8 +85,10 @@ void RankReader::note_missing_optimizer() {
     fail(Fault::kDamaged, "{}. In stage 3 the weights are in those, and not in the model files",
          missing);
   }
-  if (files_.mp_rank == 0)
-    gathering_.note_gap("", missing + ", so it has only the weights, in the dtype of training");
+  if (files_.mp_rank == 0) {
+    gathering_.note_gap("optimizer", missing);
+    gathering_.note("model", missing + ", so it has only the weights, in the dtype of training");
+  }
 }
 
 void RankReader::add_frozen() {
@@ -103,11 +112,12 @@ void RankReader::note_frozen(const Node& wrapper) {
   const Node* stage = wrapper.find("zero_stage");
   const pickle::Object* frozen = model_.root().find("frozen_param_shapes");
   if (stage == nullptr || stage->integer() < 2 || frozen == nullptr || !frozen->is_none()) return;
-  gathering_.note(
+  gathering_.note_risk(
       "model",
       fmt::format("{} was saved with exclude_frozen_parameters, so it lacks any that the model "
                   "had. For an adapter that a Trainer saved, give its adapter_model file",
-                  quote(files_.folder)));
+                  quote(files_.folder)),
+      Risk::kPartialModel);
 }
 
 // In stage 3 the module has an empty tensor, or formerly one number, in place of a parameter.
@@ -147,7 +157,7 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
     } else if (by_copy.contains(node.item.content.get())) {
       all.add(key, Node::tensor(by_copy[node.item.content.get()]));
     } else if (is_placeholder(key.text, node)) {
-      lost.push_back(key.text);
+      lost.push_back(name_below("model", escape_key(key.text)));
     } else {
       all.add(key, node);
     }
@@ -159,7 +169,8 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
   if (!lost.empty()) {
     gathering_.note_gap("model",
                         fmt::format("{} does not have the whole of {}, so that is left out",
-                                    quote(files_.folder), quote_some(lost)));
+                                    quote(files_.folder), quote_some(lost)),
+                        lost);
   }
   return all;
 }
@@ -201,6 +212,7 @@ void RankReader::add_rest(Node& root, Node engine) {
     engine.take(key.text);
     (own ? root : engine).add(key, std::move(node));
   }
+  keep_as_data(engine);
   root.add({"deepspeed"}, std::move(engine));
 }
 

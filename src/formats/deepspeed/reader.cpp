@@ -93,11 +93,7 @@ class TagReader {
     }
     if ((ranks_.size() > 1 || is_pipeline_) &&
         std::ranges::any_of(ranks_, &RankReader::has_unnamed_state)) {
-      gathering_.note(
-          "", fmt::format(
-                  "the optimizer's state in {} is left out: without ZeRO's files, it is kept by "
-                  "position. The weights are those with which the model computed",
-                  quote(files_.folder)));
+      gathering_.note_unread_optimizer("without ZeRO's files it is kept by position");
       for (RankReader& reader : ranks_) reader.training() = {};
     }
     if (!is_pipeline_) return;

@@ -261,12 +261,17 @@ class UniversalWriter {
       return !std::ranges::binary_search(untrained, member.key.text);
     });
     add_file("zero_pp_rank_0_mp_rank_00_model_states.pt", state, dtype_of);
+    std::erase_if(untrained, [&](const std::string& name) {
+      return !is_float(weights_.at(name)->item.spec->dtype);
+    });
     if (untrained.empty()) return;
-    conversion_.log(
-        Level::kInfo,
-        fmt::format("{} had no optimizer state. From a universal folder, DeepSpeed restores "
-                    "no frozen weights, and old releases no buffers",
-                    quote_some(untrained)));
+    conversion_.require_allowed(
+        Risk::kUntrainedWeights,
+        fmt::format(
+            "the optimizer has no state for {}. From a universal folder, DeepSpeed restores "
+            "no frozen weights, and old releases no buffers; sk.load fills an engine with all of "
+            "them",
+            quote_some(untrained)));
   }
 
   const Conversion& conversion_;

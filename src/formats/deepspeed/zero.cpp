@@ -5,6 +5,7 @@
 #include "formats/deepspeed/training.h"
 #include "formats/torch/unpickler.h"
 #include "tensor/items.h"
+#include "tensor/names.h"
 
 namespace shardkeep::deepspeed {
 namespace {
@@ -97,7 +98,7 @@ class ZeroReader {
     for (const bool data_first : {false, true}) {
       std::vector<Holders> all = holders_of(model_, group, size, data_first);
       bool suits = false;
-      quietly([&] {
+      holds([&] {
         suits = std::ranges::all_of(all, [&](const Holders& h) { return agrees(flat, h); });
       });
       if (suits) return all;
@@ -225,9 +226,16 @@ class ZeroReader {
     slots.for_each_member([&](const Object& key, const Object&) {
       std::vector<Node> nodes = slot(flat, holders, layout, key.string());
       if (nodes.size() != masters.size()) {
-        gathering_.note("optimizer", fmt::format("the slot {} of flat group {} is left out, as it "
-                                                 "is not laid out as the parameters are",
-                                                 quote(key.text), flat));
+        std::vector<std::string> names;
+        for (const Shaped& parameter : holders.parameters)
+          names.push_back(
+              fmt::format("optimizer/{}/{}", escape_key(parameter.name), escape_key(key.text)));
+        gathering_.note_unread(
+            "optimizer",
+            fmt::format("the optimizer state {} of flat group {} is left out, as it "
+                        "is not laid out as the parameters are",
+                        quote(key.text), flat),
+            names);
       }
       for (size_t i = 0; i < nodes.size(); ++i) {
         group.parameters[first + i].slots.add({std::string(key.text)}, std::move(nodes[i]));

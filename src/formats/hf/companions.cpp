@@ -85,6 +85,7 @@ void add_companions(Gathering& gathering, const std::string& folder, tree::Node&
                              : torch::read_state(gathering, gathering.add_file(path, "the " + key));
       root.add({key}, std::move(state));
     } catch (const Error& error) {
+      if (error.is_inconclusive()) throw;
       gathering.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
     }
   }

@@ -18,17 +18,19 @@ class FolderReader {
  public:
   FolderReader(const std::shared_ptr<Store>& store, const std::string& folder,
                const std::vector<std::string>& names, const Naming& naming)
-      : gathering_(store, "hf", folder),
+      : store_(store),
+        gathering_(store, "hf", folder),
         folder_(folder),
         names_(names.begin(), names.end()),
         naming_(naming) {}
 
   Checkpoint read(bool sharded, bool with_companions) && {
     Node root;
-    root.add({"model"}, sharded ? read_shards() : read_weights(naming_.single(), "the weights"));
+    const Node& weights = root.add({"model"}, read_set(sharded));
     if (with_companions) {
+      gathering_.note_other_weights(other_sets(weights, sharded), file_of(naming_, sharded));
       add_companions(gathering_, folder_, root);
-      note_others();
+      note_further_files();
     }
     tree::add_state(gathering_, std::move(root));
     gathering_.checkpoint().drops_ties = true;
@@ -36,20 +38,84 @@ class FolderReader {
   }
 
  private:
-  // An adapter beside a model, or Accelerate's further models and optimizers.
-  void note_others() {
+  Node read_set(bool sharded) {
+    return sharded ? read_shards() : read_weights(naming_.single(), "the weights");
+  }
+
+  // The file that stands for a set of weights; empty if the folder has no such set.
+  std::string file_of(const Naming& naming, bool sharded) const {
+    const std::string name = sharded ? naming.index() : naming.single();
+    if (names_.contains(name)) return name;
+    const auto is_shard = [&](const std::string& one) {
+      return naming.numbers_of(one).has_value();
+    };
+    const auto shard = sharded ? std::ranges::find_if(names_, is_shard) : names_.end();
+    return shard == names_.end() ? "" : *shard;
+  }
+
+  // An adapter beside the model, and any complete set whose values are not those of `weights`.
+  // Many folders have one model in two forms.
+  std::vector<std::string> other_sets(const Node& weights, bool is_sharded) {
     std::vector<std::string> others;
-    std::ranges::copy_if(names_, std::back_inserter(others), [&](const std::string& name) {
-      if (const Naming* naming = naming_of(name)) return naming->config != naming_.config;
-      constexpr std::array kFurther = {"model_#.safetensors", "pytorch_model_#.bin",
-                                       "optimizer_#.bin", "scheduler_#.bin"};
-      return std::ranges::any_of(
-          kFurther, [&](const char* pattern) { return numbers_in(name, pattern).has_value(); });
-    });
-    if (others.empty()) return;
-    gathering_.note("",
-                    fmt::format("{} also has {}. Each of those is read only if it is given itself",
-                                quote(folder_), quote_some(others)));
+    for (const Naming& naming : kNamings) {
+      for (const bool sharded : {false, true}) {
+        const std::string file = file_of(naming, sharded);
+        if (file.empty() || (&naming == &naming_ && sharded == is_sharded)) continue;
+        FolderReader other(store_, folder_, {names_.begin(), names_.end()}, naming);
+        Node theirs;
+        if (!holds([&] { theirs = other.read_set(sharded); })) {
+          gathering_.note(
+              "", fmt::format("{} also has {}, which is damaged or incomplete, and is not read",
+                              quote(folder_), quote(file)));
+        } else if (naming.config != naming_.config || !agree(weights, other, theirs)) {
+          others.push_back(file);
+        }
+      }
+    }
+    return others;
+  }
+
+  // By samples of the tensors that both have, in the narrower dtype. A form may leave out ties and
+  // constant buffers, so the names need only mostly agree.
+  bool agree(const Node& weights, FolderReader& other, const Node& theirs) {
+    constexpr int64_t kSample = 4096;
+    std::unordered_map<std::string_view, const Item*> items;
+    for (const auto& [key, node] : weights.members) {
+      if (node.form == Node::kTensor) items[key.text] = &node.item;
+    }
+    size_t common = 0;
+    for (const auto& [key, node] : theirs.members) {
+      const auto own = items.find(key.text);
+      if (own == items.end() || node.form != Node::kTensor) continue;
+      const Spec& a = *own->second->spec;
+      const Spec& b = *node.item.spec;
+      if (a.shape != b.shape || (a.dtype != b.dtype && !(is_float(a.dtype) && is_float(b.dtype))))
+        return false;
+      const DType dtype = size_of(a.dtype) <= size_of(b.dtype) ? a.dtype : b.dtype;
+      const int64_t last = std::max<int64_t>(0, volume(a.shape) - kSample);
+      for (const int64_t at : std::set<int64_t>{0, last / 2, last}) {
+        if (gathering_.sample(*own->second, at, kSample, dtype) !=
+            other.gathering_.sample(node.item, at, kSample, dtype))
+          return false;
+      }
+      ++common;
+    }
+    return 2 * common > std::max(items.size(), theirs.members.size());
+  }
+
+  // Accelerate's further models and optimizers.
+  void note_further_files() {
+    constexpr std::array kFurther = {"model_#.safetensors", "pytorch_model_#.bin",
+                                     "optimizer_#.bin", "scheduler_#.bin"};
+    for (const std::string& name : names_) {
+      const auto is_name = [&](const char* pattern) {
+        return numbers_in(name, pattern).has_value();
+      };
+      if (std::ranges::none_of(kFurther, is_name)) continue;
+      gathering_.note_unread(name.substr(0, name.rfind('.')),
+                             fmt::format("{} also has {}, which is read only if it is given itself",
+                                         quote(folder_), quote(name)));
+    }
   }
 
   Node read_weights(const std::string& name, std::string role) {
@@ -138,6 +204,7 @@ class FolderReader {
 
   static constexpr int64_t kMostShards = 99'999;
 
+  std::shared_ptr<Store> store_;
   Gathering gathering_;
   std::string folder_;
   std::set<std::string> names_;
@@ -200,7 +267,13 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   if (naming == nullptr) return std::nullopt;
   const bool sharded = !all || std::ranges::count(names, naming->single()) == 0;
   const std::string single = join_path(folder, naming->single());
+  const auto is_weights = [](const std::string& name) { return naming_of(name) != nullptr; };
   if (!sharded && store->status(single) && is_export(*store, single)) {
+    if (std::ranges::count_if(names, is_weights) > 1) {
+      fail(Fault::kInvalid,
+           "{} has other weights beside {}. Give the file that you mean in place of the folder",
+           quote(folder), quote(naming->single()));
+    }
     return safetensors::open(store, single, {});
   }
   return FolderReader(store, folder, names, *naming).read(sharded, all);

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "formats/hf/config.h"
+#include "formats/writer.h"
 
 namespace shardkeep::hf {
 
-// Adds the older keys that PaddleNLP reads. Returns a warning about any that it cannot.
-std::string spell_for_paddle(Config& config);
+// Adds the older keys that PaddleNLP reads. Fails on any setting that it would ignore, unless the
+// conversion allows that.
+void spell_for_paddle(Config& config, const Conversion& conversion);
 
 // Likewise for the keys that only PaddleNLP has.
-std::string spell_for_transformers(Config& config);
+void spell_for_transformers(Config& config, const Conversion& conversion);
 
 }  // namespace shardkeep::hf

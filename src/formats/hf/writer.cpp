@@ -47,7 +47,8 @@ std::vector<Entry> weights_in(const Conversion& conversion) {
     const std::string part = entry.name.substr(kModel.size());
     const bool extra = top_level_key(part).ends_with("_extra_state");
     if (entry.spec().kind == Kind::kValue || (extra && part.find('/') != std::string::npos)) {
-      others.push_back(entry.name);
+      if (entry.spec().kind != Kind::kValue || entry.item.json() != "null")
+        others.push_back(entry.name);
     } else if (part.find('/') != std::string::npos || entry.spec().scope == Scope::kPerRank ||
                part == safetensors::kMetadataKey || entry.spec().dtype == DType::kComplex128) {
       fail(Fault::kInvalid,
@@ -61,7 +62,8 @@ std::vector<Entry> weights_in(const Conversion& conversion) {
   }
   if (weights.empty()) conversion.refuse_lack_of_weights(std::vector(groups.begin(), groups.end()));
   if (!others.empty())
-    conversion.log(Level::kWarning, "no weights, and so left out: " + quote_some(others));
+    Conversion::refuse_names(
+        "Hugging Face's format holds only weights, and so not " + quote_some(others), others);
   conversion.warn_of_buffers(weights);
   find_ties(weights);
   return weights;
@@ -91,9 +93,9 @@ class Exporter {
         weights_(weights_in(conversion)) {}
 
   void run() {
+    if (conversion_.crew->leads()) check_no_mixture();
     plan_shards();
-    if (const std::string warning = spell_for_transformers(config_); !warning.empty())
-      conversion_.log(Level::kWarning, warning);
+    spell_for_transformers(config_, conversion_);
     const auto small_files = config_.files(main_dtype());
     int64_t bytes = 0;
     for (Shard& shard : shards_) {
@@ -116,10 +118,7 @@ class Exporter {
           return is_rival(name) && !naming_of(name)->numbers_of(name);
         },
         is_rival);
-    if (const auto old = companions_in(*conversion_.store, conversion_.path); !old.empty()) {
-      conversion_.log(Level::kWarning, fmt::format("{} still has {}, from other weights than these",
-                                                   quote(conversion_.path), quote_some(old)));
-    }
+
     if (config_.is_found()) {
       conversion_.log(Level::kInfo, fmt::format("the config is from {}", quote(config_.path())));
     } else {
@@ -132,6 +131,22 @@ class Exporter {
   }
 
  private:
+  // A Trainer would resume with the old optimizer, and from_pretrained would apply an old adapter.
+  void check_no_mixture() const {
+    Store& store = *conversion_.store;
+    std::vector<std::string> old = companions_in(store, conversion_.path);
+    for (const std::string& name : store.list(conversion_.path)) {
+      const Naming* naming = naming_of(name);
+      if (naming != nullptr && naming->config != naming_.config) old.push_back(name);
+    }
+    if (old.empty()) return;
+    fail(
+        Fault::kInvalid,
+        "{} has {}, which would be loaded with the new weights and which --force does not replace. "
+        "Remove that, or convert to another place",
+        quote(conversion_.path), quote_some(old));
+  }
+
   DType dtype_of(const Spec& spec) const { return conversion_.weight_dtype_of(spec); }
 
   int64_t bytes_of(const Spec& spec) const { return volume(spec.shape) * size_of(dtype_of(spec)); }

@@ -129,7 +129,7 @@ class DistributedReader {
           "its master weights are not the weights, as where --use-precision-aware-optimizer keeps "
           "only their remainders";
     }
-    if (!why.empty()) note_unread_optimizer(gathering_, why);
+    if (!why.empty()) gathering_.note_unread_optimizer(why);
     if (!why.empty() || slots_.empty()) return std::nullopt;
     tree::Optimizer optimizer;
     Node counter;
@@ -186,11 +186,14 @@ class DistributedReader {
     }
     if (step != nullptr) counter.add({"step"}, *step);
     if (!differing.empty()) {
+      Node& kept = objects_.add({"param_groups"}, {Node::kList});
+      for (const Node* group : groups) kept.add({}, *group).take("params");
       gathering_.note(
           "optimizer",
-          fmt::format("{} does not say which parameter is in which group of the optimizer, so "
-                      "the settings in which groups differ are left out: {}",
-                      quote(folder_), quote_some(differing)));
+          fmt::format(
+              "{} does not say which parameter is in which group, so an optimizer keeps its own "
+              "{}. The saved groups are in 'megatron/param_groups'",
+              quote(folder_), quote_some(differing)));
     }
     return settings;
   }

@@ -41,12 +41,6 @@ void add_step(Node& slots, const Node& settings) {
   if (own.form == Node::kTensor) own.item = untied(own.item);
 }
 
-void note_unread_optimizer(Gathering& gathering, const std::string& why) {
-  gathering.note("", fmt::format("the optimizer's state in {} is left out, as {}. The weights are "
-                                 "those with which the model computed",
-                                 quote(gathering.checkpoint().path), why));
-}
-
 std::optional<std::vector<Stage>> with_optimizer(Gathering& gathering, std::vector<Stage> stages,
                                                  const Node& optimizer, std::string& why) {
   Trained trained;

@@ -9,9 +9,6 @@ namespace shardkeep::megatron {
 // Some fused optimizers count steps by group. Makes that a slot, unless there is one.
 void add_step(tree::Node& slots, const tree::Node& settings);
 
-// Tells that the optimizer is left out. `why` is to follow "as".
-void note_unread_optimizer(Gathering& gathering, const std::string& why);
-
 struct Stage {
   tree::Node weights;
   tree::Optimizer optimizer;

@@ -45,7 +45,7 @@ class RanksReader {
            "{} has {} folders of ranks, but should have {}: some are from another save",
            quote(folder_), names_.size(), ranks.size());
     }
-    if (!why_.empty()) note_unread_optimizer(gathering_, why_);
+    if (!why_.empty()) gathering_.note_unread_optimizer(why_);
     tree::ShardCollector shards(gathering_, tp_);
     for (size_t chunk = 0; chunk < ranks[0].stages.size(); ++chunk) {
       for (RankState& rank : ranks) {

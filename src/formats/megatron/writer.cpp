@@ -110,7 +110,8 @@ class Sharder {
     for (const Miscount& miscount : find_miscounts(guide_, Subjects(weights_).parameters())) {
       if ((miscount.verb == Verb::kLayers ? conversion_.pp : conversion_.ep) > 1)
         throw Error(Fault::kInvalid, miscount.text);
-      conversion_.log(Level::kWarning, miscount.text);
+      if (std::ranges::count(source_.notes, miscount.text, &Note::text) == 0)
+        conversion_.require_allowed(Risk::kPartialModel, miscount.text);
     }
   }
 

@@ -48,9 +48,11 @@ class Outliner {
         scaler != nullptr && scaler->find("incr_count") != nullptr)
       outline_.companions.push_back(
           pickle_file(kScalerFile, root_.take("scaler").value_or(Node()), outline_.sources));
-    for (const tree::Member& member : root_.members) left_out_.push_back(member.key.text);
+    for (const tree::Member& member : root_.members)
+      left_out_.push_back(escape_key(member.key.text));
     if (!left_out_.empty())
-      conversion_.log(Level::kWarning, "Paddle's files have no place for " + quote_some(left_out_));
+      Conversion::refuse_names("Paddle's files have no place for " + quote_some(left_out_),
+                               left_out_);
     return std::move(outline_);
   }
 
@@ -60,7 +62,7 @@ class Outliner {
     const Tensors own(conversion_.dtype ? Node() : working);
     for (const auto& [key, node] : root_.take("model").value_or(Node()).members) {
       if (node.form != Node::kTensor) {
-        left_out_.push_back(name_below("model", key.text));
+        left_out_.push_back(name_below("model", escape_key(key.text)));
         continue;
       }
       const DType dtype = conversion_.weight_dtype_of(*node.item.spec);
@@ -168,8 +170,7 @@ class Outliner {
 
   void add_config() {
     hf::Config config(*conversion_.store, *conversion_.source, conversion_.config);
-    if (const std::string warning = hf::spell_for_paddle(config); !warning.empty())
-      conversion_.log(Level::kWarning, warning);
+    hf::spell_for_paddle(config, conversion_);
     const auto widest = std::ranges::max_element(outline_.weights, {}, &Outline::Tensor::bytes);
     for (auto& [name, text] :
          config.files(is_float(widest->dtype) ? std::optional(widest->dtype) : std::nullopt))

@@ -39,7 +39,9 @@ class RankReader {
         optimizers_(std::move(optimizers)),
         record_(read_record(gathering_, folder)) {}
 
-  Checkpoint read() && {
+  // `others` are the files of weights of other kinds.
+  Checkpoint read(const std::vector<std::string>& others) && {
+    gathering_.note_other_weights(others, weights_.names().begin()->second);
     read_meta();
     check_files();
     if (sizes_.stage * sizes_.ep * sizes_.tp == 1) {
@@ -50,8 +52,9 @@ class RankReader {
     tree::ShardCollector collector(gathering_, static_cast<int>(sizes_.tp));
     for (const auto& [at, name] : weights_.names()) {
       if (at.shard > 0) continue;
+      tree::Node state = state_of(at);
       collector.add(static_cast<int>(at.tp), static_cast<int>(at.stage), static_cast<int>(at.ep),
-                    state_of(at));
+                    std::move(state), sameness_[at]);
     }
     return std::move(collector).finish();
   }
@@ -104,10 +107,7 @@ class RankReader {
       gathering_.note_gap("optimizer", cause + ", so the optimizer is left out");
       gathering_.note("model", cause + ", so any master weights are left out");
     } else if (job.tp > sizes_.tp || job.stage > sizes_.stage || job.ep > sizes_.ep) {
-      gathering_.note("",
-                      fmt::format("the weights in {} were merged, and its optimizer was not, so "
-                                  "that is left out",
-                                  quote(folder_)));
+      gathering_.note_unread_optimizer("the weights were merged over the ranks, and it was not");
     } else {
       has_optimizer_ = true;
     }
@@ -158,7 +158,7 @@ class RankReader {
           fmt::format("in {}, {} has the very weights of {}", quote(folder_),
                       quote(weights_.names().at(at)), quote(weights_.names().at(other)));
       if (other.stage != at.stage) throw Error(Fault::kDamaged, text + ", so it is a copy");
-      gathering_.note("", text + ", so it may be a copy");
+      sameness_[at] = text;  // All of its weights may be replicated.
     }
     seen_.emplace_back(at, weights);
   }
@@ -216,6 +216,7 @@ class RankReader {
   Json meta_ = Json::object();
   Place sizes_;
   std::vector<std::pair<Place, Tensors>> seen_;
+  std::map<Place, std::string> sameness_;
   bool has_optimizer_ = false;
 };
 
@@ -238,7 +239,7 @@ std::optional<Checkpoint> open_file(const std::shared_ptr<Store>& store, const s
   const SourceFile part = gathering.add_file(path, "the checkpoint");
   tree::Node root;
   const auto read = [&] { root = read_file(gathering, part); };
-  is_named ? read() : static_cast<void>(quietly(read));
+  is_named ? read() : static_cast<void>(holds(read));
   if (!is_named && !has_static_names(root)) return std::nullopt;
   const bool is_optimizer = has_slots(root) || Tensors(root).all().size() == root.members.size();
   const std::string weights = join_path(parent_of(path), name.substr(0, dot) += kWeightsSuffix);
@@ -288,10 +289,17 @@ std::optional<Checkpoint> open_pickles(const std::shared_ptr<Store>& store, cons
       std::ranges::any_of(names, hf::naming_of))
     return std::nullopt;
   RankSet optimizers(names, "optimizer", std::string(kOptimizerSuffix));
+  std::vector<RankSet> sets;
   for (const char* stem : kWeightStems) {
     RankSet weights(names, stem, std::string(kWeightsSuffix));
-    if (!weights.empty())
-      return RankReader(store, folder, std::move(weights), std::move(optimizers)).read();
+    if (given.ends_with(kWeightsSuffix) && !place_in(given, stem, kWeightsSuffix)) continue;
+    if (!weights.empty()) sets.push_back(std::move(weights));
+  }
+  if (!sets.empty()) {
+    std::vector<std::string> others;
+    for (const RankSet& set : std::span(sets).subspan(1))
+      others.push_back(set.names().begin()->second);
+    return RankReader(store, folder, std::move(sets[0]), std::move(optimizers)).read(others);
   }
   if (optimizers.sizes() != Place{1, 1, 1, 1}) {
     fail(Fault::kDamaged, "{} has the optimizer's files of several ranks, but no model_state{}",

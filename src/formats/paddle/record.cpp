@@ -38,11 +38,12 @@ Record read_record(Gathering& gathering, const std::string& folder) {
                                 ? hf::read_trainer_state(gathering, path)
                                 : read_file(gathering, gathering.add_file(path, "the " + key)));
     } catch (const Error& error) {
+      if (error.is_inconclusive()) throw;
       gathering.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
     }
   }
   record.counter.recorded_step = gathering.checkpoint().step;
-  quietly([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });
+  holds([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });
   return record;
 }
 

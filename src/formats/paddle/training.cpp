@@ -115,11 +115,12 @@ class Assembler {
     for (const auto& [name, weight] : training_.weights.all()) {
       if (masters.contains(weight.content.get())) working.add({name}, Node::tensor(weight));
     }
-    gathering_.note(key,
-                    fmt::format("the weights in {} are not its master weights, rounded, so "
-                                "the files may not be from one save. {} has the masters, and "
-                                "{} the weights",
-                                quote(gathering_.checkpoint().path), quote(key), quote(place)));
+    gathering_.note_risk(key,
+                         fmt::format("the weights in {} are not its master weights, rounded, so "
+                                     "the files may not be from one save. {} has the masters, and "
+                                     "{} the weights",
+                                     quote(gathering_.checkpoint().path), quote(key), quote(place)),
+                         Risk::kMixedSaves);
   }
 
   void put_optimizer(Node& root) {
@@ -217,10 +218,13 @@ class Assembler {
     }
     // A loss scaler only makes them fewer.
     if (const auto step = gathering_.checkpoint().step; step && most_steps_ > *step) {
-      gathering_.note(
-          key_, fmt::format("{} is of step {}, but {} has made {} steps, so the files "
-                            "may not be from one save",
-                            quote(gathering_.checkpoint().path), *step, quote(key_), most_steps_));
+      gathering_.checkpoint().notes.push_back(
+          {.key = key_,
+           .text = fmt::format(
+               "{} is of step {}, but {} has made {} steps, so the files may not be from one save",
+               quote(gathering_.checkpoint().path), *step, quote(key_), most_steps_),
+           .is_gap = true,
+           .risk = Risk::kMixedSaves});
     }
     return optimizer;
   }

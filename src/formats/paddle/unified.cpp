@@ -52,6 +52,8 @@ class UnifiedReader {
   Checkpoint read(bool all) && {
     training_.weights = read_stem(naming_, "the weights", fatal_);
     if (all) {
+      if (&naming_ != &kAdapter && has_any(kAdapter))
+        gathering_.note_other_weights({file_of(kAdapter)}, file_of(naming_));
       record_ = read_record(gathering_, folder_);
       read_optimizer();
     }
@@ -74,6 +76,10 @@ class UnifiedReader {
 
   bool has_any(const hf::Naming& naming) const {
     return std::ranges::any_of(names_, [&](const std::string& name) { return naming.has(name); });
+  }
+
+  std::string file_of(const hf::Naming& naming) const {
+    return has(naming.index()) ? naming.index() : naming.single();
   }
 
   Json read_index(const hf::Naming& naming) {
@@ -229,9 +235,7 @@ class UnifiedReader {
 
   void leave_ranks_out(std::string_view why) {
     by_tp_.clear();
-    gathering_.note("", fmt::format("the optimizer in {} {}, which cannot be read. It is left out, "
-                                    "with any master weights",
-                                    quote(folder_), why));
+    gathering_.note_unread_optimizer(fmt::format("it {}", why));
   }
 
   Shapes shapes() const {
@@ -315,7 +319,7 @@ std::string maker_of(Store& store, const std::string& folder,
   for (const std::string& name : names) {
     if (!maker.empty() || !kWeights.has(name) || name == kWeights.index()) continue;
     const std::string path = join_path(folder, name);
-    quietly([&] {
+    holds([&] {
       if (auto header = safetensors::read_header(*store.open(path), path))
         maker = header->metadata.contains(kOwnMark) ? kOwnMark : header->metadata["format"];
     });

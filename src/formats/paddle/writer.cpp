@@ -51,10 +51,11 @@ void add_stem(const Conversion& conversion, const Outline& outline, const hf::Na
               Outline::Group tensors, Json index, std::vector<Output>& files) {
   if (tensors.empty()) return;
   const auto runs = runs_of(tensors, conversion.max_shard_size.value_or(INT64_MAX));
-  if (runs.size() > 1) {
-    conversion.log(Level::kWarning, fmt::format("{} has several shards, and a trainer on one card "
-                                                "resumes only from the first",
-                                                quote(naming.stem)));
+  if (runs.size() > 1 && !outline.slots.empty()) {
+    conversion.require_allowed(
+        Risk::kSeveralShards, fmt::format("{} has several shards, and a trainer on one card "
+                                          "resumes only from the first. Leave out --max-shard-size",
+                                          quote(naming.stem)));
   }
   std::string homes;
   int64_t bytes = 0;

@@ -1,4 +1,4 @@
-// The opcodes of pickle protocols 2 to 5.
+// The opcodes of pickle protocols 1 to 5.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,7 @@ enum class Op : uint8_t {
   kDecimal = 'I',
   kInt4 = 'J',
   kInt1 = 'K',
+  kLongDecimal = 'L',
   kInt2 = 'M',
   kNone = 'N',
   kPersistent = 'Q',

@@ -1,11 +1,11 @@
 #include "formats/pickle/reader.h"
 
 #include <array>
-#include <charconv>
 #include <cstring>
 
 #include "base/text.h"
 #include "formats/limits.h"
+#include "formats/pickle/decimal.h"
 #include "formats/pickle/input.h"
 #include "formats/pickle/opcodes.h"
 
@@ -18,13 +18,10 @@ class Machine {
       : document_(document), in_(*document.file_, begin, end) {}
 
   void run() {
-    if (in_.take(1)[0] != static_cast<char>(Op::kProtocol)) {
-      fail(Fault::kDamaged, "it does not start as a pickle of protocol 2 to 5 does");
-    }
-    check_protocol();
     for (Op op = next(); op != Op::kStop; op = next()) {
       if (!scalar(op) && !container(op) && !call(op) && !housekeeping(op)) {
-        fail(Fault::kDamaged, "its pickle has the unknown opcode {:#04x} at byte {}",
+        fail(Fault::kDamaged,
+             "its pickle has the opcode {:#04x} at byte {}, which is none of protocols 1 to 5",
              static_cast<int>(op), in_.position() - 1);
       }
     }
@@ -38,7 +35,7 @@ class Machine {
   void check_protocol() {
     const int64_t protocol = in_.number(1);
     if (protocol < 2 || protocol > 5) {
-      fail(Fault::kDamaged, "its pickle has protocol {}, and only 2 to 5 are read", protocol);
+      fail(Fault::kDamaged, "its pickle has protocol {}, and only 1 to 5 are read", protocol);
     }
   }
 
@@ -128,7 +125,12 @@ class Machine {
   void push_long(int64_t length_bytes) {
     const int64_t size = in_.number(length_bytes);
     if (size > kLongestName) fail(Fault::kDamaged, "its pickle has too long a number");
-    const std::string_view bytes = in_.take(size);
+    push_number(in_.take(size));
+  }
+
+  // In two's complement, lowest byte first.
+  void push_number(std::string_view bytes) {
+    const size_t size = bytes.size();
     if (size > 8) {
       push(make(Type::kBigInt));
       top()->text = keep(bytes);
@@ -139,13 +141,14 @@ class Machine {
     push_int(value);
   }
 
-  // Python 2 wrote an int of 64 bits as text in any protocol.
+  // Protocol 1 writes bools and long numbers as text, as Python 2 did some in any protocol.
   void push_decimal() {
-    const std::string text = in_.line();
-    int64_t value = 0;
-    const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size()) malformed();
-    push_int(value);
+    const std::string line = in_.line();
+    if (line == "01") return push_shared(true_, Type::kBool, 1);
+    if (line == "00") return push_shared(false_, Type::kBool, 0);
+    const auto bytes = twos_complement_of(line);
+    if (!bytes) malformed();
+    push_number(*bytes);
   }
 
   bool scalar(Op op) {
@@ -175,6 +178,7 @@ class Machine {
         push_long(4);
         break;
       case Op::kDecimal:
+      case Op::kLongDecimal:
         push_decimal();
         break;
       case Op::kFloat:
@@ -293,7 +297,21 @@ class Machine {
     top()->text = keep(fmt::format("{}.{}", module, name));
   }
 
+  // Protocol 1 makes an object from its class, a built-in base of that, and the base's content.
+  void push_reconstructed(Object::Items parts) {
+    Object* content = parts[2];
+    Object* arguments = make(Type::kTuple);
+    const bool is_dict = content->type == Type::kDict;
+    const bool is_list = content->type == Type::kList;
+    if (!content->is_none() && !is_dict && !is_list) arguments->items = {content};
+    push_container(Type::kRecord, {parts[0], arguments, nullptr, is_list ? content : nullptr,
+                                   is_dict ? content : nullptr});
+  }
+
   void push_record(std::vector<Object*> call) {
+    if (call[0]->text == "copyreg._reconstructor" && call[1]->type == Type::kTuple &&
+        call[1]->items.size() == 3)
+      return push_reconstructed(call[1]->items);
     // With keyword arguments, the two kinds are kept as a pair.
     if (call.size() > 2 && !call[2]->items.empty()) {
       Object* both = make(Type::kTuple);
@@ -448,6 +466,10 @@ std::string Document::payload(const Object& object) const {
   }
   if (std::ssize(object.text) == object.size) return std::string(object.text);
   if (!file_) fail(Fault::kDamaged, "it has a long string where none is expected");
+  if (object.size > kLargestPickledString) {
+    fail(Fault::kDamaged, "it has a string of {}, and the limit is {}", format_bytes(object.size),
+         format_bytes(kLargestPickledString));
+  }
   return read_text(*file_, object.number, object.size);
 }
 

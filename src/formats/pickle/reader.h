@@ -1,4 +1,4 @@
-// Reads a pickle of protocol 2 to 5, and executes nothing.
+// Reads a pickle of protocol 1 to 5, and executes nothing.
 #pragma once
 
 #include <deque>

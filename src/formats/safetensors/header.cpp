@@ -79,7 +79,12 @@ std::optional<Header> read_header(const ReadFile& file, const std::string& path)
   const std::string start = read_text(file, 0, kLengthSize + 1);
   int64_t length = 0;
   std::memcpy(&length, start.data(), kLengthSize);
-  if (start.back() != '{' || length < 2 || length > kLargestHeader) return std::nullopt;
+  if (start.back() != '{' || length < 2) return std::nullopt;
+  if (length > kLargestHeader) {
+    if (length > file.size() && !path.ends_with(".safetensors")) return std::nullopt;
+    fail(Fault::kDamaged, "{} has a header of {} bytes, and the limit of safetensors is 100 MB",
+         quote(path), length);
+  }
   const int64_t data_start = kLengthSize + length;
   if (data_start > file.size()) fail(Fault::kDamaged, "{} is cut off in its header", quote(path));
   const std::string text = read_text(file, kLengthSize, length);

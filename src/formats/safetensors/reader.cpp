@@ -60,9 +60,8 @@ class ExportReader {
 Header header_of(const SourceFile& part) {
   std::optional<Header> header = read_header(*part.open(), part.path());
   if (!header) {
-    fail(Fault::kDamaged,
-         "{} ({}) does not start as a safetensors file does, with a header of at most 100 MB",
-         quote(part.path()), part.source.role);
+    fail(Fault::kDamaged, "{} ({}) does not start as a safetensors file does", quote(part.path()),
+         part.source.role);
   }
   return std::move(*header);
 }

@@ -18,6 +18,13 @@ using pickle::Type;
 // The number with which the legacy form starts, as a pickle spells it.
 constexpr std::string_view kLegacyMark = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
+constexpr std::string_view kLegacyMarkAsText = "L119547037146038801333356L\n";  // In protocol 1.
+
+bool starts_as_legacy(std::string_view start) {
+  return start.starts_with(kLegacyMarkAsText) ||
+         (start.starts_with('\x80') && start.find(kLegacyMark) != std::string::npos);
+}
+
 constexpr std::array<std::pair<std::string_view, DType>, 12> kStorages = {{
     {"BoolStorage", DType::kBool},
     {"ByteStorage", DType::kUInt8},
@@ -102,8 +109,7 @@ Item View::item(Scope scope) const {
 
 bool Archive::is_one(const ReadFile& file) {
   const std::string start = read_text(file, 0, std::min<int64_t>(file.size(), 32));
-  return start.starts_with(zip::kLocalMark) ||
-         (start.starts_with('\x80') && start.find(kLegacyMark) != std::string::npos);
+  return start.starts_with(zip::kLocalMark) || starts_as_legacy(start);
 }
 
 Archive::Archive(const SourceFile& part, const std::shared_ptr<const ReadFile>& file, int64_t begin,
@@ -112,7 +118,7 @@ Archive::Archive(const SourceFile& part, const std::shared_ptr<const ReadFile>& 
   const std::string start = read_text(*file, begin, std::min<int64_t>(end - begin, 32));
   if (start.starts_with(zip::kLocalMark)) {
     read_zip(part, begin, end);
-  } else if (start.find(kLegacyMark) != std::string::npos) {
+  } else if (starts_as_legacy(start)) {
     read_legacy(begin, end);
   } else {
     fail(Fault::kDamaged, "what is at byte {} does not start as torch.save's output does", begin);
@@ -212,7 +218,8 @@ std::optional<std::string> Archive::member(const std::string& name) const {
   const auto found = members_.find(name);
   if (found == members_.end()) return std::nullopt;
   const Seal& seal = found->second;
-  if (seal.end - seal.begin > kLargestJsonFile) fail(Fault::kDamaged, "its {} is too large", name);
+  if (seal.end - seal.begin > kLargestJsonFile)
+    fail(Fault::kDamaged, "its {} is larger than the limit of 100 MB", name);
   check(seal, name);
   return read_text(*file_, seal.begin, seal.end - seal.begin);
 }
@@ -243,6 +250,11 @@ std::optional<View> Archive::storage(const Object& object) const {
 }
 
 std::optional<View> Archive::view(const Object& object) const {
+  std::optional<View> view = signed_view(object);
+  return view && (view->is_negated || view->is_conjugated) ? std::nullopt : view;
+}
+
+std::optional<View> Archive::signed_view(const Object& object) const {
   if (object.type != Type::kRecord) return storage(object);
   const auto [function, arguments] = rebuild_call(&object);
   const bool typed = function == "torch._utils._rebuild_tensor_v3";
@@ -255,8 +267,12 @@ std::optional<View> Archive::view(const Object& object) const {
   if (!view || (typed && !dtype)) return std::nullopt;
   // The last argument says that the values are to be negated or conjugated on use.
   const size_t flags = typed ? 7 : 6;
-  if (arguments->elements().size() > flags && !arguments->element(flags).members().empty()) {
-    return std::nullopt;
+  if (arguments->elements().size() > flags) {
+    const Object& given = arguments->element(flags);
+    view->is_negated = given["neg"].is_true();
+    view->is_conjugated = given["conj"].is_true();
+    const auto known = std::ranges::count(std::array{view->is_negated, view->is_conjugated}, true);
+    if (std::ssize(given.members()) != 2 * known) return std::nullopt;
   }
   view->dtype = dtype.value_or(view->dtype);
   const int64_t item = size_of(view->dtype);

@@ -17,6 +17,11 @@ struct View {
   int64_t offset = 0;
   Seal storage;  // Its CRC is 0 where the archive has none.
 
+  // Its values are those in the file, with these signs changed.
+  bool is_negated = false;
+  bool is_conjugated = false;
+
+  // As it is in the file.
   Item item(Scope scope = Scope::kShared) const;
 };
 
@@ -47,6 +52,8 @@ class Archive {
   // Nothing unless `object` is a dense tensor, or a storage, of a known dtype. Fails if it is one,
   // but does not lie in its storage.
   std::optional<View> view(const pickle::Object& object) const;
+  // The same, but also for a negative or a conjugate view.
+  std::optional<View> signed_view(const pickle::Object& object) const;
 
   // Lets go of the file. Large strings and members can no longer be read.
   void close();

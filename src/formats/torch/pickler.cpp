@@ -56,6 +56,15 @@ void write_tagged(pickle::Writer& out, const std::string& tag, const Json& conte
   if (tag == "$bytes") return out.bytes(bytes(content));
   if (tag == "$bytearray")
     return out.call("__builtin__", "bytearray", [&] { out.bytes(bytes(content)); });
+  if (tag == "$bytesio") {
+    return out.instance("_io", "BytesIO", [&] {
+      out.tuple([&] {
+        out.bytes(bytes(content.at(0)));
+        write_json(content.at(1));
+        out.none();
+      });
+    });
+  }
   if (tag == "$set" || tag == "$frozenset") {
     return out.call("__builtin__", "set", [&] { write_json(content); });
   }

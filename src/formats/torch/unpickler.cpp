@@ -1,6 +1,8 @@
 #include "formats/torch/unpickler.h"
 
 #include "formats/limits.h"
+#include "formats/refusals.h"
+#include "formats/torch/signs.h"
 #include "tensor/items.h"
 
 namespace shardkeep::torch {
@@ -76,21 +78,37 @@ void Unpickler::spend(int64_t bytes) {
   }
 }
 
+Node Unpickler::description(Node node, std::string what, std::string_view class_name) {
+  spend(std::ssize(what));
+  ++descriptions_;
+  last_described_ = what;
+  node.form == Node::kDict ? node.describe_as(class_name, std::move(what))
+                           : void(node.describes = std::move(what));
+  return node;
+}
+
 Node Unpickler::node(const Object& object) {
   spend(static_cast<int64_t>(sizeof(tree::Member)) + std::ssize(path_));
   if (object.items.empty()) return convert(object);
-  if (std::ranges::find(path_, &object) != path_.end()) return Node::string("(holds itself)");
+  if (std::ranges::find(path_, &object) != path_.end())
+    return description(Node::string("(holds itself)"), "a container that holds itself");
   if (std::ssize(path_) >= kDeepestNesting) {
     fail(Fault::kDamaged, "it is nested deeper than the limit of {}", kDeepestNesting);
   }
   path_.push_back(&object);
+  const size_t before = descriptions_;
   Node converted = convert(object);
+  // A set, for one, is spelled as one value with all that is in it.
+  if (descriptions_ > before && converted.form == Node::kValue)
+    converted.describes = last_described_;
   path_.pop_back();
   return converted;
 }
 
 Node Unpickler::convert(const Object& object) {
-  if (const auto view = archive_.view(object)) return tensor(*view);
+  if (const auto view = archive_.signed_view(object)) {
+    if (auto known = tensor(*view)) return std::move(*known);
+  }
   spend(2 * std::max(object.size, std::ssize(object.text)));
   switch (object.type) {
     case Type::kNone:
@@ -121,9 +139,11 @@ Node Unpickler::convert(const Object& object) {
       if (const auto dtype = dtype_of(object)) {
         return Node::value(tagged("$torch", fmt::format(R"(["dtype","{}"])", name_of(*dtype))));
       }
-      return Node::string(object.text);
+      return description(Node::string(object.text),
+                         fmt::format("the class or function {}", object.text));
     case Type::kPersistent:
-      return node(*object.items[0]);
+      return description(Node::value(to_json(node(*object.items[0]))),
+                         "a reference to an object outside the pickle");
     case Type::kRecord:
       return record(object);
     case Type::kDict:
@@ -134,8 +154,12 @@ Node Unpickler::convert(const Object& object) {
   return dict;
 }
 
-Node Unpickler::tensor(const View& view) {
+std::optional<Node> Unpickler::tensor(const View& view) {
   spend(kKiB);
+  if (view.is_negated || view.is_conjugated) {
+    const auto item = with_signs_applied(view, gathering_.checkpoint().sources);
+    return item ? std::optional(Node::tensor(*item)) : std::nullopt;
+  }
   if (volume(view.shape) == 0) return Node::tensor(view.item());
   Item& item = tensors_[{view.offset, view.dtype, view.shape, view.strides}];
   if (!item.spec) item = view.item();
@@ -160,19 +184,29 @@ Node Unpickler::sequence(Node::Form form, Object::Items items) {
   return list;
 }
 
+std::string Unpickler::hashable_json(const Object& object) {
+  const Node converted = node(object);
+  if (converted.has_tensors()) description(Node::value(""), "a tensor as a key or in a set");
+  return to_json(converted);
+}
+
 void Unpickler::add_members(Node& dict, Object::Items members) {
+  std::string described_key;
   for (size_t i = 0; i + 1 < members.size(); i += 2) {
     const Object& key = *members[i];
     spend(key.size);
+    const size_t before = descriptions_;
     tree::Key spelled = key.type == Type::kString ? tree::Key{archive_.document().payload(key)}
-                                                  : tree::Key{to_json(node(key)), false};
+                                                  : tree::Key{hashable_json(key), false};
+    if (descriptions_ > before) described_key = last_described_;
     dict.add(std::move(spelled), node(*members[i + 1]));
   }
+  if (!described_key.empty()) dict.describe_as("builtins.dict", described_key);
 }
 
 std::string Unpickler::set_json(std::string_view tag, Object::Items items) {
   std::vector<std::string> texts;
-  for (const Object* item : items) texts.push_back(to_json(node(*item)));
+  for (const Object* item : items) texts.push_back(hashable_json(*item));
   std::ranges::sort(texts);
   Node list{Node::kList};
   for (std::string& text : texts) list.add({}, Node::value(std::move(text)));
@@ -222,6 +256,15 @@ std::optional<Node> Unpickler::builtin(const Object& record) {
     return Node::value(
         tagged("$deque", fmt::format("[{},{}]", to_json(list), to_json(node(record.argument(1))))));
   }
+  const Object& state = record.part(Object::kState);
+  if (name == "_io.BytesIO" && state.type == Type::kTuple && state.items.size() == 3 &&
+      state.element(2).members().empty()) {
+    if (const auto bytes = bytes_of(state.element(0))) {
+      return Node::value(tagged(
+          "$bytesio", fmt::format("[{},{}]", quoted_base64(*bytes), state.element(1).integer())));
+    }
+  }
+  if (name == "torch.torch_version.TorchVersion" && first.type == Type::kString) return node(first);
   if (name == "torch.Size") {
     return Node::value(tagged("$torch", fmt::format(R"(["size",{}])", to_json(node(first)))));
   }
@@ -325,8 +368,7 @@ Node Unpickler::record(const Object& object) {
   const Object& arguments = object.part(Object::kArguments);
   const Object& state = object.part(Object::kState);
   const Object& assigned = object.part(Object::kAssigned);
-  // A subclass of dict is only that.
-  if (assigned.is_none()) dict.add({"__class__"}, Node::string(name));
+
   spend(std::ssize(name));
   if (!arguments.items.empty()) dict.add({"__args__"}, node(arguments));
   add_members(dict, object.members());
@@ -334,15 +376,24 @@ Node Unpickler::record(const Object& object) {
   if (!object.part(Object::kAppended).is_none()) {
     dict.add({"__items__"}, node(object.part(Object::kAppended)));
   }
+  // A subclass of dict is only that.
+  const bool is_dict = !assigned.is_none() && arguments.items.empty() &&
+                       (state.is_none() || state.type == Type::kDict);
+  if (is_dict) return dict;
+  const std::string_view class_name = name;
   if (name.starts_with("torch._tensor._rebuild_from_type")) name = object.argument(1).text;
-  if (name.starts_with("torch.") &&
-      (name.find("_rebuild") != std::string_view::npos || name.ends_with("Tensor")) &&
-      noted_.insert(name).second) {
+  const bool is_tensor =
+      class_name.starts_with("torch.") &&
+      (class_name.find("_rebuild") != std::string_view::npos || name.ends_with("Tensor"));
+  if (is_tensor && noted_.insert(name).second) {
     gathering_.note("", fmt::format("{} has tensors that are not plain dense ones ({}), and only "
                                     "their parts are listed",
                                     quote(archive_.path()), printable(name)));
   }
-  return dict;
+  return description(std::move(dict),
+                     is_tensor ? fmt::format("a tensor that is not a plain dense one ({})", name)
+                               : fmt::format("an object of the class {}", name),
+                     class_name);
 }
 
 }  // namespace shardkeep::torch

@@ -1,5 +1,6 @@
 // Turns the objects of an archive into a nested state. An object of a class that is not known here
-// becomes a dict of its attributes, with the name of the class under "__class__".
+// becomes a dict of its attributes, with the name of the class under "__class__". That member,
+// like any other stand-in, is marked as a description, which no load gives out.
 #pragma once
 
 #include <map>
@@ -23,7 +24,10 @@ class Unpickler {
 
   void spend(int64_t bytes);
   tree::Node convert(const Object& object);
-  tree::Node tensor(const View& view);
+  // Marks a value, or a dict of attributes, as standing for `what`.
+  tree::Node description(tree::Node node, std::string what, std::string_view class_name = "");
+  std::optional<tree::Node> tensor(const View& view);
+  std::string hashable_json(const Object& object);
   tree::Node sequence(tree::Node::Form form, Object::Items items);
   void add_members(tree::Node& dict, Object::Items members);
   std::string set_json(std::string_view tag, Object::Items items);
@@ -42,6 +46,8 @@ class Unpickler {
   std::map<std::tuple<int64_t, DType, Dims, Dims>, Item> tensors_;
   std::map<const Object*, Item> arrays_;
   std::set<std::string_view> noted_;
+  size_t descriptions_ = 0;
+  std::string last_described_;
 };
 
 }  // namespace shardkeep::torch

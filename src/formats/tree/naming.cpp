@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/json.h"
+#include "formats/refusals.h"
 #include "formats/tree/optimizer.h"
 #include "tensor/items.h"
 #include "tensor/names.h"
@@ -54,6 +55,29 @@ bool has_optimizer(const Node& node) {
   return Optimizer::is_one(node) || std::ranges::any_of(node.members, has_optimizer, &Member::node);
 }
 
+Item value_or_description(std::string json, std::string_view described) {
+  if (described.empty()) return value_item(std::move(json));
+  return plain_item(
+      {.kind = Kind::kValue, .type = valid_utf8(fmt::format("{}{}", kDescriptionType, described))},
+      std::move(json));
+}
+
+// The keys of a dict with tensors become parts of names, which come back as text or as numbers.
+bool has_nameable_keys(const Node& dict) {
+  return has_text_keys(dict) || std::ranges::all_of(dict.members, [](const Member& member) {
+           return member.key.is_text != Key{member.key.text, false}.is_integer();
+         });
+}
+
+// As Python's tolist gives them. `next` spells one element after another.
+std::string nested_list(std::span<const int64_t> shape, const std::function<std::string()>& next) {
+  if (shape.empty()) return next();
+  std::string json = "[";
+  for (int64_t i = 0; i < shape[0]; ++i)
+    json += (i > 0 ? "," : "") + nested_list(shape.subspan(1), next);
+  return json + "]";
+}
+
 class Namer {
  public:
   Namer(Gathering& gathering, const Provenance* provenance)
@@ -95,12 +119,15 @@ class Namer {
       return add_optimizer(name, Optimizer::from_state_dict(std::move(node)));
     }
     if (!is_entered(name, node) && !node.has_tensors() && !has_optimizer(node)) {
-      return gathering_.add(name, value_item(to_json(node)));
+      return gathering_.add(name, value_or_description(to_json(node), node.described()));
     }
     std::string type = node.form == Node::kList ? "list" : "tuple";
     if (node.form == Node::kDict) {
       type = node.members.empty() ? "dict" : "";
       if (!has_text_keys(node)) type = "dict with int keys";
+      if (!has_nameable_keys(node))
+        node.describe_as("builtins.dict",
+                         "a dict of tensors whose keys are not all text or all whole numbers");
       if (provenance_ == nullptr && name != "model" && is_weights(node)) unwrap(node);
     }
     if (!type.empty()) gathering_.add(name, container_item(type));
@@ -114,18 +141,37 @@ class Namer {
     gathering_.add(name, std::move(item));
   }
 
-  // A learning rate may be a tensor.
-  std::string spell(const std::string& name, const Item& item) {
-    if (volume(item.spec->shape) != 1 || !is_float(item.spec->dtype)) {
-      gathering_.note(
-          std::string(top_level_key(name)),
-          fmt::format("{} in the groups of {} is left out", to_string(*item.spec), quote(name)));
-      return "null";
-    }
-    double number = 0;
-    std::memcpy(&number, gathering_.sample(item, 0, 1, DType::kFloat64).data(), sizeof number);
-    return tagged("$torch", fmt::format(R"(["tensor",{},{{"$torch":["dtype","{}"]}}])",
-                                        Node::real(number).text, name_of(item.spec->dtype)));
+  // A learning rate or a step may be a tensor. Nothing if it is too large, or of a rare dtype.
+  std::optional<std::string> spell(const Item& item) {
+    constexpr int64_t kMostElements = 4096;
+    const Spec& spec = *item.spec;
+    const bool is_real = is_float(spec.dtype);
+    const bool is_whole = spec.dtype == DType::kInt32 || spec.dtype == DType::kInt64;
+    const int64_t count = volume(spec.shape);
+    if (count == 0 || count > kMostElements || (!is_real && !is_whole)) return std::nullopt;
+    const std::string bytes =
+        gathering_.sample(item, 0, count, is_real ? DType::kFloat64 : spec.dtype);
+    const char* at = bytes.data();
+    const auto take = [&](auto number) {
+      std::memcpy(&number, std::exchange(at, at + sizeof number), sizeof number);
+      return number;
+    };
+    const std::string numbers = nested_list({spec.shape.begin(), spec.shape.size()}, [&] {
+      if (is_real) return Node::real(take(0.0)).text;
+      return std::to_string(spec.dtype == DType::kInt32 ? take(int32_t{}) : take(int64_t{}));
+    });
+    return tagged("$torch", fmt::format(R"(["tensor",{},{{"$torch":["dtype","{}"]}}])", numbers,
+                                        name_of(spec.dtype)));
+  }
+
+  Item settings_of(const Node& settings) {
+    std::string described(settings.described());
+    std::string json = to_json(settings, [&](const Item& item) {
+      const auto spelled = spell(item);
+      if (!spelled) described = to_string(*item.spec) + " among an optimizer's settings";
+      return spelled.value_or("null");
+    });
+    return value_or_description(std::move(json), described);
   }
 
   std::string label_of(const Key& key) const {
@@ -162,8 +208,7 @@ class Namer {
     }
     for (size_t number = 0; number < optimizer.groups.size(); ++number) {
       Optimizer::Group& group = optimizer.groups[number];
-      const Item settings =
-          value_item(to_json(group.settings, [&](const Item& item) { return spell(name, item); }));
+      const Item settings = settings_of(group.settings);
       if (group.parameters.empty()) {
         gathering_.add(fmt::format("{}/{}{}", name, kEmptyGroupPrefix, number), settings);
       }
@@ -250,7 +295,7 @@ Node flattened(Node weights) {
   Node flat{weights.form, weights.text};
   for (auto& [key, node] : weights.members) {
     if (node.form != Node::kDict || key.text.ends_with("_extra_state") ||
-        node.find("__class__") != nullptr || !(node.members.empty() || node.has_tensors())) {
+        node.find(kClassKey) != nullptr || !(node.members.empty() || node.has_tensors())) {
       flat.add(key, std::move(node));
       continue;
     }

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "formats/limits.h"
+#include "formats/refusals.h"
 #include "formats/slots.h"
 #include "formats/tree/optimizer.h"
 #include "tensor/items.h"
@@ -179,6 +180,19 @@ class Nester {
     return labels;
   }
 
+  // The powers of Adam's betas are dropped, so the step must say what they did.
+  void check_step(const Branch& parameter) const {
+    const auto has = [&](std::string_view part) {
+      return std::ranges::count(parameter.children, part, &Branch::part) > 0;
+    };
+    if (powers_ == Powers::kKeep || !has(kFirstPowerSlot) || has(kStepSlot)) return;
+    const std::string key(top_level_key(parameter.name));
+    Conversion::refuse_names(
+        fmt::format("nothing tells how many steps {} has made, and PyTorch's Adam needs that",
+                    quote(key)),
+        {&key, 1});
+  }
+
   // Nothing if only a part of it was chosen, which then is nested as it is named.
   std::optional<Optimizer> optimizer_of(const Branch& branch) {
     Optimizer optimizer;
@@ -201,6 +215,7 @@ class Nester {
     for (const Branch* parameter : parameters) {
       const auto [group, added] = groups.try_emplace(*label++, groups.size());
       if (added) optimizer.groups.push_back({from_json(settings_of(*parameter).json()), {}});
+      check_step(*parameter);
       Branch slots = *parameter;
       std::erase_if(slots.children, [&](const Branch* b) {
         return b->part == kSettingsPart || (powers_ == Powers::kDrop && is_power_slot(b->part));
@@ -223,9 +238,28 @@ class Nester {
   Provenance provenance_;
 };
 
+// Another program would take a description for the thing itself.
+void check_descriptions(const Conversion& conversion) {
+  std::string first;
+  std::vector<std::string> names;
+  for (const Entry& entry : conversion.source->catalog.entries()) {
+    const auto description = description_in(entry);
+    if (!description || (!names.empty() && description->name.starts_with(names.back() + "/")))
+      continue;
+    if (names.empty()) first = description->text;
+    names.push_back(description->name);
+  }
+  if (names.empty()) return;
+  conversion.require_allowed(
+      Risk::kObjectsAsDicts,
+      fmt::format("{}, which cannot be written back as that. It can be left out with {}", first,
+                  how_to_leave_out(names, Caller::kProgram)));
+}
+
 }  // namespace
 
 Nested nest(const Conversion& conversion, Powers powers) {
+  check_descriptions(conversion);
   conversion.warn_of_buffers(conversion.source->catalog.entries());
   const std::vector<std::string> keys = top_level_keys(conversion.source->catalog);
   for (const auto& [key, spelling] : conversion.source->spellings) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/json.h"
+#include "formats/refusals.h"
 
 namespace shardkeep::tree {
 namespace {
@@ -97,6 +98,18 @@ std::optional<Node> Node::take(std::string_view key) {
 bool Node::has_tensors() const {
   return form == kTensor ||
          std::ranges::any_of(members, [](const Member& m) { return m.node.has_tensors(); });
+}
+
+std::string_view Node::described() const {
+  for (const Member& member : members) {
+    if (const std::string_view what = member.node.described(); !what.empty()) return what;
+  }
+  return describes;
+}
+
+void Node::describe_as(std::string_view name, std::string what) {
+  take(kClassKey);
+  members.insert(members.begin(), {{kClassKey}, string(name)})->node.describes = std::move(what);
 }
 
 std::optional<int64_t> Node::integer() const {

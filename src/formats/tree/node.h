@@ -26,6 +26,9 @@ struct Node {
   Item item;                    // Of a tensor.
   std::vector<Member> members;  // The keys of a list or a tuple are not used.
 
+  // Set on a value that only describes what the file has, such as "an object of the class a.B".
+  std::string describes;
+
   static Node value(std::string json);
   static Node tensor(Item item);
   static Node string(std::string_view text);
@@ -38,6 +41,10 @@ struct Node {
   std::optional<Node> take(std::string_view key);
 
   bool has_tensors() const;
+  // The first `describes` in it; empty if it is all as it was saved.
+  std::string_view described() const;
+  // Marks a dict as standing for `what`, which has the class `name`.
+  void describe_as(std::string_view name, std::string what);
   std::optional<int64_t> integer() const;
   std::optional<std::string> as_string() const;
 };

@@ -5,9 +5,9 @@
 
 namespace shardkeep::tree {
 
-void ShardCollector::add(int tp, int stage, int ep, Node root) {
+void ShardCollector::add(int tp, int stage, int ep, Node root, std::string sameness) {
   reading(gathering_.checkpoint().path, [&] { add_state(gathering_, std::move(root)); });
-  shards_.ranks.push_back({tp, stage, ep, gathering_.take_entries()});
+  shards_.ranks.push_back({tp, stage, ep, gathering_.take_entries(), std::move(sameness)});
 }
 
 // Each rank has its own copy of each group of the optimizer, and the groups of a stage may be

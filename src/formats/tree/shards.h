@@ -10,8 +10,8 @@ class ShardCollector {
  public:
   ShardCollector(Gathering& gathering, int tp) : gathering_(gathering) { shards_.tp = tp; }
 
-  // In any order.
-  void add(int tp, int stage, int ep, Node root);
+  // In any order. `sameness` is that of a Shards::Rank.
+  void add(int tp, int stage, int ep, Node root, std::string sameness = "");
   void add_whole(std::string name, Item item) {
     shards_.whole.push_back({std::move(name), std::move(item)});
   }
