@@ -13,6 +13,7 @@
 #include "formats/formats.h"
 #include "formats/native/reader.h"
 #include "formats/native/run.h"
+#include "formats/refusals.h"
 
 namespace shardkeep {
 namespace {
@@ -130,6 +131,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     if (respelled) request = receiver.request(seen(*respelled));
     const Checkpoint& whole = respelled ? *respelled : opened;
     const Checkpoint& named = local ? local->checkpoint() : whole;
+    check_loadable(named, *request.state, request.keys, options.strict);
     matched = match(named, request, group.size(), options);
     if (local) matched.uses = local->whole_uses(whole.catalog, request.keys, matched.uses);
     check_twins(named, *request.state, matched, options.engine);
