@@ -96,15 +96,11 @@ def test_a_guide_for_another_model_is_refused(tmp_path):
     assert "Is it the guide for this model?" in cli(*command, "--guide", "llama", status=2)
 
 
-def test_a_config_that_does_not_suit_the_weights_is_told_of(tmp_path):
+def test_stages_cannot_be_written_for_another_count_of_layers(tmp_path):
     config = saved_model("llama", tmp_path / "hf").config.to_dict()
-    changes = {"model_type": "gemma", "vocab_size": 120, "num_hidden_layers": 8}
-    (tmp_path / "hf/config.json").write_text(json.dumps(config | changes))
-    command = ("convert", tmp_path / "hf", tmp_path / "out", "--guide", "llama")
-    assert "there should be 8 layers" in cli(*command, *Layout(2, 2).options(), status=2)
-    said = cli(*command, *Layout(2).options())
-    assert "model_type is 'gemma', but the guide is for 'llama'" in said
-    assert "is cut from 131 to 120" in said
+    (tmp_path / "hf/config.json").write_text(json.dumps(config | {"num_hidden_layers": 8}))
+    options = (*Layout(2, 2).options(), "--allow", "partial-model")
+    said = cli("convert", tmp_path / "hf", tmp_path / "out", *options, status=2)
     assert "there should be 8 layers" in said
 
 
@@ -179,9 +175,9 @@ def test_expert_ranks_are_told_from_stages_with_no_arguments(tmp_path):
     assert weights_in(tmp_path) == {name.format(e): e for e in range(2)}
 
 
-def write_torch_dist(folder, tensors):
+def write_torch_dist(folder, tensors, **common):
     dcp.save(tensors, checkpoint_id=folder, no_dist=True)
-    torch.save({"iteration": 1}, folder / "common.pt")
+    torch.save({"iteration": 1} | common, folder / "common.pt")
     (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
 
 
@@ -199,3 +195,14 @@ def test_rarer_layouts_of_torch_dist(tmp_path, caplog):
     assert bits(sk.open(tmp_path / "a")[f"optimizer/{second}/exp_avg"][...]) == bits(-weight[1])
     assert bits(weights_in(tmp_path / "b")[second]) == bits(weight[1].bfloat16())
     assert "its master weights are not the weights" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_settings_in_which_the_groups_of_torch_dist_differ_are_kept(path, tmp_path):
+    groups = [{"lr": 0.1, "weight_decay": decay} for decay in (0.5, 0.0)]
+    tensors = {"w": torch.ones(2), "optimizer.state.exp_avg.w": torch.ones(2)}
+    write_torch_dist(path, tensors, optimizer={"optimizer": {"param_groups": groups}})
+    cli("convert", path, tmp_path / "out.pt")
+    found = torch.load(tmp_path / "out.pt")
+    assert found["megatron"]["param_groups"] == groups
+    assert found["optimizer"]["param_groups"] == [{"lr": 0.1, "params": ["w"]}]

@@ -156,7 +156,7 @@ def test_the_safetensors_variant(path, tmp_path):
     assert "the file of rank 1 is missing" in cli("verify", path, status=1)
 
 
-def test_the_safetensors_variant_tells_of_each_lost_file(path):
+def test_the_safetensors_variant_tells_of_each_lost_file(path, tmp_path):
     def work(_):
         mesh = init_device_mesh("cpu", (2,))
         state = {key: distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)]) for key in "ab"}
@@ -167,6 +167,7 @@ def test_the_safetensors_variant_tells_of_each_lost_file(path):
     assert "lacks" not in cli("verify", path)
     (path / "shard-00002-model-00002-of-00002.safetensors").unlink()
     assert "lacks a file of rank 1" in cli("verify", path)
+    assert "--allow partial-model" in cli("convert", path, tmp_path / "out", status=2)
     (path / "shard-00001-model-00002-of-00002.safetensors").unlink()
     assert "no file shard-*-model-00002-of-00002" in cli("verify", path, status=1)
 

@@ -183,14 +183,16 @@ def test_a_model_that_is_not_all_there_is_not_exported_in_silence(ds, path, tmp_
     model = linears(plain, lambda layer: layer.requires_grad_(False))
     for excluded in (False, True):
         save_model(ds, path, 1, ds.config_for(2), model, exclude_frozen_parameters=excluded)
-        output = cli("convert", path, tmp_path / "out", "--to", "hf", "--force")
-        assert ("exclude_frozen_parameters" in output) == excluded
+        command = ["convert", path, tmp_path / "out", "--to", "hf", "--force"]
+        assert ("exclude_frozen_parameters" in cli(*command, status=2 * excluded)) == excluded
+    cli(*command, "--allow", "partial-model")
+    assert set(contents(tmp_path / "out")) == {"model/0.weight", "model/0.bias"}
 
     # DeepSpeed does not record this tie.
     save_model(ds, tmp_path / "tied", 1, ds.config_for(3), torch.nn.Sequential(model[0], model[0]))
     command = ["convert", tmp_path / "tied", tmp_path / "part", "--to", "hf"]
-    assert "the whole of '1.weight'" in cli(*command, status=2)
-    cli(*command, "--only", "model")
+    assert "the whole of 'model/1.weight'" in cli(*command, "--only", "model", status=2)
+    cli(*command, "--only", "!model/1.*")
 
 
 def test_a_trainers_files_beside_the_tag_come_along_and_are_not_replaced(ds, path):

@@ -16,6 +16,7 @@ import shardkeep as sk
 pytestmark = pytest.mark.heavy
 UNIVERSAL = {"checkpoint": {"load_universal": True}}
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+WITH_FROZEN_WEIGHTS = ("--to", "deepspeed-universal", "--allow", "untrained-weights")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_deepspeed_resumes_from_our_universal_folder(ds, tmp_path, saved, stage,
     if dtype == "fp16":
         config["fp16"]["initial_scale_power"] = 6
     truth = ds.save(tmp_path / "zero", 3, config)
-    cli("convert", tmp_path / "zero", tmp_path / "out", "--to", "deepspeed-universal")
+    cli("convert", tmp_path / "zero", tmp_path / "out", *WITH_FROZEN_WEIGHTS)
     found, *others = resumed_from(ds, tmp_path / "out", 2, ds.config_for(stage, dtype))
     assert len(found) == 18
     assert not differing(truth | found, truth)
@@ -58,7 +59,7 @@ def test_deepspeed_resumes_what_plain_pytorch_trained(ds, tmp_path):
     first["params"] += second["params"]
     state["optimizer"].param_groups.pop()
     sk.save(tmp_path / "ours", state)
-    cli("convert", tmp_path / "ours", tmp_path / "out", "--to", "deepspeed-universal")
+    cli("convert", tmp_path / "ours", tmp_path / "out", *WITH_FROZEN_WEIGHTS)
     found = resumed_from(ds, tmp_path / "out", 3, ds.config_for(1, **FP32_SUMS))[0]
     truth = contents(tmp_path / "ours")
     assert not differing(truth | found, truth)

@@ -62,13 +62,14 @@ def test_deepspeed(folder, facts, tmp_path):
     ties = {t["name"]: t["tied_to"] for t in tensors if "tied_to" in t}
     assert ties == {f"model/{alias}": f"model/{owner}" for alias, owner in facts["aliases"].items()}
     cli("verify", folder, "--finite")
+    risks = ("--allow", "objects-as-dicts", "--allow", "untrained-weights")
     for to in ("shardkeep", "safetensors", "torch", "dcp", "deepspeed-universal"):
         if to == "deepspeed-universal" and "optimizer/@positions" in checkpoint.plain_values():
             continue
         if to == "deepspeed-universal" and any("_experts." in name for name in checkpoint):
             assert "has experts" in cli("convert", folder, tmp_path / to, "--to", to, status=2)
             continue
-        cli("convert", folder, tmp_path / to, "--to", to)
+        cli("convert", folder, tmp_path / to, "--to", to, *risks)
         assert contents(tmp_path / to) == contents(folder)
         cli("convert", tmp_path / to, tmp_path / f"hf-{to}", "--to", "hf")
         dtype = sk.open(tmp_path / f"hf-{to}")[

@@ -126,12 +126,17 @@ def test_every_stage_must_take_part(path, axis):
         sk.Checkpointer(path, **half)
 
 
-def test_a_guide_that_contradicts_the_stored_one_is_followed_with_a_warning(saved, caplog):
-    sk.open(saved, guide=sk.Guide(GUIDE))
+def test_a_guide_that_contradicts_the_stored_one_is_followed_only_by_choice(saved, caplog):
+    whole = weights_in(saved, sk.Guide(GUIDE))["table"]
     assert caplog.text == ""
-    sk.open(saved, guide=sk.Guide("pad table size=4\nsplit table sections=1,1"))
-    assert "but it was saved by 'pad table size=5 multiple=2'" in caplog.text
-    assert "but it was saved by 'split table'" in caplog.text
+    for text, stored in [
+        ("pad table size=4", "pad table size=5"),
+        ("split table sections=1,1", "split table'"),
+    ]:
+        with pytest.raises(sk.Error, match=f"but it was saved by '{stored}.*'allow other-guide'"):
+            weights_in(saved, sk.Guide(text))
+    chosen = sk.Guide("pad table size=4\nallow other-guide")
+    assert weights_in(saved, chosen)["table"].tolist() == whole[:4].tolist()
 
 
 def test_a_load_under_a_wrong_place_changes_nothing(saved):

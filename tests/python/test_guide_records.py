@@ -75,10 +75,15 @@ def test_patterns_are_anchored_at_the_start_unless_they_are_bare_ends(tmp_path, 
     assert ("matches no parameter" in cli("inspect", folder)) == (dim == 0)
 
 
-def test_the_default_is_followed_with_a_warning_and_a_guide_overrules_it(tmp_path, caplog):
+def test_identical_shards_are_not_joined_by_default(tmp_path):
     folder = recorded(tmp_path, [WHOLE, WHOLE], tp_replicated_parameter_patterns=["other"])
-    assert weights_in(folder)[NAME].shape == (24, 2)
-    assert f"the shards of 'model/{NAME}' are identical" in caplog.text
+    assert "identical on the tensor-parallel" in cli("convert", folder, tmp_path / "out", status=2)
+    with pytest.raises(sk.Error, match="identical on the tensor-parallel"):
+        sk.load(folder, {"model": None})
+    assert "replicate {n}.mlp.up.weight  # identical shards" in cli("guide", folder)
+    assert bits(weights_in(folder, sk.Guide().split("*.up.*"))[NAME]) == bits(
+        np.vstack([WHOLE] * 2)
+    )
     assert bits(weights_in(folder, sk.Guide().replicate("*.up.*"))[NAME]) == bits(WHOLE)
 
 

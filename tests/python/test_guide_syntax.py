@@ -62,7 +62,7 @@ def halves(tmp_path):
         b"\xef\xbb\xbfsplit w dim=1\r\n",
         b"\r\n\tsplit\tw   dim=1  # why\r",
         b"split w dim=-1",
-        b"split w if=0\nsplit w if=unknown\nsplit * dim=1\nsplit w",
+        b"split w if=0\nsplit w if=unknown\nsplit * dim=1\nsplit w optional",
         b"let axis = (2 + 4) / 3 - 1\nsplit re:[v-x] dim=axis",
         b"let axis = unknown or 1\nsplit w dim=axis if=axis==1",
     ],

@@ -91,7 +91,9 @@ def test_a_rule_that_matches_nothing_is_reported_with_its_line(tmp_path, shards)
     ],
 )
 def test_a_wrong_rule_gives_no_output(tmp_path, shards, rule, message):
-    given = guide_file(tmp_path, rule + "\nreplicate *.norm\nsplit *.up\nsplit table dim=1")
+    given = guide_file(
+        tmp_path, rule + "\nreplicate *.norm\nsplit *.up optional\nsplit table dim=1 optional"
+    )
     assert re.search(message, cli("convert", shards, tmp_path / "out", *given, status=2))
     assert not (tmp_path / "out").exists()
 

@@ -252,7 +252,7 @@ def test_force_leaves_no_other_checkpoint_in_place_of_the_export(shards, path, t
         assert f"another format ({kind})" in output
     out = shutil.copytree(path, tmp_path / "out")
     torch.save({}, out / "optimizer.pt")
-    assert "still has 'optimizer.pt'" in cli("convert", path, out, "--to", "hf", "--force")
+    assert "has 'optimizer.pt'" in cli("convert", path, out, "--to", "hf", "--force", status=2)
 
 
 def test_a_tensor_with_many_names_is_exported_under_each(path, tmp_path):

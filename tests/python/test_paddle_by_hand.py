@@ -56,17 +56,21 @@ def test_steps_that_a_loss_scaler_has_skipped_do_not_count(path):
     assert (sk.open(path).step, sk.open(path)["optimizer/w/step"][...]) == (20, 17)
 
 
-def test_unusual_betas_give_no_step_and_say_so(path, caplog):
+def test_unusual_betas_give_no_step_and_so_no_optimizer_for_pytorch(path, tmp_path, caplog):
     save_pair(path, 17, (0.77, 0.913))
     assert "optimizer/w/step" not in sk.open(path)
     assert "how many steps" in caplog.text
+    assert "--only '!optimizer'" in cli("convert", path, tmp_path / "out.pt", status=2)
+    model = torch.nn.ParameterDict({"w": torch.zeros(3, 4)})
+    with pytest.raises(sk.Error, match="step"):
+        sk.load(path, {"model": model, "optimizer": torch.optim.AdamW(model.parameters())})
 
 
 @pytest.mark.parametrize("to", ["paddle-unified", "paddle-dist"])
 def test_the_powers_come_from_pytorchs_step(path, tmp_path, to):
     state = trained()
     sk.save(path, state)
-    assert "nothing is transposed" in cli("convert", path, tmp_path / "out", "--to", to)
+    cli("convert", path, tmp_path / "out", "--to", to, "--allow", "no-guide")
     found = sk.open(tmp_path / "out")
     slots = state["optimizer"].state[state["model"].up.weight]
     assert bits(found["optimizer/up.weight/exp_avg"][...]) == bits(slots["exp_avg"])
@@ -111,12 +115,12 @@ def test_a_file_that_is_cut_short_is_refused(path, protocol):
             sk.open(file)
 
 
-def test_weights_that_are_not_their_masters_are_kept_beside_them(path, caplog):
+def test_weights_that_are_not_their_masters_are_kept_beside_them(path, tmp_path):
     half = WEIGHT.astype(np.float16)
     dump(path / "a.pdparams", {"w": half, "StructuredToParameterName@@": {"w": "w_0"}})
     dump(path / "a.pdopt", {"master_weights": {"w_0": WEIGHT + 5}})
     assert contents(path) == {"model/w": bits(WEIGHT + 5), "working/w": bits(half)}
-    assert "may not be from one save" in caplog.text
+    assert "--allow mixed-saves" in cli("convert", path, tmp_path / "out", status=2)
 
 
 def test_the_classes_of_the_first_distributed_checkpoints(path, monkeypatch):
@@ -182,11 +186,31 @@ def test_two_snapshots_of_a_layer_are_no_tie(path):
     cli("verify", file)
 
 
-def test_an_optimizer_of_a_later_save_is_noticed(path, caplog):
+def test_an_optimizer_of_a_later_save_is_read_only_by_choice(path):
     save_pair(path, 17)
     (path / "trainer_state.json").write_text('{"global_step": 10}')
-    sk.open(path)
-    assert "has made 17 steps, so the files may not be from one save" in caplog.text
+    with pytest.raises(sk.Error, match="has made 17 steps, so the files may not be from one save"):
+        sk.load(path, {"optimizer": None})
+    assert bits(sk.open(path)["model/w"][...]) == bits(WEIGHT)
+    assert sk.open(path, guide=sk.Guide().allow("mixed-saves"))["optimizer/w/step"][...] == 17
+
+
+def test_tensor_parallel_ranks_with_the_same_weights(path):
+    for rank in "01":
+        dump(path / f"model_state.tp0{rank}.pdparams", {"w": WEIGHT})
+    with pytest.raises(sk.Error, match="is split among them, so it is a copy"):
+        sk.open(path, guide=sk.Guide().split("w"))
+    assert bits(sk.open(path, guide=sk.Guide().replicate("w"))["model/w"][...]) == bits(WEIGHT)
+
+
+def test_an_adapter_beside_the_weights_is_not_ignored(path):
+    files = [
+        dump(path / f"{stem}model_state.pdparams", {"w": WEIGHT + len(stem)})
+        for stem in ("", "lora_")
+    ]
+    with pytest.raises(sk.Error, match="two sets of weights"):
+        contents(path)
+    assert list(map(contents, files)) == [{"model/w": bits(WEIGHT + n)} for n in (0, 5)]
 
 
 def test_a_trainers_folder_without_its_optimizer_is_not_whole(path):
@@ -217,14 +241,23 @@ def test_an_unmerged_optimizer_must_have_every_slot(path):
     assert "no file has 'b/moment2_0'" in cli("verify", path, status=1)
 
 
-def test_rope_scaling_crosses_or_warns(tmp_path):
-    def convert(source, to, **changes):
+def test_rope_scaling_crosses_or_is_refused(tmp_path):
+    def convert(source, to, *options, status=0, **changes):
         file = tmp_path / source / "config.json"
         config = {
             k: v for k, v in (json.loads(file.read_text()) | changes).items() if v is not None
         }
         file.write_text(json.dumps(config))
-        report = cli("convert", tmp_path / source, tmp_path / to, "--to", to, "--force")
+        report = cli(
+            "convert",
+            tmp_path / source,
+            tmp_path / to,
+            "--to",
+            to,
+            "--force",
+            *options,
+            status=status,
+        )
         return report, json.loads((tmp_path / to / "config.json").read_text())
 
     saved_model("llama", tmp_path / "start")
@@ -233,15 +266,18 @@ def test_rope_scaling_crosses_or_warns(tmp_path):
     assert (config["rope_scaling_type"], config["rope_scaling_factor"]) == ("linear", 4)
     _, config = convert("paddle-unified", "hf", rope_parameters=None, rope_scaling=None)
     assert config["rope_scaling"] == linear
-    assert "does not apply" in convert("paddle-unified", "hf", rope_scaling_type="ntk")[0]
-    assert "biases" in convert("start", "paddle-unified", mlp_bias=True)[0]
+    assert "does not apply" in convert("paddle-unified", "hf", status=2, rope_scaling_type="ntk")[0]
+    assert "--allow biases" in convert("start", "paddle-unified", status=2, mlp_bias=True)[0]
 
     # PaddleNLP's Qwen2 does neither, and its guide does not say that it does.
     saved_model("qwen2", tmp_path / "qwen2")
-    report, config = convert("qwen2", "paddle-unified", rope_parameters=linear, mlp_bias=True)
-    assert "check that the Paddle model does too" in report and "biases" not in report
+    report, _ = convert("qwen2", "paddle-unified", status=2, rope_parameters=linear, mlp_bias=True)
+    assert "--allow rope-scaling" in report
+    _, config = convert("qwen2", "paddle-unified", "--allow", "rope-scaling")
     assert "rope_scaling_type" not in config
     assert (
         "does not apply"
-        in convert("paddle-unified", "hf", rope_scaling=None, rope_scaling_type="linear")[0]
+        in convert("paddle-unified", "hf", status=2, rope_scaling=None, rope_scaling_type="linear")[
+            0
+        ]
     )

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
-from families import LLAMA, TOKENS
+from families import LLAMA, TOKENS, saved_model
 from foreign import contents
 from helpers import cli, differing
 from paddlenlp_jobs import exact, job, stored
@@ -140,7 +140,7 @@ def test_an_adapter_opens_and_stays_one(start, tmp_path):
 def test_the_trainer_resumes_from_what_we_write(start, alone, tmp_path, model, options):
     bf16 = "bf16" in options
     cli("convert", alone(model, bf16)[0], tmp_path / "native")
-    shards = ("--max-shard-size", "20KB") if "ranks" in options else ()
+    shards = ("--max-shard-size", "20KB", "--allow", "several-shards") if "ranks" in options else ()
     cli("convert", tmp_path / "native", tmp_path / "ours", "--to", "paddle-unified", *shards)
     job("train", start(model), tmp_path, 4, tmp_path / "ours", **options)
     assert not differing(stored(tmp_path / "checkpoint-4"), alone(model, bf16, 4)[1])
@@ -183,6 +183,30 @@ def test_a_model_and_its_moments_go_to_pytorch_and_back(alone, start, tmp_path, 
     after = sk.open(alone(model, steps=3)[0], guide=guide)
     for name, parameter in module.named_parameters():
         np.testing.assert_allclose(parameter.detach(), after[f"model/{name}"][...], atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear"},
+        {
+            "rope_type": "llama3",
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_paddlenlp_applies_the_rope_scaling_that_crosses(tmp_path, rope):
+    model = saved_model("llama", tmp_path / "hf")
+    model.config.rope_parameters |= rope | {"factor": 4.0}
+    model.config.save_pretrained(tmp_path / "hf")
+    expected = in_pytorch(tmp_path / "hf")[0](TOKENS).logits
+    assert not torch.allclose(model(TOKENS).logits, expected, atol=1e-2)
+    cli("convert", tmp_path / "hf", tmp_path / "paddle", "--to", "paddle-unified")
+    found = torch.tensor(job("logits", tmp_path / "paddle", TOKENS.numpy()))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def without_key(file, key):

@@ -110,8 +110,10 @@ def test_a_rule_for_a_top_level_key_leaves_the_same_word_in_other_names(path, tm
 
 
 @pytest.mark.parametrize("to", ["shardkeep", "safetensors", "torch", "dcp"])
-def test_a_cast_keeps_a_step_and_warns_of_quantized_weights(path, tmp_path, to):
+def test_a_cast_keeps_a_step_and_takes_8_bit_floats_only_by_choice(path, tmp_path, to):
     sk.save(path, {"step": torch.tensor(70001.0), "w": torch.ones(2).to(torch.float8_e4m3fn)})
-    assert "no scale" in cli("convert", path, tmp_path / "out", "--to", to, "--dtype", "fp16")
+    command = ("convert", path, tmp_path / "out", "--to", to, "--dtype", "fp16")
+    assert "no scale" in cli(*command, status=2)
+    cli(*command, "--allow", "unscaled-cast")
     found = sk.open(tmp_path / "out")
     assert (found["step"][...], found["w"].dtype) == (70001, np.float16)

@@ -89,17 +89,18 @@ def receipts(folder):
 @pytest.mark.parametrize("to", FORMATS)
 def test_split_and_resumed_conversions_give_the_bytes_of_one_process(source, tmp_path, to):
     one, split, resumed = (tmp_path / name / "out" for name in ("one", "split", "resumed"))
-    cli("convert", source, one, "--to", to)
+    options = ("--to", to, "--allow", "no-guide")
+    cli("convert", source, one, *options)
     expected = contents(one.parent)
 
-    said = srun(3, "convert", source, split, "--to", to)
+    said = srun(3, "convert", source, split, *options)
     assert "wrote" in said[0]
     assert said[1:] == ["", ""]
     assert contents(split.parent) == expected
     assert [path.name for path in split.parent.iterdir()] == ["out"]
 
-    interrupt(source, resumed, "--to", to)
-    assert "resuming" in cli("convert", source, resumed, "--to", to)
+    interrupt(source, resumed, *options)
+    assert "resuming" in cli("convert", source, resumed, *options)
     assert contents(resumed.parent) == expected
 
 

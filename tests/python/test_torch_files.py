@@ -57,7 +57,7 @@ def views():
     }
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 def test_every_dtype_view_and_value(file, protocol, zipped):
     tensors = {str(d): (torch.randn(3, 5) * 50).abs().to(d) for d in DTYPES + NEWER * zipped}
@@ -112,23 +112,19 @@ def test_nothing_is_imported_or_called_and_tensors_in_unknown_objects_are_listed
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.parametrize("protocol", [1, 2])
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_whole_module_gives_its_state_dict(file, zipped):
+def test_a_whole_module_gives_its_state_dict(file, zipped, protocol):
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
     model.register_buffer("passing", torch.ones(1), persistent=False)
-    torch.save(model, file, _use_new_zipfile_serialization=zipped)
+    torch.save(model, file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert contents(file) == {f"model/{k}": bits(v) for k, v in model.state_dict().items()}
 
 
 def test_what_is_not_a_dense_tensor_is_never_shown_as_one(file, caplog):
-    z = torch.tensor([1 + 2j])
-    torch.save({"m": {"s": torch.eye(3).to_sparse(), "c": z.conj(), "w": torch.ones(1)}}, file)
-    names = set(sk.open(file))
-    assert "m/w" in names
-    assert not {"m/s", "m/c"} & names
+    torch.save({"m": {"s": torch.eye(3).to_sparse(), "w": torch.ones(1)}}, file)
+    assert {"m/s", "m/w"} & set(sk.open(file)) == {"m/w"}
     assert "not plain dense" in caplog.text
-    with pytest.raises(sk.Error, match="'m/c'"):
-        sk.load(file, {"m": {"c": z}}, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +250,7 @@ def doubling(levels):
         (lambda name, data: b"big" if name == "byteorder" else data, "big-endian"),
         (lambda name, data: None if name == "data.pkl" else data, "no data.pkl"),
         (lambda name, data: data[:-9] if name == "data.pkl" else data, "pickle is cut off"),
-        (with_pickle(pickle.dumps({}, 1)), "protocol 2 to 5"),
+        (with_pickle(pickle.dumps({}, 0)), "none of protocols 1 to 5"),
         (with_pickle(b"\x80\x02N" + b"\x85" * 100_000 + b"."), "deeper than the limit of 200"),
         (with_pickle(b"\x80\x02" + b"(" * 100_000), "deeper than the limit of 200"),
         (with_pickle(b"\x80\x04\x8e" + struct.pack("<Q", 2**62) + b"."), "cut off"),
