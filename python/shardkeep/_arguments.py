@@ -114,7 +114,9 @@ def copy_choices(copies: Any) -> list[tuple[str, int]]:
         return []
     pairs = list(copies.items()) if isinstance(copies, Mapping) else [("*", copies)]
     if not all(isinstance(glob, str) for glob, _ in pairs):
-        raise Error(f"copies must be a number or a dict such as {{'*.bias': 0}}, not {copies!r}")
+        raise InvalidError(
+            f"copies must be a number or a dict such as {{'*.bias': 0}}, not {copies!r}"
+        )
     return [(glob, whole_number("copies", number, 0, 2**31 - 1)) for glob, number in pairs]
 
 

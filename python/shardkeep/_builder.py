@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from . import _core
 from ._arguments import DEFAULT_TIMEOUT
 from ._core import Kind, Scope
-from ._errors import Error
+from ._errors import InvalidError
 from ._names import names_under
 from ._nodes import Node, handlings
 from ._ranks import Ranks
@@ -63,7 +63,9 @@ class Builder:
         elif (add := handlings[type(node.local)].add) is not None:
             add(self, (name,), (node.local,), scope, node)
         else:
-            raise Error(f"{name!r} is a shard of a {type(node.local).__name__}, not of a tensor")
+            raise InvalidError(
+                f"{name!r} is a shard of a {type(node.local).__name__}, not of a tensor"
+            )
         self.batches.append(((name,), (node if standing_for is None else standing_for,), scope))
 
     def foresee(self, name: str, like: Any, scope: Scope) -> None:
@@ -158,7 +160,7 @@ def top_level(state: Any) -> Mapping[Any, Any]:
         return state  # type: ignore[no-any-return]
     if kind is Node.SEQUENCE:
         return dict(enumerate(state))
-    raise Error(
+    raise InvalidError(
         f"a state is a dict, a list or a tuple, not a {type(state).__name__}; "
         'give it a name, as in {"model": model}'
     )

@@ -60,5 +60,7 @@ def fresh_keys(fresh: Any) -> list[str] | None:
         return None if fresh else []
     keys = [fresh] if isinstance(fresh, str) or not isinstance(fresh, Iterable) else list(fresh)
     if not all(isinstance(key, str) or type(key) is int for key in keys):
-        raise InvalidError(f'fresh must be True or top-level keys, as in ["optimizer"], not {fresh!r}')
+        raise InvalidError(
+            f'fresh must be True or top-level keys, as in ["optimizer"], not {fresh!r}'
+        )
     return names_under("", keys)

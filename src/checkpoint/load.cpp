@@ -16,6 +16,7 @@
 #include "formats/formats.h"
 #include "formats/native/reader.h"
 #include "formats/native/run.h"
+#include "formats/refusals.h"
 
 namespace shardkeep {
 namespace {
@@ -136,6 +137,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     request = receiver.request(seen(copies.checkpoint()));
     respelled = spelled_as(copies.checkpoint(), request.keys);
     if (respelled) request = receiver.request(seen(*respelled));
+    check_loadable(named(), *request.state, request.keys, options.strict);
     matched = match(named(), request, group.size(), options);
     if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
   };

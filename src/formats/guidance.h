@@ -23,6 +23,7 @@ struct Guidance {
   bool reverse = false;
   Aim aim = kOtherNames;
   CopyChoices copies;  // Applied first, to the stored names.
+  Risks allowed;       // Beside those that the guide allows.
 };
 
 // A built-in guide by its name, or else the file at that path.

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from .._core import Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._names import names_under
 from .wrapping import class_names
 
@@ -80,12 +80,12 @@ class Contents:
         ]
         for weight in self.weights:
             if not isinstance(weight.tensor, paddle.Tensor):
-                raise Error(
+                raise InvalidError(
                     f"{weight.name!r} is a {type(weight.tensor).__name__}, but a layer's "
                     "state_dict may have only tensors of Paddle's dynamic mode"
                 )
             if hasattr(weight.tensor, "fw_storage"):
-                raise Error(f"{name!r} is under sharding stage 3, which is not supported")
+                raise InvalidError(f"{name!r} is under sharding stage 3, which is not supported")
 
     def _survey(self, name: str) -> list[Any]:
         """Notes the tensors of all sublayers, and returns their state_dict hooks."""
@@ -93,7 +93,9 @@ class Contents:
         layers = [self._layer]
         for layer in layers:
             for kind in _REFUSED.keys() & class_names(type(layer)):
-                raise Error(f"{name!r} is under {_REFUSED[kind]} ({kind}), which is not supported")
+                raise InvalidError(
+                    f"{name!r} is under {_REFUSED[kind]} ({kind}), which is not supported"
+                )
             hooks += layer._state_dict_hooks.values()
             parameters = layer._parameters
             self._own.update(map(id, parameters.values()))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core import Kind, Scope
-from .._errors import Error
+from .._errors import InvalidError
 from .._loading import Mode
 from .._names import escape, names_under
 from . import fsdp1
@@ -156,12 +156,12 @@ def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
         return
     parameters = list(module.parameters())
     if any(hasattr(p, "ds_shape") and p.ds_shape != p.shape for p in parameters):
-        raise Error(
+        raise InvalidError(
             f"{name!r} has only placeholders, as ZeRO 3 has partitioned its weights. Put the "
             "DeepSpeed engine into the state in its place"
         )
     if loads and any(hasattr(p, "_hp_mapping") or hasattr(p, "_z3_optimizer") for p in parameters):
-        raise Error(
+        raise InvalidError(
             f"{name!r} belongs to a DeepSpeed engine, whose master weights would replace it at the "
             "next step. Put the engine into the state in its place; for the weights alone, give "
             'sk.load only="model"'
