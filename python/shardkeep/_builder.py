@@ -42,6 +42,7 @@ class Builder:
         self.batches: list[tuple[Sequence[str], Sequence[Any], Scope]] = []
         self.cache: dict[Hashable, Any] = {}  # For the adapters.
         self.models: set[str] = set()  # The names of the modules.
+        self.extras: list[str] = []  # What they have beside weights, where no scope tells that.
         self.top: dict[str, Any] = {}  # The state's top level, by name.
         self.frozen: list[str] = []  # The names of the weights that need no gradient.
         self.at_last: list[Callable[[], None]] = []  # Run once every entry has been added.
@@ -148,7 +149,7 @@ class Builder:
         while self.at_last:
             self.at_last.pop(0)()
         self.state.freeze(self.frozen)
-        self.state.set_models(list(self.models))
+        self.state.set_models(list(self.models), self.extras)
         self.state.finish()
         return self.state
 

@@ -28,10 +28,12 @@ std::vector<WeightRange> weight_ranges(const Blueprint& blueprint, const State& 
                                                      : static_cast<size_t>(entries[id].tied_to);
   };
   const auto models = model_names(state);
+  const std::set<std::string, std::less<>> extras(state.extras().begin(), state.extras().end());
   std::vector<bool> is_weight(entries.size());
   for (size_t id = 0; id < entries.size(); ++id) {
-    if (state.form_of(entries[id]).spec.scope != Scope::kBuffer &&
-        is_under_any(entries[id].name, models))
+    const Scope scope = state.form_of(entries[id]).spec.scope;
+    if ((scope == Scope::kShared || scope == Scope::kPerRank) &&
+        is_under_any(entries[id].name, models) && !is_under_any(entries[id].name, extras))
       is_weight[owner_of(id)] = true;
   }
   std::vector<WeightRange> ranges;

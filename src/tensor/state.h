@@ -52,8 +52,12 @@ class State {
   // Marks the entries of these names. A tie is steady only if all of its names are.
   void freeze(std::span<const std::string_view> names);
   void set_steady(std::span<const std::string_view> names);
-  // The names of the models. What is under them, but for buffers, counts as weights.
-  void set_models(std::vector<std::string> names) { models_ = std::move(names); }
+  // The names of the models. What is under them counts as weights, unless its scope is a buffer's
+  // or it is under one of `extras`.
+  void set_models(std::vector<std::string> names, std::vector<std::string> extras) {
+    models_ = std::move(names);
+    extras_ = std::move(extras);
+  }
   // For a state that is only to be planned: the last entry is a tensor yet to be made, like the one
   // whose address it was given.
   void foresee_last();
@@ -71,6 +75,7 @@ class State {
   int rank() const { return rank_; }
   const std::shared_ptr<Device>& device() const { return device_; }
   const std::vector<std::string>& models() const { return models_; }
+  const std::vector<std::string>& extras() const { return extras_; }
   const std::vector<Form>& forms() const { return forms_; }
   const std::vector<LiveEntry>& entries() const { return entries_; }
   const Form& form_of(const LiveEntry& entry) const { return forms_[entry.form]; }
@@ -86,6 +91,7 @@ class State {
   int rank_;
   std::shared_ptr<Device> device_;
   std::vector<std::string> models_;
+  std::vector<std::string> extras_;
   std::vector<Form> forms_;
   std::vector<LiveEntry> entries_;
 };

@@ -70,14 +70,20 @@ def test_one_nan_anywhere_in_a_large_weight_is_found(path):
     assert marks_of(path) == dict.fromkeys(range(len(places)), "model/w")
 
 
-def test_only_parameters_count_under_any_key(path, caplog):
-    net = torch.nn.Linear(2, 2)
+class Tracking(torch.nn.Linear):
+    def get_extra_state(self):
+        return {"least": torch.tensor(INF)}
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, sk.PerRank])
+def test_only_parameters_count_under_any_key(path, caplog, wrap):
+    net = Tracking(2, 2)
     net.register_buffer("mask", torch.full((2, 2), -INF))
     optimizer = torch.optim.Adam(net.parameters())
     net(torch.ones(2)).sum().backward()
     optimizer.step()
     optimizer.state[net.bias]["exp_avg_sq"] += INF
-    state = {"nets": {"policy": net}, "optimizer": optimizer, "losses": torch.tensor([NAN])}
+    state = {"nets": wrap({"policy": net, "optimizer": optimizer}), "losses": torch.tensor([NAN])}
     with sk.Checkpointer(path) as ckpt:
         ckpt.save(1, state | {"model": {"best": INF}})
         net.bias.data[1] = -INF
@@ -107,6 +113,8 @@ def test_restore_goes_back_and_the_run_goes_on(path, caplog):
             ckpt.save(step, state_of(step, INF if step > 2 else None))
     assert resumed(path) == (2, [2] * 5)
     assert "step 4 has NaN or Inf in 'model/w', so step 2 is restored" in caplog.text
+    sk.load(path / "step-000000003", state_of(0))
+    assert "step-000000003' has NaN or Inf in 'model/w'" in caplog.text
     shutil.copytree(path, copy := path.with_name("copy"))
     assert resumed(copy, step=4) == (4, [4, 4, 4, 4, INF])
     with sk.Checkpointer(path, keep=2) as ckpt:

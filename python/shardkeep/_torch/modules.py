@@ -212,6 +212,13 @@ def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None
     # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
     weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
     note_weights(saver.builder, weights, modules)
+    if len(weights) < len(contents.names):
+        saver.builder.extras += [
+            entry
+            for key, entry, node, own_scope in contents.entries()
+            if key.endswith("_extra_state")
+            or (own_scope is Scope.PER_RANK and id(node) in contents.buffers)
+        ]
 
 
 def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Finish | None:

@@ -363,6 +363,11 @@ Checkpoint open_with(const std::shared_ptr<Files>& store, const std::string& fol
   checkpoint.path = folder;
   checkpoint.identity = attempt.text();
   checkpoint.step = manifest.step;
+  if (!manifest.non_finite.empty()) {
+    checkpoint.notes.push_back(
+        {std::string(top_level_key(manifest.non_finite)),
+         fmt::format("{} has NaN or Inf in {}", quote(folder), quote(manifest.non_finite))});
+  }
   checkpoint.world_size = manifest.world_size;
   checkpoint.sources.store = store;
   for (RankRecord& record : manifest.ranks) {
