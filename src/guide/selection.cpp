@@ -196,6 +196,14 @@ bool Selection::chooses(const std::string& name) const {
 }
 
 bool Selection::wants(const std::string& name) const {
+  // With "!model" and ema=model, the stored model is left out, and the state's is wanted.
+  if (std::ranges::any_of(only, is_exclusion)) {
+    std::string stored = name;
+    for (auto rule = renames.rbegin(); rule != renames.rend(); ++rule) {
+      if (!rule->to.empty()) stored = Rename{rule->to, rule->from}.apply(stored).value_or(stored);
+    }
+    if (stored != name && chooses(stored)) return true;
+  }
   return is_chosen_by(only, [&](std::string glob) {
     for (const Rename& rule : renames) {
       auto renamed = rule.apply(glob);

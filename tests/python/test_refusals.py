@@ -49,6 +49,13 @@ def test_a_glob_that_starts_with_a_mark_leaves_out(path, tmp_path):
     assert not new["optimizer"].state
 
 
+def test_a_name_that_takes_the_place_of_one_left_out_can_be_missing(path):
+    sk.save(path, {"model": {"a": 1, "b": 1}, "ema": {"a": 2}})
+    state = {"model": {"a": 0, "b": 0}}
+    loaded = sk.load(path, state, strict=False, only="!model", rename={"ema": "model"})
+    assert (state["model"], loaded.missing) == ({"a": 2, "b": 0}, ["model/b"])
+
+
 @pytest.mark.parametrize("to", ["shardkeep", "torch", "safetensors"])
 def test_an_optimizer_that_cannot_be_read_is_left_out_only_by_choice(path, tmp_path, to):
     write_megatron(path, Layout(2), lambda at: {QKV: numbered(2, 3, start=6 * at[0])})
