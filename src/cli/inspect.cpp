@@ -15,7 +15,7 @@ namespace {
 // A damaged value is no reason to show nothing.
 std::optional<std::string> json_of(const Item& item) {
   std::string json;
-  return quietly([&] { json = item.json(); }) ? std::optional(json) : std::nullopt;
+  return holds([&] { json = item.json(); }) ? std::optional(json) : std::nullopt;
 }
 
 OrderedJson checkpoint_json(const Checkpoint& checkpoint) {

@@ -1,6 +1,7 @@
 #include "run/generation.h"
 
 #include "base/json.h"
+#include "base/numbers.h"
 #include "formats/native/commit.h"
 #include "formats/native/run.h"
 #include "run/events.h"
@@ -60,7 +61,7 @@ bool Generation::admits(const Attempt& attempt) const {
 
 std::optional<Generation> read_generation(Store& store, const std::string& run) {
   try {
-    return decode_generation(read_text(store, path_in(run)));
+    return decode_generation(read_text(store, path_in(run), 16 * kMiB));
   } catch (const Error& error) {
     if (error.fault() != Fault::kNotFound) throw;
     return std::nullopt;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/text.h"
 #include "store/requests.h"
 
@@ -47,8 +48,9 @@ bool seems_to_have_lost_manifest(Store& store, const std::string& folder) {
 }
 
 Manifest read_manifest(Store& store, const std::string& folder) {
+  constexpr int64_t kLargestManifest = 256 * kMiB;  // A rank takes a few hundred bytes.
   const std::string path = join_path(folder, kManifestName);
-  Manifest manifest = decode_manifest(read_text(store, path), path);
+  Manifest manifest = decode_manifest(read_text(store, path, kLargestManifest), path);
   if (std::ssize(manifest.ranks) != manifest.world_size) {
     fail(Fault::kDamaged, "{} is damaged: it lists {} of {} ranks", quote(path),
          manifest.ranks.size(), manifest.world_size);
