@@ -1,8 +1,7 @@
 #include "run/events.h"
 
-#include <fmt/chrono.h>
-
 #include <array>
+#include <ctime>
 #include <future>
 #include <sstream>
 
@@ -27,10 +26,13 @@ constexpr std::array<std::string_view, 9> kEventNames = {
 int64_t log_limit(const std::string& run) { return is_url(run) ? 64 * kKiB : kMiB; }
 
 std::string time_now() {
-  const auto now = std::chrono::system_clock::now();
-  const auto milliseconds = std::chrono::floor<std::chrono::milliseconds>(now.time_since_epoch());
-  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(std::chrono::system_clock::to_time_t(now)),
-                     milliseconds.count() % 1000);
+  timespec now{};
+  tm parts{};
+  static_cast<void>(std::timespec_get(&now, TIME_UTC));
+  ::gmtime_r(&now.tv_sec, &parts);
+  std::array<char, 32> text{};
+  const size_t size = std::strftime(text.data(), text.size(), "%FT%T", &parts);
+  return fmt::format("{}.{:03}Z", std::string_view(text.data(), size), now.tv_nsec / 1'000'000);
 }
 
 std::string encode_event(const Event& event) {
