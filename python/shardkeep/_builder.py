@@ -15,6 +15,7 @@ from ._nodes import Node, handlings
 from ._ranks import Ranks
 from ._wrappers import Part
 
+_PARAMETERS = ("Parameter", "EagerParamBase")
 SHARDED = " shard"  # Ends the type of a tensor that was saved in shards.
 
 
@@ -143,13 +144,23 @@ class Builder:
         """Runs `work` once the rest of the state has been seen."""
         self._deferred.append(work)
 
+    def _loose_parameters(self) -> list[str]:
+        """The names of PyTorch's and Paddle's parameters that the state has outside any model."""
+        within = tuple(f"{model}/" for model in self.models)
+        return [
+            name
+            for names, nodes, _ in self.batches
+            if names and not names[0].startswith(within) and type(nodes[0]).__name__ in _PARAMETERS
+            for name in names
+        ]
+
     def finish(self) -> _core.State:
         while self._deferred:
             self._deferred.pop(0)()
         while self.at_last:
             self.at_last.pop(0)()
         self.state.freeze(self.frozen)
-        self.state.set_models(list(self.models), self.extras)
+        self.state.set_models([*self.models, *self._loose_parameters()], self.extras)
         self.state.finish()
         return self.state
 

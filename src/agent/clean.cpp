@@ -89,6 +89,10 @@ Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptio
   } else if (state == Rescue::kFailed && !options.force) {
     cleaning.result = Result::kKept;
     cleaning.problem = newest_failure(look_at(slots));
+  } else if (loss && !options.force) {
+    cleaning.result = Result::kKept;
+    cleaning.problem = fmt::format("step {} is only in memory: {}", loss->label.target.step,
+                                   loss->slot->report().message);
   } else if (!replica.empty() && !options.force) {
     cleaning.result = Result::kKept;
     cleaning.problem = replica + "; restore the run first";

@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <mutex>
-#include <unordered_set>
 
 namespace shardkeep {
 namespace {
@@ -21,36 +20,29 @@ RecentLoads& recent_loads() {
 }  // namespace
 
 Baseline baseline_of(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
-                     const Loaded& loaded) {
-  struct Tally {
-    int64_t used = 0;
-    int64_t unused = 0;
-    Baseline::Tensors tensors;
-  };
-  std::map<std::string_view, Tally> tallies;
-  for (const std::string& key : keys) tallies[key];
+                     const Loaded& loaded, const Catalog* stored) {
   const std::unordered_set<std::string_view> unused(loaded.unused.begin(), loaded.unused.end());
-  for (const Entry& entry : checkpoint.catalog.entries()) {
-    const auto found = tallies.find(top_level_key(entry.name));
-    if (found == tallies.end()) continue;
-    Tally& tally = found->second;
-    const bool is_used = !unused.contains(entry.name);
-    (is_used ? tally.used : tally.unused) += 1 + entry.spec().bytes();
-    if (is_used && entry.spec().kind == Kind::kTensor)
-      tally.tensors.emplace_back(hash_of(entry.name), entry.item.spec);
-  }
+  const std::unordered_set<std::string_view> asked(keys.begin(), keys.end());
   Baseline baseline{checkpoint.identity, {}};
-  for (auto& [key, tally] : tallies) {
-    if (tally.used > 0 && tally.used >= tally.unused)
-      baseline.loaded.emplace(key, std::move(tally.tensors));
+  for (const Entry& entry : checkpoint.catalog.entries()) {
+    const std::string_view key = top_level_key(entry.name);
+    if (asked.contains(key) && !baseline.loaded.contains(key) && !unused.contains(entry.name))
+      baseline.loaded.emplace(key, Baseline::Key());
+  }
+  for (const Entry& entry : (stored != nullptr ? *stored : checkpoint.catalog).entries()) {
+    const auto found = baseline.loaded.find(top_level_key(entry.name));
+    if (found == baseline.loaded.end() || entry.spec().kind == Kind::kContainer) continue;
+    Baseline::Key& key = found->second;
+    const uint64_t name = hash_of(entry.name);
+    if (entry.spec().kind == Kind::kTensor) key.tensors.emplace_back(name, entry.item.spec);
+    if (unused.contains(entry.name) ||
+        (stored != nullptr && checkpoint.catalog.find(entry.name) == nullptr))
+      key.unloaded.insert(name);
   }
   return baseline;
 }
 
-void remember_load(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
-                   const Loaded& loaded) {
-  if (checkpoint.format != "shardkeep") return;
-  Baseline baseline = baseline_of(checkpoint, keys, loaded);
+void remember_load(Baseline baseline) {
   add_remembered_loads(baseline);
   auto& [mutex, steps] = recent_loads();
   const std::scoped_lock lock(mutex);
@@ -63,7 +55,12 @@ void add_remembered_loads(Baseline& baseline) {
   auto& [mutex, steps] = recent_loads();
   const std::scoped_lock lock(mutex);
   const auto found = std::ranges::find(steps, baseline.identity, &Baseline::identity);
-  if (found != steps.end()) baseline.loaded.insert(found->loaded.begin(), found->loaded.end());
+  if (found == steps.end()) return;
+  for (const auto& [name, earlier] : found->loaded) {
+    const auto& unloaded = earlier.unloaded;
+    std::erase_if(baseline.loaded.try_emplace(name, earlier).first->second.unloaded,
+                  [&](uint64_t entry) { return !unloaded.contains(entry); });
+  }
 }
 
 }  // namespace shardkeep

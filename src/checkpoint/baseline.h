@@ -2,26 +2,29 @@
 #pragma once
 
 #include <map>
+#include <unordered_set>
 
 #include "checkpoint/load.h"
 
 namespace shardkeep {
 
 struct Baseline {
-  // The hashes of the names of tensors, and what is stored under each.
-  using Tensors = std::vector<std::pair<uint64_t, std::shared_ptr<const Spec>>>;
+  // What is stored under a top-level key of which anything was loaded. Names are hashed.
+  struct Key {
+    std::vector<std::pair<uint64_t, std::shared_ptr<const Spec>>> tensors;
+    std::unordered_set<uint64_t> unloaded;  // Tensors and values.
+  };
 
-  std::string identity;                   // Of the step.
-  std::map<std::string, Tensors> loaded;  // By top-level key.
+  std::string identity;  // Of the step.
+  std::map<std::string, Key, std::less<>> loaded;
 };
 
-// A key counts as loaded unless most of what is stored under it was left unused.
+// `stored` is all of the step, if `checkpoint` is only a selection from it.
 Baseline baseline_of(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
-                     const Loaded& loaded);
+                     const Loaded& loaded, const Catalog* stored = nullptr);
 
 // The process remembers its last few loads, since a job may read its newest step with `sk.load`.
-void remember_load(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
-                   const Loaded& loaded);
+void remember_load(Baseline baseline);
 // Adds what they have taken from the step of `baseline.identity`.
 void add_remembered_loads(Baseline& baseline);
 

@@ -42,17 +42,15 @@ std::string describe_newest(Store& store, const std::string& run) {
 }
 
 [[noreturn]] void fail_unrestored(const std::string& run, int64_t step,
-                                  const std::vector<std::string>& keys) {
-  std::vector<std::string> typed;
-  std::ranges::transform(keys, std::back_inserter(typed), unescape_key);
+                                  const std::vector<std::string>& names) {
   std::string list;
-  for (const std::string& key : typed | std::views::take(8))
-    list += (list.empty() ? "" : ", ") + quote(key);
+  for (const std::string& name : names | std::views::take(8))
+    list += (list.empty() ? "" : ", ") + quote(unescape_key(top_level_key(name)));
   fail(Fault::kInvalid,
        "step {} of {} has {}, which this job has not restored, so a save would put a fresh one in "
        "its place. Restore it with the rest of the state, or use another folder. To start it anew "
        "on purpose, give the Checkpointer fresh=[{}]",
-       step, quote(run), quote_some(typed), list);
+       step, quote(run), quote_some(names), list);
 }
 
 }  // namespace
@@ -126,10 +124,22 @@ void Continuity::check_unrestored(const std::set<std::string>& keys) const {
   }
 }
 
-// It is another model if most of the restored tensors are no longer in it.
-void Continuity::check_same_model(const std::string& key, const Index& index) const {
-  if (!known_.baseline || !known_.baseline->loaded.contains(key)) return;
-  const Baseline::Tensors& restored = known_.baseline->loaded.at(key);
+// What `only=` or `strict=False` has left out of a key must not be saved with other values.
+void Continuity::check_left_out(const State& state) const {
+  if (!known_.baseline) return;
+  const auto& loaded = known_.baseline->loaded;
+  for (const LiveEntry& entry : state.entries()) {
+    const auto found = loaded.find(top_level_key(entry.name));
+    if (found != loaded.end() && found->second.unloaded.contains(hash_of(entry.name)) &&
+        !options_.fresh.has(found->first))
+      fail_unrestored(options_.folder, known_.step, {entry.name});
+  }
+}
+
+// It is another model if most of the stored tensors are no longer in it.
+void Continuity::check_same_model(const std::string& key, const Baseline::Key& stored,
+                                  const Index& index) const {
+  const auto& restored = stored.tensors;
   std::unordered_map<uint64_t, const Spec*> live;
   for (const Family& family : index.families) {
     for (const uint32_t id : family.members) live[hash_of(index.names[id])] = &family.spec;
@@ -164,10 +174,13 @@ void Continuity::check(const Index& index, const State& state, const std::string
   }
   together(group_, phase, [&] {
     if (group_.rank() == 0 && !unrestored.empty()) check_unrestored(unrestored);
+    check_left_out(state);
+    if (!known_.baseline) return;
     std::set<std::string> models;
     for (const std::string& name : model_names(state)) models.emplace(top_level_key(name));
-    for (const std::string& key : models) {
-      if (keys.contains(key)) check_same_model(key, index);
+    for (const auto& [key, stored] : known_.baseline->loaded) {
+      if (keys.contains(key) && (models.contains(key) || !stored.unloaded.empty()))
+        check_same_model(key, stored, index);
     }
   });
   known_.accepted.merge(keys);

@@ -37,7 +37,9 @@ class Continuity {
   void find_baseline(const std::string& phase);
   std::set<std::string> loaded_by_any_rank(const std::string& phase);
   void check_unrestored(const std::set<std::string>& keys) const;
-  void check_same_model(const std::string& key, const Index& index) const;
+  void check_left_out(const State& state) const;
+  void check_same_model(const std::string& key, const Baseline::Key& stored,
+                        const Index& index) const;
 
   Store& store_;
   Group& group_;

@@ -12,6 +12,13 @@ bool is_under_any(std::string_view name, const std::set<std::string, std::less<>
   return parents.contains(name);
 }
 
+// As in a wrapper's state_dict that has a "model", or in a module's state_dict under any key.
+bool is_named_like_weight(std::string_view name, const Spec& spec) {
+  const std::string_view last = name.substr(name.find_last_of("./") + 1);
+  return name.find("/model/") != std::string_view::npos ||
+         (!spec.shape.empty() && (last == "weight" || last == "bias"));
+}
+
 }  // namespace
 
 std::set<std::string, std::less<>> model_names(const State& state) {
@@ -30,10 +37,15 @@ std::vector<WeightRange> weight_ranges(const Blueprint& blueprint, const State& 
   const auto models = model_names(state);
   const std::set<std::string, std::less<>> extras(state.extras().begin(), state.extras().end());
   std::vector<bool> is_weight(entries.size());
+  const bool has_model = std::ranges::any_of(entries, [&](const LiveEntry& entry) {
+    return state.form_of(entry).spec.kind == Kind::kTensor && is_under_any(entry.name, models);
+  });
   for (size_t id = 0; id < entries.size(); ++id) {
-    const Scope scope = state.form_of(entries[id]).spec.scope;
-    if ((scope == Scope::kShared || scope == Scope::kPerRank) &&
-        is_under_any(entries[id].name, models) && !is_under_any(entries[id].name, extras))
+    const std::string& name = entries[id].name;
+    const Spec& spec = state.form_of(entries[id]).spec;
+    if ((spec.scope == Scope::kShared || spec.scope == Scope::kPerRank) &&
+        (has_model ? is_under_any(name, models) : is_named_like_weight(name, spec)) &&
+        !is_under_any(name, extras))
       is_weight[owner_of(id)] = true;
   }
   std::vector<WeightRange> ranges;

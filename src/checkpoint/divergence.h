@@ -12,7 +12,8 @@ namespace shardkeep {
 // The names under which a state has its weights: those of its models, and "model".
 std::set<std::string, std::less<>> model_names(const State& state);
 
-// Where a rank's files have them. Buffers are left out.
+// Where a rank's files have them. Buffers are left out. In a state with no model, they are told
+// by their names.
 std::vector<WeightRange> weight_ranges(const Blueprint& blueprint, const State& state);
 
 // The check of a rank's last snapshot.

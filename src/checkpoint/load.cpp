@@ -40,6 +40,11 @@ void report(const Loaded& loaded, const Match& match, const Log& log) {
   }
 }
 
+Checkpoint narrow(Checkpoint checkpoint, const LoadOptions& options) {
+  if (options.selecting && !options.selection.is_empty()) options.selecting(checkpoint.catalog);
+  return select(std::move(checkpoint), options.selection);
+}
+
 // Nothing if no folder has a native checkpoint.
 std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const std::string& path,
                                       Group& group, const Receiver& receiver,
@@ -72,7 +77,7 @@ std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const
     checkpoint = native::open_with(reach.files(), folder, manifest);
     checkpoint.pin = std::move(pin);
     apply_guidance(*store, checkpoint, options.guidance);
-    checkpoint = select(std::move(checkpoint), options.selection);
+    checkpoint = narrow(std::move(checkpoint), options);
   });
   return load(checkpoint, reach.group(), receiver, options, phase);
 }
@@ -94,9 +99,8 @@ Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string&
     return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
   };
   const auto open_alike = [&](const std::string& where) {
-    const auto problem = problem_of([&] {
-      checkpoint = select(open_checkpoint(store, where, options.guidance), options.selection);
-    });
+    const auto problem = problem_of(
+        [&] { checkpoint = narrow(open_checkpoint(store, where, options.guidance), options); });
     return agree(group, phase, problem, {sameness_vote(group, identity())})[0] == 0;
   };
   if (open_alike(path)) return checkpoint;
@@ -198,7 +202,12 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
 Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
             const Receiver& receiver, LoadOptions options) {
   const std::string phase = "sk.load";
-  options.done = remember_load;
+  std::optional<Catalog> stored;
+  options.selecting = [&](const Catalog& catalog) { stored = catalog; };
+  options.done = [&](const Checkpoint& checkpoint, const auto& keys, const Loaded& loaded) {
+    if (checkpoint.format != "shardkeep") return;
+    remember_load(baseline_of(checkpoint, keys, loaded, stored ? &*stored : nullptr));
+  };
   share_cores(group, phase, options.engine);
   if (options.node_local && group.size() > 1) {
     if (auto loaded = load_node_local(store, path, group, receiver, options, phase))

@@ -41,6 +41,8 @@ struct LoadOptions {
   // Globs for weights that may be longer in the state, along one dimension, as may their slots.
   std::vector<std::string> grow;
   bool node_local = false;  // Each machine may have only some of the files.
+  // Told of all that is stored, if `selection` is about to narrow it.
+  std::function<void(const Catalog&)> selecting;
   // Told of a load that has succeeded, and of the top-level keys that this rank has asked for.
   std::function<void(const Checkpoint&, const std::vector<std::string>& keys, const Loaded&)> done;
 };

@@ -63,8 +63,10 @@ void persist_together(Rank& rank, const Target& target, bool rescue, const std::
     for (const std::shared_ptr<Ticket>& ticket : tickets) {
       ticket->wait(true, pool.patience());
       const auto result = ticket->result();
-      if (rescue && result && result->outcome == Outcome::kNeedless) continue;
-      if (result && result->failure) throw Error(*result->failure);
+      if (!result || !result->failure) continue;
+      const bool is_overtaken =
+          result->outcome == Outcome::kNeedless && result->failure->fault() != Fault::kDisplaced;
+      if (!rescue || !is_overtaken) throw Error(*result->failure);
     }
   });
   if (target.node_local && !rank.committer.commit(target, phase) && !rescue)

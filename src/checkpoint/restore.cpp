@@ -317,7 +317,13 @@ class Restorer {
   void leave_non_finite(const Choice& choice) {
     warn(fmt::format("{}, so step {} is restored, the newest with finite weights", choice.skipped,
                      choice.step));
-    const auto problem = problem_of([&] { roll_back(choice); });
+    const auto problem = problem_of([&] {
+      together(group_, phase_, [&] {
+        if (rank_.disk.leads)
+          quietly([&] { prune_non_finite(store_, run_, rank_.options.terms.retention); });
+      });
+      roll_back(choice);
+    });
     if (problem && problem->fault() != Fault::kIo) throw Error(*problem);
     if (problem) warn(fmt::format("the later steps cannot be superseded: {}", problem->what()));
   }

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "formats/native/commit.h"
+#include "run/aside.h"
 #include "run/events.h"
 #include "store/requests.h"
 #include "store/retrying.h"
@@ -116,6 +117,25 @@ void Pruner::sweep(const Generation& dead) const {
       }
       if (removed) store_.remove_folder(step.path);
     }
+  }
+}
+
+void prune_non_finite(Store& store, const std::string& run, const Retention& retention) {
+  if (!retention.has_rule()) return;
+  const Pruner pruner(store, run);
+  std::vector<native::StepFolder> steps = native::list_steps(store, run);
+  for (const AsideFolder& aside : list_aside(store, run)) {
+    const bool is_link = store.status(aside.path).value_or(FileStatus()).is_link;
+    steps.push_back({aside.step, aside.path, true, is_link, aside.why == Aside::kSuperseded});
+  }
+  for (const native::StepFolder& step : steps) {
+    if (!step.superseded || step.is_link ||
+        (retention.keep_every && step.step % *retention.keep_every == 0))
+      continue;
+    const auto manifest = native::find_manifest(store, step.path);
+    if (!manifest || manifest->non_finite.empty() || !pruner.remove(step, std::nullopt)) continue;
+    record_event(store, run,
+                 {EventKind::kDelete, step.step, "deleted: not finite, and left behind before"});
   }
 }
 

@@ -30,6 +30,10 @@ class Pruner {
   std::optional<Generation> generation_;
 };
 
+// Deletes the non-finite steps that earlier restores have left behind, unless the policy keeps all
+// steps or their numbers. A job that meets the same NaN after each restart would fill the disk.
+void prune_non_finite(Store& store, const std::string& run, const Retention& retention);
+
 // To be called once `committed` is durable. Deletes the steps that the policy lets go, and what
 // failed attempts at earlier steps left. Returns why some may have stayed that should go; empty if
 // none has. It never fails, since the next commit tries again.

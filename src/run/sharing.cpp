@@ -37,6 +37,15 @@ void add_originals(Store& store, const std::string& folder, uint64_t job, Origin
   }
 }
 
+// The two copies are for finite steps, if there is a recent one.
+void drop_non_finite(Store& store, std::vector<native::StepFolder>& steps) {
+  constexpr size_t kMostLooks = 32;
+  for (size_t left = steps.size(); left > 0 && steps.size() - left < kMostLooks; --left) {
+    const auto manifest = native::find_manifest(store, steps[left - 1].path);
+    if (!manifest || manifest->non_finite.empty()) return steps.resize(left);
+  }
+}
+
 Originals find_originals(Store& store, const Target& target, const Retention& retention,
                          bool rescued) {
   std::vector<native::StepFolder> steps = native::list_steps(store, target.run);
@@ -50,6 +59,7 @@ Originals find_originals(Store& store, const Target& target, const Retention& re
   for (const native::StepFolder& step : steps | std::views::reverse | std::views::take(2))
     add_originals(store, step.path, target.attempt.job, originals);
   std::erase_if(steps, [&](const native::StepFolder& step) { return step.step >= target.step; });
+  drop_non_finite(store, steps);
   if (const native::StepFolder* other = surest_to_stay(store, steps, retention, rescued)) {
     originals.other_folder = other->path;
     originals.others = native::list_files(store, other->path);

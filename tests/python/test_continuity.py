@@ -93,6 +93,23 @@ def test_a_restore_that_takes_next_to_nothing_does_not_count(run):
             ckpt.save(3, state)
 
 
+@pytest.mark.parametrize("how", ["only", "strict"])
+def test_a_part_of_a_key_that_was_left_out_is_refused_until_it_is_loaded(path, how):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, {"app": state_of(1)})
+    state = {"app": state_of(0)}
+    with sk.Checkpointer(path, keep=1) as ckpt:
+        if how == "only":
+            sk.load(path, state, only="app/model")
+        else:
+            ckpt.restore({"app": only(state["app"], "model")}, strict=False)
+        with pytest.raises(sk.Error, match=r"has 'app/optimizer/m'.*fresh=\['app'\]"):
+            ckpt.save(2, state)
+        sk.load(path, state, only="app/optimizer")
+        ckpt.save(2, state)
+    assert sk.open(path)["app/optimizer/m"][...].tolist() == [1] * 4
+
+
 def test_another_model_is_refused_and_a_changed_one_is_not(path):
     def net(*sizes):
         return torch.nn.Sequential(*(torch.nn.Linear(4, size) for size in sizes))

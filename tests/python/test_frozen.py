@@ -144,6 +144,15 @@ def test_the_kept_steps_always_have_two_independent_copies(path, rules):
     assert writes <= 7
 
 
+def test_the_two_copies_are_in_finite_steps(path):
+    model = tuned()
+    with sk.Checkpointer(path, keep=2) as ckpt:
+        for step, bias in enumerate((0, torch.nan, 0)):
+            model[-1].bias.data.fill_(bias)
+            ckpt.save(step, {"model": model})
+    assert base_file(path, 0).stat().st_ino != base_file(path, 2).stat().st_ino
+
+
 def test_damage_to_one_copy_leaves_a_step_to_restore_and_is_made_good(path):
     model = tuned()
     with sk.Checkpointer(path, keep=3) as ckpt:

@@ -237,3 +237,56 @@ def test_a_job_that_does_not_restore_leaves_the_finite_snapshot_in_storage(path)
     with sk.Checkpointer(path) as ckpt, pytest.raises(sk.Error, match="has not restored"):
         ckpt.save(3, state_of(3))
     assert resumed(path) == (1, [1] * 5)
+
+
+class Wrapper:
+    def __init__(self, net):
+        self.net = net
+
+    def state_dict(self):
+        return {"model": {"gain": self.net.weight.detach()}, "best": torch.tensor([INF])}
+
+    def load_state_dict(self, state):
+        self.net.weight.data.copy_(state["model"]["gain"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [
+        (lambda net: {"app": Wrapper(net)}, "app/model/gain"),
+        (lambda net: {"state_dict": net.state_dict()}, "state_dict/weight"),
+        (lambda net: torch.nn.Sequential(net).state_dict(), "0.weight"),
+        (lambda net: {"model": torch.nn.Linear(1, 1), "prompt": net.weight}, "prompt"),
+        (lambda net: {"all": list(net.parameters())}, "all/0"),
+    ],
+)
+def test_weights_are_found_in_states_of_other_shapes(path, shape, name):
+    net = torch.nn.Linear(2, 2)
+    state = dict(shape(net), norms={"weight": torch.tensor(INF)})
+    with sk.Checkpointer(path, keep=1) as ckpt:
+        ckpt.save(1, state)
+        net.weight.data[1, 1] = NAN
+        ckpt.save(2, state)
+    assert (steps_of(path), marks_of(path)) == ([1, 2], {2: name})
+
+
+def test_saves_fail_sooner_than_overwrite_the_last_finite_snapshot(path, tmp_path):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.restore(state_of(0))
+        path.rename(tmp_path / "away")
+        ckpt.save(1, state_of(1), persist=False)
+        ckpt.save(2, state_of(2, NAN), persist=False)
+        with pytest.raises(sk.DisplacedError, match="step 1 was not saved"):
+            ckpt.save(3, state_of(3, NAN), persist=False)
+        (tmp_path / "away").rename(path)
+        ckpt.save(3, state_of(3, NAN), persist=False)
+    assert resumed(path) == (1, [1] * 5)
+
+
+def test_a_job_that_meets_the_same_nan_after_each_restart_does_not_fill_the_disk(path):
+    for _ in range(5):
+        with sk.Checkpointer(path, keep=2) as ckpt:
+            for step in range((ckpt.restore(state_of(0)) or 0) + 1, 5):
+                ckpt.save(step, state_of(step, NAN if step > 2 else None))
+    assert len(list(path.glob("*step-*"))) == 6
+    assert resumed(path) == (2, [2] * 5)

@@ -208,3 +208,12 @@ def test_a_link_to_nothing_is_no_step_and_blocks_nothing(path, caplog):
     shutil.rmtree(path / "step-000000005")
     with pytest.raises(sk.Error, match="link to nothing, and the run has no other step"):
         restored(path)
+
+
+@pytest.mark.parametrize("file", ["index.*", "*.meta", "*.safetensors"])
+def test_the_program_deletes_nothing_for_a_newest_step_that_is_damaged(path, file):
+    save_steps(path, [1, 2])
+    (damaged,) = (path / "step-000000002").glob(file)
+    flip_bit(damaged, damaged.stat().st_size - 1)
+    assert "nothing is deleted, since step 2" in cli("prune", path, "--keep", 1, status=2)
+    assert restored(path)[:2] == (1, 1)

@@ -46,6 +46,7 @@ def test_saves_fail_while_the_folder_is_away_and_the_snapshot_stays(tmp_path, ra
 
     run_ranks(ranks, work)
     eventually(lambda: all(slot["orphaned"] for slot in node_of(run)["slots"]))
+    assert "step 3 is only in memory" in cli("clean", run, status=1)
     assert list(parent.rglob("*")) == ([] if left == "nothing" else [run])
     shutil.rmtree(parent, ignore_errors=True)
     away.rename(parent)
