@@ -416,6 +416,9 @@ void Checkpointer::face_divergence(const std::string& phase) {
     if (sent.bytes.starts_with('\'') || weight.empty()) weight = std::move(sent.bytes);
   }
   if (weight.empty()) return;
+  // Retention would take a step that is sealed, and not yet committed, for an abandoned one.
+  if (rank.disk.is_one_of_many()) settle(phase);
+  if (!rank.newest) return;
   const bool is_news = !before_newest_ || !before_newest_->is_non_finite;
   if (is_news && before_newest_) rescue_if_in_memory(rank, *before_newest_, phase);
   rank.newest->is_non_finite = true;
