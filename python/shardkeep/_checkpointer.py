@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from . import _arguments, _core, _overlap, _retention
+from . import _arguments, _core, _overlap, _reopening, _retention
 from ._arguments import DEFAULT_TIMEOUT, PathLike
 from ._builder import Occasion
 from ._calls import Call
@@ -114,7 +114,7 @@ class Checkpointer:
             self._occasion = Occasion(
                 masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)
             )
-            run = _arguments.place_of(path)
+            run = self._run = _arguments.place_of(path)
             client = client_for(run, storage_options, self._occasion.timeout, node_local)
             arguments = (
                 run,
@@ -211,7 +211,10 @@ class Checkpointer:
             how = *flags, self._asked_to_stop()
             copy = _overlap.Copy(self._core, step) if self._overlaps else None
             describe = functools.partial(call.describe_for, copy) if copy else call.describe
+            self._core.vouch_for(_reopening.step_saved_from(self._run, state))
             saved = self._core.save(step, describe, *how, numbers, copy)
+            if not saved.skipped:
+                _reopening.note_save(self._run, step, state)
             if copy:
                 copy.accept(saved)
         if saved.stop:

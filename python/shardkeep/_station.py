@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _core
 from ._arguments import whole_number
-from ._errors import InvalidError
+from ._errors import InvalidError, logger
 from ._guide import GuideLike, guidance_of
 
 
@@ -85,11 +85,14 @@ class Station:
         if self.coordinates is None:
             return state
         if self._is_to_check and checks:
-            if complaints := self._guide.complaints(state):
+            complaints, harmful = self._guide.complaints(state)
+            if harmful:
                 raise InvalidError(
-                    "\n".join(complaints) + "\nThe tensors that such a rule is for would be saved "
+                    "\n".join(harmful) + "\nThe tensors that such a rule is for would be saved "
                     "by another. Correct or remove it, or if it need not match, end its "
                     "line with `optional`"
                 )
             self._is_to_check = False
+            for complaint in complaints:
+                logger.warning("%s", complaint)
         return self._guide.place(state, self.coordinates)

@@ -124,6 +124,7 @@ void bind_checkpointer(nb::module_& module) {
                               std::move(metrics), watch_from(changed)});
           },
           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), WithoutGil())
+      .def("vouch_for", &Checkpointer::vouch_for, arg("step").none())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())
       .def(
           "wait_for", [](const Checkpointer& self, const Saved& saved) { self.wait(saved); },

@@ -68,7 +68,9 @@ void bind_guides(nb::module_& module) {
           },
           WithoutGil())
       .def("complaints", [](const Guide& guide, const State& state) {
-        return find_idle_rules(guide, parameters_in(state));
+        const std::vector<std::string> names = parameters_in(state);
+        return std::pair(find_idle_rules(guide, names),
+                         find_harmful_idle_rules(guide, Guide(), names));
       });
 }
 

@@ -28,6 +28,9 @@ class Checkpointer {
   // without saving, if an earlier save has failed and that has not been raised yet.
   Saved save(int64_t step, const StateSource& source, const SaveOptions& options);
 
+  // Not collective. See Continuity::vouch_for.
+  void vouch_for(std::optional<int64_t> step) { rank_->continuity.vouch_for(step); }
+
   // Whether any rank gives true.
   bool agree_to_stop(bool asked);
 

@@ -73,6 +73,9 @@ void Continuity::find_baseline(const std::string& phase) {
     Baseline& baseline = found.baseline.emplace(std::string(in.get_text()));
     for (int64_t left = in.get(); left > 0; --left) found.stored.emplace(in.get_text());
     add_remembered_loads(baseline);
+    if (newest.is_new && vouched_ == found.step) {
+      for (const std::string& key : found.stored) baseline.loaded.try_emplace(key);
+    }
     if (agree(group_, phase, std::nullopt, {baseline.loaded.size()})[0] != 0) {
       known_ = std::move(found);
       return;

@@ -21,6 +21,10 @@ class Continuity {
   void go_on_from(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
                   const Loaded& loaded);
 
+  // The next save is of the very objects that this process has saved as `step`. If that is still
+  // the run's newest, they need no restore.
+  void vouch_for(std::optional<int64_t> step) { vouched_ = step; }
+
   // Collective, for each new layout. Fails if `index` is empty, has a key that the run has and
   // this job has not restored, or has another model in place of the restored one.
   void check(const Index& index, const State& state, const std::string& phase);
@@ -45,6 +49,7 @@ class Continuity {
   Group& group_;
   const CheckpointerOptions& options_;
   Known known_;
+  std::optional<int64_t> vouched_;
 };
 
 }  // namespace shardkeep

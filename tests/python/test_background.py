@@ -144,11 +144,11 @@ def cached_bytes(file):
 
 
 def test_saves_leave_the_page_cache_alone():
-    """The second compares the frozen file before it links to it. /tmp may be in memory."""
+    """The third compares the frozen file before it links to it. /tmp may be in memory."""
     model = nn.Sequential(nn.Linear(2000, 2000), nn.Linear(2000, 2000).requires_grad_(False))
     with tempfile.TemporaryDirectory(dir="/var/tmp") as run:
         with sk.Checkpointer(run) as ckpt:
-            for step in (1, 2):
+            for step in (1, 2, 3):
                 ckpt.save(step, {"model": model}).wait()
         files = data_files(run)
         assert max(file.stat().st_nlink for file in files) == 2

@@ -148,3 +148,21 @@ def test_an_empty_state_and_a_wrong_option_are_named(run):
         ckpt.save(3, {})
     with pytest.raises(sk.Error, match="fresh must be"):
         sk.Checkpointer(run, fresh=[1.5])
+
+
+def test_a_process_may_open_its_run_again_for_the_same_objects_and_no_others(path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def save(step, optimizer):
+        with sk.Checkpointer(path, keep=1) as ckpt:
+            ckpt.save(step, {"model": model, "optimizer": optimizer, "rng": sk.RNG(), "n": step})
+
+    for step in (1, 2):
+        save(step, optimizer)
+    with pytest.raises(sk.Error, match="has not restored"):
+        save(3, torch.optim.SGD(model.parameters()))
+    run_ranks(1, lambda _: save(3, optimizer))  # Another process has gone on since.
+    with pytest.raises(sk.Error, match="already has step 3"):
+        save(4, optimizer)
+    assert steps_of(path) == [3]

@@ -190,7 +190,7 @@ def test_an_agent_of_ones_own_serves_job_after_job():
         try:
             eventually(lambda: agent_of("runs/gpt2") == agent.pid, "the agent")
             for step in (1, 2):
-                with sk.Checkpointer("runs/gpt2") as ckpt:
+                with sk.Checkpointer("runs/gpt2", fresh=True) as ckpt:
                     ckpt.save(step, {"w": np.ones(3)}).wait()
                     assert agent_of("runs/gpt2") == agent.pid
         finally:
@@ -259,8 +259,9 @@ def save_run(steps=(1,), **others):
 def test_retention():
     save = block("docs/usage.md", "keep_best=best")
     losses = {999: 0.1, 1000: 0.9, 1001: 0.3, 1002: 0.2, 1003: 0.4, 1004: 0.5, 1005: 0.6}
+    state = {"w": np.ones(2)}
     for step, loss in losses.items():
-        save.run(sk=sk, state={"w": np.ones(2)}, step=step, loss=loss)
+        save.run(sk=sk, state=state, step=step, loss=loss)
     assert steps_of("runs/tuned") == [999, 1000, 1002, 1003, 1004, 1005]
 
 

@@ -4,6 +4,8 @@ No test here shortens the timeout of 600 s, so one in which a rank waits for tha
 """
 
 import pickle
+import resource
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,14 @@ def test_a_failure_has_the_class_of_its_kind(path, tmp_path):
     assert isinstance(missing, sk.NotFoundError) and isinstance(missing, KeyError)
     flip_bit(data_files(path)[0], 9000)
     assert type(failure_of(sk.load, path, state)) is sk.DamagedError
-    assert type(failure_of(sk.save, tmp_path / ("x" * 300), state)) is sk.StorageError
+    assert type(failure_of(sk.save, tmp_path / ("x" * 300), state)) is sk.InvalidError
+
+    def past_the_limit(_):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+        return type(failure_of(sk.save, tmp_path / "large", state))
+
+    assert run_ranks(1, past_the_limit) == [sk.StorageError]
 
 
 def test_a_job_whose_run_another_has_taken_is_displaced(path, machines):

@@ -346,7 +346,7 @@ def test_a_checkpointer_that_is_dropped_or_a_program_that_ends_finishes_the_copy
 
     code = """if True:
         import sys, torch, shardkeep as sk
-        ckpt = sk.Checkpointer(sys.argv[1], overlap=True)
+        ckpt = sk.Checkpointer(sys.argv[1], overlap=True, fresh=True)
         ckpt.save(2, {"model": torch.nn.Linear(4000, 4000)})"""
     assert python(code, path) == ""
     assert steps_of(path) == [1, 2]

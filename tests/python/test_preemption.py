@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from helpers import python, restored, run_ranks, state_at, steps_of
+from helpers import names_in, python, restored, run_ranks, state_at, steps_of
 
 import shardkeep as sk
 
@@ -39,7 +39,7 @@ def test_sigterm_ends_the_program_quietly_after_the_save(path):
             ckpt.save(4, {"a": 1}, persist=False)
         print("training is finished")"""
     assert python(code, path, status=143) == "stopped by SIGTERM; step 4 is committed\n"
-    assert os.listdir(path) == ["step-000000004"]
+    assert names_in(path) == ["step-000000004"]
 
 
 def test_a_signal_after_the_last_save_takes_effect_at_the_close(path):
@@ -87,7 +87,7 @@ def test_a_step_that_was_just_committed_is_not_saved_again(path):
         ckpt.save(1, state_at(1))
         signal.raise_signal(signal.SIGTERM)
         ckpt.save(1, state_at(1))
-    assert os.listdir(path) == ["step-000000001"]
+    assert names_in(path) == ["step-000000001"]
 
 
 def test_every_checkpointer_hears_it_also_one_made_after_an_exception(path, tmp_path):

@@ -10,7 +10,17 @@ import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import PROGRAM, cli, data_files, flip_bit, restored, save_steps, state_at, steps_of
+from helpers import (
+    PROGRAM,
+    cli,
+    data_files,
+    flip_bit,
+    names_in,
+    restored,
+    save_steps,
+    state_at,
+    steps_of,
+)
 
 import shardkeep as sk
 from shardkeep import _remote, _training
@@ -36,7 +46,7 @@ fsspec.register_implementation("faulty", Faulty, clobber=True)
 def test_a_run_by_url_is_the_same_as_by_path(path, tmp_path):
     url = f"file://{path}"
     save_steps(url + "//./", [1, 2, 3], keep=2, shared_memory=tmp_path)
-    assert (steps_of(path), len(os.listdir(path))) == ([2, 3], 2)
+    assert (steps_of(path), len(names_in(path))) == ([2, 3], 2)
     flip_bit(data_files(path)[-1], 4100)
     with sk.Checkpointer(url, shared_memory=tmp_path) as ckpt:
         assert ckpt.restore(state_at(0)) == 2
