@@ -28,7 +28,7 @@ def note_save(run: bytes, step: int, state: Any) -> None:
 
 
 def step_saved_from(run: bytes, state: Any) -> int | None:
-    """The step that this process has last saved to `run`, if `state` is made of the same objects."""
+    """The step that this process last saved to `run`, if `state` is made of the same objects."""
     step, before = _last_saves.get(run, (None, []))
     now = {id(anchor) for anchor in _anchors_in(state)}
     return step if now and now == {id(anchor()) for anchor in before} else None
