@@ -176,9 +176,16 @@ def test_bad_arguments(path):
         sk.Coordinates(tp=(2, 2))
     with pytest.raises(sk.Error, match=r"must be a pair \(rank, size\)"):
         sk.Coordinates(tp=2)
-    with sk.Checkpointer(path, **guiding(0, 1, GUIDE + "split tabel")) as ckpt:
+
+
+def test_a_rule_that_matches_nothing_stops_a_save_where_values_would_be_misplaced(path, caplog):
+    harmful = GUIDE + "pad tabel size=5"
+    with sk.Checkpointer(path, **guiding(0, 1, harmful)) as ckpt:
         for step in (1, 2):
             with pytest.raises(sk.InvalidError, match="line 5 of the guide: 'tabel' matches no"):
                 ckpt.save(step, state_of(0, 1))
-    sk.save(path / "one", state_of(0, 1), **guiding(0, 1, GUIDE + "split tabel optional"))
+    sk.save(path / "one", state_of(0, 1), **guiding(0, 1, harmful + " optional"))
     assert "model/table" in sk.open(path / "one")
+    assert "tabel" not in caplog.text
+    sk.save(path / "two", state_of(0, 1), **guiding(0, 1, GUIDE + "split tabel"))
+    assert "line 5 of the guide: 'tabel' matches no parameter" in caplog.text
