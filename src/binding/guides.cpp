@@ -6,6 +6,7 @@
 #include "formats/hf/config.h"
 #include "guide/place.h"
 #include "guide/review.h"
+#include "guide/settle.h"
 
 namespace shardkeep::binding {
 namespace {
@@ -68,7 +69,8 @@ void bind_guides(nb::module_& module) {
           },
           WithoutGil())
       .def("complaints", [](const Guide& guide, const State& state) {
-        const std::vector<std::string> names = parameters_in(state);
+        std::vector<std::string> names = parameters_in(state);
+        add_aliases(guide, names);  // A tied weight may have its second name only among stages.
         return std::pair(find_idle_rules(guide, names),
                          find_harmful_idle_rules(guide, Guide(), names));
       });

@@ -53,8 +53,7 @@ class Guiding {
         distrust(std::move(text), Risk::kOtherGuide);
     }
     settle(entries, guide_, deriver_, remarks_);
-    for (size_t i = 0, count = names.size(); i < count; ++i)
-      std::ranges::move(aliases_of(guide_, names[i]), std::back_inserter(names));
+    add_aliases(guide_, names);
     const auto direction = direction_for(entries);
     if (direction) {
       for (const std::string& name : Subjects(entries).parameters())

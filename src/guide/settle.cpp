@@ -133,4 +133,9 @@ std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner) 
   return aliases;
 }
 
+void add_aliases(const Guide& guide, std::vector<std::string>& names) {
+  for (size_t i = 0, count = names.size(); i < count; ++i)
+    std::ranges::move(aliases_of(guide, names[i]), std::back_inserter(names));
+}
+
 }  // namespace shardkeep

@@ -24,5 +24,7 @@ void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver, R
 
 // The other names that tie rules give `owner`.
 std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner);
+// Appends those of each of `names`.
+void add_aliases(const Guide& guide, std::vector<std::string>& names);
 
 }  // namespace shardkeep

@@ -50,7 +50,7 @@ def test_a_run_by_url_is_the_same_as_by_path(path, tmp_path):
     flip_bit(data_files(path)[-1], 4100)
     with sk.Checkpointer(url, shared_memory=tmp_path) as ckpt:
         assert ckpt.restore(state_at(0)) == 2
-    assert sorted(os.listdir(path)) == ["damaged-step-000000003", "step-000000002"]
+    assert names_in(path) == ["damaged-step-000000003", "step-000000002"]
     assert restored(path)[:2] == (2, 2)
     cli("convert", url, f"file://{tmp_path}/out/model.safetensors")
     cli("diff", path, tmp_path / "out/model.safetensors")
