@@ -1,5 +1,7 @@
 #include "checkpoint/load.h"
 
+#include <set>
+
 #include "base/text.h"
 #include "checkpoint/baseline.h"
 #include "checkpoint/copy_view.h"
@@ -38,6 +40,13 @@ void report(const Loaded& loaded, const Match& match, const Log& log) {
   if (!loaded.unused.empty()) {
     log(Level::kWarning, "in the checkpoint, but not loaded: " + quote_some(loaded.unused));
   }
+}
+
+// With those of which an adapter takes only some names, as of a DeepSpeed engine's counters.
+std::vector<std::string> keys_asked_for(const Request& request) {
+  std::set<std::string_view> keys(request.keys.begin(), request.keys.end());
+  for (const LiveEntry& entry : request.state->entries()) keys.insert(top_level_key(entry.name));
+  return {keys.begin(), keys.end()};
 }
 
 Checkpoint narrow(Checkpoint checkpoint, const LoadOptions& options) {
@@ -192,10 +201,11 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   });
   if (passing) passing->pass_on();
   if (sealed) check_seals_together(audited, group, options.engine, phase);
+  const std::vector<std::string> asked = keys_asked_for(request);
   together(group, phase, [&] { receiver.accept(loaded); });
   if (group.size() > 1) note_known_differences(copies.loaded_names());
   report(loaded, matched, options.log);
-  if (options.done) options.done(checkpoint, request.keys, loaded);
+  if (options.done) options.done(checkpoint, asked, loaded);
   return loaded;
 }
 
