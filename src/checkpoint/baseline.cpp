@@ -34,7 +34,7 @@ Baseline baseline_of(const Checkpoint& checkpoint, const std::vector<std::string
     if (found == baseline.loaded.end() || entry.spec().kind == Kind::kContainer) continue;
     Baseline::Key& key = found->second;
     const uint64_t name = hash_of(entry.name);
-    if (entry.spec().kind == Kind::kTensor) key.tensors.emplace_back(name, entry.item.spec);
+    if (entry.spec().kind == Kind::kTensor) key.tensors.emplace_back(name, entry.spec().shape);
     if (unused.contains(entry.name) ||
         (stored != nullptr && checkpoint.catalog.find(entry.name) == nullptr))
       key.unloaded.insert(name);

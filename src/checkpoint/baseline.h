@@ -11,7 +11,8 @@ namespace shardkeep {
 struct Baseline {
   // What is stored under a top-level key of which anything was loaded. Names are hashed.
   struct Key {
-    std::vector<std::pair<uint64_t, std::shared_ptr<const Spec>>> tensors;
+    // Shapes are copied, since an item's Spec keeps its checkpoint's files and slots open.
+    std::vector<std::pair<uint64_t, Dims>> tensors;
     std::unordered_set<uint64_t> unloaded;  // Tensors and values.
   };
 

@@ -151,7 +151,7 @@ void Continuity::check_same_model(const std::string& key, const Baseline::Key& s
     live[hash_of(index.names[tie.alias])] = live[hash_of(index.names[tie.owner])];
   const int64_t kept = std::ranges::count_if(restored, [&](const auto& tensor) {
     const Spec* const spec = live[tensor.first];
-    return spec != nullptr && may_have_become(tensor.second->shape, spec->shape);
+    return spec != nullptr && may_have_become(tensor.second, spec->shape);
   });
   if (2 * kept >= std::ssize(restored)) return;
   fail(Fault::kInvalid,
