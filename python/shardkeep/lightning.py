@@ -160,7 +160,8 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
                 load_for_evaluation(trainer, named, self._options)
             return
         if named is None and self._ended == (trainer.global_step, self._folder):
-            run.open(self._origin)  # The same Trainer goes on, with what it has in memory.
+            # The same Trainer goes on with the model that it has in memory, and new optimizers.
+            run.open(self._origin, fresh=True)
         else:
             self._scores = {}
             run.resume(named, is_loaded=not self._is_ours)

@@ -81,7 +81,9 @@ def machines():
 
 
 def names_in(server, run):
-    return sorted(name.split("/", 2)[2] for name in server.fs.find(run))
+    """What the run has beside its log."""
+    names = (name.split("/", 2)[2] for name in server.fs.find(run))
+    return sorted(name for name in names if name != "events.jsonl")
 
 
 def steps_in(server, run):

@@ -76,7 +76,7 @@ class Run:
             objects |= {f"{key}{n or ''}": each for n, each in enumerate(found)}
         return objects
 
-    def open(self, origin: str | None, resume: bool | None = None) -> Checkpointer:
+    def open(self, origin: str | None, resume: bool | None = None, **more: Any) -> Checkpointer:
         trainer = self._trainer
         with together_by(self._options, "the start of fit"):
             _training.check_run(self._folder, self._options)
@@ -84,7 +84,7 @@ class Run:
         self.intent = Intent(self._folder, 'ckpt_path="last"', resume, origin, settings, limits)
         self.intent.prepare = lambda structure: record.rebuild(trainer, structure)
         self.saved = (trainer.global_step, True)
-        self.checkpointer = Checkpointer(self._folder, **self._options)
+        self.checkpointer = Checkpointer(self._folder, **self._options | more)
         self._take_over_loops()
         return self.checkpointer
 
