@@ -30,13 +30,14 @@ std::string describe_newest(Store& store, const std::string& run) {
     if (!step.counts()) continue;
     const auto manifest = native::find_manifest(store, step.path);
     native::Keys keys;
-    const bool is_read =
-        manifest && holds([&] { keys = native::read_keys(store, step.path, *manifest); });
+    const bool is_finite = manifest &&
+                           holds([&] { keys = native::read_keys(store, step.path, *manifest); }) &&
+                           manifest->non_finite.empty();
     out.put(step.step);
     out.put_text(manifest ? manifest->attempt.text() : "");
     out.put(std::ssize(keys));
     for (const auto& [key, has_tensor] : keys) out.put_text(key);
-    if (is_read && manifest->non_finite.empty()) break;
+    if (is_finite) break;
   }
   return out.take();
 }

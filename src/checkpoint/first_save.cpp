@@ -99,7 +99,7 @@ class CopyInspector {
     const auto problem = problem_of([&] {
       for (const Exhibit& exhibit : exhibits) {
         const auto shown = std::as_bytes(std::span(words).subspan(exhibit.first_word));
-        findings += compare_with(exhibit, shown.first(exhibit.bytes()));
+        findings.push_back(compare_with(exhibit, shown.first(exhibit.bytes())));
       }
     });
     if (agree(group_, phase_, problem, {findings.find(kDifferent) != std::string::npos})[0] != 0)

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -199,8 +200,8 @@ bool Selection::wants(const std::string& name) const {
   // With "!model" and ema=model, the stored model is left out, and the state's is wanted.
   if (std::ranges::any_of(only, is_exclusion)) {
     std::string stored = name;
-    for (auto rule = renames.rbegin(); rule != renames.rend(); ++rule) {
-      if (!rule->to.empty()) stored = Rename{rule->to, rule->from}.apply(stored).value_or(stored);
+    for (const Rename& rule : std::views::reverse(renames)) {
+      if (!rule.to.empty()) stored = Rename{rule.to, rule.from}.apply(stored).value_or(stored);
     }
     if (stored != name && chooses(stored)) return true;
   }

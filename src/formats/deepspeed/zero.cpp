@@ -227,6 +227,7 @@ class ZeroReader {
       std::vector<Node> nodes = slot(flat, holders, layout, key.string());
       if (nodes.size() != masters.size()) {
         std::vector<std::string> names;
+        names.reserve(holders.parameters.size());
         for (const Shaped& parameter : holders.parameters)
           names.push_back(
               fmt::format("optimizer/{}/{}", escape_key(parameter.name), escape_key(key.text)));

@@ -44,7 +44,7 @@ class FolderReader {
 
   // The file that stands for a set of weights; empty if the folder has no such set.
   std::string file_of(const Naming& naming, bool sharded) const {
-    const std::string name = sharded ? naming.index() : naming.single();
+    std::string name = sharded ? naming.index() : naming.single();
     if (names_.contains(name)) return name;
     const auto is_shard = [&](const std::string& one) {
       return naming.numbers_of(one).has_value();
