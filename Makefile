@@ -147,6 +147,7 @@ bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/run.py
 	python bench/training.py
 	python bench/training.py --device cuda
+	python bench/replicated.py
 	python bench/trainer.py
 	python bench/export.py
 	scripts/setup.sh s3
