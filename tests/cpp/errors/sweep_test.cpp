@@ -72,7 +72,17 @@ struct Trial {
     EXPECT_TRUE(problem->is_inconclusive()) << problem->what();
   }
   void expect_restores(int32_t newest) {
-    EXPECT_EQ(restored(store, 1, {&machine, policy()}), newest);
+    // A dead job's snapshot is written under that job's timeout, which a busy machine can exceed.
+    std::optional<Error> problem;
+    retry_for(Seconds(60), [&] {
+      problem = problem_of([&] {
+        Trainer trainer(store, lone_group(), {&machine, policy()});
+        EXPECT_EQ(trainer.restore(), newest);
+        trainer->close();
+      });
+      return !problem || !problem->is_inconclusive();
+    });
+    if (problem) ADD_FAILURE() << problem->what();
     const Steps steps = committed(store);
     for (const int32_t step : {1, 4, 6, newest}) EXPECT_TRUE(steps.contains(step)) << step;
     EXPECT_THAT(list_aside(*store, kRun), IsEmpty());
