@@ -42,16 +42,17 @@ std::string describe_newest(Store& store, const std::string& run) {
   return out.take();
 }
 
-[[noreturn]] void fail_unrestored(const std::string& run, int64_t step,
-                                  const std::vector<std::string>& names) {
+[[noreturn]] void fail_unrestored(
+    const std::string& run, int64_t step, const std::vector<std::string>& names,
+    std::string_view advice = "Restore it with the rest of the state") {
   std::string list;
   for (const std::string& name : names | std::views::take(8))
     list += (list.empty() ? "" : ", ") + quote(unescape_key(top_level_key(name)));
   fail(Fault::kInvalid,
        "step {} of {} has {}, which this job has not restored, so a save would put a fresh one in "
-       "its place. Restore it with the rest of the state, or use another folder. To start it anew "
+       "its place. {}, or use another folder. To start it anew "
        "on purpose, give the Checkpointer fresh=[{}]",
-       step, quote(run), quote_some(names), list);
+       step, quote(run), quote_some(names), advice, list);
 }
 
 }  // namespace
@@ -59,9 +60,14 @@ std::string describe_newest(Store& store, const std::string& run) {
 void Continuity::go_on_from(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
                             const Loaded& loaded) {
   const std::vector<std::string> stored = top_level_keys(checkpoint.catalog);
-  known_ = {.baseline = baseline_of(checkpoint, keys, loaded),
+  Known earlier = std::exchange(earlier_, {});
+  Baseline baseline = baseline_of(checkpoint, keys, loaded);
+  for (const std::string& key : keys) earlier.accepted.erase(key);
+  if (earlier.baseline) baseline.loaded.merge(earlier.baseline->loaded);
+  known_ = {.baseline = std::move(baseline),
             .step = checkpoint.step.value_or(0),
-            .stored = {stored.begin(), stored.end()}};
+            .stored = {stored.begin(), stored.end()},
+            .accepted = std::move(earlier.accepted)};
 }
 
 // For a job that has not restored: the step that it has read with `sk.load`, or else the newest.
@@ -108,7 +114,7 @@ std::set<std::string> Continuity::loaded_by_any_rank(const std::string& phase) {
 }
 
 // Of older steps only the tensors count. A program may save a plain value just now and then.
-void Continuity::check_unrestored(const std::set<std::string>& keys) const {
+void Continuity::check_unrestored(std::set<std::string> keys) const {
   const std::string& run = options_.folder;
   std::vector<std::string> found;
   std::ranges::set_intersection(keys, known_.stored, std::back_inserter(found));
@@ -120,11 +126,14 @@ void Continuity::check_unrestored(const std::set<std::string>& keys) const {
     holds([&] {
       const native::Manifest manifest = native::read_manifest(store_, step.path);
       if (!seen.insert(manifest.ranks[0].index.digest).second) return;
+      Baseline read{manifest.attempt.text(), {}};
+      add_remembered_loads(read);
       for (const auto& [key, has_tensor] : native::read_keys(store_, step.path, manifest)) {
-        if (has_tensor && keys.contains(key)) found.push_back(key);
+        if (has_tensor && keys.erase(key) > 0 && !read.loaded.contains(key)) found.push_back(key);
       }
     });
-    if (!found.empty()) fail_unrestored(run, step.step, found);
+    if (!found.empty())
+      fail_unrestored(run, step.step, found, "Read it with sk.load from " + quote(step.path));
   }
 }
 
@@ -165,9 +174,12 @@ void Continuity::check_same_model(const std::string& key, const Baseline::Key& s
 
 void Continuity::check(const Index& index, const State& state, const std::string& phase) {
   if (index.names.empty()) fail(Fault::kInvalid, "the state is empty, so there is nothing to save");
-  if (known_.is_new || options_.fresh.all) return;
-  if (!known_.baseline) find_baseline(phase);
-  if (known_.is_new) return;
+  if (options_.fresh.all) return;
+  if (!known_.is_new && !known_.baseline) find_baseline(phase);
+  if (known_.is_new) {
+    for (const auto& [key, has_tensor] : native::keys_of(index)) known_.accepted.insert(key);
+    return;
+  }
   const std::set<std::string> loaded = loaded_by_any_rank(phase);
   std::set<std::string> keys;
   std::set<std::string> unrestored;

@@ -13,7 +13,9 @@ class Continuity {
   Continuity(Store& store, Group& group, const CheckpointerOptions& options)
       : store_(store), group_(group), options_(options) {}
 
-  // A restore has begun, so nothing is known.
+  // A restore has begun. What the job has restored or saved before counts again if it succeeds.
+  void begin_restore() { earlier_ = std::exchange(known_, {}); }
+  // It has failed, and may have changed part of the state.
   void forget() { known_ = {}; }
   // It has found the run new.
   void start_new() { known_ = {.is_new = true}; }
@@ -40,7 +42,7 @@ class Continuity {
 
   void find_baseline(const std::string& phase);
   std::set<std::string> loaded_by_any_rank(const std::string& phase);
-  void check_unrestored(const std::set<std::string>& keys) const;
+  void check_unrestored(std::set<std::string> keys) const;
   void check_left_out(const State& state) const;
   void check_same_model(const std::string& key, const Baseline::Key& stored,
                         const Index& index) const;
@@ -49,6 +51,7 @@ class Continuity {
   Group& group_;
   const CheckpointerOptions& options_;
   Known known_;
+  Known earlier_;  // Before the restore that is under way.
   std::optional<int64_t> vouched_;
 };
 

@@ -177,6 +177,7 @@ class Restorer {
       how.guidance.guide = {rank_.options.guide, "the guide"};
       how.coordinates = rank_.options.coordinates;
       how.done = std::bind_front(&Continuity::go_on_from, &rank_.continuity);
+      restored.is_finite = !choice.non_finite;
       restored.loaded = load(checkpoint, readers, receiver_, how, phase_);
     } catch (const Error& error) {
       if (error.fault() != Fault::kDamaged) throw;
@@ -426,7 +427,7 @@ class Restorer {
 std::optional<Restored> restore(Rank& rank, const Receiver& receiver, const RestoreOptions& options,
                                 const std::string& phase) {
   rank.ledger.forget();
-  rank.continuity.forget();
+  rank.continuity.begin_restore();
   try {
     return Restorer(rank, receiver, options, phase).run();
   } catch (const Error& error) {

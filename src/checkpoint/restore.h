@@ -9,6 +9,7 @@ namespace shardkeep {
 struct Restored {
   Loaded loaded;
   std::string source;  // "memory", "storage", or "memory and storage".
+  bool is_finite = true;
 };
 
 struct RestoreOptions {

@@ -166,3 +166,34 @@ def test_a_process_may_open_its_run_again_for_the_same_objects_and_no_others(pat
     with pytest.raises(sk.Error, match="already has step 3"):
         save(4, optimizer)
     assert steps_of(path) == [3]
+
+
+def test_restores_add_up_and_a_job_may_rewind_only_its_model(run):
+    state = state_of(0)
+    with sk.Checkpointer(run) as ckpt:
+        step = ckpt.restore({"model": state["model"]})
+        ckpt.restore({"optimizer": state["optimizer"]})
+        ckpt.save(step + 1, state)
+    assert sk.open(run)["optimizer/m"][0] == sk.open(run)["model/w"][0] == step
+    with sk.Checkpointer(run.with_name("new")) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, state := state_of(step))
+        assert ckpt.restore({"model": state["model"]}, step=1) == 1
+        ckpt.save(2, state)
+    saved = sk.open(run.with_name("new"))
+    assert (saved["model/w"][0], saved["optimizer/m"][0]) == (1, 2)
+
+
+def test_a_key_of_an_older_step_can_be_read_from_there_as_the_error_says(path):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, state_of(1))
+        ckpt.save(2, {"model": state_of(2)["model"]})
+    state, older = state_of(0), path / "step-000000001"
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.restore({"model": state["model"]})
+        sk.load(older, {"model": state_of(0)["model"]})
+        with pytest.raises(sk.InvalidError, match=f"Read it with sk.load from '{older}'"):
+            ckpt.save(3, state)
+        sk.load(older, {"optimizer": state["optimizer"]})
+        ckpt.save(3, state)
+    assert (sk.open(path)["model/w"][0], sk.open(path)["optimizer/m"][0]) == (2, 1)
