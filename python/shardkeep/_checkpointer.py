@@ -243,6 +243,12 @@ class Checkpointer:
         with self._turn():
             return self._core.agree_to_stop(self._asked_to_stop())
 
+    def _has_turned_non_finite(self) -> bool:
+        """Collective. If so, retention does not count the last save among the best."""
+        with self._turn():
+            _overlap.pause(self._core)
+            return self._core.has_turned_non_finite()
+
     def _asked_to_stop(self) -> bool:
         return self._preemption.received is not None
 

@@ -73,6 +73,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self._scores: dict[int, float] = {}  # Of the best steps, the best first.
+        self._scores_before: dict[int, float] | None = None  # If the last save is among the best.
         self._patches = Patches()
         self._run: Run | None = None
         self._named: Path | None = None  # By `ckpt_path`.
@@ -169,6 +170,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         if named not in (None, self._folder):  # They may be another run's, or have been deleted.
             scores = {step: x for step, x in scores.items() if self._path_of(step).exists()}
         self._rank(scores)
+        self._scores_before = None
         self._step, self._time, self._ended = trainer.global_step, time.monotonic(), None
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -209,6 +211,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         assert run is not None
         if step == self._step and not ends_epoch:
             return
+        self._confirm_best(run)
         has_validated, self._has_validated = self._has_validated, False
         persist = self._is_due(trainer, ends_epoch, has_validated) or run.is_stopping()
         value = trainer.callback_metrics.get(self.monitor)
@@ -251,8 +254,16 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         full = len(self._scores) == self._count and step not in self._scores
         if full and self._badness(score) >= max(map(self._badness, self._scores.values())):
             return False
+        self._scores_before = self._scores
         self._rank(self._scores | {step: score})
         return True
+
+    def _confirm_best(self, run: Run) -> None:
+        """A step whose weights are not finite is not among the best, whatever its metric says."""
+        before, self._scores_before = self._scores_before, None
+        if before is not None and run.checkpointer and run.checkpointer._has_turned_non_finite():
+            self.best_model_path, self.best_model_score = "", None
+            self._rank(before)
 
     def _badness(self, score: float) -> float:
         return score if self.mode == "min" else -score
@@ -268,6 +279,8 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         run, self._run = self._run, None
         if run is None or run.checkpointer is None:
             return
+        if error is None:
+            self._confirm_best(run)
         run.checkpointer.__exit__(None if error is None else type(error), error, None)
         if error is None and self._path_of(run.saved[0]).exists():
             self._ended, self._origin = (run.saved[0], self._folder), run.intent.origin

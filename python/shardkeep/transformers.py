@@ -133,6 +133,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
         """Callbacks find every step committed at the end of the training."""
+        self._shardkeep_run.confirm_best()
         self._shardkeep_run.checkpointer.close()
         return super()._finalize_training(*arguments, **options)
 

@@ -125,6 +125,7 @@ void bind_checkpointer(nb::module_& module) {
           },
           arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), WithoutGil())
       .def("vouch_for", &Checkpointer::vouch_for, arg("step").none())
+      .def("has_turned_non_finite", &Checkpointer::has_turned_non_finite, WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())
       .def(
           "wait_for", [](const Checkpointer& self, const Saved& saved) { self.wait(saved); },

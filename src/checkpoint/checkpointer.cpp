@@ -75,6 +75,7 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
     return asked;
   };
   auto restored = shardkeep::restore(*rank_, {request, receiver.accept}, options, phase);
+  has_been_finite_ = restored && restored->is_finite;
   if (foresee) reserve_slots(*rank_, foresee, std::move(pin), phase);
   return restored;
 }
@@ -261,6 +262,7 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
     }
   };
   before_newest_ = rank.newest;
+  has_been_finite_ = has_been_finite_ || (rank.newest && !rank.newest->is_non_finite);
   try {
     const auto& device = agreed.state->device();
     const int threads = rank.options.engine.threads;
@@ -300,6 +302,14 @@ void Checkpointer::snapshot(const Agreement::Result& agreed, const SaveOptions& 
     throw;
   }
   rank.set_newest(Rank::Newest{target, options.persist});
+}
+
+bool Checkpointer::has_turned_non_finite() {
+  check_open();
+  const std::string phase = "the check of the last save's weights";
+  together(*rank_->group, phase, [&] { end_background(true, rank_->options.engine); });
+  face_divergence(phase);
+  return has_been_finite_ && rank_->newest && rank_->newest->is_non_finite;
 }
 
 bool Checkpointer::agree_to_stop(bool asked) {

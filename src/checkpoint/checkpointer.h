@@ -31,6 +31,9 @@ class Checkpointer {
   // Not collective. See Continuity::vouch_for.
   void vouch_for(std::optional<int64_t> step) { rank_->continuity.vouch_for(step); }
 
+  // Whether the last save's weights have NaN or Inf, though the job has had finite ones.
+  bool has_turned_non_finite();
+
   // Whether any rank gives true.
   bool agree_to_stop(bool asked);
 
@@ -78,6 +81,7 @@ class Checkpointer {
   std::shared_ptr<const Blueprint> checked_;  // The last layout that was found fit to be saved.
   std::vector<WeightRange> weights_;          // In that layout.
   DivergenceCheck divergence_;
+  bool has_been_finite_ = false;
   std::optional<Rank::Newest> before_newest_;  // In case another rank turns out to lack the newest.
   std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
   std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.

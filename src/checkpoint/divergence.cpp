@@ -52,13 +52,14 @@ std::vector<WeightRange> weight_ranges(const Blueprint& blueprint, const State& 
   for (size_t file = 0; file < blueprint.layout.files.size(); ++file) {
     const Image& image = blueprint.layout.files[file].image;
     for (const ImageBox& box : image.boxes) {
-      if (!may_be_non_finite(box.dtype) || !is_weight[owner_of(blueprint.bound.entry_of[box.id])])
-        continue;
+      const size_t id = owner_of(blueprint.bound.entry_of[box.id]);
+      if (!may_be_non_finite(box.dtype) || !is_weight[id]) continue;
+      const bool is_frozen = entries[id].is_frozen;
       const int64_t offset = std::ssize(image.header) + box.offset;
       const WeightRange* const last = ranges.empty() ? nullptr : &ranges.back();
       if (last == nullptr || last->file != file || last->dtype != box.dtype ||
-          last->offset + last->size != offset)
-        ranges.push_back({file, offset, 0, box.dtype});
+          last->may_be_mask != is_frozen || last->offset + last->size != offset)
+        ranges.push_back({file, offset, 0, box.dtype, is_frozen});
       ranges.back().size += box.bytes();
     }
   }

@@ -22,19 +22,21 @@ NonFinite survey_numbers(const std::byte* data, const Region& stretch, int64_t p
   return found;
 }
 
-// Whether any number has the bits `pattern` under `mask`.
+// Whether any number has the bits `pattern` under `mask`, and is not `spared`.
 template <typename Bits>
-bool any_matches(std::span<const std::byte> bytes, uint64_t mask, uint64_t pattern) {
+bool any_matches(std::span<const std::byte> bytes, uint64_t mask, uint64_t pattern,
+                 uint64_t spared = 0) {
   Bits any = 0;  // This loop is vectorized.
   for (const Bits bits :
        std::span(reinterpret_cast<const Bits*>(bytes.data()), bytes.size() / sizeof(Bits)))
-    any |= static_cast<Bits>(static_cast<Bits>(bits & mask) == static_cast<Bits>(pattern));
+    any |= static_cast<Bits>(static_cast<Bits>(bits & mask) == static_cast<Bits>(pattern)) &
+           static_cast<Bits>(bits != static_cast<Bits>(spared));
   return any != 0;
 }
 
 }  // namespace
 
-bool has_non_finite(DType dtype, std::span<const std::byte> bytes) {
+bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_minus_infinity) {
   if (dtype == DType::kComplex64) dtype = DType::kFloat32;
   if (dtype == DType::kComplex128) dtype = DType::kFloat64;
   // These have no Inf, and a NaN of their own.
@@ -44,10 +46,13 @@ bool has_non_finite(DType dtype, std::span<const std::byte> bytes) {
   const DTypeInfo& type = info(dtype);
   const uint64_t exponent = ((uint64_t{1} << static_cast<unsigned>(type.exponent_bits)) - 1)
                             << static_cast<unsigned>(type.mantissa_bits);
-  if (type.size == 1) return any_matches<uint8_t>(bytes, exponent, exponent);
-  if (type.size == 2) return any_matches<uint16_t>(bytes, exponent, exponent);
-  if (type.size == 4) return any_matches<uint32_t>(bytes, exponent, exponent);
-  return any_matches<uint64_t>(bytes, exponent, exponent);
+  const uint64_t sign = uint64_t{1}
+                        << static_cast<unsigned>(type.exponent_bits + type.mantissa_bits);
+  const uint64_t spared = spares_minus_infinity && type.mantissa_bits > 0 ? sign | exponent : 0;
+  if (type.size == 1) return any_matches<uint8_t>(bytes, exponent, exponent, spared);
+  if (type.size == 2) return any_matches<uint16_t>(bytes, exponent, exponent, spared);
+  if (type.size == 4) return any_matches<uint32_t>(bytes, exponent, exponent, spared);
+  return any_matches<uint64_t>(bytes, exponent, exponent, spared);
 }
 
 bool may_be_non_finite(DType dtype) {

@@ -16,7 +16,7 @@ bool may_be_non_finite(DType dtype);
 
 // Whether any of `bytes`, which are aligned elements of such a type, is NaN or Inf. As fast as
 // memory can be read.
-bool has_non_finite(DType dtype, std::span<const std::byte> bytes);
+bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_minus_infinity);
 
 // One result for each of `tensors`, which are all of such types.
 std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const Listed> tensors,

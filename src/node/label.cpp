@@ -96,6 +96,7 @@ std::string encode_label(const Label& label) {
     out.put(range.offset);
     out.put(range.size);
     out.put(static_cast<int>(range.dtype));
+    out.put(range.may_be_mask ? 1 : 0);
   }
   return out.take();
 }
@@ -116,7 +117,8 @@ Label decode_label(std::string_view bytes) {
   }
   label.target.mount = in.get_text();
   for (int64_t left = in.get(); left > 0; --left)
-    label.weights.push_back({in.get<size_t>(), in.get(), in.get(), in.get<DType>()});
+    label.weights.push_back(
+        {in.get<size_t>(), in.get(), in.get(), in.get<DType>(), in.get<bool>()});
   return label;
 }
 

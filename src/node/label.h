@@ -21,6 +21,7 @@ struct WeightRange {
   int64_t offset = 0;
   int64_t size = 0;
   DType dtype = DType::kFloat32;
+  bool may_be_mask = false;  // Nothing trains them, so -Inf is there by design.
 };
 
 struct Label {

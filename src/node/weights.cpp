@@ -18,8 +18,8 @@ WeightScan::WeightScan(Sight sight) : sight_(std::move(sight)) {
   constexpr int64_t kChunk = 4 * kMiB;
   for (const WeightRange& range : sight_.label.weights) {
     for (int64_t at = 0; at < range.size; at += kChunk)
-      chunks_.push_back(
-          {range.file, range.offset + at, std::min(kChunk, range.size - at), range.dtype});
+      chunks_.push_back({range.file, range.offset + at, std::min(kChunk, range.size - at),
+                         range.dtype, range.may_be_mask});
   }
 }
 
@@ -34,7 +34,9 @@ void WeightScan::note_non_finite(const WeightRange& chunk, const std::byte* file
       const int64_t start = std::ssize(image.header) + box.offset;
       const int64_t begin = std::max(start, chunk.offset);
       const int64_t end = std::min(start + box.bytes(), chunk.offset + chunk.size);
-      if (begin >= end || !has_non_finite(chunk.dtype, {file + begin, file + end})) continue;
+      if (begin >= end ||
+          !has_non_finite(chunk.dtype, {file + begin, file + end}, chunk.may_be_mask))
+        continue;
       return sight_.slot->set_finding(sight_.status.serial, {Weights::kNonFinite, box.id});
     }
   });
@@ -51,7 +53,8 @@ void WeightScan::work() {
     if (next >= chunks_.size()) break;
     const WeightRange& chunk = chunks_[next];
     const std::byte* const file = slot.memory().data() + map.files.at(chunk.file);
-    if (has_non_finite(chunk.dtype, {file + chunk.offset, static_cast<size_t>(chunk.size)}))
+    if (has_non_finite(chunk.dtype, {file + chunk.offset, static_cast<size_t>(chunk.size)},
+                       chunk.may_be_mask))
       note_non_finite(chunk, file);
     ++ended_;
   }

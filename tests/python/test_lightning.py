@@ -113,6 +113,23 @@ def fit(real, path, callback, *others, scores=None, ckpt_path=None, **options):
     return trainer, task
 
 
+@pytest.mark.parametrize(("first", "epochs", "best"), [(5, 3, 4), (5, 5, 4), (1, 3, 6)])
+def test_a_step_that_is_not_finite_is_the_best_only_if_none_is(real, path, first, epochs, best):
+    class Diverging(real.lightning.Callback):
+        def setup(self, trainer, task, stage):
+            task.unused = torch.nn.Parameter(torch.zeros(1))  # The Task's metrics need a loss.
+
+        def on_train_batch_end(self, trainer, task, *_):
+            if trainer.global_step == first:
+                task.unused.data[0] = float("nan")
+
+    callback = real.ModelCheckpoint(path, monitor="score")
+    fit(real, path.parent, callback, Diverging(), scores=[5, 4, 3, 2, 1], max_epochs=epochs)
+    assert callback.best_model_path == f"{path}/step-{best:09}"
+    assert callback.best_model_score == 6 - best // 2
+    assert steps_of(path) == sorted({best, 2 * epochs})
+
+
 def test_the_best_steps_stay_across_restarts_and_load_by_name(real, path):
     scores = [5, 2, 9, 3, 3, float("nan"), 8]
     for epochs in (3, 7):

@@ -92,6 +92,19 @@ def test_only_parameters_count_under_any_key(path, caplog, wrap):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_minus_infinity_in_a_frozen_parameter_is_a_mask(path, dtype):
+    net = torch.nn.Linear(2, 2, dtype=dtype)
+    net.mask = torch.nn.Parameter(torch.zeros(100, dtype=dtype), requires_grad=False)
+    with sk.Checkpointer(path) as ckpt:
+        for step, value in enumerate([0, -INF, NAN, -NAN, INF, -INF], 1):
+            net.mask[:50], net.mask[70] = -INF if step > 1 else 0, value
+            ckpt.save(step, {"model": net})
+        net.bias.data[0] = -INF
+        ckpt.save(7, {"model": net})
+    assert marks_of(path) == dict.fromkeys([3, 4, 5], "model/mask") | {7: "model/bias"}
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_they_take_no_finite_steps_place_and_are_reported_once(path, caplog, overlap):
     model = torch.nn.Linear(200, 200)

@@ -99,6 +99,21 @@ def test_retention_and_the_best_model_hold_across_a_restart(real, path):
     assert resumed.tensors[name] == bits(best[...]) == bits(final[...]) != bits(last[...])
 
 
+@pytest.mark.parametrize(("ranks", "last"), [(1, 8), (2, 6)])
+def test_a_step_that_is_not_finite_is_not_the_best_whatever_its_metric(real, path, ranks, last):
+    class Diverging(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 5:
+                model.transformer.ln_f.bias.data[0] = float("nan")
+
+    options = {"scores": [5, 3, 2, 1], "load_best_model_at_end": True, "save_total_limit": 1}
+    launch(ranks, real.train, path, 1, max_steps=last, callbacks=[Diverging()], **options)
+    assert steps_of(path / "shardkeep") == [4, last]
+    best, final = sk.open(path / "shardkeep/step-000000004"), sk.open(path / "final")
+    for name in ("model/transformer.ln_f.bias", "model/transformer.wte.weight"):
+        assert bits(final[name][...]) == bits(best[name][...])
+
+
 def test_early_stopping_counts_on_after_a_restart(real, path):
     options = {"scores": [1, 2, 3, 4, 5], "callbacks": [transformers.EarlyStoppingCallback(3)]}
     launch(1, real.train, path, 1, fatal=14, **options)

@@ -22,6 +22,8 @@ from .data import Data
 from .progress import Progress
 from .request import Request, is_trainers_own, settings_of
 
+_BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
+
 
 class Run(TrainerCallback):
     """As the first callback, it corrects `state.epoch`: the Trainer sees only an epoch's rest."""
@@ -44,6 +46,8 @@ class Run(TrainerCallback):
         self._progress = Progress(trainer, self.folder)
         self._step = 0
         self._saved = (0, True)  # The step that was last saved, and whether to storage.
+        self._best_before: dict[str, Any] = {}  # As it was before this step's evaluation.
+        self._has_saved_best = False  # At the last pause.
         self._whole_epoch = 0  # In batches.
         self._resumed: dict[str, Any] | None = None  # What `begin_epoch` has yet to put in place.
 
@@ -207,10 +211,19 @@ class Run(TrainerCallback):
 
     def reach_pause(self) -> None:
         """After each step, and once more at the end of an epoch, or of the training within one."""
+        self.confirm_best()
         step = self._trainer.state.global_step
         self.has_ended, self._step = step == self._step, step
         if self.has_ended and (self.data.exhausted or not self._is_stopping()):
             self.data.next_epoch()
+
+    def confirm_best(self) -> None:
+        """A step whose weights are not finite is not the best, whatever its metric says."""
+        progress = vars(self._trainer.state)
+        if self._has_saved_best and self.checkpointer._has_turned_non_finite():
+            progress.update(self._best_before)
+        self._has_saved_best = False
+        self._best_before = {name: progress[name] for name in _BEST_FIELDS}
 
     def _is_stopping(self) -> bool:
         return bool(self._trainer.control.should_training_stop)
@@ -234,7 +247,7 @@ class Run(TrainerCallback):
         state = _training.state_from(lambda: self._state_at(step, persist))
         again = self._saved == (step, True)
         self.checkpointer.save(step, state, persist, overwrite=again, metrics=metrics)
-        self._saved = (step, persist)
+        self._saved, self._has_saved_best = (step, persist), bool(metrics)
 
     def _state_at(self, step: int, persist: bool) -> dict[str, Any]:
         trainer = self._trainer
