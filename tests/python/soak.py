@@ -306,8 +306,23 @@ class Run:
         eventually(lambda: not any(map(is_running, agents)), "the agents to end")
         assert finite_steps_of(self.path)[-1] >= self.least
         self.check_storage(only_new=False)
-        states = {step["state"] for step in cli_json("inspect", self.path)["steps"]}
-        assert states - {"committed", "superseded"} <= (set() if self.closes else {"incomplete"})
+        self.check_leftovers()
+
+    def check_leftovers(self):
+        """A deletion that was killed leaves a step with all but its manifest. That stays while it
+        is among the newest, as it does after a rollback. A close leaves no other incomplete one."""
+        steps = cli_json("inspect", self.path)["steps"]
+        committed = [step for step in steps if step["state"] == "committed"]
+        counted = [
+            0,
+            0,
+            *(s["step"] for s in committed if not s["non_finite"] and not s["rescued"]),
+        ]
+        for step in steps:
+            assert step["state"] in ("committed", "superseded", "incomplete"), steps
+            if step["state"] == "incomplete" and self.closes:
+                files = list(self.path.glob(f"step-{step['step']:09}/*.meta"))
+                assert files and step["step"] > counted[-2], steps
 
     def stop(self):
         self.kill_ranks(self.ranks)
