@@ -309,7 +309,8 @@ bool Checkpointer::has_turned_non_finite() {
   const std::string phase = "the check of the last save's weights";
   together(*rank_->group, phase, [&] { end_background(true, rank_->options.engine); });
   face_divergence(phase);
-  return has_been_finite_ && rank_->newest && rank_->newest->is_non_finite;
+  const auto& newest = rank_->newest;
+  return has_been_finite_ && newest && newest->is_non_finite;
 }
 
 bool Checkpointer::agree_to_stop(bool asked) {
