@@ -1,6 +1,7 @@
 #include "formats/refusals.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -67,6 +68,46 @@ void refuse_untransposed(const Checkpoint& checkpoint, const State& state) {
   }
 }
 
+bool is_8_bit_float(const Spec& spec) {
+  return spec.kind == Kind::kTensor && is_float(spec.dtype) && size_of(spec.dtype) == 1;
+}
+
+// A stored tensor that is named as scales are, and that the state does not take.
+std::optional<std::string> unused_scale(const Checkpoint& checkpoint, const State& state) {
+  const auto is_scale = [](std::string_view name) {
+    return name.find("scale", name.find_last_of("/.") + 1) != std::string_view::npos;
+  };
+  for (const LeftOut& one : checkpoint.left_out) {
+    if (is_scale(one.name)) return one.name;
+  }
+  std::unordered_set<std::string_view> taken;
+  for (const LiveEntry& live : state.entries()) taken.insert(live.name);
+  for (const Entry& entry : checkpoint.catalog.entries()) {
+    if (entry.spec().kind == Kind::kTensor && is_scale(entry.name) && !taken.contains(entry.name))
+      return entry.name;
+  }
+  return std::nullopt;
+}
+
+void refuse_unscaled(const Checkpoint& checkpoint, const State& state) {
+  if (checkpoint.allowed.contains(Risk::kUnscaledCast) ||
+      std::ranges::none_of(checkpoint.catalog.entries(), is_8_bit_float, &Entry::spec))
+    return;
+  const auto cast = std::ranges::find_if(state.entries(), [&](const LiveEntry& live) {
+    const Entry* stored = checkpoint.catalog.find(live.name);
+    const Spec& wanted = state.form_of(live).spec;
+    return stored != nullptr && is_8_bit_float(stored->spec()) && wanted.kind == Kind::kTensor &&
+           wanted.dtype != stored->spec().dtype;
+  });
+  if (cast == state.entries().end()) return;
+  const auto scale = unused_scale(checkpoint, state);
+  if (!scale) return;
+  fail(Fault::kInvalid,
+       "{} is stored as 8-bit floats, and would be cast without scales such as {}. Load the "
+       "checkpoint into a model that is quantized in the same way. {}",
+       quote(cast->name), quote(*scale), how_to_allow(Risk::kUnscaledCast, Caller::kLibrary));
+}
+
 }  // namespace
 
 std::optional<DescribedEntry> description_in(const Entry& entry) {
@@ -100,6 +141,7 @@ void check_loadable(const Checkpoint& checkpoint, const State& state,
   }
   refuse_descriptions(checkpoint, state);
   refuse_untransposed(checkpoint, state);
+  refuse_unscaled(checkpoint, state);
 }
 
 void check_readable(const Checkpoint& checkpoint, std::string_view name) {

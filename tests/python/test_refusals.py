@@ -103,6 +103,37 @@ def test_optimizer_state_that_cannot_follow_its_parameter_stops_a_load(path):
     assert torch.equal(other.weight, model.weight.t())
 
 
+@pytest.mark.parametrize("scale", ["fc.weight_scale_inv", "fc.weight_scale", "fc.scale_weight"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"strict": False}, {"only": "model/*.weight"}, {"only": "!*scale*"}],
+    ids=str,
+)
+def test_quantized_numbers_are_not_loaded_as_weights(path, scale, options):
+    codes = torch.tensor([1.0, 448.0]).to(torch.float8_e4m3fn)
+    path.mkdir()
+    stored = {"fc.weight": codes, scale: torch.tensor([0.25])}
+    safetensors.torch.save_file(stored, path / "model.safetensors")
+    state = {"model": {"fc.weight": (weight := torch.zeros(2))}}
+    with pytest.raises(sk.InvalidError, match=rf"without scales such as 'model/{scale}'"):
+        sk.load(path, state, **options)
+    assert weight.tolist() == [0, 0]
+    sk.load(path, state, **options | {"strict": False}, guide=sk.Guide().allow("unscaled-cast"))
+    assert weight.tolist() == [1, 448]
+
+
+def test_8_bit_floats_load_with_their_scales_or_where_there_are_none(path, tmp_path):
+    codes = torch.tensor([1.0, 448.0]).to(torch.float8_e4m3fn)
+    sk.save(path, {"w": codes, "w_scale": torch.tensor(0.25)})
+    sk.load(path, state := {"w": torch.zeros(2), "w_scale": torch.zeros(())})
+    assert (state["w"] * state["w_scale"]).tolist() == [0.25, 112]
+    sk.load(path, state := {"w": torch.zeros_like(codes)})
+    assert bits(state["w"]) == bits(codes)
+    sk.save(tmp_path / "plain", {"w": codes, "loss_scale": 8.0})
+    sk.load(tmp_path / "plain", state := {"w": torch.zeros(2)})
+    assert state["w"].tolist() == [1, 448]
+
+
 def test_padding_stays_only_by_choice(path, tmp_path):
     write_megatron(path, Layout(2), lambda at: {TABLE: numbered(4, 2, start=8 * at[0])})
     assert "--allow padding" in refused(path, tmp_path / "a.pt")
