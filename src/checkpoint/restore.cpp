@@ -150,10 +150,8 @@ class Restorer {
            quote(folder));
     }
     Checkpoint checkpoint = native::open_step(rank_.store, folder, reach.files());
-    if (checkpoint.step && checkpoint.step != choice.step) {
-      fail(Fault::kInvalid, "{} holds step {}; give the folder its name back, {}", quote(folder),
-           *checkpoint.step, native::step_folder_name(*checkpoint.step));
-    }
+    if (const auto problem = native::wrong_folder_name(folder, checkpoint.step))
+      throw Error(Fault::kInvalid, *problem);
     checkpoint.step = choice.step;
     return checkpoint;
   }

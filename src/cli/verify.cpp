@@ -154,6 +154,8 @@ class RunVerifier {
       std::string reason = crew_->announce(crew_->leads() ? reason_to_skip(path) : "");
       if (!reason.empty()) return report(kSkipped, found, reason);
       found = verify_one(path, finite_, common_, crew_);
+      if (const auto problem = native::wrong_folder_name(path, found.step))
+        found.verdict.damage.push_back({*problem, {}});
       found.step = step.step;
       if (found.is_whole()) return report(kWhole, found, "");
       // Retention may have taken it before it was opened.

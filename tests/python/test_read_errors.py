@@ -11,6 +11,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint
 from by_hand import Layout, numbered, write_deepspeed
 from families import saved_model
 from fsspec.implementations.local import LocalFileSystem
@@ -149,6 +150,14 @@ def test_every_step_of_a_run_is_checked(path):
     assert "leave out --all" in cli("verify", path / "step-000000002", "--all", status=2)
 
 
+def test_a_step_under_another_steps_name_is_not_whole(path):
+    save_steps(path, [1, 2])
+    (path / "step-000000002").rename(path / "step-000000007")
+    report = cli_json("verify", path, "--all", status=1)
+    assert states_in(report) == {1: "whole", 7: "damaged"}
+    assert "step-000000002" in report["steps"][1]["damage"][0]["message"]
+
+
 def test_a_run_with_nothing_to_check_is_not_whole(path):
     (path / "step-000000001").mkdir(parents=True)
     assert "no committed step" in cli("verify", path, "--all", status=2)
@@ -192,20 +201,20 @@ def test_ranks_share_the_check_of_every_step(path):
 # A file that is cut short during a load
 
 # The array to fill lies past the end of its own file, so the program's handler of SIGBUS runs in
-# the middle of a copy from the checkpoint. It makes room, and cuts the checkpoint's file.
+# the middle of a copy from the checkpoint. It cuts the checkpoint's file, and then makes room.
 INTERRUPTED_LOAD = """
 import ctypes, faulthandler, os, resource, signal, sys
 import numpy as np, shardkeep as sk
 
 folder, file, size, handling = sys.argv[1:]
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-target = np.memmap(folder + ".target", np.int32, "w+", shape=1 << 19)
+target = np.memmap(folder + ".target", np.int32, "w+", shape=sk.open(folder)["w"].shape)
 os.truncate(folder + ".target", 0)
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def handler(_):
-    os.truncate(folder + ".target", target.nbytes)
     os.truncate(file, int(size))
+    os.truncate(folder + ".target", target.nbytes)
 
 libc = ctypes.CDLL(None)
 libc.signal.restype = ctypes.c_void_p
@@ -215,7 +224,7 @@ if handling == "faulthandler":
     faulthandler.enable()
 try:
     sk.load(folder, {"w": np.asarray(target)})
-    print("equal" if np.array_equal(target, np.arange(1 << 19) + 1) else "wrong")
+    print("equal" if np.array_equal(target, np.arange(len(target)) + 1) else "wrong")
 except sk.Error as error:
     print(error)
 assert libc.signal(signal.SIGBUS, None) == ctypes.cast(handler, ctypes.c_void_p).value
@@ -224,7 +233,9 @@ assert libc.signal(signal.SIGBUS, None) == ctypes.cast(handler, ctypes.c_void_p)
 
 @pytest.fixture
 def mapped_file(path):
-    sk.save(path, {"w": np.arange(1 << 19, dtype=np.int32) + 1})
+    """As long as one mapping, so that a single thread reads all of it that way."""
+    sk.save(path, {"w": np.arange((1 << 19) - 1024, dtype=np.int32) + 1})
+    assert data_files(path)[0].stat().st_size == 2 << 20
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", path], text=True).strip()
     if kind not in ("ext2/ext3", "xfs", "overlayfs"):
         pytest.skip(f"loads map no files on {kind}")

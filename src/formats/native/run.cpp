@@ -37,6 +37,14 @@ std::optional<StepFolder> newest_committed(const std::vector<StepFolder>& steps)
   return found == steps.rend() ? std::nullopt : std::optional(*found);
 }
 
+std::optional<std::string> wrong_folder_name(const std::string& folder,
+                                             std::optional<int64_t> holds) {
+  const auto named = parse_step_folder_name(file_name_of(folder));
+  if (!named || !holds || named == holds) return std::nullopt;
+  return fmt::format("{} holds step {}; give the folder its name back, {}", quote(folder), *holds,
+                     step_folder_name(*holds));
+}
+
 bool has_manifest(Store& store, const std::string& folder) {
   return store.status(join_path(folder, kManifestName)).has_value();
 }

@@ -24,6 +24,10 @@ std::vector<StepFolder> list_steps(Store& store, const std::string& run);
 // The newest that counts.
 std::optional<StepFolder> newest_committed(const std::vector<StepFolder>& steps);
 
+// The message for a folder that is named for another step than the one it `holds`, if it is one.
+std::optional<std::string> wrong_folder_name(const std::string& folder,
+                                             std::optional<int64_t> holds);
+
 bool has_manifest(Store& store, const std::string& folder);
 // Nothing unless the folder's manifest is that of `attempt`.
 std::optional<Manifest> manifest_if_committed(Store& store, const std::string& folder,
