@@ -90,7 +90,7 @@ void Round::publish(Stage stage, const Verdict& verdict) {
 // With the mutex. Tells the slot how things stand, and lets go of it if it is no longer needed.
 void Round::release(Part& part) {
   if (!verdict_) return;
-  part.held = !over_ || part.writing;
+  part.held = !over_ || part.writing || removing_;
   part.sight.slot->set_stage(part.held ? Stage::kDecided : Stage::kDone, verdict_->outcome,
                              {part.began, decided_, verdict_->fault, verdict_->message});
   if (!part.held) part.sight.slot = nullptr;
@@ -99,6 +99,23 @@ void Round::release(Part& part) {
 void Round::guard() {
   const std::scoped_lock lock(mutex_);
   if (over_) fail(Fault::kTimeout, "its write took too long, and was given up");
+}
+
+// A later try writes files of the same names, so the slots are held for as long as `work` takes.
+void Round::remove_files(const std::function<void()>& work) {
+  std::unique_lock lock(mutex_);
+  if (over_) return;
+  removing_ = true;
+  lock.unlock();
+  failure_of(work);  // What is left only takes up room, until retention finds it.
+  lock.lock();
+  removing_ = false;
+  for (Part& part : parts_) release(part);
+}
+
+Commitment Round::look_to_commit(bool may_retry, const Guard& guard) {
+  return try_commit(*store_, label_.target, ranks(), may_retry, guard,
+                    [this](const auto& work) { remove_files(work); });
 }
 
 bool Round::is_awaited() {
@@ -188,8 +205,7 @@ void Round::write_parts() {
   guard();
   if (!failure) return;
   // Takes the other ranks' files back. It cannot commit unless the failure was a false alarm.
-  quietly(
-      [&] { try_commit(*store_, label_.target, ranks(), false, [&] { throw Error(*failure); }); });
+  quietly([&] { look_to_commit(false, [&] { throw Error(*failure); }); });
   if (label_.target.world_size == 1) throw Error(*failure);
   fail(failure->fault(), "rank {} failed: {}", rank, failure->what());
 }
@@ -224,7 +240,7 @@ Round::Verdict Round::write_and_commit() {
   }
   for (auto start = Clock::now();;) {
     const bool awaited = is_awaited();
-    const Commitment found = try_commit(*store_, target, ranks(), !awaited, [this] { guard(); });
+    const Commitment found = look_to_commit(!awaited, [this] { guard(); });
     if (found.manifest) return committed(*found.manifest, found.by_us);
     const Seconds waited = Clock::now() - start;
     if (waited > timeout) {
@@ -286,7 +302,7 @@ Round::Verdict Round::explain(const Error& error) {
     });
     return needless.value_or(Verdict{Outcome::kFailed, false, error.fault(), error.what()});
   }
-  quietly([&] { discard_displaced(*store_, target); });
+  remove_files([&] { discard_displaced(*store_, target); });
   return {Outcome::kNeedless, false, Fault::kDisplaced, displaced->what()};
 }
 

@@ -20,7 +20,7 @@ class Round : public std::enable_shared_from_this<Round> {
   const native::Attempt& attempt() const { return label_.target.attempt; }
   // Adds another rank's slot, unless it is too late for that.
   void offer(const Sight& slot);
-  // Whether it is still using the slot. After it is over, only a stuck write does.
+  // Whether it is still using the slot. After it is over, only a stuck write or removal does.
   bool holds(const Slot& slot);
   // Whether its slots have their outcome. If nothing has moved for the timeout, gives them one.
   bool is_over();
@@ -57,6 +57,8 @@ class Round : public std::enable_shared_from_this<Round> {
   bool is_awaited();
   std::vector<int> ranks();
   void guard();
+  void remove_files(const std::function<void()>& work);
+  Commitment look_to_commit(bool may_retry, const Guard& guard);
   void moved();
   Verdict committed(const native::Manifest& manifest, bool by_us);
   void record_failure(const Verdict& verdict);
@@ -77,6 +79,7 @@ class Round : public std::enable_shared_from_this<Round> {
   Clock::time_point decided_;
   Clock::time_point due_;  // Of the next write, under a cap on the rate.
   bool over_ = false;
+  bool removing_ = false;
   std::atomic<Clock::time_point> moved_ = Clock::now();
 };
 

@@ -19,7 +19,7 @@ enum class Stage : uint8_t {
   kIdle,  // Nobody has asked for it to be persisted.
   kQueued,
   kWriting,
-  kDecided,  // The outcome is known, but retention or a stuck write is not over.
+  kDecided,  // The outcome is known, but retention, or a stuck write or removal, is not over.
   kDone,
 };
 

@@ -66,9 +66,15 @@ Sighting look(Store& store, const Target& target) {
   return sighting;
 }
 
-// The receipt first, since a commit removes it.
+// The receipt first, since a commit removes it. A clean-up that was cut short may have left the
+// receipt without its files.
 bool is_written(Store& store, const Target& target, int rank) {
-  return holds([&] { read_receipt(store, target, rank); }) || is_committed(store, target);
+  const auto check = [&] {
+    native::Manifest receipt = read_receipt(store, target, rank);
+    for (native::RankRecord& own : receipt.ranks) own.host.clear();  // Its files must be here.
+    native::check_sizes(store, target.folder(), receipt);
+  };
+  return holds(check) || is_committed(store, target);
 }
 
 // With overwrite=True.
@@ -120,18 +126,17 @@ void withdraw(Store& store, const Target& target, int rank, const FileName& mark
 }
 
 [[noreturn]] void fail_as_marked(Store& store, const Target& target, const FileName& marker,
-                                 std::span<const int> ranks) {
+                                 std::span<const int> ranks, const Remover& remover) {
   const std::string folder = target.folder();
   std::string reason;
   quietly([&] { reason = printable(read_text(store, marker.in(folder))); });
   if (marker.role == Role::kVoid) {
-    for (const int rank : ranks) quietly([&] { withdraw(store, target, rank, marker); });
-    if (std::ssize(ranks) == target.world_size) {  // So nobody is left to be told.
-      quietly([&] {
-        native::remove_files(store, folder,
-                             [&](const FileName& file) { return file.attempt == target.attempt; });
-      });
-    }
+    remover([&] {
+      for (const int rank : ranks) quietly([&] { withdraw(store, target, rank, marker); });
+      if (std::ssize(ranks) < target.world_size) return;  // Others have yet to see the marker.
+      native::remove_files(store, folder,
+                           [&](const FileName& file) { return file.attempt == target.attempt; });
+    });
   }
   fail(Fault::kIo, "rank {} failed{}{}", marker.rank, reason.empty() ? "" : ": ", reason);
 }
@@ -294,10 +299,10 @@ std::vector<int> ranks_without_receipt(Store& store, const Target& target) {
 }
 
 Commitment try_commit(Store& store, const Target& target, std::span<const int> ranks,
-                      bool may_retry, const Guard& guard) {
+                      bool may_retry, const Guard& guard, const Remover& remover) {
   Sighting sighting = look(store, target);
   if (sighting.marker && may_retry) return {{}, false, {sighting.marker->rank}};
-  if (sighting.marker) fail_as_marked(store, target, *sighting.marker, ranks);
+  if (sighting.marker) fail_as_marked(store, target, *sighting.marker, ranks, remover);
   try {
     if (auto manifest = native::manifest_if_committed(store, target.folder(), target.attempt)) {
       // The committer may not have come that far.

@@ -38,6 +38,9 @@ native::Manifest join_receipts(std::vector<native::Manifest> receipts);
 // Called just before a receipt or a manifest appears. It prevents that by failing.
 using Guard = std::function<void()>;
 
+// Runs work that removes an attempt's files, or skips it if a later try may be writing them again.
+using Remover = std::function<void(const std::function<void()>&)>;
+
 bool is_committed(Store& store, const Target& target);
 
 // Fails unless the run is in its place, and lets this attempt commit.
@@ -86,6 +89,6 @@ struct Commitment {
 // rank has failed, and then takes the files of `ranks` back where that is safe. But with
 // `may_retry`, a rank that has failed is only missing.
 Commitment try_commit(Store& store, const Target& target, std::span<const int> ranks,
-                      bool may_retry, const Guard& guard);
+                      bool may_retry, const Guard& guard, const Remover& remover);
 
 }  // namespace shardkeep

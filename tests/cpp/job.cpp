@@ -65,6 +65,11 @@ bool Machine::stop_agents() {
   return all;
 }
 
+bool Machine::comes_to_rest() const {
+  const auto is_held = [](const auto& slot) { return slot->status().stage == Stage::kDecided; };
+  return eventually([&] { return std::ranges::none_of(slots(), is_held); });
+}
+
 Slots Machine::slots() const {
   auto folder = SharedFolder::open(Node::path_for(shared_memory(), kRun));
   return folder ? Node(std::move(folder)).slots() : Slots();

@@ -25,6 +25,8 @@ class Machine {
   void start_agent();
   // As SIGTERM would, and waits for them. Returns whether all have persisted what they had.
   bool stop_agents();
+  // Waits for the threads of saves that were given up. A real agent's end with its process.
+  bool comes_to_rest() const;
 
   Slots slots() const;
   bool is_empty() const;

@@ -62,6 +62,7 @@ struct Trial {
   int64_t recover() const {
     const int64_t failed = store->failed_queries();
     store->fail_queries(0, 0, 0);
+    EXPECT_TRUE(machine.comes_to_rest());
     return failed;
   }
   // Runs `work`. It may fail only if the errors last, and then as an error of storage.

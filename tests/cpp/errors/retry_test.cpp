@@ -1,0 +1,67 @@
+// A save that is tried again from memory, after a try that failed.
+#include "../job.h"
+
+namespace shardkeep::testing {
+namespace {
+
+class Retries : public ::testing::Test {
+ protected:
+  // Two ranks save step 1 to memory and die. Their rescue meets `hook`, and fails.
+  std::vector<Sight> fail_rescue(double timeout, const FaultStore::Hook& hook) {
+    run_ranks(2, [&](const std::shared_ptr<Group>& group) {
+      Trainer trainer(store, group, {&machine, {}, timeout});
+      trainer.save(1, 1, {kToMemory});
+      on_first_rank(*group, [&] { store->set_hook(hook); });
+    });
+    std::vector<Sight> sights{machine.slot_of(0, 1), machine.slot_of(1, 1)};
+    for (const Sight& sight : sights)
+      EXPECT_TRUE(eventually([&] { return sight.slot->status().outcome == Outcome::kFailed; }));
+    return sights;
+  }
+
+  const std::shared_ptr<FaultStore> store = std::make_shared<FaultStore>();
+  Machine machine{store};
+};
+
+TEST_F(Retries, ACleanUpThatHangsPastTheTimeoutDeletesNothingOfALaterTry) {
+  const auto gate = std::make_shared<Gate>();
+  const auto sights = fail_rescue(2, [gate](std::string_view operation, const std::string& path) {
+    if (operation == "write" && path.ends_with(".safetensors") &&
+        file_name_of(path).starts_with("rank-00001"))
+      fail(Fault::kIo, "cannot write {}", path);
+    if (operation == "remove" && path.ends_with(".safetensors") &&
+        file_name_of(path).starts_with("rank-00000"))
+      gate->pass();
+  });
+  EXPECT_TRUE(eventually([&] { return gate->was_reached(); }));
+  const auto is_cleaned = std::make_shared<std::atomic<bool>>();
+  store->set_hook([is_cleaned](std::string_view operation, const std::string&) {
+    if (operation == "remove_folder") *is_cleaned = true;
+  });
+  const auto is_tried_again = [](const Sight& sight) {
+    return sight.slot->request(sight.status.serial, {.awaited = true, .rescue = true});
+  };
+  if (std::ranges::all_of(sights, is_tried_again))
+    eventually([&] { return native::has_manifest(*store, folder_of(1)); });
+  gate->open();
+  EXPECT_TRUE(eventually([&] { return is_cleaned->load(); }));
+  EXPECT_TRUE(machine.comes_to_rest());
+  EXPECT_TRUE(machine.stop_agents());
+  EXPECT_EQ(committed(store), (Steps{{1, 1}}));
+}
+
+TEST_F(Retries, FilesThatHaveGoneAreWrittenAgainThoughTheirReceiptIsThere) {
+  const auto sights = fail_rescue(60, [](std::string_view operation, const std::string& path) {
+    if (operation == "rename" && path.ends_with(native::kManifestName))
+      fail(Fault::kIo, "cannot rename {}", path);
+  });
+  store->set_hook({});
+  const native::FileName data{native::Role::kData, 0, sights[0].attempt()};
+  ASSERT_TRUE(store->status(data.in(folder_of(1))));
+  store->remove(data.in(folder_of(1)));
+  EXPECT_TRUE(machine.stop_agents());
+  EXPECT_EQ(committed(store), (Steps{{1, 1}}));
+}
+
+}  // namespace
+}  // namespace shardkeep::testing
