@@ -37,7 +37,7 @@ class Agent {
         lock_(std::move(lock)),
         listener_(node.listen()),
         watch_(std::make_shared<RescueWatch>(store, options.run)),
-        persister_(store, [this] { return is_deposed() ? Slots() : node_.slots(); }) {}
+        persister_(store, [this] { return is_deposed() ? Slots() : node_.slots(); }, lock_) {}
 
   // Returns how the last rescue stands.
   Rescue serve(const std::atomic<bool>& stop) {
@@ -132,7 +132,7 @@ class Agent {
   const AgentOptions& options_;
   Node& node_;
   std::unique_ptr<SharedFile> permit_;
-  std::unique_ptr<SharedFile> lock_;
+  std::shared_ptr<SharedFile> lock_;
   Listener listener_;
   std::shared_ptr<RescueWatch> watch_;
   Clock::time_point poked_;

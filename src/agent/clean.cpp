@@ -50,7 +50,6 @@ std::string needed_replica(Store& store, const Slots& slots) {
 Rescue secure(const std::shared_ptr<Store>& store, Node& node, const std::string& run,
               const std::function<void()>& poll) {
   const auto start = Clock::now();
-  std::unique_ptr<SharedFile> lock;
   std::optional<Persister> persister;
   Heartbeat heartbeat;
   while (true) {
@@ -61,9 +60,9 @@ Rescue secure(const std::shared_ptr<Store>& store, Node& node, const std::string
     const Rescue state = rescue(sights, start);
     if (state != Rescue::kUnderWay) return state;
     if (heartbeat.silence(slots) > sights[0].label.terms.timeout) return state;
-    if (!lock) {
-      lock = node.try_become_agent(run);
-      if (lock) persister.emplace(store, [&] { return node.slots(); });
+    if (!persister) {
+      if (auto lock = node.try_become_agent(run))
+        persister.emplace(store, [&] { return node.slots(); }, std::move(lock));
     }
     if (persister) persister->poke();
     if (poll) poll();

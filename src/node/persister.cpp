@@ -38,9 +38,11 @@ std::vector<Sight> of_attempt(std::vector<Sight> sights, native::Attempt attempt
 
 }  // namespace
 
-Persister::Persister(std::shared_ptr<Store> store, std::function<Slots()> list)
+Persister::Persister(std::shared_ptr<Store> store, std::function<Slots()> list,
+                     std::shared_ptr<const SharedFile> lock)
     : store_(std::move(store)),
       list_(std::move(list)),
+      lock_(std::move(lock)),
       pokes_(std::make_shared<std::atomic<uint32_t>>()),
       thread_([this] { run(); }) {}
 
@@ -67,7 +69,7 @@ void Persister::run() {
     // What was asked for before the first look is sure to show in a second.
     if (!sights.empty()) sights = waiting(list_(), earlier);
     if (sights.empty()) return;
-    round = Round::start(store_, of_attempt(sights, sights[0].attempt()),
+    round = Round::start(store_, of_attempt(sights, sights[0].attempt()), lock_,
                          [pokes = pokes_] { announce_change(*pokes); });
   };
   while (true) {

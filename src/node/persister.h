@@ -12,8 +12,10 @@ namespace shardkeep {
 // through retention, before it has seen it committed.
 class Persister {
  public:
-  // `list` gives the slots, and is called on the persister's thread.
-  Persister(std::shared_ptr<Store> store, std::function<Slots()> list);
+  // `list` gives the slots, and is called on the persister's thread. `lock` is kept until the last
+  // write or removal has ended, so that no other persister of these slots begins beside that.
+  Persister(std::shared_ptr<Store> store, std::function<Slots()> list,
+            std::shared_ptr<const SharedFile> lock = nullptr);
   // Does not wait for storage. An attempt that has been begun goes on while the process lives.
   ~Persister();
   Persister(const Persister&) = delete;
@@ -27,6 +29,7 @@ class Persister {
 
   std::shared_ptr<Store> store_;
   std::function<Slots()> list_;
+  std::shared_ptr<const SharedFile> lock_;
   std::shared_ptr<std::atomic<uint32_t>> pokes_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -25,6 +25,7 @@ std::optional<Error> failure_of(const std::function<void()>& work) {
 }  // namespace
 
 std::shared_ptr<Round> Round::start(std::shared_ptr<Store> store, const std::vector<Sight>& slots,
+                                    std::shared_ptr<const SharedFile> lock,
                                     std::function<void()> ended) {
   const Sight& first = slots.at(0);
   const Seconds timeout = first.label.terms.timeout;
@@ -32,6 +33,7 @@ std::shared_ptr<Round> Round::start(std::shared_ptr<Store> store, const std::vec
   store =
       retrying_store(std::move(store), first.status.plea.awaited ? timeout : grace_within(timeout));
   const auto round = std::make_shared<Round>(std::move(store), first.label);
+  round->persister_lock_ = std::move(lock);
   round->earlier_failure_ = first.slot->report().message;
   for (const Sight& slot : slots) round->offer(slot);
   std::thread([round, ended = std::move(ended)] {

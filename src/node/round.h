@@ -13,8 +13,10 @@ namespace shardkeep {
 
 class Round : public std::enable_shared_from_this<Round> {
  public:
-  // `slots` are pending, and of one attempt. `ended` is called on the round's thread.
+  // `slots` are pending, and of one attempt. `lock` is kept for as long as any of the round's
+  // threads lives. `ended` is called on the one that commits.
   static std::shared_ptr<Round> start(std::shared_ptr<Store> store, const std::vector<Sight>& slots,
+                                      std::shared_ptr<const SharedFile> lock,
                                       std::function<void()> ended);
 
   const native::Attempt& attempt() const { return label_.target.attempt; }
@@ -67,6 +69,7 @@ class Round : public std::enable_shared_from_this<Round> {
 
   std::shared_ptr<Store> store_;
   const Label label_;
+  std::shared_ptr<const SharedFile> persister_lock_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -65,9 +65,9 @@ bool Machine::stop_agents() {
   return all;
 }
 
-bool Machine::comes_to_rest() const {
-  const auto is_held = [](const auto& slot) { return slot->status().stage == Stage::kDecided; };
-  return eventually([&] { return std::ranges::none_of(slots(), is_held); });
+void Machine::come_to_rest() {
+  stop_agents();
+  EXPECT_TRUE(eventually([&] { return store_.use_count() <= 2; }));
 }
 
 Slots Machine::slots() const {

@@ -25,8 +25,8 @@ class Machine {
   void start_agent();
   // As SIGTERM would, and waits for them. Returns whether all have persisted what they had.
   bool stop_agents();
-  // Waits for the threads of saves that were given up. A real agent's end with its process.
-  bool comes_to_rest() const;
+  // Also waits for the threads of saves that were given up. Only the caller may share the store.
+  void come_to_rest();
 
   Slots slots() const;
   bool is_empty() const;

@@ -19,6 +19,13 @@ class Retries : public ::testing::Test {
     return sights;
   }
 
+  void expect_rescue() {
+    machine.come_to_rest();
+    machine.start_agent();
+    machine.come_to_rest();
+    EXPECT_EQ(committed(store), (Steps{{1, 1}}));
+  }
+
   const std::shared_ptr<FaultStore> store = std::make_shared<FaultStore>();
   Machine machine{store};
 };
@@ -34,20 +41,27 @@ TEST_F(Retries, ACleanUpThatHangsPastTheTimeoutDeletesNothingOfALaterTry) {
       gate->pass();
   });
   EXPECT_TRUE(eventually([&] { return gate->was_reached(); }));
-  const auto is_cleaned = std::make_shared<std::atomic<bool>>();
-  store->set_hook([is_cleaned](std::string_view operation, const std::string&) {
-    if (operation == "remove_folder") *is_cleaned = true;
-  });
+  store->set_hook({});
   const auto is_tried_again = [](const Sight& sight) {
     return sight.slot->request(sight.status.serial, {.awaited = true, .rescue = true});
   };
   if (std::ranges::all_of(sights, is_tried_again))
     eventually([&] { return native::has_manifest(*store, folder_of(1)); });
   gate->open();
-  EXPECT_TRUE(eventually([&] { return is_cleaned->load(); }));
-  EXPECT_TRUE(machine.comes_to_rest());
-  EXPECT_TRUE(machine.stop_agents());
-  EXPECT_EQ(committed(store), (Steps{{1, 1}}));
+  expect_rescue();
+}
+
+TEST_F(Retries, AWriteThatOutlastsItsAgentDeletesNothingOfTheNextAgent) {
+  const auto gate = std::make_shared<Gate>();
+  fail_rescue(2, [gate](std::string_view operation, const std::string& path) {
+    if (operation == "sync" && path.ends_with(".safetensors")) gate->pass();
+  });
+  EXPECT_FALSE(machine.stop_agents());
+  store->set_hook({});
+  machine.start_agent();
+  retry_for(Seconds(0.5), [&] { return native::has_manifest(*store, folder_of(1)); });
+  gate->open();
+  expect_rescue();
 }
 
 TEST_F(Retries, FilesThatHaveGoneAreWrittenAgainThoughTheirReceiptIsThere) {
@@ -59,8 +73,7 @@ TEST_F(Retries, FilesThatHaveGoneAreWrittenAgainThoughTheirReceiptIsThere) {
   const native::FileName data{native::Role::kData, 0, sights[0].attempt()};
   ASSERT_TRUE(store->status(data.in(folder_of(1))));
   store->remove(data.in(folder_of(1)));
-  EXPECT_TRUE(machine.stop_agents());
-  EXPECT_EQ(committed(store), (Steps{{1, 1}}));
+  expect_rescue();
 }
 
 }  // namespace

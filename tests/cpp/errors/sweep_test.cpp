@@ -62,7 +62,6 @@ struct Trial {
   int64_t recover() const {
     const int64_t failed = store->failed_queries();
     store->fail_queries(0, 0, 0);
-    EXPECT_TRUE(machine.comes_to_rest());
     return failed;
   }
   // Runs `work`. It may fail only if the errors last, and then as an error of storage.
@@ -71,6 +70,11 @@ struct Trial {
     if (!problem) return;
     EXPECT_FALSE(must_succeed) << problem->what();
     EXPECT_TRUE(problem->is_inconclusive()) << problem->what();
+  }
+  // Retention that has outlasted a short timeout may still be deleting.
+  Steps steps() {
+    machine.come_to_rest();
+    return committed(store);
   }
   void expect_restores(int32_t newest) {
     // A dead job's snapshot is written under that job's timeout, which a busy machine can exceed.
@@ -84,8 +88,8 @@ struct Trial {
       return !problem || !problem->is_inconclusive();
     });
     if (problem) ADD_FAILURE() << problem->what();
-    const Steps steps = committed(store);
-    for (const int32_t step : {1, 4, 6, newest}) EXPECT_TRUE(steps.contains(step)) << step;
+    const Steps kept = steps();
+    for (const int32_t step : {1, 4, 6, newest}) EXPECT_TRUE(kept.contains(step)) << step;
     EXPECT_THAT(list_aside(*store, kRun), IsEmpty());
   }
 };
@@ -160,11 +164,11 @@ TEST_P(Unanswered, ACommitAndItsRetentionDeleteOnlyWhatNoRuleKeeps) {
     });
     failed = trial.recover();
     if (trial.must_succeed) {
-      EXPECT_EQ(committed(trial.store), (Steps{{1, 1}, {4, 4}, {6, 6}, {7, 7}}));
+      EXPECT_EQ(trial.steps(), (Steps{{1, 1}, {4, 4}, {6, 6}, {7, 7}}));
     }
     const int32_t newest = restored(trial.store, 1);
     EXPECT_GE(newest, is_saved ? 7 : 6);
-    for (const int32_t step : {1, 4, 6}) EXPECT_TRUE(committed(trial.store).contains(step)) << step;
+    for (const int32_t step : {1, 4, 6}) EXPECT_TRUE(trial.steps().contains(step)) << step;
     return failed;
   });
 }
@@ -174,7 +178,7 @@ TEST_P(Unanswered, PruningByHandDeletesOnlyWhatNoRuleKeeps) {
     trial.must_succeed = false;  // Nothing is tried again here.
     trial.attempt([&] { prune_run(*trial.store, kRun, {{1, 4, policy().best}, true}); });
     const int64_t failed = trial.recover();
-    EXPECT_TRUE(failed > 0 || !committed(trial.store).contains(5));
+    EXPECT_TRUE(failed > 0 || !trial.steps().contains(5));
     trial.expect_restores(6);
     return failed;
   });
@@ -186,7 +190,7 @@ TEST_P(Unanswered, ARescueCommitsTheLastSnapshotOrKeepsIt) {
     const bool is_rescued = trial.machine.stop_agents();
     const int64_t failed = trial.recover();
     EXPECT_TRUE(is_rescued || !trial.must_succeed);
-    EXPECT_TRUE(!is_rescued || committed(trial.store).contains(7));
+    EXPECT_TRUE(!is_rescued || trial.steps().contains(7));
     trial.expect_restores(7);
     return failed;
   });
@@ -198,7 +202,7 @@ TEST_P(Unanswered, CleanFreesTheLastSnapshotOnlyOnceItIsCommitted) {
     const bool is_freed = clean(trial.store, node, {}).result == Cleaning::Result::kFreed;
     const int64_t failed = trial.recover();
     EXPECT_TRUE(is_freed || !trial.must_succeed);
-    EXPECT_TRUE(!is_freed || committed(trial.store).contains(7));
+    EXPECT_TRUE(!is_freed || trial.steps().contains(7));
     trial.expect_restores(7);
     return failed;
   });
