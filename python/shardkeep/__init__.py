@@ -1,9 +1,14 @@
 """Checkpoints for large-model training: saved without stopping, loaded under any layout."""
 
-from ._batches import Batches
-from ._checkpointer import Checkpointer
-from ._core import version as __version__
-from ._errors import (
+from shardkeep._api.checkpointer import Checkpointer
+from shardkeep._api.guide import Guide
+from shardkeep._api.handle import SaveHandle
+from shardkeep._api.placement import Coordinates
+from shardkeep._api.preemption import Preempted
+from shardkeep._api.reader import Checkpoint, LazyTensor, open  # noqa: A004
+from shardkeep._api.retention import Best
+from shardkeep._api.save_load import LoadResult, load, save
+from shardkeep._base.errors import (
     DamagedError,
     DisplacedError,
     Error,
@@ -12,16 +17,11 @@ from ._errors import (
     StorageError,
     TimedOutError,
 )
-from ._functions import LoadResult, load, save
-from ._guide import Guide
-from ._handle import SaveHandle
-from ._preemption import Preempted
-from ._reader import Checkpoint, LazyTensor, open  # noqa: A004
-from ._retention import Best
-from ._rng import RNG
-from ._sampler import Sampler
-from ._station import Coordinates
-from ._wrappers import FlatShard, PerRank, Shard
+from shardkeep._core import version as __version__
+from shardkeep._data.batches import Batches
+from shardkeep._data.sampler import Sampler
+from shardkeep._protocols.shards import FlatShard, PerRank, Shard
+from shardkeep._state.rng import RNG
 
 __all__ = [
     "RNG",

@@ -25,13 +25,13 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from . import _functions, _reader
-from ._arguments import PathLike
-from ._dcp import states
-from ._errors import InvalidError
-from ._names import unescape
-from ._ranks import ranks_for, together_by
-from ._torch.tensors import dtype_named
+from shardkeep._api import reader, save_load
+from shardkeep._base.arguments import PathLike
+from shardkeep._base.errors import InvalidError
+from shardkeep._base.names import unescape
+from shardkeep._distributed.ranks import ranks_for, together_by
+from shardkeep._frameworks.torch.tensors import dtype_named
+from shardkeep._trainers.dcp import states
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -111,7 +111,7 @@ class _Storage:
 class StorageWriter(_Storage, storage.StorageWriter):
     """Writes the folder `path` in Shardkeep's format. `options` are those of `shardkeep.save`."""
 
-    _call = staticmethod(_functions.save)
+    _call = staticmethod(save_load.save)
     _planner = DefaultSavePlanner
     _hooks = ("resolve_data", "lookup_object", "transform_object")
 
@@ -123,7 +123,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         with together_by(options, "dcp.save"):
             self._check_planner(planner)
             state = states.state_to_save(planner)
-        _functions.save(self._place, state, **options)
+        save_load.save(self._place, state, **options)
         return _finished([])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -144,7 +144,7 @@ class _Names(dict[str, Any]):
         return BytesStorageMetadata()
 
 
-def _described(tensor: _reader.LazyTensor) -> TensorStorageMetadata:
+def _described(tensor: reader.LazyTensor) -> TensorStorageMetadata:
     shape = torch.Size(tensor.shape)
     whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
     properties = TensorProperties(dtype_named(tensor.dtype.name))
@@ -154,7 +154,7 @@ def _described(tensor: _reader.LazyTensor) -> TensorStorageMetadata:
 class StorageReader(_Storage, storage.StorageReader):
     """Reads `path`, of any format that Shardkeep reads. `options` are those of `shardkeep.load`."""
 
-    _call = staticmethod(_functions.load)
+    _call = staticmethod(save_load.load)
     _planner = DefaultLoadPlanner
     _hooks = ("load_bytes", "resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
     _keys: frozenset[str] = frozenset()  # The checkpoint's top-level ones.
@@ -163,7 +163,7 @@ class StorageReader(_Storage, storage.StorageReader):
         names, paths = _Names(), {}
         if not self._options.keys() & {"rename", "grow", "coordinates"}:
             options = {key: self._options.get(key) for key in ("guide", "storage_options")}
-            checkpoint = _reader.open(self._place, **options)
+            checkpoint = reader.open(self._place, **options)
             for name in (*checkpoint, *checkpoint._plain):
                 path = tuple(map(unescape, name.split("/")))
                 paths[key := ".".join(path)] = path
@@ -190,7 +190,7 @@ class StorageReader(_Storage, storage.StorageReader):
         else:
             bare = {}
         state |= {"model": bare} if bare else {}
-        loaded = _functions.load(self._place, state, **options)
+        loaded = save_load.load(self._place, state, **options)
         beyond = states.past_the_end(state, loaded.unused)
         state |= state.pop("model") if bare else {}
         if loaded.missing and not planner.allow_partial_load:

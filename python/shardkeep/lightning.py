@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from . import _training
-from ._arguments import PathLike, path_of, refuse_url, whole_number
-from ._errors import InvalidError
-from ._lightning import pl
-from ._lightning.patches import Patches
-from ._lightning.run import Run, load_for_evaluation
-from ._retention import Best
+from shardkeep._api.retention import Best
+from shardkeep._base.arguments import PathLike, path_of, refuse_url, whole_number
+from shardkeep._base.errors import InvalidError
+from shardkeep._trainers import training
+from shardkeep._trainers.lightning import pl
+from shardkeep._trainers.lightning.patches import Patches
+from shardkeep._trainers.lightning.run import Run, load_for_evaluation
 
 __all__ = ["ModelCheckpoint"]
 
@@ -119,14 +119,14 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
             )
 
     def _folder_for(self, trainer: Any) -> Path:
-        folder = self.dirpath or _training.folder_in(trainer.default_root_dir)
+        folder = self.dirpath or training.folder_in(trainer.default_root_dir)
         return Path(folder).expanduser().resolve()
 
     def _find_last_checkpoints(self, trainer: Any) -> set[str]:
         """For ckpt_path="last"."""
         folder = self._folder_for(trainer)
         # A new machine's own folder is empty, and the ranks cannot yet ask each other.
-        is_there = self._options.get("node_local") or _training.is_native(folder)
+        is_there = self._options.get("node_local") or training.is_native(folder)
         return {str(folder)} if is_there else set()
 
     @property
@@ -134,7 +134,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         return Path(self.dirpath or "")
 
     def _path_of(self, step: int) -> Path:
-        return _training.folder_of_step(self._folder, step)
+        return training.folder_of_step(self._folder, step)
 
     def _divert(
         self, trainer: Any, method: Callable[..., None], path: Any = None, *rest: Any, **how: Any
@@ -142,7 +142,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         """Lightning loads its own checkpoints, and none that a Checkpointer has saved."""
         refuse_url("ckpt_path", path)
         given = Path(path).resolve() if path else None
-        is_ours = given is not None and (given == self._folder or _training.is_native(given))
+        is_ours = given is not None and (given == self._folder or training.is_native(given))
         if given is not None and self._options.get("node_local"):
             is_ours = trainer.strategy.reduce_boolean_decision(is_ours, all=False)
         if not self._has_diverted:  # Later calls are a finder's, which puts its own copy back.

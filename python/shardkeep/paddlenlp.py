@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _rng, _training
-from ._arguments import whole_number
-from ._batches import Batches
-from ._checkpointer import Checkpointer
-from ._errors import Error, InvalidError
-from ._guide import Guide
-from ._ranks import together_by
-from ._station import Coordinates
+from shardkeep._api.checkpointer import Checkpointer
+from shardkeep._api.guide import Guide
+from shardkeep._api.placement import Coordinates
+from shardkeep._base.arguments import whole_number
+from shardkeep._base.errors import Error, InvalidError
+from shardkeep._data.batches import Batches
+from shardkeep._distributed.ranks import together_by
+from shardkeep._state import rng
+from shardkeep._trainers import training
 
 __all__ = ["Checkpointing"]
 
@@ -48,7 +49,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """With True, the Trainer would insist on a checkpoint of its own."""
-        if resume_from_checkpoint is True and _training.folder_in(self.args.output_dir).is_dir():
+        if resume_from_checkpoint is True and training.folder_in(self.args.output_dir).is_dir():
             own = any(Path(self.args.output_dir).glob("checkpoint-*"))
             resume_from_checkpoint = own or None
         return super().train(resume_from_checkpoint, *arguments, **options)
@@ -69,12 +70,12 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         """By now the optimizer has its wrappers. The Trainer's own skipping of data is left out."""
         per_step = args.gradient_accumulation_steps
         with together_by(self._checkpointer_options, "the start of train"):
-            _training.check_run(args.output_dir, self._checkpointer_options)
+            training.check_run(args.output_dir, self._checkpointer_options)
             data = Batches(loader, min(per_step, batches_per_epoch or per_step))
             data._way_out = "set ignore_data_skip=True to begin the epoch again"
             data._restarts_epoch = args.ignore_data_skip
             options = _options_for(args, self.model, self._checkpointer_options)
-        with Checkpointer(_training.folder_in(args.output_dir), **options) as checkpointer:
+        with Checkpointer(training.folder_in(args.output_dir), **options) as checkpointer:
             run = self._shardkeep_run = _Run(self, checkpointer, data, steps_per_epoch)
             step = run.restore()
             with together_by(options, "the Trainer's resume"):
@@ -98,7 +99,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
 
 def _options_for(args: Any, model: Any, given: dict[str, Any]) -> dict[str, Any]:
-    options = _training.retention_of(args)
+    options = training.retention_of(args)
     if args.tensor_parallel_degree > 1 and "guide" not in given:
         config = getattr(model, "config", None)
         kind = getattr(config, "model_type", type(model).__name__)
@@ -117,7 +118,7 @@ def _options_for(args: Any, model: Any, given: dict[str, Any]) -> dict[str, Any]
     return options | given
 
 
-class _Generators(_rng.RNG):
+class _Generators(rng.RNG):
     """Holds a loaded state back. Under other degrees, other ranks must draw the same numbers."""
 
     loaded: dict[str, Any] | None = None
@@ -165,7 +166,7 @@ class _Run:
         trainer = self._trainer
         degrees, generators = _degrees_of(trainer.args), self._state["rng"].loaded
         if generators is not None and self._state["degrees"] == degrees:
-            _rng.restore(generators)
+            rng.restore(generators)
         self._state["degrees"] = degrees
         if step is None and own_checkpoint and not trainer.args.ignore_load_lr_and_optim:
             progress = json.loads(Path(own_checkpoint, "trainer_state.json").read_text())
@@ -181,7 +182,7 @@ class _Run:
         step = self._trainer.state.global_step
         if (step, persist) > self._newest:
             figures: dict[str, float] = {}
-            state = _training.state_from(lambda: self._state_with(metrics, figures))
+            state = training.state_from(lambda: self._state_with(metrics, figures))
             self._checkpointer.save(step, state, persist, metrics=figures)
             self._newest = (step, persist)
 
@@ -190,7 +191,7 @@ class _Run:
     ) -> dict[str, Any]:
         """Puts the metric that retention goes by into `figures`."""
         progress = self._trainer.state
-        if metrics and (best := _training.best_of(self._trainer.args)):
+        if metrics and (best := training.best_of(self._trainer.args)):
             metric, mode = best.metric, best.mode
             figures[metric] = value = float(metrics[metric])
             known = value if progress.best_metric is None else progress.best_metric

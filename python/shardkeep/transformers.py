@@ -10,12 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from ._arguments import whole_number
-from ._errors import InvalidError
-from ._ranks import together_by
-from ._training import check_run
-from ._transformers.request import Request, check_supported, is_trainers_own, refuse
-from ._transformers.run import Run
+from shardkeep._base.arguments import whole_number
+from shardkeep._base.errors import InvalidError
+from shardkeep._distributed.ranks import together_by
+from shardkeep._trainers.training import check_run
+from shardkeep._trainers.transformers.request import (
+    Request,
+    check_supported,
+    is_trainers_own,
+    refuse,
+)
+from shardkeep._trainers.transformers.run import Run
 
 __all__ = ["Checkpointing", "Seq2SeqTrainer", "Trainer"]
 

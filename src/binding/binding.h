@@ -30,10 +30,10 @@ void bind_operations(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_remote(nb::module_& module);
 
-// `client` is a shardkeep._remote.Client, or None where no path is a URL.
+// `client` is a shardkeep._storage.client.Client, or None where no path is a URL.
 std::shared_ptr<Store> store_for(nb::handle client);
 
-// `devices` is a shardkeep._torch.devices.Devices.
+// `devices` is a shardkeep._frameworks.torch.devices.Devices.
 std::shared_ptr<Device> device_for(nb::object devices);
 
 // Keeps `object` alive, and may be dropped on any thread.

@@ -22,7 +22,7 @@ constexpr std::array<std::pair<Fault, const char*>, 6> kErrorClasses = {{
 }};
 
 nb::handle class_named(const char* name) {
-  return nb::module_::import_("shardkeep._errors").attr(name);
+  return nb::module_::import_("shardkeep._base.errors").attr(name);
 }
 
 nb::handle class_of(Fault fault) {
@@ -52,7 +52,7 @@ std::shared_ptr<nb::object> share(nb::object object) {
 
 void log_to_python(Level level, const std::string& message) {
   const nb::gil_scoped_acquire gil;
-  const nb::object logger = nb::module_::import_("shardkeep._errors").attr("logger");
+  const nb::object logger = nb::module_::import_("shardkeep._base.errors").attr("logger");
   logger.attr(level == Level::kWarning ? "warning" : "info")("%s", message);
 }
 

@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kBootstrap = R"(import sys
 sys.path[:] = filter(None, sys.path)
 try:
-    from shardkeep._program import main
+    from shardkeep._storage.program import main
 except ImportError as error:
     print(f"shardkeep: a URL needs the Python package, and in {sys.executable}: {error}."
           " Install it, or set SHARDKEEP_PYTHON to a Python that has it", file=sys.stderr)

@@ -216,7 +216,7 @@ def _serve():
         importlib.import_module(module)
     # An import may have noted that this process is alone.
     sys.modules["paddle.distributed.parallel"]._global_parallel_env = None
-    importlib.import_module("shardkeep._paddle")
+    importlib.import_module("shardkeep._frameworks.paddle")
     ranks = importlib.import_module("paddle_ranks")
     while sys.stdin.buffer.peek(1):
         module, name, arguments = pickle.load(sys.stdin.buffer)

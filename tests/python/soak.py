@@ -30,7 +30,7 @@ import torch.distributed as dist
 from helpers import agent_of, cli, cli_json, eventually, is_running, steps_of
 
 import shardkeep as sk
-import shardkeep._torch.group  # Once, and not in each rank.
+import shardkeep._frameworks.torch.group  # Once, and not in each rank.
 
 MOST_RANKS = 4
 KEEP_EVERY = 16

@@ -8,7 +8,7 @@ import threading
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardkeep._torch import devices
+from shardkeep._frameworks.torch import devices
 
 
 class Stream:

@@ -97,7 +97,7 @@ def test_overlap_with_slots_that_are_ready(ds, path, stage, dtype, caplog):
             for step in range(3):
                 engine.backward(engine(torch.arange(37)).float().square().mean())
                 engine.step()
-                assert not sk._overlap._copying
+                assert not sk._api.overlap._copying
                 sk.save(path.with_name(f"plain{step}"), {"engine": engine})
                 assert ckpt.save(step, {"engine": engine})._saved.overlaps
             assert own_slots().keys() >= slots.keys()

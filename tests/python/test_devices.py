@@ -155,7 +155,7 @@ def test_replicas_are_compared_wherever_they_lie(path, device):
     def work(rank, _):
         w = torch.arange(2 * MIB, dtype=torch.float32).view(-1, 64)
         if rank:  # This one has it on the host.
-            sk._torch.devices.RUNTIMES.pop("cpu", None)
+            sk._frameworks.torch.devices.RUNTIMES.pop("cpu", None)
         own = w if rank else w.to(device).T.contiguous().T
         with sk.Checkpointer(path) as ckpt:
             ckpt.save(1, {"w": own})
@@ -302,7 +302,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone
         before = model.weight.detach().clone()
         model.weight.data.mul_(1.0001)
         if undone:
-            watch = sk._overlap._copying[ckpt._core].changed
+            watch = sk._api.overlap._copying[ckpt._core].changed
             read = watch._read
             watch._read = lambda: (model.weight.data.copy_(before), read())[1]
         threading.Timer(0.01, gpu.bus.set).start()

@@ -5,9 +5,9 @@ from helpers import python, run_ranks
 from test_state import Holder
 
 import shardkeep as sk
-from shardkeep import _large_dicts
+from shardkeep._state import large_dicts
 
-MANY = _large_dicts.MOST_NAMES + 1
+MANY = large_dicts.MOST_NAMES + 1
 
 
 def numbered(count, prefix="k"):
@@ -53,7 +53,7 @@ def test_a_dict_may_grow_and_shrink_between_saves(path):
 
 def test_a_large_dict_that_has_a_name_for_each_item_still_loads(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_large_dicts, "MOST_NAMES", 10**9)
+        patch.setattr(large_dicts, "MOST_NAMES", 10**9)
         sk.save(path, {"x": numbered(3 * MANY), "o": Holder(**numbered(MANY))})
     assert len(sk.open(path).plain_values()) == 4 * MANY
     for live in (None, {}, dict.fromkeys(numbered(3 * MANY))):

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep as sk
-from shardkeep._overlap import Copy
+from shardkeep._api.overlap import Copy
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def gate(monkeypatch):
         return look(copy)
 
     monkeypatch.setattr(Copy, "__call__", look_late)
-    monkeypatch.setattr(sk._overlap, "_told", set())
+    monkeypatch.setattr(sk._api.overlap, "_told", set())
     gate.set()
     yield gate
     gate.set()
@@ -147,7 +147,7 @@ def test_an_interrupt_at_the_end_of_a_save_leaves_its_copy_to_be_waited_for(
     with sk.Checkpointer(path, overlap=True) as ckpt:
         step_once = late(gate)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(sk._errors.logger, "info", interrupt)
+            patch.setattr(sk._base.errors.logger, "info", interrupt)
             ckpt.save(1, state)
         step_once(state)
     assert steps_of(path) == [1]
@@ -334,7 +334,7 @@ def test_a_checkpointer_that_is_dropped_or_a_program_that_ends_finishes_the_copy
     cycle = [sk.Checkpointer(path, overlap=True)]
     cycle.append(cycle)
     cycle[0].save(1, state)
-    watch = sk._overlap._copying[cycle[0]._core].changed
+    watch = sk._api.overlap._copying[cycle[0]._core].changed
     read = watch._read
     watch._read = lambda: (gc.collect(), read())[1]  # On the very thread that it has to wait for.
     del cycle

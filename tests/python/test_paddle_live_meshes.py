@@ -235,7 +235,7 @@ def test_a_bare_optimizer_and_sharding_stages_on_a_mesh(tmp_path):
 
 @with_paddle
 def test_the_ranks_sum_much_and_take_in_no_stranger():
-    from shardkeep._paddle.tree import Tree
+    from shardkeep._frameworks.paddle.tree import Tree
 
     trees = [Tree(rank, 11, "127.0.0.1") for rank in range(11)]
     address = ("127.0.0.1", int(trees[0].address.split()[1]))
@@ -285,7 +285,7 @@ def test_a_sharded_loader_goes_on_where_it_was(path):
 
 
 def absent(rank, folder):
-    from shardkeep._paddle import group, tree
+    from shardkeep._frameworks.paddle import group, tree
 
     group.GRACE, group._PATIENCE, tree._FAN_OUT = 0.5, 0.1, 1
     dist, state = paddle.distributed, {"w": paddle.ones([2])}

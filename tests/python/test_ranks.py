@@ -247,7 +247,7 @@ def test_a_rank_that_stays_away_is_named_and_the_next_save_works(path, absent):
 
 def test_an_interrupt_on_one_rank_does_not_spoil_later_saves(path):
     def work(rank):
-        from shardkeep._torch.group import side_group
+        from shardkeep._frameworks.torch.group import side_group
 
         group, state = side_group(None), {"w": np.arange(100_000)}
 
@@ -273,7 +273,7 @@ def test_an_interrupt_on_one_rank_does_not_spoil_later_saves(path):
 @pytest.mark.parametrize("after", [1, 2, 3, 5, 8])
 def test_an_interrupt_between_any_two_collectives_is_named_and_passes(path, after):
     def work(rank):
-        from shardkeep._torch.group import side_group
+        from shardkeep._frameworks.torch.group import side_group
 
         group, state, calls = side_group(None), {"w": np.arange(9)}, []
 

@@ -119,7 +119,7 @@ def test_an_error_of_storage_never_changes_what_a_checkpoint_opens_as(path, capl
 FAILING_PROGRAM = """
 import sys
 from fsspec.implementations.local import LocalFileSystem
-from shardkeep._program import main
+from shardkeep._storage.program import main
 
 words, read = sys.argv.pop(1).split(), LocalFileSystem.cat_file
 

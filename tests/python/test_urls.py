@@ -23,8 +23,9 @@ from helpers import (
 )
 
 import shardkeep as sk
-from shardkeep import _remote, _training
-from shardkeep._remote import generic
+from shardkeep._storage import generic
+from shardkeep._storage.client import Client
+from shardkeep._trainers import training
 
 
 class Faulty(MemoryFileSystem):
@@ -99,7 +100,7 @@ def test_what_cannot_work_is_refused(path):
         "one process's own": lambda: sk.Checkpointer("memory://run"),
         "go to the agent": lambda: sk.Checkpointer(url, storage_options={"x": threading.Lock()}),
         "shared_memory must be on a file system": lambda: sk.Checkpointer(path, shared_memory=url),
-        "output folder must be on a file system": lambda: _training.folder_in(url),
+        "output folder must be on a file system": lambda: training.folder_in(url),
     }.items():
         with pytest.raises(sk.Error, match=message):
             call()
@@ -155,7 +156,7 @@ def test_no_failure_of_s3_is_taken_for_absence(answering, answer):
     answering.answers = {"GET": answer} | ({"HEAD": (404, b"")} if answer[0] == 200 else {})
     options = {"endpoint_url": answering.url, "key": "dummy", "secret": "dummy"}
     once = {"retries": {"total_max_attempts": 1}, "region_name": "us-east-1"}
-    client = _remote.Client(options | {"config_kwargs": once}, 60)
+    client = Client(options | {"config_kwargs": once}, 60)
     for request in ("size_of", "is_folder", "names_in"):
         with pytest.raises(sk.StorageError):
             client(request, b"s3://bucket/run")

@@ -1,0 +1,1 @@
+"""Errors, checks of arguments, names and waiting: what every other layer uses."""

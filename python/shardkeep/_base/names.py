@@ -1,0 +1,40 @@
+"""Names: a state's keys, joined with "/"."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from .errors import InvalidError
+
+_ESCAPED = re.compile("%(2F|25|40)")
+_INTEGER = re.compile("0|-?[1-9][0-9]*")
+
+
+def escape(key: Any, parent: str) -> str:
+    """A key as a part of a name. A leading "@" is kept for names that Shardkeep makes up."""
+    if isinstance(key, str):
+        part = key.replace("%", "%25").replace("/", "%2F") if "/" in key or "%" in key else key
+        return "%40" + part[1:] if part[:1] == "@" else part
+    if type(key) is int:
+        return str(key)
+    raise InvalidError(
+        f"{parent or 'the state'!r} has the key {key!r}. The keys of the state, and of any dict "
+        "in it that holds tensors, must be str or int"
+    )
+
+
+def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
+    """The names of `keys` in the dict whose name, with its "/", is `prefix`."""
+    if set(map(type, keys)) <= {str}:
+        joined = "".join(keys)
+        if not any(mark in joined for mark in "/%@"):
+            return [prefix + key for key in keys] if prefix else list(keys)
+    return [prefix + escape(key, prefix[:-1]) for key in keys]
+
+
+def unescape(part: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), part)
+
+
+def is_integer(part: str) -> bool:
+    return _INTEGER.fullmatch(part) is not None

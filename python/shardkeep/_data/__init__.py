@@ -1,0 +1,1 @@
+"""Keeps the position in the training data, over the frameworks' data loaders."""

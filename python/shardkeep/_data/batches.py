@@ -1,0 +1,266 @@
+"""The position in the training data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from shardkeep._base.arguments import whole_number
+from shardkeep._base.errors import InvalidError
+from shardkeep._core import Kind, Scope
+from shardkeep._distributed.ranks import place_in_job
+from shardkeep._state import rng
+from shardkeep._state import values as _values
+
+from .epochs import Epochs
+from .resumable_loader import Dealer, sampler_of
+
+if TYPE_CHECKING:
+    from shardkeep._state.load_walk import Finish, Loader
+    from shardkeep._state.save_walk import Saver
+
+T = TypeVar("T")
+_OVER_SAMPLER = ("epoch", "samples", "length", "seed", "shuffle")
+_OVER_OTHERS = ("epoch", "global_batches", "rng")
+_PARTS_OF_LOADER = ("batch_sampler", "sampler", "dataset")
+# These cut one order of the samples into batches, whatever their size and the number of ranks.
+_IN_ORDER = ("BatchSampler", "DistributedBatchSampler")
+
+
+def _first_number(loader: Any, *keys: str) -> int | None:
+    holders = [loader, *(getattr(loader, part, None) for part in _PARTS_OF_LOADER)]
+    found = (getattr(holder, key, None) for holder in holders for key in keys)
+    return next((number for number in found if type(number) is int), None)
+
+
+def _generators() -> str:
+    return _values.encode("the random state", rng.capture(0))
+
+
+def _once_through(loader: Iterable[T]) -> Iterator[T]:
+    """Paddle's shard_dataloader is its own iterator, and each `iter` would start it again."""
+    return (batch for batch in loader)
+
+
+def _in_whole_steps(
+    batches: Iterator[T], per_step: int, begun: int
+) -> Iterator[tuple[T, float, None]]:
+    wanted = per_step - begun
+    while len(step := list(itertools.islice(batches, wanted))) == wanted:
+        yield from ((batch, 1 / per_step, None) for batch in step)
+        wanted = per_step
+
+
+class Batches(Generic[T]):
+    """A data loader that keeps its place: a `for` over it gives the rest of the current epoch.
+
+    `per_step` of the loader's batches make one step, as in gradient accumulation, and an epoch is
+    always a whole number of steps.
+
+    Over a `Sampler` the position is counted in samples, and holds for any ranks and batch size.
+    Over any other loader it is counted in steps, which a load converts where it can, and the
+    batches that are left over at the end of an epoch are dropped.
+    """
+
+    _way_out = "to begin anew on the data, leave it out of the state that is restored"
+    _restarts_epoch = False  # Whether a load goes to the start of the saved epoch.
+
+    def __init__(self, loader: Iterable[T], per_step: int = 1) -> None:
+        self._loader: Any = loader
+        self._per_step = whole_number("per_step", per_step, 1)
+        self._epoch = 0
+        self._given = 0  # Of the loader's batches, in this epoch.
+        self._rest: Iterator[tuple[T, float, int | None]] | None = None
+        self._start = "null"  # The generators as the epoch began, which may decide its order.
+        self._epochs = Epochs(loader)
+        sampler = sampler_of(loader)
+        self._dealer = None if sampler is None else Dealer(loader, sampler, self._per_step)
+        self._samples = 0  # With a dealer: those in this epoch's finished steps, over all ranks.
+        self._weight = 1 / self._per_step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self._epoch
+
+    @property
+    def weight(self) -> float:
+        """What the last batch's mean loss counts for in its step, if ranks average their gradients.
+
+        It is 1 / per_step, except where the batches at the end of an epoch differ in size.
+        """
+        return self._weight
+
+    def __len__(self) -> int:
+        """Of a whole epoch."""
+        if self._dealer:
+            return self._dealer.deal().steps(0) * self._per_step
+        return len(self._loader) // self._per_step * self._per_step
+
+    def __iter__(self) -> Iterator[T]:
+        """It counts here, as batches are handed out, since workers load ahead."""
+        while True:
+            if self._rest is None:  # Also after a restore in the middle of the loop.
+                self._rest = self._open()
+            rest, self._rest = self._rest, None  # If it fails, the next loop opens it anew.
+            try:
+                batch, self._weight, samples = next(rest)
+            except StopIteration:
+                self._epoch, self._given, self._samples = self._epoch + 1, 0, 0
+                return
+            self._rest = rest
+            self._given, self._samples = self._given + 1, samples or self._samples
+            yield batch
+
+    def _left(self) -> int:
+        """The batches that this epoch has yet to give. It may be none, just before its end."""
+        if not self._dealer:
+            return len(self) - self._given
+        steps = self._dealer.deal().steps(self._samples)
+        return steps * self._per_step - self._given % self._per_step
+
+    def _open(self) -> Iterator[tuple[T, float, int | None]]:
+        """The result does not refer to self: workers that the collector ends are slow to go."""
+        begun = self._given % self._per_step
+        if self._dealer:
+            return itertools.islice(self._dealer.open(self._epoch, self._samples), begun, None)
+        return _in_whole_steps(self._replay(), self._per_step, begun)
+
+    def _replay(self) -> Iterator[T]:
+        loader, skip = self._loader, self._given
+        self._epochs.begin(self._epoch)
+        if not skip:
+            self._start = _generators()
+            return _once_through(loader)
+        if "paddle" in sys.modules:
+            from .paddle_loaders import shortened
+
+            loader, skip = shortened(loader, skip)
+        now = rng.capture(0)
+        rng.restore(_values.decode("the random state", self._start))
+        try:
+            batches = _once_through(loader)
+            if sum(1 for _ in itertools.islice(batches, skip)) < skip:
+                raise InvalidError(
+                    f"the loader has fewer than the {self._given} batches that are done in epoch "
+                    f"{self._epoch}; have the data or the size of a global batch changed?"
+                )
+        finally:
+            rng.restore(now)
+        return batches
+
+    def _move_to(self, epoch: int, global_batches: int, start: str | None = None) -> None:
+        self._epoch, self._given = epoch, global_batches * self._per_step
+        self._start, self._rest = start or _generators(), None
+        if self._dealer:
+            self._samples = self._dealer.deal().done_after(global_batches)
+
+    def _move_to_sample(
+        self, name: str, epoch: int, samples: int, length: int, seed: int, shuffle: bool
+    ) -> None:
+        assert self._dealer
+        sampler = self._dealer.sampler
+        if samples == length:
+            samples = sampler._length
+        elif samples and length != sampler._length:
+            raise InvalidError(
+                f"{name!r} was saved after {samples} of {length} samples, but the Sampler "
+                f"has {sampler._length}. To begin anew on other data, leave it out of the state "
+                "that is restored"
+            )
+        sampler._seed, sampler._shuffle = seed, shuffle
+        self._epoch, self._given, self._samples, self._rest = epoch, 0, samples, None
+
+    def _check_between_steps(self, name: str) -> None:
+        if extra := self._given % self._per_step:
+            raise InvalidError(
+                f"{name!r} has given {extra} of a step's {self._per_step} batches. Gradients are "
+                "not saved, so save after the optimizer's step"
+            )
+
+    def _own_ranks(self) -> int | None:
+        """Those among which the loader distributes the samples, if it tells."""
+        return _first_number(self._loader, "num_replicas", "nranks", "num_processes")
+
+    def _sizes(self) -> dict[str, int | None]:
+        """The steps in an epoch and the samples in a step, as far as the loader tells them."""
+        steps = None
+        with contextlib.suppress(TypeError, ValueError):  # It has no length.
+            steps = len(self) // self._per_step
+        size = _first_number(self._loader, "batch_size")
+        ranks = self._own_ranks() or place_in_job()[1]
+        return {"steps": steps, "global_batch": size and size * ranks * self._per_step}
+
+    def _steps_like(self, name: str, done: int, saved: dict[str, int], ranks: int) -> int:
+        """How many steps take the samples that `done` steps took with those sizes and `ranks`."""
+        own = {key: number for key, number in self._sizes().items() if number and saved.get(key)}
+        steps, old_steps = own.get("steps", 0), saved["steps"] if "steps" in own else 0
+        size, old_size = (s["global_batch"] if "global_batch" in own else 1 for s in (own, saved))
+        # The last batches may be rounded to one step more.
+        has_same_data = abs(steps * size - old_steps * old_size) <= max(size, old_size)
+        if steps == old_steps > 0 and (size == old_size or not has_same_data):
+            return done  # Ranks that share their batches have made the sizes seem to differ.
+        if has_same_data and size == old_size:
+            return done
+        batcher = type(getattr(self._loader, "batch_sampler", None)).__name__
+        # A program that shards its data itself gives other ranks another order.
+        is_in_order = batcher in _IN_ORDER and (
+            self._own_ranks() or ranks == place_in_job()[1] == 1
+        )
+        if has_same_data and steps and is_in_order and not done * old_size % size:
+            return done * old_size // size
+        had, has = (", ".join(f"{key}={sizes[key]}" for key in own) for sizes in (saved, own))
+        raise InvalidError(
+            f"{name!r} was saved within an epoch with {had}, but now has {has}, so it would skip "
+            f"or repeat samples. Resume with the same data and global batch, or {self._way_out}"
+        )
+
+    def _position(self) -> tuple[int, int]:
+        done = self._given // self._per_step
+        try:
+            is_over = done > 0 and self._given == len(self)
+        except (TypeError, ValueError):  # It has no length.
+            is_over = False
+        return (self._epoch + 1, 0) if is_over else (self._epoch, done)
+
+
+def save(saver: Saver, name: str, batches: Batches[Any], scope: Scope) -> None:
+    batches._check_between_steps(name)
+    if batches._dealer:
+        sampler = batches._dealer.sampler
+        values = batches.epoch, batches._samples, sampler._length, sampler._seed, sampler._shuffle
+        for key, value in zip(_OVER_SAMPLER, values, strict=True):
+            saver.value([f"{name}/{key}"], value, scope)
+        return
+    epoch, done = batches._position()
+    saver.value([f"{name}/epoch"], epoch, scope)
+    saver.value([f"{name}/global_batches"], done, scope)
+    start = batches._start if done else "null"
+    saver.builder.add_plain([f"{name}/rng"], Kind.VALUE, max(scope, Scope.BUFFER), start)
+    saver.value([f"{name}/sizes"], batches._sizes(), max(scope, Scope.BUFFER))
+
+
+def load(loader: Loader, name: str, batches: Batches[Any], scope: Scope) -> Finish:
+    names = [f"{name}/{key}" for key in (_OVER_SAMPLER if batches._dealer else _OVER_OTHERS)]
+    for each in names:
+        loader.ask_value(each, max(scope, Scope.BUFFER) if each == f"{name}/rng" else scope)
+    steps = 0 if batches._restarts_epoch else None  # That are done, if not as many as were saved.
+    if not batches._dealer and (sizes := loader.stored.find(f"{name}/sizes")):
+        loader.ask_value(sizes.name, max(scope, Scope.BUFFER))
+        found = loader.stored.find(names[1])
+        if steps is None and sizes.loadable and found and (saved := loader.peek(found)):
+            steps = batches._steps_like(name, saved, loader.peek(sizes), loader.stored.world_size)
+
+    def finish() -> Batches[Any]:
+        if all(each in loader.texts for each in names):
+            epoch, done = map(loader.value, names[:2])
+            if batches._dealer:
+                batches._move_to_sample(name, epoch, done, *map(loader.value, names[2:]))
+            else:
+                batches._move_to(epoch, done if steps is None else steps, loader.texts[names[2]])
+        return batches
+
+    return finish

@@ -1,0 +1,1 @@
+"""Finds the ranks of a job, and keeps them in step."""

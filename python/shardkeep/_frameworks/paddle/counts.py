@@ -1,0 +1,62 @@
+"""How many updates a parameter has had, which Paddle's Adam keeps only as powers of its betas."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+import paddle
+
+from shardkeep import _core
+
+from .tensors import dtype_of, local_of
+
+STEP = "step"
+
+# By optimizer and static name: the count that was last loaded, and the step of its checkpoint.
+_loaded: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, int | None]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def note_loaded(optimizer: Any, parameter: Any, count: int, step: int | None) -> None:
+    _loaded.setdefault(optimizer, {})[parameter.name] = (count, step)
+
+
+def _recorded(optimizer: Any, parameter: Any, step: int | None) -> int | None:
+    count, then = _loaded.get(optimizer, {}).get(parameter.name, (None, None))
+    if count is None:
+        return step
+    if step is None or then is None or step < then:
+        return max(count, step or 0)
+    return count + step - then
+
+
+@functools.lru_cache(maxsize=64)
+def _count(powers: tuple[tuple[float, float], ...], recorded: int | None) -> int:
+    if _core.steps_of_powers(powers, None) is not None:
+        return _core.steps_of_powers(powers, recorded) or 0
+    # They have underflowed, and any count below this would start the bias correction again.
+    slowest = max(beta for _, beta in powers)
+    least = math.log(np.finfo(np.float32).tiny) / math.log(slowest) if 0 < slowest < 1 else 0
+    return max(recorded or 0, int(least) - 1)
+
+
+def count_of(
+    optimizer: Any, parameter: Any, powers: list[tuple[Any, float]], step: int | None
+) -> int:
+    """`powers` are accumulators with their betas, and `step` is that of the save."""
+    numbers = tuple((local_of(power).item(), beta) for power, beta in powers)
+    return _count(numbers, _recorded(optimizer, parameter, step))
+
+
+_power = functools.lru_cache(maxsize=64)(_core.beta_power)
+
+
+def set_power(power: Any, beta: float, count: int) -> None:
+    local = local_of(power)
+    value = _power(beta, count, dtype_of(local) == "float64")
+    local.copy_(paddle.to_tensor([value], local.dtype, local.place), True)

@@ -1,0 +1,122 @@
+"""A parameter's master weight and accumulators, where Paddle's optimizers keep them."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from shardkeep import _core
+from shardkeep._frameworks.optimizer_dicts import POWERS
+
+from .tensors import local_of
+
+if TYPE_CHECKING:
+    from .wrapping import Share, Stack
+
+
+@dataclass
+class Slots:
+    master: Any
+    accumulators: dict[str, Any]  # Under the optimizer's own keys.
+
+
+def is_number(slot: str, tensor: Any, share: Share) -> bool:
+    """Whether it is one number for the whole parameter, even if that too has one element."""
+    return slot in POWERS or (tensor.shape == [1] and share.stepped.shape != [1])
+
+
+class Shelf:
+    """Reads and changes what an optimizer holds."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self._inner = stack.inner
+        self._names: dict[str, str] = {}
+        if self._inner._accumulators_holder:
+            self._take_pending()
+
+    def slot_of(self, key: str) -> str:
+        """The catalog's name for one of the optimizer's keys."""
+        if key not in self._names:
+            prefix = "" if self._inner._name is None else self._inner._name + "_"
+            self._names[key] = _core.slot_name(key.removeprefix(prefix))
+        return self._names[key]
+
+    def live(self, share: Share) -> Slots:
+        if share.stepped is None:
+            return Slots(None, {})
+        master = self._inner._master_weights.get(share.stepped.name)
+        master = master if share.may_have_master else None
+        owner = (share.stepped if master is None else master).name
+        held = self._inner._accumulators.items()
+        return Slots(master, {key: tensors[owner] for key, tensors in held if owner in tensors})
+
+    def _create(self, share: Share) -> None:
+        """As a first step does, which takes no gradient and no collective."""
+        with paddle.no_grad():
+            if share.view is not None:
+                share.view.fill_slice_param(share.stepped)
+            block = paddle.base.framework.default_main_program().global_block()
+            given = [share.stepped]
+            if share.group is not None and self._stack.maker is self._inner:
+                given = share.group | {"params": given}  # type: ignore[assignment]
+            self._stack.maker._create_accumulators(block, given)
+
+    def _take_pending(self) -> None:
+        """Paddle's set_state_dict only puts a fresh optimizer's state aside, for its next step."""
+        pending = self._inner._accumulators_holder
+        for share in self._stack.shares:
+            if share.stepped is not None and not self.live(share).accumulators:
+                prefix = share.stepped.name + "_"
+                if any(key.startswith(prefix) for key in pending):
+                    self._create(share)
+
+    def fresh(self, share: Share) -> Slots:
+        """Those of a first step. The optimizer does not get them, as a load may yet fail."""
+        held = vars(self._inner)
+        empty: dict[str, Any] = {
+            "_accumulators": collections.defaultdict(dict),
+            "_accumulators_holder": {},
+            "_already_create_accumulator": set(),
+            "_master_weights": {},
+            "_opti_name_list": [],
+        }
+        kept = {key: held[key] for key in empty}
+        held.update(empty)
+        try:
+            # Paddle's own files have these names, which would otherwise count up with each try.
+            with paddle.utils.unique_name.guard():
+                self._create(share)
+            return self.live(share)
+        finally:
+            held.update(kept)
+
+    def put(self, share: Share, slots: Slots) -> None:
+        inner, name = self._inner, share.stepped.name
+        if slots.master is not None:
+            inner._master_weights[name] = slots.master
+        for key, tensor in slots.accumulators.items():
+            inner._accumulators[key][name if slots.master is None else slots.master.name] = tensor
+        if slots.accumulators:
+            inner._already_create_accumulator.add(name)
+
+    def reset(self, share: Share) -> None:
+        """Back to before the first step, in place: a multi-tensor step has lists of them."""
+        live = self.live(share).accumulators
+        for key, start in self.fresh(share).accumulators.items() if live else ():
+            tensor = live[key]
+            if tensor.is_dist() and not start.is_dist():
+                start = paddle.distributed.shard_tensor(  # noqa: PLW2901
+                    start, tensor.process_mesh, tensor.placements
+                )
+            if 0 not in local_of(tensor).shape:
+                local_of(tensor).copy_(local_of(start), True)
+
+    def finish(self) -> None:
+        """Drops what set_state_dict has left, and has fused storage take in the new slots."""
+        self._inner._accumulators_holder = {}
+        if getattr(self._inner, "_use_fusion_storage", False):
+            self._inner.need_refuse()

@@ -1,0 +1,142 @@
+"""For overlap=True: which tensors only an optimizer's step changes, and the watch over them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._protocols.shards import Part
+
+from .tensors import is_dtensor_class
+
+if TYPE_CHECKING:
+    from shardkeep._state.builder import Builder
+
+# A smaller tensor is copied sooner than watched.
+_LEAST_BYTES = 16 << 10
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+_version_of, _local_of = map(operator.attrgetter, ("_version", "_local_tensor"))
+
+
+class Steady:
+    """Collects names while a state is walked."""
+
+    def __init__(self) -> None:
+        # The weights of each, and whether any is trainable.
+        self._models: list[tuple[list[str], bool]] = []
+        self._stepped: set[str] = set()  # An optimizer's parameters and slots.
+        self._restless: set[str] = set()  # Weights that a forward pass changes.
+        self._has_optimizer = False
+
+    def add_model(
+        self, weights: list[tuple[str, Any]], is_trainable: bool, modules: Iterable[torch.nn.Module]
+    ) -> None:
+        self._models.append(([name for name, _ in weights], is_trainable))
+        for module in modules:
+            if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
+                # Where a wrapper has taken its weight away, that may be any of the model's.
+                own = [
+                    name for name, weight in weights if weight is module._parameters.get("weight")
+                ]
+                self._restless.update(own or self._models[-1][0])
+
+    def add_optimizer(self, names: Iterable[str]) -> None:
+        """Those of its parameters and slots."""
+        self._has_optimizer = True
+        self._stepped.update(names)
+
+    def names(self) -> set[str]:
+        """A model that nothing trains, such as an average of another, is updated by other code."""
+        names = set(self._stepped)
+        for weights, is_trainable in self._models:
+            if not self._stepped.isdisjoint(weights) if self._has_optimizer else is_trainable:
+                names.update(weights)
+        return names - self._restless
+
+
+def steady_of(builder: Builder) -> Steady | None:
+    """None unless the save is overlapped."""
+    if not builder.occasion.overlaps:
+        return None
+    if Steady not in builder.cache:
+        steady = builder.cache[Steady] = Steady()
+        builder.at_last.append(lambda: _mark(builder, steady.names()))
+    return builder.cache[Steady]  # type: ignore[no-any-return]
+
+
+def _mark(builder: Builder, wanted: set[str]) -> None:
+    names: list[str] = []
+    tensors: list[Any] = []
+    locals_: list[Any] = []
+    for some, nodes, _ in builder.batches:  # The nodes of each are of one type.
+        own = [nodes[0].local] if isinstance(nodes[0], Part) else nodes
+        if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
+            continue
+        inner = map(_local_of, own) if is_dtensor_class(type(own[0])) else own
+        for name, tensor, local in zip(some, own, inner, strict=True):
+            # A tensor that was made for inference counts no writes.
+            if local.nbytes > _LEAST_BYTES and name in wanted and not local.is_inference():
+                names.append(name)
+                tensors.append(tensor)
+                locals_.append(local)
+    builder.state.set_steady(names)
+    if names:
+        builder.watch = Watch(names, tensors, locals_)
+
+
+class Watch:
+    """Tells of the writes that PyTorch counts. It also keeps the tensors' memory alive, so one that
+    is given other memory (`p.data = ...`) is still saved as it was."""
+
+    def __init__(self, names: list[str], tensors: list[Any], locals_: list[torch.Tensor]) -> None:
+        self._names, self._tensors, self._locals = names, tensors, locals_
+        self._storages = [local.untyped_storage() for local in locals_]
+        self._marks = self._read()
+
+    def _read(self) -> list[list[int]]:
+        return [
+            list(map(_version_of, self._tensors)),
+            list(map(_version_of, self._locals)),
+            list(map(torch.UntypedStorage.data_ptr, self._storages)),
+        ]
+
+    def __call__(self) -> str | None:
+        """The name of one that has been written."""
+        for before, now in zip(self._marks, self._read(), strict=True):
+            if before != now:
+                return self._names[list(map(operator.eq, before, now)).index(False)]
+        return None
+
+
+def _calls_closure_first(optimizer: Any) -> bool:
+    """PyTorch's own change nothing until then. What another hook does is not known."""
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    hooks = len(_global_optimizer_pre_hooks) + len(optimizer._optimizer_step_pre_hooks)
+    return type(optimizer).step.__module__.startswith("torch.optim.") and hooks == 1
+
+
+@functools.cache
+def call_before_each_step(wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
+    """Of every optimizer of the process, for good: a hook that came and went would have a compiled
+    step compiled anew."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+        if not (is_needed() and callable(closure) and _calls_closure_first(optimizer)):
+            return wait()
+
+        def then_wait() -> Any:  # It has the forward and backward passes, as under Lightning.
+            loss = closure()
+            wait()
+            return loss
+
+        return args[:1], kwargs | {"closure": then_wait}
+
+    eager: Any = torch.compiler.disable(hook)
+    register_optimizer_step_pre_hook(lambda *given: eager(*given))  # noqa: PLW0108

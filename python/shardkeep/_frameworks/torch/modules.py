@@ -1,0 +1,254 @@
+"""Modules: their state_dict, under names without the prefixes of wrappers."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._base.names import escape, names_under
+from shardkeep._core import Kind, Scope
+from shardkeep._state.load_walk import Mode
+
+from . import fsdp1
+from .deferrable import steady_of
+
+if TYPE_CHECKING:
+    from shardkeep._state.builder import Builder
+    from shardkeep._state.load_walk import Finish, Loader
+    from shardkeep._state.save_walk import Saver
+
+# The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
+WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_DATA_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+# Their hooks only look after prefixes and padding, which filling in place does not disturb.
+_BENIGN = (
+    "torch._dynamo.",
+    "torch.distributed._composable.",
+    "torch.distributed.algorithms._checkpoint.",
+    "torch.distributed.fsdp._fully_shard",
+    "torch.nn.modules.",
+)
+STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+
+
+def _child(module: torch.nn.Module, part: str) -> torch.nn.Module | None:
+    """Also through wrappers that leave their prefix out of the state_dict themselves."""
+    if part in module._modules:
+        return module._modules[part]
+    inner = next((module._modules[key] for key in WRAPPED if key in module._modules), None)
+    return None if inner is None else _child(inner, part)
+
+
+def _unwrapped(root: torch.nn.Module, key: str) -> str:
+    kept = []
+    module: torch.nn.Module | None = root
+    for part in key.split("."):
+        # A user's own attribute may be called "module" too.
+        if not (part in WRAPPED or (part == "module" and isinstance(module, _DATA_PARALLEL))):
+            kept.append(part)
+        module = None if module is None else _child(module, part)
+    return ".".join(kept)
+
+
+def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `root.modules()` but for the order, and without its cost for naming each."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def _buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int, Scope]:
+    """By id. Any buffer may differ among ranks, but only of a norm layer's running statistics does
+    any rank's copy serve."""
+    scopes = {}
+    for module in modules:
+        for key, buffer in module._buffers.items():
+            is_statistic = key in STATISTICS and any(
+                "Norm" in kind.__name__ for kind in type(module).__mro__
+            )
+            scopes[id(buffer)] = max(scope, Scope.BUFFER if is_statistic else Scope.COPIES)
+    return scopes
+
+
+def _is_pickled(extra_state: Any) -> bool:
+    """A pickle of tensors has their addresses, so equal values give unequal bytes on each rank."""
+    if isinstance(extra_state, torch.Tensor):
+        return extra_state.dtype == torch.uint8 and extra_state.dim() == 1
+    return isinstance(extra_state, bytes | bytearray | io.BytesIO)
+
+
+def load_extra_state(loader: Loader, name: str, node: Any, scope: Scope) -> Finish | None:
+    """A pickle is as long as it was saved, whatever the length of the module's present one."""
+    found = loader.stored.find(name) if isinstance(node, torch.Tensor) else None
+    if (
+        found
+        and found.kind is Kind.TENSOR
+        and _is_pickled(node)
+        and tuple(found.shape) != node.shape
+    ):
+        return loader.adopt(name, scope, into="torch")
+    return loader.visit(name, node, scope, Mode.COPY)
+
+
+class Contents:
+    """A module's state_dict, with each entry's name and scope."""
+
+    def __init__(self, name: str, modules: list[torch.nn.Module], scope: Scope) -> None:
+        module = modules[0]
+        parameters = inspect.signature(module.state_dict).parameters
+        takes = "keep_vars" in parameters or any(
+            p.kind is p.VAR_KEYWORD for p in parameters.values()
+        )
+        # First, because FSDP2 puts its sharded parameters back in place as this is called.
+        self.state_dict = module.state_dict(keep_vars=True) if takes else module.state_dict()
+        self.modules = modules
+        scopes = _buffer_scopes(modules, scope)
+        self.buffers = set(scopes)
+        self.keys, self.nodes = list(self.state_dict), list(self.state_dict.values())
+        plain = [_unwrapped(module, key) if "mod" in key else key for key in self.keys]
+        self.names = names_under(name + "/", plain)
+        for key, node in self.state_dict.items():
+            if key.endswith("_extra_state") and _is_pickled(node):
+                scopes[id(node)] = max(scope, Scope.OPAQUE)
+        self.scopes = [scopes.get(id(node), scope) for node in self.nodes]
+
+    def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
+        return zip(self.keys, self.names, self.nodes, self.scopes, strict=True)
+
+    def handled_by_own_code(self) -> set[int]:
+        """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
+        root = self.modules[0]
+        found = [root] if _is_own(type(root).load_state_dict) else []
+        for module in self.modules:
+            hooks = (getattr(h, "hook", h) for h in module._load_state_dict_pre_hooks.values())
+            if any(map(_is_own, (type(module)._load_from_state_dict, *hooks))):
+                found.append(module)
+        return {
+            id(x) for module in found for x in (module, *module.parameters(), *module.buffers())
+        }
+
+    def needs_load_state_dict(self) -> bool:
+        """Whether it has hooks to run after a load, or has given copies of its tensors."""
+        own = self.buffers | {id(p) for m in self.modules for p in m._parameters.values()}
+        return any(id(node) not in own for node in self.state_dict.values()) or any(
+            _is_own(hook) for m in self.modules for hook in m._load_state_dict_post_hooks.values()
+        )
+
+
+def _is_own(code: Any) -> bool:
+    return not (getattr(code, "__module__", None) or "").startswith(_BENIGN)
+
+
+def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
+    """A DeepSpeed engine keeps the weights of its module elsewhere."""
+    if "deepspeed" not in sys.modules:
+        return
+    parameters = list(module.parameters())
+    if any(hasattr(p, "ds_shape") and p.ds_shape != p.shape for p in parameters):
+        raise InvalidError(
+            f"{name!r} has only placeholders, as ZeRO 3 has partitioned its weights. Put the "
+            "DeepSpeed engine into the state in its place"
+        )
+    if loads and any(hasattr(p, "_hp_mapping") or hasattr(p, "_z3_optimizer") for p in parameters):
+        raise InvalidError(
+            f"{name!r} belongs to a DeepSpeed engine, whose master weights would replace it at the "
+            "next step. Put the engine into the state in its place; for the weights alone, give "
+            'sk.load only="model"'
+        )
+
+
+def _under_fsdp1(
+    builder: Builder, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
+) -> None:
+    weights = []
+    scopes = _buffer_scopes(module.modules(), scope)
+    for key, node, tensor in fsdp1.entries_of(builder, name, module, handles):
+        entry = f"{name}/{escape(_unwrapped(module, key), name)}"
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        builder.add_tensor(entry, node, scope if is_weight else scopes.get(id(tensor), scope))
+        if is_weight:
+            weights.append((entry, tensor))
+    if not builder.filling:
+        note_weights(builder, weights, module.modules())
+
+
+def note_weights(
+    builder: Builder, weights: list[tuple[str, Any]], modules: Iterable[torch.nn.Module]
+) -> None:
+    """Tells which of a model's parameters, by name, are frozen, and which are steady."""
+    frozen = [entry for entry, weight in weights if not weight.requires_grad]
+    builder.frozen += frozen
+    if steady := steady_of(builder):
+        steady.add_model(weights, len(frozen) < len(weights), modules)
+
+
+def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None:
+    _check_engine(name, module, loads=False)
+    saver.builder.models.add(name)
+    modules = modules_in(module)
+    if handles := fsdp1.handles_of(modules):
+        _under_fsdp1(saver.builder, name, module, scope, handles)
+        return
+    contents = Contents(name, modules, scope)
+    start = 0
+    for own_scope, alike in itertools.groupby(contents.scopes):
+        run = slice(start, start := start + len(list(alike)))
+        saver.many(contents.names[run], contents.nodes[run], own_scope, inner=True)
+    kinds = {
+        kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
+    }
+    entries = zip(contents.names, contents.nodes, strict=True)
+    # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
+    weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
+    note_weights(saver.builder, weights, modules)
+    if len(weights) < len(contents.names):
+        saver.builder.extras += [
+            entry
+            for key, entry, node, own_scope in contents.entries()
+            if key.endswith("_extra_state")
+            or (own_scope is Scope.PER_RANK and id(node) in contents.buffers)
+        ]
+
+
+def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Finish | None:
+    _check_engine(name, module, loads=True)
+    loader.builder.models.add(name)
+    modules = modules_in(module)
+    if handles := fsdp1.handles_of(modules):
+        fsdp1.drop_gathered(handles)
+        _under_fsdp1(loader.builder, name, module, scope, handles)
+        return None
+    contents = Contents(name, modules, scope)
+    handled = contents.handled_by_own_code()
+    fixes = {}
+    for key, entry, node, own_scope in contents.entries():
+        if id(node) in handled:
+            fixes[key] = loader.fill_copy(entry, node, own_scope, always=True)
+        elif key.endswith("_extra_state"):
+            fixes[key] = load_extra_state(loader, entry, node, own_scope)
+        elif isinstance(node, torch.Tensor):
+            loader.builder.add_tensor(entry, node, own_scope)
+        else:
+            fixes[key] = loader.visit(entry, node, own_scope, Mode.COPY)
+    if not handled and not contents.needs_load_state_dict():
+        return None
+
+    def finish() -> torch.nn.Module:
+        filled = copy.copy(contents.state_dict)
+        filled.update({key: loader.or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
+        module.load_state_dict(filled)
+        return module
+
+    return finish

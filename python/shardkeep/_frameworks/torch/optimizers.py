@@ -1,0 +1,351 @@
+"""Optimizers, by parameter name.
+
+Each parameter has its slots ("<optimizer>/<parameter>/exp_avg") and the hyperparameters of its
+group ("<optimizer>/<parameter>/param_group"), so that ranks may hold any parameters in any groups.
+Where another program has stored no names, "@param<position>" stands for them.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._base.names import escape, unescape
+from shardkeep._core import Found, Kind, Scope
+from shardkeep._frameworks.optimizer_dicts import (
+    GROUP,
+    check_model,
+    empty_group,
+    is_by_position,
+    origin_of,
+    settings_of,
+    slots_under,
+)
+from shardkeep._state.load_walk import Mode
+
+from .deferrable import steady_of
+from .parameters import Parameter, named_groups, sole_model
+from .partitioned import View, view_of
+from .tensors import allocate, dtype_named, is_dtensor_class, local_of
+
+if TYPE_CHECKING:
+    from shardkeep._state.load_walk import Finish, Loader
+    from shardkeep._state.save_walk import Saver
+    from shardkeep._state.stored import Stored
+
+MEMBERS = ("params", "param_names")
+# How a step is computed depends on the hardware, and so is up to the program that resumes.
+IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+
+# The slots of torch.optim that are numbers, and its algorithms with slots of other shapes.
+SCALARS = ("step", "mu_product", "eta", "mu")
+_OWN_SHAPES = ("Adafactor", "LBFGS")
+
+
+def _extras(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """What a subclass keeps beside the slots and groups."""
+    extras = {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}
+    if loose := {k: v for k, v in state_dict["state"].items() if not isinstance(k, int)}:
+        extras["state"] = loose
+    return extras
+
+
+def algorithm_of(optimizer: torch.optim.Optimizer) -> str:
+    """The name of the torch.optim class whose slots it has; empty if it is of none."""
+    builtin = [k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim")]
+    return builtin[-2].__name__.replace("AdamW", "Adam") if len(builtin) > 1 else ""
+
+
+def slots_to_come(group: dict[str, Any]) -> int:
+    """How many tensors of its size a parameter of that group will get. It is a guess, by the
+    settings that each kind of slot has in torch.optim."""
+    pairs = any(key in group for key in ("betas", "etas", "rho"))
+    return 2 * pairs + sum(bool(group.get(k)) for k in ("momentum", "alpha", "amsgrad", "centered"))
+
+
+def check_algorithm(stored: Stored, name: str, optimizer: torch.optim.Optimizer) -> str:
+    return origin_of(stored, name, optimizer, algorithm_of(optimizer))
+
+
+def _state_dict(name: str, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    state_dict = optimizer.state_dict()
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise InvalidError(
+            f"{name!r} is a {type(optimizer).__name__}, whose state cannot be matched with its "
+            "parameters; put the optimizer that it wraps into the state"
+        )
+    return state_dict
+
+
+def save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
+    saver.builder.defer(lambda: _save(saver, name, optimizer, scope))
+
+
+class _Slots:
+    """The names and the nodes of all parameters' slots, to be added together."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._parts: dict[Any, str] = {}  # By the key of a slot.
+        # By scope and by the slot's name, so that most neighbours are of one type.
+        self.columns: dict[tuple[Scope, str], tuple[list[str], list[Any]]] = {}
+
+    def add(self, parameter: Parameter, slots: dict[Any, Any], scope: Scope) -> None:
+        prefix = f"{self._name}/{parameter.label}/"
+        for key, slot in slots.items():
+            if key not in self._parts:
+                self._parts[key] = escape(key, prefix[:-1])
+            part = self._parts[key]
+            names, nodes = self.columns.get((scope, part)) or self.columns.setdefault(
+                (scope, part), ([], [])
+            )
+            names.append(prefix + part)
+            nodes.append(slot if parameter.part is None or key == "step" else parameter.wrap(slot))
+
+
+def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
+    view = view_of(saver.builder, name, optimizer)
+    optimizer = view.plain
+    state_dict = _state_dict(name, optimizer)
+    groups = named_groups(saver.builder, name, optimizer)
+    saver.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
+    slots = _Slots(name)
+    for number, (parameters, group) in enumerate(
+        zip(groups, state_dict["param_groups"], strict=True)
+    ):
+        settings = {key: value for key, value in group.items() if key not in MEMBERS}
+        if not parameters:
+            saver.value([empty_group(name, number)], settings, max(scope, Scope.BUFFER))
+            continue
+        saver.value([f"{name}/{p.label}/{GROUP}" for p in parameters], settings, scope)
+        for parameter, index in zip(parameters, group["params"], strict=True):
+            own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
+            if own := state_dict["state"].get(index):
+                slots.add(parameter, own, own_scope)
+            elif saver.builder.occasion.foresees and id(parameter.tensor) not in view.elsewhere:
+                for slot in range(slots_to_come(group) if parameter.tensor.requires_grad else 0):
+                    place = f"{name}/{parameter.label}/@slot{slot}"
+                    saver.builder.foresee(place, parameter.wrap(parameter.tensor), own_scope)
+    for (own_scope, _), (names, nodes) in slots.columns.items():
+        saver.many(names, nodes, own_scope, inner=True)
+    if steady := steady_of(saver.builder):
+        steady.add_optimizer(entry for group in groups for p in group for entry in p.names)
+        for names, _ in slots.columns.values():
+            steady.add_optimizer(names)
+    if extras := _extras(state_dict):
+        saver.visit(f"{name}/@extra", extras, scope, inner=True)
+
+
+def load(loader: Loader, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> Finish:
+    restorer = _Restorer(loader, name, optimizer, scope)
+    loader.builder.defer(restorer.request)
+    return restorer.finish
+
+
+class _Restorer:
+    """Allocates the slots from the checkpoint's catalog, so a fresh optimizer needs no step."""
+
+    def __init__(
+        self, loader: Loader, name: str, optimizer: torch.optim.Optimizer, scope: Scope
+    ) -> None:
+        self._loader = loader
+        self._stored = loader.stored
+        self._name = name
+        self._given = self._optimizer = optimizer
+        self._view = View(optimizer)
+        self._scope = scope
+        self._state_dict: dict[str, Any] = {}
+        self._slots: list[tuple[torch.Tensor, int, dict[str, Finish]]] = []
+        self._settings: list[list[str]] = []  # For each group, the names of its stored settings.
+        self._extras: Finish | None = None
+        self._taken: set[str] = set()  # The prefixes that some parameter has.
+        self._algorithm = ""
+        self._saved_model = ""
+        self._positions: dict[int, int] = {}  # By the id of a parameter.
+        self._given_names: dict[int, str] = {}  # Those that the optimizer was made with, likewise.
+
+    def request(self) -> None:
+        self._view = view_of(self._loader.builder, self._name, self._given)
+        self._optimizer = self._view.plain
+        self._algorithm = algorithm_of(self._optimizer)
+        self._state_dict = _state_dict(self._name, self._optimizer)
+        groups = named_groups(self._loader.builder, self._name, self._optimizer)
+        self._check_origin(sole_model(groups))
+        self._taken = {f"{self._name}/{p.label}" for group in groups for p in group}
+        self._find_positions(groups)
+        for number, group in enumerate(self._state_dict["param_groups"]):
+            self._given_names.update(
+                zip(map(id, groups[number]), group.get("param_names", ()), strict=False)
+            )
+            names = [
+                self._request_parameter(parameter, index, group)
+                for parameter, index in zip(groups[number], group["params"], strict=True)
+            ]
+            self._settings.append(names or [empty_group(self._name, number)])
+        for part in self._stored.children(self._name):
+            if part.startswith("@group"):
+                self._loader.ask_value(f"{self._name}/{part}", self._scope)
+        extras, place = _extras(self._state_dict), f"{self._name}/@extra"
+        if extras or self._stored.has(place):
+            self._extras = self._loader.visit(place, extras, self._scope, Mode.COPY)
+
+    def _check_origin(self, model: str) -> None:
+        self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
+        check_model(self._loader, self._name, self._saved_model, model)
+
+    def _find_positions(self, groups: list[list[Parameter]]) -> None:
+        if not is_by_position(self._loader, self._name, list(map(len, groups)), self._scope):
+            return
+        parameters = (parameter for group in groups for parameter in group)
+        self._positions = {id(parameter): at for at, parameter in enumerate(parameters)}
+
+    def _prefixes(self, parameter: Parameter) -> list[str]:
+        """Where the parameter's state is stored: for a tied one, perhaps under each name."""
+        own = f"{self._name}/{parameter.label}"
+        if len(parameter.names) <= 1 and self._stored.find(f"{own}/{GROUP}"):
+            return [own]
+        names = list(parameter.names)
+        names += [f.tied_to for n in parameter.names if (f := self._stored.find(n)) and f.tied_to]
+        qualified = "/" in parameter.label
+        if qualified and self._saved_model:  # Then only that model's parameters have state.
+            names = [n for n in names if n.startswith(self._saved_model + "/")]
+        # In the job that saved it, the optimizer may have spanned more models, or fewer.
+        for spelling in (qualified, not qualified):
+            labels = dict.fromkeys(n if spelling else n.rpartition("/")[2] for n in names)
+            prefixes = [f"{self._name}/{label}" for label in labels]
+            free = [p for p in prefixes if p == own or p not in self._taken]
+            if stored := [p for p in free if self._stored.has(p)]:
+                self._taken.update(stored)
+                return stored
+        if id(parameter) in self._given_names:  # They may be relative to a part of the model.
+            given = f"{self._name}/{self._given_names[id(parameter)]}"
+            if given not in self._taken and self._stored.has(given):
+                self._taken.add(given)
+                return [given]
+        if id(parameter) in self._positions:
+            return [f"{self._name}/@param{self._positions[id(parameter)]}"]
+        return [own]
+
+    def _request_parameter(self, parameter: Parameter, index: int, group: dict[str, Any]) -> str:
+        first, *others = self._prefixes(parameter)
+        scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else self._scope
+        present = self._state_dict["state"].get(index, {})
+        self._loader.ask_value(f"{first}/{GROUP}", self._scope)
+        if id(parameter.tensor) in self._view.elsewhere:
+            return f"{first}/{GROUP}"
+        slots: dict[str, Finish] = {}
+        targets = {}
+        for part in slots_under(self._loader, first, scope):
+            key, name = unescape(part), f"{first}/{part}"
+            found = self._stored.find(name)
+            if found is not None and found.kind is Kind.TENSOR:
+                slot = self._slot(parameter, key, found, present.get(key), group)
+                targets[part] = slot if key == "step" else parameter.wrap(slot)
+                filled = self._loader.fill(found, targets[part], scope)
+                slots[key] = lambda filled=filled, slot=slot: (filled(), slot)[1]  # type: ignore[misc]
+            else:
+                slots[key] = self._loader.adopt(name, scope)
+        for other in others:  # The core checks that these equal the first.
+            for part in self._stored.children(other):
+                if part in targets:
+                    self._loader.builder.add_tensor(f"{other}/{part}", targets[part], scope)
+                else:
+                    self._loader.adopt(f"{other}/{part}", scope)
+        if self._stored.has(first):
+            self._slots.append((parameter.tensor, index, slots))
+        return f"{first}/{GROUP}"
+
+    def _slot(
+        self, parameter: Parameter, key: str, found: Found, present: Any, group: dict[str, Any]
+    ) -> torch.Tensor:
+        tensor: Any = parameter.tensor
+        whole = tuple(parameter.part.global_shape if parameter.part else tensor.shape)
+        saved = self._stored.find(parameter.names[0]) if parameter.names else None
+        if saved is not None and self._loader.builder.occasion.grows:
+            whole = tuple(saved.shape)
+        follows = tuple(found.shape) == whole and (bool(whole) or key not in SCALARS)
+        plain = type(self._optimizer).__module__.startswith("torch.optim")
+        if plain and found.shape and not follows and self._algorithm not in _OWN_SHAPES:
+            raise InvalidError(
+                f"{found.name!r} has shape {found.shape}, but its parameter {list(whole)}"
+            )
+        # Slots keep their stored dtype, unless that was the parameter's, and it now has another.
+        dtype = dtype_named(found.dtype)
+        if key in SCALARS and plain:  # A step in bfloat16 would stop counting.
+            dtype = torch.promote_types(dtype, torch.float32)
+        elif (follows or found.shape) and (saved.dtype == found.dtype if saved else plain):
+            dtype = tensor.dtype
+        shape = tuple(tensor.shape if follows else found.shape)
+        if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
+            return present
+        if follows:
+            return torch.zeros_like(tensor, dtype=dtype, requires_grad=False)
+        slot = allocate(found).to(dtype)
+        if found.shape or group.get("fused") or group.get("capturable"):
+            slot = slot.to(local_of(tensor).device)
+        if found.shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
+            slot = type(tensor).from_local(slot, tensor.device_mesh, run_check=False)
+        return slot
+
+    def _group(self, names: list[str], group: dict[str, Any]) -> dict[str, Any]:
+        settings = settings_of(self._loader, names)
+        for key, value in settings.items():
+            if isinstance(group.get(key), torch.Tensor):  # A compiled step has its address.
+                settings[key] = group[key].detach().copy_(torch.as_tensor(value))
+        return {k: v for k, v in settings.items() if k not in IMPLEMENTATION or k not in group}
+
+    def finish(self) -> torch.optim.Optimizer:
+        self._put_in()
+        self._view.put_back()
+        return self._given
+
+    def _put_in(self) -> None:
+        optimizer = self._optimizer
+        groups = self._state_dict["param_groups"]
+        settings = [self._group(*pair) for pair in zip(self._settings, groups, strict=True)]
+        loaded = []
+        for tensor, index, finishes in self._slots:
+            build = lambda finishes=finishes: {k: f() for k, f in finishes.items()}  # noqa: E731
+            if (slots := self._loader.or_else(build, None)) is not None:
+                loaded.append((tensor, index, slots))
+
+        if self._extras is None and not _customizes_loading(optimizer):
+            for group, values in zip(optimizer.param_groups, settings, strict=True):
+                group.update(values)
+            for tensor, _, slots in loaded:
+                optimizer.state.pop(tensor, None)
+                if slots:
+                    optimizer.state[tensor] = slots
+            # As load_state_dict does: this is where AdamW insists on its kind of weight decay.
+            optimizer.__setstate__(
+                {"state": optimizer.state, "param_groups": optimizer.param_groups}
+            )
+            return
+
+        extras = self._extras() if self._extras else {}
+        state = self._state_dict["state"] | {index: slots for _, index, slots in loaded}
+        optimizer.load_state_dict(
+            extras
+            | {
+                "state": {k: v for k, v in state.items() if v != {}} | extras.get("state", {}),
+                "param_groups": [g | values for g, values in zip(groups, settings, strict=True)],
+            }
+        )
+        for tensor, _, slots in loaded:  # The base class has cast slots to the parameter's dtype.
+            for key, slot in slots.items():
+                now = optimizer.state[tensor].get(key)
+                if isinstance(now, torch.Tensor) and now.dtype != getattr(slot, "dtype", now.dtype):
+                    optimizer.state[tensor][key] = slot
+
+
+def _customizes_loading(optimizer: torch.optim.Optimizer) -> bool:
+    base, kind = torch.optim.Optimizer, type(optimizer)
+    return bool(
+        kind.state_dict is not base.state_dict
+        or kind.load_state_dict is not base.load_state_dict
+        or getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    )

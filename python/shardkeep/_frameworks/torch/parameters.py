@@ -1,0 +1,105 @@
+"""The names of an optimizer's parameters, found among the tensors of the state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._base.names import escape
+from shardkeep._core import Scope
+from shardkeep._protocols.shards import Part
+
+from .modules import WRAPPED
+from .tensors import local_of
+
+if TYPE_CHECKING:
+    from shardkeep._state.builder import Builder
+
+
+@dataclass(slots=True)
+class Parameter:
+    tensor: torch.Tensor
+    names: list[str]  # Its names in the state: several if it is tied.
+    label: str  # Its name under the optimizer's.
+    part: Part | None  # If it is sharded by hand.
+    scope: Scope
+
+    def wrap(self, slot: Any) -> Any:
+        """A slot that is shaped like a parameter sharded by hand is sharded like it."""
+        if self.part is not None and getattr(slot, "shape", None) == self.tensor.shape:
+            return self.part._around(slot)
+        return slot
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    local = local_of(tensor)
+    return local.device, local.data_ptr(), local.dtype, tensor.shape, local.stride()
+
+
+def _model_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def _entries_for(builder: Builder, tensors: list[torch.Tensor]) -> list[list[Any]]:
+    """For each tensor, the entries of the state that hold it."""
+    by_id: dict[int, list[Any]] = {}
+    entries = builder.tensors()
+    for entry in entries:
+        node = entry[1]
+        by_id.setdefault(id(node.local if isinstance(node, Part) else node), []).append(entry)
+    by_place: dict[tuple[Any, ...], list[Any]] = {}
+    if any(id(tensor) not in by_id for tensor in tensors):  # The state has detached views of them.
+        for entry in entries:
+            node = entry[1].local if isinstance(entry[1], Part) else entry[1]
+            if isinstance(node, torch.Tensor):
+                by_place.setdefault(_place(node), []).append(entry)
+    return [by_id.get(id(tensor)) or by_place.get(_place(tensor), []) for tensor in tensors]
+
+
+def sole_model(groups: list[list[Parameter]]) -> str:
+    """The key of the one model that has all of the parameters; empty if there is none."""
+    models = {_model_of(p.names[0]) for group in groups for p in group if p.names}
+    return models.pop() if len(models) == 1 else ""
+
+
+def named_groups(
+    builder: Builder, name: str, optimizer: torch.optim.Optimizer
+) -> list[list[Parameter]]:
+    """Each group's parameters. Their labels have their model's key if there are several."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    tensors = [tensor for group in groups for tensor in group]
+    found = _entries_for(builder, tensors)
+    given = [
+        n for g in optimizer.param_groups for n in g.get("param_names", [None] * len(g["params"]))
+    ]
+    for position, (tensor, entries) in enumerate(zip(tensors, found, strict=True)):
+        if not entries and given[position] is None:
+            raise InvalidError(
+                f"parameter {position} of {name!r}, of shape {list(tensor.shape)}, is nowhere in "
+                "the state. Optimizer state is stored by parameter name, so put the model in the "
+                "state too, and create the optimizer after the model is sharded"
+            )
+
+    models = {tuple([entry[0].rpartition("/")[0] for entry in entries]) for entries in found}
+    sets = [set(own) for own in models if own]
+    shared = set.intersection(*sets) if sets else set()
+    common = min(shared & builder.models or shared, default=None)
+    parameters = []
+    for tensor, entries, fallback in zip(tensors, found, given, strict=True):
+        if not entries:
+            plain = ".".join(part for part in fallback.split(".") if part not in WRAPPED)
+            parameters.append(Parameter(tensor, [], escape(plain, name), None, Scope.SHARED))
+            continue
+        entry, node, scope = entries[0]
+        names = [entry]
+        if len(entries) > 1:
+            entry, node, scope = next((e for e in entries if _model_of(e[0]) == common), entries[0])
+            names = [entry, *(e[0] for e in entries if e[0] != entry)]
+        label = entry if common is None else entry.rpartition("/")[2]
+        part = node if isinstance(node, Part) else None
+        parameters.append(Parameter(tensor, names, label, part, scope))
+    remaining = iter(parameters)
+    return [[next(remaining) for _ in group] for group in groups]

@@ -1,0 +1,36 @@
+"""Learning-rate schedulers, whose state goes by the position of the optimizer's groups."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from shardkeep._base.errors import InvalidError
+
+if TYPE_CHECKING:
+    from shardkeep._core import Scope
+    from shardkeep._state.load_walk import Finish, Loader
+    from shardkeep._state.save_walk import Saver
+
+
+def save(saver: Saver, name: str, scheduler: Any, scope: Scope) -> None:
+    saver.stateful(name, scheduler, scope)
+
+
+def load(loader: Loader, name: str, scheduler: Any, scope: Scope) -> Finish:
+    loader.checks.append(lambda: _check_order(name, scheduler))
+    return loader.stateful(name, scheduler, scope)
+
+
+def _check_order(name: str, scheduler: Any) -> None:
+    """The optimizer is restored by name, so its groups may have moved under the scheduler."""
+    for inner in getattr(scheduler, "_schedulers", ()):
+        _check_order(name, inner)
+    if not hasattr(scheduler, "base_lrs") or not hasattr(scheduler, "optimizer"):
+        return
+    saved = [float(rate) for rate in scheduler.base_lrs]
+    now = [float(group.get("initial_lr", -1)) for group in scheduler.optimizer.param_groups]
+    if len(saved) != len(now) or (saved != now and sorted(saved) == sorted(now)):
+        raise InvalidError(
+            f"{name!r} was saved for groups with the rates {saved}, but its optimizer's have "
+            f"{now}; give the optimizer its groups as they were saved"
+        )

@@ -1,0 +1,1 @@
+"""The interfaces between the core and a framework's adapter, and the registry of adapters."""

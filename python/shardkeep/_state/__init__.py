@@ -1,0 +1,1 @@
+"""Walks a live state, to describe it to the core or to fill it."""

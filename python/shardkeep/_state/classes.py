@@ -1,0 +1,218 @@
+"""The class of a named tuple, a subclass of dict or the like, as a checkpoint records it.
+
+A record is "<module>:<qualified name>:<detail>". A load looks for it among the classes of
+containers that the program has defined. It imports nothing, and calls no code of the class.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardkeep._base.errors import InvalidError
+
+PLAIN_CLASSES = frozenset({dict, list, tuple, collections.OrderedDict, collections.Counter})
+_FAMILIES: tuple[Any, ...] = (
+    collections.defaultdict,
+    collections.OrderedDict,
+    collections.deque,
+    dict,
+    list,
+    tuple,
+)
+_FACTORIES: dict[str, Any] = {
+    kind.__name__: kind for kind in (bool, int, float, str, set, collections.deque, *PLAIN_CLASSES)
+} | {"": None}
+_OWN_STATE = "?"  # The detail of an object that is more than its items.
+_OWN_ATTRIBUTES = "."  # That of a dict which is its own __dict__.
+
+
+class ContainerType(NamedTuple):
+    """The type of a container's entry. It is spelled "<base>|<record>|objects", at most."""
+
+    base: str
+    record: str = ""
+    has_objects: bool = False  # Whether one of its items is a module or the like.
+
+    @classmethod
+    def of(cls, text: str) -> ContainerType:
+        base, record, mark, *_ = *text.split("|"), "", ""
+        return cls(base, record, mark == "objects")
+
+    def text(self) -> str:
+        return f"{self.base}|{self.record}|{'objects' * self.has_objects}".rstrip("|")
+
+
+class Unbuilt:
+    """The items of an object that could not be built anew. Only a live one can take them."""
+
+    record: str
+
+
+class _UnbuiltDict(Unbuilt, dict[Any, Any]):
+    pass
+
+
+class _UnbuiltList(Unbuilt, list[Any]):
+    pass
+
+
+class _UnbuiltTuple(Unbuilt, tuple[Any, ...]):
+    pass
+
+
+def name_in(record: str) -> str:
+    return ".".join(record.split(":")[:2])
+
+
+def fields_of(kind: type) -> str:
+    return ",".join(getattr(kind, "_fields", ()))
+
+
+def fields_in(record: str) -> str:
+    return record.rpartition(":")[2].removeprefix(_OWN_STATE)
+
+
+def _is_opaque(kind: Any) -> bool:
+    """Whether its objects may hold something that is neither an item nor in their __dict__."""
+    return not issubclass(kind, _FAMILIES) or any(vars(k).get("__slots__") for k in kind.__mro__)
+
+
+def _attributes_of(node: Any) -> Any:
+    """Not through getattr, which a dict whose items are its attributes answers with a KeyError."""
+    return object.__getattribute__(node, "__dict__") if type(node).__dictoffset__ else {}
+
+
+def _detail_of(node: Any) -> str:
+    attributes = _attributes_of(node)
+    if isinstance(node, tuple):
+        return (_OWN_STATE if attributes else "") + fields_of(type(node))
+    if attributes is node and not isinstance(node, collections.defaultdict):
+        return _OWN_ATTRIBUTES
+    if attributes or _is_opaque(type(node)):
+        return _OWN_STATE
+    if isinstance(node, collections.defaultdict):
+        known = (name for name, made in _FACTORIES.items() if made is node.default_factory)
+        return next(known, _OWN_STATE)
+    is_bounded = isinstance(node, collections.deque) and node.maxlen is not None
+    return str(node.maxlen) if is_bounded else ""
+
+
+def record_of(node: Any) -> str:
+    """Empty for a container whose class the format knows."""
+    kind = type(node)
+    if kind in PLAIN_CLASSES:
+        return ""
+    return f"{kind.__module__}:{kind.__qualname__}:{_detail_of(node)}"
+
+
+def is_object(kind: type) -> bool:
+    """Whether what is stored of one is its state, from which nothing can build it."""
+    return hasattr(kind, "state_dict")
+
+
+def refuse_object(name: str, node: Any) -> None:
+    if is_object(type(node)):
+        raise InvalidError(
+            f"{name!r} is a {type(node).__name__}, which a load could not build again; give its "
+            "state_dict() in its place"
+        )
+
+
+def refuse_unbuildable(name: str, node: Any) -> None:
+    """For a part of a state that a restore will have to build anew."""
+    refuse_object(name, node)
+    if not isinstance(node, Mapping | list | tuple | collections.deque):
+        return
+    if type(node) not in PLAIN_CLASSES and _detail_of(node).startswith(_OWN_STATE):
+        raise InvalidError(
+            f"{name!r} is a {type(node).__name__} that is more than its items, so a resume could "
+            "not build it again; turn it into a dict, a list or a tuple"
+        )
+    for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+        refuse_unbuildable(f"{name}/{key}", item)
+
+
+def shallow_copy(node: Any) -> Any:
+    """Unlike copy.copy, it calls no constructor of a dict's subclass, which may need arguments."""
+    kind = type(node)
+    if kind is dict:
+        return dict(node)
+    own = (base for base in kind.__mro__ if base is not collections.defaultdict)
+    if not isinstance(node, dict) or _is_opaque(kind) or any("__copy__" in vars(k) for k in own):
+        return copy.copy(node)
+    if (attributes := _attributes_of(node)) is node:
+        return _made(kind, _OWN_ATTRIBUTES, node)
+    made = _made(kind, "", node)
+    _attributes_of(made).update(attributes)
+    if isinstance(node, collections.defaultdict):
+        object.__setattr__(made, "default_factory", node.default_factory)
+    return made
+
+
+def tuple_of(kind: type, items: Any) -> Any:
+    try:
+        return tuple.__new__(kind, items)
+    except TypeError:  # One that is written in C, as time.struct_time is.
+        pass
+    try:
+        return kind(items)
+    except TypeError:  # One of which there is only one, as of sys.version_info.
+        return tuple(items)
+
+
+def _made(kind: type, detail: str, items: Any) -> Any:
+    family = next(family for family in _FAMILIES if issubclass(kind, family))
+    if family is tuple:
+        return tuple_of(kind, items)
+    made = family.__new__(kind)
+    if not isinstance(made, dict):
+        family.__init__(made, items, *([int(detail)] if detail else []))
+        return made
+    for key, item in items.items():
+        family.__setitem__(made, key, item)
+    if detail == _OWN_ATTRIBUTES:
+        object.__setattr__(made, "__dict__", made)
+    elif family is collections.defaultdict:
+        object.__setattr__(made, "default_factory", _FACTORIES[detail])
+    return made
+
+
+class Classes:
+    """Builds the objects of one load."""
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, dict[type, None]]:
+        found: dict[str, dict[type, None]] = {}
+        kinds: list[type] = [dict, list, tuple, collections.deque]
+        for kind in kinds:
+            found.setdefault(kind.__qualname__, {})[kind] = None
+            kinds += type.__subclasses__(kind)
+        return found
+
+    def _find(self, record: str, items: Any) -> type | None:
+        """The newest of its name. A script's module has another name once it is imported."""
+        module, name, detail = record.rsplit(":", 2)
+        kinds = [
+            kind
+            for kind in self._by_name.get(name, ())
+            if issubclass(kind, dict) == isinstance(items, dict)
+            and issubclass(kind, tuple) == isinstance(items, tuple)
+            and (not isinstance(items, tuple) or fields_of(kind) == detail)
+        ]
+        own = [kind for kind in kinds if kind.__module__ == module]
+        return own[-1] if own else kinds[0] if len(kinds) == 1 else None
+
+    def build(self, record: str, items: Any) -> Any:
+        """An object of the recorded class, or else an Unbuilt."""
+        detail = record.rpartition(":")[2]
+        kind = None if detail.startswith(_OWN_STATE) else self._find(record, items)
+        if kind is not None:
+            return _made(kind, detail, items)
+        kinds = (_UnbuiltDict, _UnbuiltTuple, _UnbuiltList)
+        unbuilt = next(k for k in kinds if isinstance(items, k.__bases__[1]))(items)
+        unbuilt.record = record
+        return unbuilt

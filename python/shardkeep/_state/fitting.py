@@ -1,0 +1,196 @@
+"""Gives what a load has built the classes that the live state has in its place, or refuses it."""
+
+from __future__ import annotations
+
+import collections
+import io
+import operator
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NoReturn
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._base.names import is_integer
+
+from . import classes, values
+from .classes import Unbuilt
+from .nodes import Node, are_scalars, handlings, has_text_keys, is_plain
+
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def is_numbered(mapping: Mapping[Any, Any]) -> bool:
+    return bool(mapping) and not any(isinstance(key, str) for key in mapping)
+
+
+def check_length(name: str, live: Any, saved: int) -> None:
+    """Only the program knows whether the tensors past the saved end of a list may go."""
+    if not is_plain(list(live)[saved:]):
+        raise InvalidError(
+            f"{name!r} has {len(live)} items in the state, but {saved} in the checkpoint, so it "
+            "would lose tensors. To get it as it was saved, empty it before the load"
+        )
+
+
+def check_fields(name: str, live: Any, record: str) -> None:
+    saved, own = classes.fields_in(record), classes.fields_of(type(live))
+    if isinstance(live, tuple) and saved and own and saved != own:
+        raise InvalidError(
+            f"{name!r} has the fields ({saved}) in the checkpoint, but ({own}) in the state"
+        )
+
+
+def remade(name: str, like: Any, items: Any, *, in_place: bool) -> Any:
+    """A container of the class of `like`, with `items`."""
+    if isinstance(like, tuple):
+        made = classes.tuple_of(type(like), items)
+        if attributes := getattr(like, "__dict__", None):
+            vars(made).update(attributes)
+        return made
+    if isinstance(like, collections.deque) and len(items) > (like.maxlen or len(items)):
+        raise InvalidError(
+            f"{name!r} has {len(items)} items in the checkpoint, but maxlen={like.maxlen} in the "
+            "state; give it room for all"
+        )
+    target = like if in_place else classes.shallow_copy(like)
+    target.clear()
+    if isinstance(target, MutableMapping):
+        for key, item in items.items():  # A Counter's update would add.
+            target[key] = item
+    else:
+        (target.update if isinstance(target, set) else target.extend)(items)
+    return target
+
+
+def _is_unknown(node: Any) -> bool:
+    """Whether it is an object that neither a container nor a text can stand for."""
+    if isinstance(node, io.BytesIO):
+        return True
+    return handlings[type(node)].node is Node.PLAIN and not values.can_hold(node)
+
+
+class Fitter:
+    """For one entry of a state.
+
+    It `searches` also where the state has nothing, if there may be an object that was not built.
+    In a rehearsal it only checks, so that a load fails before any tensor has changed.
+    """
+
+    def __init__(self, *, searches: bool, rehearses: bool) -> None:
+        self._searches = searches
+        self._rehearses = rehearses
+
+    def fit(self, name: str, old: Any, new: Any, *, in_place: bool = False) -> Any:
+        """What belongs in the place of `old`. With `in_place`, references to that stay good."""
+        if old is None and not self._searches:
+            return new
+        if isinstance(new, (dict, str, *_SEQUENCES)) and type(old) is not str and _is_unknown(old):
+            raise InvalidError(
+                f"{name!r} is a {type(old).__name__} in the state, which a load cannot build, "
+                "since nothing is unpickled. Leave it out of the state; sk.open shows what is "
+                "stored there"
+            )
+        if isinstance(new, dict):
+            return self._mapping(name, old, new, in_place)
+        if isinstance(new, _SEQUENCES):
+            return self._sequence(name, old, new, in_place)
+        if isinstance(new, values.Unimported):
+            raise InvalidError(f"{name!r} is a {new.kind} of PyTorch; import torch before the load")
+        if isinstance(new, set | frozenset):
+            self._search_keys(name, new)
+        if isinstance(old, io.BytesIO) and isinstance(new, bytes | io.BytesIO):
+            return self._stream(old, new, in_place)
+        is_alike = any(isinstance(old, k) and isinstance(new, k) for k in (set, bytearray))
+        return self._remade(name, old, new, True) if in_place and is_alike else new
+
+    def _remade(self, name: str, like: Any, items: Any, in_place: bool) -> Any:
+        return like if self._rehearses else remade(name, like, items, in_place=in_place)
+
+    def _search_keys(self, name: str, keys: Any) -> None:
+        for key in keys if self._searches else ():
+            self.fit(name, None, key)
+
+    def _stream(self, old: io.BytesIO, new: bytes | io.BytesIO, in_place: bool) -> io.BytesIO:
+        stream = io.BytesIO(new) if isinstance(new, bytes) else new
+        if self._rehearses or not in_place:
+            return stream
+        old.seek(0)
+        old.truncate()
+        old.write(stream.getvalue())
+        old.seek(stream.tell())
+        return old
+
+    @staticmethod
+    def _refuse(name: str, new: Any) -> NoReturn:
+        kind = classes.name_in(new.record)
+        base = next(k.__name__ for k in (dict, list, tuple) if isinstance(new, k))
+        raise InvalidError(
+            f"{name!r} was saved from a {kind}, which a load cannot build anew: the program has no "
+            f"such class, or it is more than its items. Put one there to be filled, or a {base} to "
+            "get the items"
+        )
+
+    def _mapping(self, name: str, old: Any, new: dict[Any, Any], in_place: bool) -> Any:
+        self._search_keys(name, new)
+        live = old if isinstance(old, Mapping) else {}
+        keys: Any = new
+        if has_text_keys(new) and is_numbered(live):  # DCP stores every key as text.
+            spelled = {str(key): key for key in live}
+            keys = [spelled.get(key, int(key) if is_integer(key) else key) for key in new]
+        items = new
+        is_guided = isinstance(live, collections.defaultdict) or not are_scalars(live.values())
+        if is_guided or self._searches or keys is not new:
+            items = {
+                key: self.fit(f"{name}/{key}", self._counterpart(live, key, item), item)
+                for key, item in zip(keys, new.values(), strict=True)
+            }
+        if live is old and not isinstance(old, MutableMapping):
+            raise InvalidError(f"{name!r} is a {type(old).__name__}, which cannot be filled")
+        if live is old and (in_place or type(old) is not dict or isinstance(new, Unbuilt)):
+            return self._remade(name, old, items, in_place)
+        if isinstance(new, Unbuilt):
+            self._refuse(name, new)
+        is_same = keys is new and all(map(operator.is_, items.values(), new.values()))
+        return new if is_same else self._remade(name, new, items, True)
+
+    @staticmethod
+    def _counterpart(live: Mapping[Any, Any], key: Any, item: Any) -> Any:
+        if key in live:
+            return live[key]
+        factory = live.default_factory if isinstance(live, collections.defaultdict) else None
+        return factory() if factory and isinstance(item, dict | Unbuilt) else None
+
+    def _sequence(self, name: str, old: Any, new: Any, in_place: bool) -> Any:
+        olds = list(old) if isinstance(old, _SEQUENCES) else []
+        check_length(name, olds, len(new))
+        items = new
+        if self._searches or not are_scalars(olds):
+            # The first item shows the class of those that the state does not have yet.
+            model = olds[0] if olds else None
+            olds += (model if isinstance(x, Unbuilt) else None for x in list(new)[len(olds) :])
+            pairs = enumerate(zip(olds, new, strict=False))
+            items = [self.fit(f"{name}/{at}", *pair) for at, pair in pairs]
+        if self._takes(name, old, new, in_place):
+            return self._remade(name, old, items, in_place)
+        if isinstance(new, Unbuilt):
+            self._refuse(name, new)
+        is_same = all(map(operator.is_, items, new))
+        return new if is_same else self._remade(name, new, items, True)
+
+    @staticmethod
+    def _takes(name: str, old: Any, new: Any, in_place: bool) -> bool:
+        """Whether the items of the sequence `new` go into one of the class of `old`."""
+        if isinstance(old, collections.deque) and isinstance(new, collections.deque):
+            return len(new) <= (old.maxlen or len(new))
+        if isinstance(old, list | collections.deque) and isinstance(new, list):
+            return in_place or type(old) is not list or isinstance(new, Unbuilt)
+        if not (isinstance(old, tuple) and isinstance(new, tuple)):
+            return False
+        if type(old) is tuple:
+            return isinstance(new, Unbuilt)
+        check_fields(name, old, new.record if isinstance(new, Unbuilt) else classes.record_of(new))
+        if classes.fields_of(type(old)) and len(old) != len(new):
+            raise InvalidError(
+                f"{name!r} has {len(new)} items in the checkpoint, but is a {type(old).__name__} "
+                f"of {len(old)} in the state"
+            )
+        return bool(classes.fields_of(type(old))) or type(new) is tuple or isinstance(new, Unbuilt)

@@ -1,0 +1,190 @@
+"""Plain values as JSON. What JSON lacks is an object with one key, a tag that starts with "$"."""
+
+import base64
+import collections
+import enum
+import io
+import json
+import math
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardkeep._base.errors import InvalidError
+
+from .arrays import numpy_dtype
+from .classes import Classes, Unbuilt, record_of
+
+_SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
+_MAPPINGS: dict[type, str] = {collections.OrderedDict: "$ordered", collections.Counter: "$counter"}
+_INSTANCE = "$instance"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
+class _UnsupportedError(Exception):
+    pass
+
+
+class Unimported:
+    """A value of PyTorch's, in a program that has not imported that."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.kind = parts[0]
+
+
+def _base64(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode("ascii")
+
+
+def _with_class(value: Any, items: Any) -> Any:
+    record = record_of(value)
+    return {_INSTANCE: [record, items]} if record else items
+
+
+def _tag_mapping(value: dict[Any, Any]) -> Any:
+    tag = _MAPPINGS.get(type(value))
+    if tag is None and all(type(key) is str and key[:1] != "$" for key in value):
+        return {key: _tag(item) for key, item in value.items()}
+    return {tag or "$dict": [[_tag(key), _tag(item)] for key, item in value.items()]}
+
+
+def _tag_rare(value: Any) -> Any:
+    kind = type(value)
+    if isinstance(value, str) and not isinstance(value, enum.Enum):  # Such as torch.__version__.
+        return str(value)
+    if isinstance(value, np.generic) and not isinstance(value, np.void):
+        return {"$numpy": [value.dtype.name, _base64(value.tobytes())]}
+    if kind is complex:
+        return {"$complex": [_tag(value.real), _tag(value.imag)]}
+    if kind is range:
+        return {"$range": [value.start, value.stop, value.step]}
+    if kind is collections.deque:
+        return {"$deque": [[_tag(item) for item in value], value.maxlen]}
+    if isinstance(value, pathlib.PurePath):
+        return {"$path": str(value)}
+    if kind is io.BytesIO:
+        return {"$bytesio": [_base64(value.getvalue()), value.tell()]}
+    if "torch" in sys.modules:
+        from shardkeep._frameworks.torch import values
+
+        if (parts := values.take_apart(value)) is not None:
+            return {"$torch": _tag(parts)}
+    if isinstance(value, tuple):
+        return _with_class(value, _tag(tuple(value)))
+    raise _UnsupportedError(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+
+
+def _tag(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind is str or kind is bool:
+        return value
+    if kind is int:
+        return value if -(2**63) <= value < 2**63 else {"$int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if kind is list:
+        return [_tag(item) for item in value]
+    if kind is dict:
+        return _tag_mapping(value)
+    if isinstance(value, dict):
+        return _with_class(value, _tag_mapping(value))
+    if kind in _SEQUENCES:
+        items = [_tag(item) for item in value]
+        # Sets are sorted, because ranks compare values by their text.
+        return {_SEQUENCES[kind]: items if kind is tuple else sorted(items, key=_ENCODER.encode)}
+    if kind is bytes or kind is bytearray:
+        return {"$" + kind.__name__: _base64(value)}
+    return _tag_rare(value)
+
+
+def can_hold(value: Any) -> bool:
+    try:
+        _tag(value)
+    except _UnsupportedError:
+        return False
+    return True
+
+
+def encode(name: str, value: Any) -> str:
+    try:
+        return _ENCODER.encode(_tag(value))
+    except _UnsupportedError as error:
+        raise InvalidError(
+            f"{name!r} holds a {error}, which cannot be saved, since nothing is pickled. Turn it "
+            "into plain values or tensors, or give it state_dict and load_state_dict methods"
+        ) from None
+
+
+def _torch_value(parts: list[Any]) -> Any:
+    if "torch" not in sys.modules:
+        return parts[1]
+    from shardkeep._frameworks.torch import values
+
+    return values.put_together(parts)
+
+
+def _bytes_io(parts: list[Any]) -> io.BytesIO:
+    buffer = io.BytesIO(base64.b64decode(parts[0]))
+    buffer.seek(parts[1])
+    return buffer
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$dict": dict,
+    "$ordered": collections.OrderedDict,
+    "$counter": lambda pairs: collections.Counter(dict(pairs)),
+    "$deque": lambda parts: collections.deque(*parts),
+    "$int": lambda text: int(text, 16),
+    "$float": float,
+    "$complex": lambda parts: complex(*parts),
+    "$range": lambda parts: range(*parts),
+    "$bytes": base64.b64decode,
+    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytesio": _bytes_io,
+    "$path": pathlib.Path,
+    "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), numpy_dtype(parts[0]))[0],
+    "$torch": _torch_value,
+}
+
+
+def _decoder(decoders: dict[str, Callable[[Any], Any]]) -> json.JSONDecoder:
+    def untag(members: dict[str, Any]) -> Any:
+        if len(members) == 1:
+            ((key, content),) = members.items()
+            if key[:1] == "$":
+                return decoders[key](content)
+        return members
+
+    return json.JSONDecoder(object_hook=untag)
+
+
+_DECODER = _decoder(_DECODERS)
+
+
+def may_lack_a_class(text: str) -> bool:
+    return f'"{_INSTANCE}"' in text or ("torch" not in sys.modules and '"$torch"' in text)
+
+
+def _building(classes: Classes | None) -> json.JSONDecoder:
+    known = classes or Classes()
+
+    def instance(parts: list[Any]) -> Any:
+        built = known.build(*parts)
+        return parts[1] if classes is None and isinstance(built, Unbuilt) else built
+
+    marks = {"$torch": Unimported} if classes and "torch" not in sys.modules else {}
+    return _decoder(_DECODERS | marks | {_INSTANCE: instance})
+
+
+def decode(name: str, text: str, classes: Classes | None = None) -> Any:
+    """What cannot be built is its plain content; with a load's `classes`, it is marked as such."""
+    try:
+        return (_building(classes) if may_lack_a_class(text) else _DECODER).decode(text)
+    except (LookupError, StopIteration, TypeError, ValueError, RecursionError) as error:
+        raise InvalidError(f"the stored value of {name!r} cannot be read: {error!r}") from error

@@ -1,0 +1,1 @@
+"""Clients for object stores, and the program that runs with one."""

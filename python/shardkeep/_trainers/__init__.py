@@ -1,0 +1,1 @@
+"""Puts a Checkpointer into the frameworks' trainers."""
