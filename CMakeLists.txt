@@ -55,10 +55,9 @@ function(shardkeep_target target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${SHARDKEEP_WERROR})
 endfunction()
 
-# The core: every room but the fronts.
-set(rooms base tensor kernels store plan engine guide formats run node checkpoint agent tools)
-list(TRANSFORM rooms REPLACE "(.+)" "src/\\1/*.cpp")
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS ${rooms})
+# The core: every layer but the fronts.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "src/(api|binding|cli)/[^/]+$")
 list(FILTER core_sources EXCLUDE REGEX "src/kernels/(portable|avx2|avx512|neon).cpp$")
 set(kernel_sets src/kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

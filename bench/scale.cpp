@@ -6,12 +6,12 @@
 
 #include "base/clock.h"
 #include "base/json.h"
-#include "checkpoint/agreement.h"
-#include "checkpoint/match.h"
-#include "formats/formats.h"
-#include "formats/native/reader.h"
 #include "kernels/checksum.h"
+#include "load/match.h"
+#include "native/reader.h"
+#include "open/formats.h"
 #include "plan/read_plan.h"
+#include "save/planner.h"
 #include "simulation.h"
 
 namespace shardkeep::simulation {
@@ -106,17 +106,17 @@ class Stopwatch {
 };
 
 // The ranks' files are empty: they are there to be listed.
-int64_t write_checkpoint(const std::string& folder, const Blueprint& blueprint) {
+int64_t write_checkpoint(const std::string& folder, const LocalSavePlan& local_plan) {
   using native::FileName, native::Role;
   const auto store = posix_store();
   const native::Manifest manifest =
-      manifest_of(blueprint.bound.plan.index, blueprint.index,
-                  std::ssize(blueprint.layout.files.at(0).image.header));
+      manifest_of(local_plan.bound.plan.index, local_plan.index,
+                  std::ssize(local_plan.layout.files.at(0).image.header));
   const auto write = [&](const FileName& name, std::string_view text) {
     write_text(*store, name.in(folder), text, Sync::kNo);
   };
   make_folders(*store, folder);
-  write({Role::kIndex, 0, manifest.attempt}, blueprint.index);
+  write({Role::kIndex, 0, manifest.attempt}, local_plan.index);
   for (const native::RankRecord& record : manifest.ranks) {
     write({Role::kMeta, record.rank, manifest.attempt}, "");
     for (const native::DataRecord& file : record.data)
@@ -132,14 +132,14 @@ Json first_plan(const std::string& folder, const Layout& layout, int rank) {
   const State state = job.state_of(rank);
   Chorus group(rank, layout.ranks, job.descriptions());
   const Stopwatch watch;
-  const Agreement::Result agreed =
-      Agreement().reach(group, "save", [&]() -> const State& { return state; }, Engine());
+  const SavePlanner::Result agreed =
+      SavePlanner().reach(group, "save", [&]() -> const State& { return state; }, IoOptions());
   Json result = watch.read();
-  const Balance balance = balance_of(agreed.blueprint->bound.plan.index, layout);
+  const Balance balance = balance_of(agreed.local_plan->bound.plan.index, layout);
   result.update({{"collectives", group.collectives},
                  {"exchanged", group.bytes},
-                 {"index", agreed.blueprint->index.size()},
-                 {"manifest", write_checkpoint(folder, *agreed.blueprint)},
+                 {"index", agreed.local_plan->index.size()},
+                 {"manifest", write_checkpoint(folder, *agreed.local_plan)},
                  {"busiest", balance.busiest},
                  {"least_busiest", balance.least}});
   return result;
@@ -148,15 +148,15 @@ Json first_plan(const std::string& folder, const Layout& layout, int rank) {
 // What a load does up to its first read of tensor data, and in the same batches.
 Json plan_load(const Checkpoint& checkpoint, const State& state, int ranks) {
   const Match matched = match(checkpoint, {&state, {"model", "optimizer"}}, ranks, {});
-  const auto batch = static_cast<size_t>(Engine().max_memory) / 8 / sizeof(Copy);
+  const auto batch = static_cast<size_t>(IoOptions().max_memory) / 8 / sizeof(Copy);
   std::vector<Copy> copies;
   std::vector<bool> touched(checkpoint.sources.files.size());
   size_t pieces = 0;
   int64_t wanted = 0;
   int64_t spanned = 0;
   for (const auto& [entry, item] : matched.tensors) {
-    const Form& form = state.form_of(*entry);
-    for (const Holding& holding : form.holdings) {
+    const LocalLayout& form = state.form_of(*entry);
+    for (const LocalRegion& holding : form.holdings) {
       for_each_box(holding.region, [&, entry = entry, item = item](const Box& box) {
         const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
         plan_copies(entry->name, item, box,

@@ -7,8 +7,8 @@
 #include <unordered_map>
 
 #include "base/numbers.h"
-#include "formats/native/manifest.h"
-#include "formats/native/offsets.h"
+#include "native/manifest.h"
+#include "native/offsets.h"
 #include "plan/description.h"
 #include "store/memory.h"
 
@@ -30,14 +30,14 @@ inline std::vector<Weight> model() {
   constexpr int64_t kHidden = 16384;
   constexpr int64_t kVocabulary = 128259;
   constexpr int kLayers = 110;
-  constexpr int kWhole = Placement::kReplicate;
-  std::vector<Weight> all = {{"vision.patches.weight", {1280, 3, 14, 14}, kWhole, 0},
-                             {"vision.patches.bias", {1280}, kWhole, 0},
-                             {"vision.positions", {1, 257, 1280}, kWhole, 0},
+  constexpr int kComplete = Placement::kReplicate;
+  std::vector<Weight> all = {{"vision.patches.weight", {1280, 3, 14, 14}, kComplete, 0},
+                             {"vision.patches.bias", {1280}, kComplete, 0},
+                             {"vision.positions", {1, 257, 1280}, kComplete, 0},
                              {"vision.up.weight", {5125, 1280}, 0, 0},
                              {"vision.up.bias", {5125}, 0, 0},
                              {"vision.down.weight", {kHidden, 5125}, 1, 0},
-                             {"vision.down.bias", {kHidden}, kWhole, 0},
+                             {"vision.down.bias", {kHidden}, kComplete, 0},
                              {"embed_tokens.weight", {kVocabulary, kHidden}, 0, 0}};
   for (int layer = 0; layer < kLayers; ++layer) {
     const int64_t width = 51900 + (layer * 47 % kLayers * 25);
@@ -46,17 +46,17 @@ inline std::vector<Weight> model() {
       all.push_back(
           {fmt::format("layers.{}.{}.weight", layer, name), shape, split, (layer + 1) / 7});
     };
-    add("input_layernorm", {kHidden}, kWhole);
+    add("input_layernorm", {kHidden}, kComplete);
     add("self_attn.q_proj", {kHidden, kHidden}, 0);
     add("self_attn.k_proj", {1024, kHidden}, 0);
     add("self_attn.v_proj", {1024, kHidden}, 0);
     add("self_attn.o_proj", {kHidden, kHidden}, 1);
-    add("post_attention_layernorm", {kHidden}, kWhole);
+    add("post_attention_layernorm", {kHidden}, kComplete);
     add("mlp.gate_proj", {width, kHidden}, 0);
     add("mlp.up_proj", {width, kHidden}, 0);
     add("mlp.down_proj", {kHidden, width}, 1);
   }
-  all.push_back({"norm.weight", {kHidden}, kWhole, kStages - 1});
+  all.push_back({"norm.weight", {kHidden}, kComplete, kStages - 1});
   all.push_back({"lm_head.weight", {kVocabulary, kHidden}, 0, kStages - 1});
   return all;
 }

@@ -46,7 +46,7 @@ class Agent {
       if (stop && !stopped_) stopped_ = Clock::now();
       bool over = false;
       // What fails now, for want of descriptors or of storage, may work at the next tick.
-      quietly([&] { over = tick(); });
+      ignore_errors([&] { over = tick(); });
       if (over) break;
       show_life();
       persister_.poke();
@@ -87,44 +87,45 @@ class Agent {
     }
     leaving_ = false;
     const size_t orphans = notice_orphans(slots);
-    const std::vector<Sight> sights = look_at(slots);
+    const std::vector<SlotView> views = look_at(slots);
     if (orphans == 0) {
       orphaned_.reset();
     } else if (!orphaned_) {
       orphaned_ = Clock::now();
       tell(Level::kWarning, "a trainer has ended without closing its Checkpointer");
     }
-    if (!orphaned_) watch_->look(sights);
+    if (!orphaned_) watch_->look(views);
     if (!orphaned_ && !stopped_) return false;
     for (const std::shared_ptr<Slot>& slot : slots) slot->hurry();
-    advance_rescue(sights);
+    advance_rescue(views);
     if (rescue_ == Rescue::kUnderWay) return false;
-    if (orphans == slots.size() && may_free(sights)) {
+    if (orphans == slots.size() && may_free(views)) {
       const int64_t freed = node_.remove_orphans(slots);
       tell(Level::kInfo, fmt::format("freed {} of shared memory", format_bytes(freed)));
     }
     return stopped_.has_value();
   }
 
-  void advance_rescue(std::vector<Sight> sights) {
+  void advance_rescue(std::vector<SlotView> views) {
     // Live trainers go on saving, which must not keep an agent that is to stop.
-    if (!orphaned_) std::erase_if(sights, [&](const Sight& s) { return s.label.taken > stopped_; });
+    if (!orphaned_)
+      std::erase_if(views, [&](const SlotView& s) { return s.header.taken > stopped_; });
     const Clock::time_point retry_before =
         std::max({Clock::now() - kBetweenRetries, orphaned_.value_or(Clock::time_point()),
                   stopped_.value_or(Clock::time_point())});
-    const Rescue before = std::exchange(rescue_, rescue(sights, retry_before));
+    const Rescue before = std::exchange(rescue_, rescue(views, retry_before));
     if (before != Rescue::kUnderWay || rescue_ == before) return;
     if (rescue_ == Rescue::kSafe) {
       options_.log(Level::kInfo, "storage has the newest whole step of this machine's ranks");
     } else {
-      options_.log(Level::kWarning, newest_failure(sights));
+      options_.log(Level::kWarning, newest_failure(views));
     }
   }
 
-  bool may_free(const std::vector<Sight>& sights) const {
+  bool may_free(const std::vector<SlotView>& views) const {
     if (listener_.has_peers() && !stopped_) return false;  // A new job is about to take them over.
-    if (sights.empty()) return true;
-    const bool lingered = orphaned_ && Clock::now() - *orphaned_ >= sights[0].label.terms.linger;
+    if (views.empty()) return true;
+    const bool lingered = orphaned_ && Clock::now() - *orphaned_ >= views[0].header.policy.linger;
     return rescue_ == Rescue::kSafe && (stopped_ || lingered);
   }
 
@@ -159,7 +160,7 @@ bool run_agent(const std::shared_ptr<Store>& store, const AgentOptions& options,
     }
     while (!lock && options.resident && !stop && !node.is_removed()) {
       std::this_thread::sleep_for(kTick);
-      quietly([&] { lock = node.try_become_agent(options.run); });
+      ignore_errors([&] { lock = node.try_become_agent(options.run); });
     }
     const bool serves = lock != nullptr;
     if (serves) {

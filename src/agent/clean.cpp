@@ -14,10 +14,10 @@ bool all_orphaned(const Slots& slots) {
 }
 
 // A slot of the newest whole step, if storage has refused that step.
-std::optional<Sight> what_would_be_lost(const std::vector<Sight>& sights) {
-  for (const std::vector<Sight>& attempt : by_attempt(sights)) {
+std::optional<SlotView> what_would_be_lost(const std::vector<SlotView>& views) {
+  for (const std::vector<SlotView>& attempt : by_attempt(views)) {
     if (!is_whole_here(attempt)) continue;
-    const auto refused = std::ranges::find_if(attempt, &Sight::is_refused);
+    const auto refused = std::ranges::find_if(attempt, &SlotView::is_refused);
     return refused == attempt.end() ? std::nullopt : std::optional(*refused);
   }
   return std::nullopt;
@@ -25,25 +25,26 @@ std::optional<Sight> what_would_be_lost(const std::vector<Sight>& sights) {
 
 // Names a replica of the newest step, unless storage shows that all can be done without.
 std::string needed_replica(Store& store, const Slots& slots) {
-  std::vector<Sight> replicas = look_at(slots, Replicas::kYes);
-  std::erase_if(replicas, [](const Sight& s) { return !s.label.is_replica || !s.is_whole(); });
+  std::vector<SlotView> replicas = look_at(slots, Replicas::kYes);
+  std::erase_if(replicas,
+                [](const SlotView& s) { return !s.header.is_replica || !s.is_complete(); });
   if (replicas.empty()) return "";
-  const Target target = replicas[0].label.target;
-  std::erase_if(replicas, [&](const Sight& s) { return s.attempt() != target.attempt; });
-  quietly([&] {
+  const SaveAttempt target = replicas[0].header.target;
+  std::erase_if(replicas, [&](const SlotView& s) { return s.attempt() != target.attempt; });
+  ignore_errors([&] {
     const auto generation = read_generation(store, target.run);
     if (!generation) check_mounted(target.run, target.mount);
     const bool is_spent = !generation || !generation->admits(target.attempt) ||
                           is_committed(store, target) || is_overtaken(store, target);
     const std::vector<int> missing = ranks_without_receipt(store, target);
-    std::erase_if(replicas, [&](const Sight& s) {
-      return is_spent || !std::ranges::binary_search(missing, s.label.rank);
+    std::erase_if(replicas, [&](const SlotView& s) {
+      return is_spent || !std::ranges::binary_search(missing, s.header.rank);
     });
   });
   if (replicas.empty()) return "";
   return fmt::format(
       "its replica of rank {} may be all that is left of that rank's part of step {}",
-      replicas[0].label.rank, target.step);
+      replicas[0].header.rank, target.step);
 }
 
 // Returns kUnderWay if a job takes the slots over meanwhile, or if the agent does not move.
@@ -56,10 +57,10 @@ Rescue secure(const std::shared_ptr<Store>& store, Node& node, const std::string
     const Slots slots = node.slots();
     if (!all_orphaned(slots)) return Rescue::kUnderWay;
     notice_orphans(slots);
-    const std::vector<Sight> sights = look_at(slots);
-    const Rescue state = rescue(sights, start);
+    const std::vector<SlotView> views = look_at(slots);
+    const Rescue state = rescue(views, start);
     if (state != Rescue::kUnderWay) return state;
-    if (heartbeat.silence(slots) > sights[0].label.terms.timeout) return state;
+    if (heartbeat.silence(slots) > views[0].header.policy.timeout) return state;
     if (!persister) {
       if (auto lock = node.try_become_agent(run))
         persister.emplace(store, [&] { return node.slots(); }, std::move(lock));
@@ -90,7 +91,7 @@ Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptio
     cleaning.problem = newest_failure(look_at(slots));
   } else if (loss && !options.force) {
     cleaning.result = Result::kKept;
-    cleaning.problem = fmt::format("step {} is only in memory: {}", loss->label.target.step,
+    cleaning.problem = fmt::format("step {} is only in memory: {}", loss->header.target.step,
                                    loss->slot->report().message);
   } else if (!replica.empty() && !options.force) {
     cleaning.result = Result::kKept;
@@ -99,7 +100,7 @@ Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptio
     cleaning.problem = replica;
     if (loss) {
       cleaning.problem =
-          fmt::format("step {} {} lost: {}", loss->label.target.step,
+          fmt::format("step {} {} lost: {}", loss->header.target.step,
                       options.dry_run ? "would be" : "is", loss->slot->report().message);
     }
     if (options.dry_run) return cleaning;

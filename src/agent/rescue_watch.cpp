@@ -11,13 +11,13 @@ namespace shardkeep {
 RescueWatch::RescueWatch(std::shared_ptr<Store> store, const std::string& run)
     : store_(std::move(store)), between_looks_(is_url(run) ? 2 : 0.5) {}
 
-void RescueWatch::look(std::vector<Sight> sights) {
+void RescueWatch::look(std::vector<SlotView> views) {
   if (busy_ || Clock::now() - began_ < between_looks_) return;
   began_ = Clock::now();
   busy_ = true;
   try {
-    std::thread([self = shared_from_this(), sights = std::move(sights)] {
-      quietly([&] { join_rescues(*self->store_, sights); });
+    std::thread([self = shared_from_this(), views = std::move(views)] {
+      ignore_errors([&] { join_rescues(*self->store_, views); });
       self->busy_ = false;
     }).detach();
   } catch (const std::system_error&) {

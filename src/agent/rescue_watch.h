@@ -11,7 +11,7 @@ class RescueWatch : public std::enable_shared_from_this<RescueWatch> {
   RescueWatch(std::shared_ptr<Store> store, const std::string& run);
 
   // Starts a look, unless the last is recent or not over.
-  void look(std::vector<Sight> sights);
+  void look(std::vector<SlotView> views);
 
  private:
   std::shared_ptr<Store> store_;

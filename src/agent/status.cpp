@@ -6,10 +6,10 @@ namespace shardkeep {
 namespace {
 
 std::string state_of(const SlotStatus& status, bool orphaned) {
-  if (status.snap == Snap::kNone) return "empty";
-  if (status.snap == Snap::kDamaged) return "damaged";
-  if (status.snap == Snap::kCopying && !orphaned) return "copying";
-  if (status.snap != Snap::kWhole) return "torn";
+  if (status.copy == CopyState::kNone) return "empty";
+  if (status.copy == CopyState::kDamaged) return "damaged";
+  if (status.copy == CopyState::kCopying && !orphaned) return "copying";
+  if (status.copy != CopyState::kComplete) return "torn";
   switch (status.outcome) {
     case Outcome::kCommitted:
       return "committed";
@@ -44,12 +44,12 @@ NodeStatus status_of(Store& store, Node& node) {
     const bool orphaned = slot->file()->if_unowned();
     SlotSummary summary{slot->memory().size(), orphaned, state_of(status, orphaned)};
     if (status.outcome == Outcome::kFailed) summary.problem = slot->report().message;
-    if (const auto label = slot->label(status)) {
-      if (label->is_replica && status.snap == Snap::kWhole) summary.state = "replica";
-      summary.rank = label->rank;
-      summary.step = label->target.step;
+    if (const auto header = slot->header(status)) {
+      if (header->is_replica && status.copy == CopyState::kComplete) summary.state = "replica";
+      summary.rank = header->rank;
+      summary.step = header->target.step;
       if (status.is_pending() && status.outcome == Outcome::kNone) {
-        found.lag_seconds = std::max(found.lag_seconds, seconds_since(label->taken));
+        found.lag_seconds = std::max(found.lag_seconds, seconds_since(header->taken));
       }
     }
     found.slots.push_back(std::move(summary));
@@ -57,11 +57,11 @@ NodeStatus status_of(Store& store, Node& node) {
   std::ranges::sort(found.slots, {}, [](const SlotSummary& slot) {
     return std::pair(slot.rank.value_or(INT64_MAX), slot.step);
   });
-  for (const std::vector<Sight>& attempt : by_attempt(look_at(slots))) {
+  for (const std::vector<SlotView>& attempt : by_attempt(look_at(slots))) {
     if (!found.memory_step && is_whole_here(attempt))
-      found.memory_step = attempt[0].label.target.step;
+      found.memory_step = attempt[0].header.target.step;
   }
-  quietly([&] {
+  ignore_errors([&] {
     if (found.run.empty()) return;
     const auto newest = native::newest_committed(native::list_steps(store, found.run));
     if (newest) found.committed_step = newest->step;

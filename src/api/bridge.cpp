@@ -89,10 +89,10 @@ std::string absolute_path(const std::string& path, std::string_view what) {
   return absolute.string();
 }
 
-Guidance guidance_for(const std::string& guide) {
-  Guidance guidance;
-  if (!guide.empty()) guidance.guide = read_guide(*posix_store(), guide);
-  return guidance;
+GuideOptions guidance_for(const std::string& guide) {
+  GuideOptions guide_options;
+  if (!guide.empty()) guide_options.guide = read_guide(*posix_store(), guide);
+  return guide_options;
 }
 
 }  // namespace shardkeep::v1

@@ -3,8 +3,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/group.h"
-#include "formats/guidance.h"
+#include "comm/group.h"
+#include "open/apply_guide.h"
 #include "shardkeep/group.h"
 #include "shardkeep/state.h"
 
@@ -32,6 +32,6 @@ std::shared_ptr<core::Group> to_core(Group* group);
 // So that a later change of the current folder moves nothing. `what` is for the message.
 std::string absolute_path(const std::string& path, std::string_view what = "the path");
 
-Guidance guidance_for(const std::string& guide);
+GuideOptions guidance_for(const std::string& guide);
 
 }  // namespace shardkeep::v1

@@ -4,9 +4,9 @@
 
 #include "api/state.h"
 #include "base/text.h"
-#include "checkpoint/save.h"
-#include "formats/formats.h"
-#include "formats/reading.h"
+#include "catalog/reading.h"
+#include "open/formats.h"
+#include "save/save.h"
 
 namespace shardkeep::v1 {
 
@@ -14,10 +14,10 @@ void save(const std::string& path, const State& state, const SaveOptions& option
   guarded([&] {
     const auto group = to_core(options.group);
     std::string place;
-    together(*group, "save", [&] { place = absolute_path(path); });
+    run_collectively(*group, "save", [&] { place = absolute_path(path); });
     Described described(state, group->rank());
     core::save(posix_store(), place, *group, described.source(),
-               options.overwrite ? Replace::kYes : Replace::kNo, Engine{.threads = 0});
+               options.overwrite ? Replace::kYes : Replace::kNo, IoOptions{.threads = 0});
   });
 }
 
@@ -26,12 +26,12 @@ Loaded load(const std::string& path, const State& state, const LoadOptions& opti
     const auto group = to_core(options.group);
     core::LoadOptions how;
     how.strict = options.strict;
-    how.engine.threads = 0;
+    how.io.threads = 0;
     how.log = to_core(options.warn);
     std::string place;
-    together(*group, "load", [&] {
+    run_collectively(*group, "load", [&] {
       place = absolute_path(path);
-      how.guidance = guidance_for(options.guide);
+      how.guide_options = guidance_for(options.guide);
     });
     Described described(state, group->rank());
     core::Loaded loaded = core::load(posix_store(), place, *group, described.receiver(), how);
@@ -119,7 +119,7 @@ void Checkpoint::read(const std::string& name, const Box& box, DType dtype,
     }
     if (to.empty()) return;
     read_part(impl_->opened, name, item, part, wanted, to.data(),
-              Engine{.threads = default_threads()});
+              IoOptions{.threads = default_threads()});
   });
 }
 

@@ -4,7 +4,7 @@
 
 #include "agent/agent.h"
 #include "api/state.h"
-#include "checkpoint/checkpointer.h"
+#include "checkpointer/checkpointer.h"
 #include "store/machine.h"
 
 namespace shardkeep::v1 {
@@ -31,11 +31,11 @@ core::CheckpointerOptions options_for(const std::string& folder, const Checkpoin
     fail(Fault::kInvalid, "the timeout must be positive, not {} s", given.timeout.count());
   core::CheckpointerOptions options;
   options.folder = absolute_path(folder);
-  options.terms.retention.keep = given.keep;
-  options.terms.retention.keep_every = given.keep_every;
-  options.terms.retention.check();
-  options.terms.timeout = std::min<Seconds>(given.timeout, kYear);
-  options.engine.threads = 0;
+  options.policy.retention.keep = given.keep;
+  options.policy.retention.keep_every = given.keep_every;
+  options.policy.retention.check();
+  options.policy.timeout = std::min<Seconds>(given.timeout, kYear);
+  options.io.threads = 0;
   options.shared_memory = absolute_path(given.shared_memory, "shared_memory");
   const std::string program =
       given.program.empty() ? own_program() : absolute_path(given.program, "program");
@@ -49,11 +49,13 @@ core::CheckpointerOptions options_for(const std::string& folder, const Checkpoin
 
 struct Checkpointer::Impl {
   Impl(const std::shared_ptr<core::Group>& group, core::CheckpointerOptions options)
-      : rank(group->rank()), log(options.log), run(posix_store(), group, std::move(options)) {}
+      : rank(group->rank()),
+        log(options.log),
+        run(core::Checkpointer::open(posix_store(), group, std::move(options))) {}
   ~Impl() {
     if (process != process_id()) return;
     try {
-      run.abandon();
+      run->abandon();
     } catch (const std::exception& error) {
       log(Level::kWarning, error.what());
     }
@@ -64,15 +66,15 @@ struct Checkpointer::Impl {
   int process = process_id();
   int rank;
   Log log;
-  core::Checkpointer run;
+  std::shared_ptr<core::Checkpointer> run;
 };
 
 Checkpointer::Checkpointer(const std::string& folder, const CheckpointerOptions& options) {
   guarded([&] {
     const auto group = to_core(options.group);
     core::CheckpointerOptions checked;
-    together(*group, "the start of a Checkpointer",
-             [&] { checked = options_for(folder, options); });
+    run_collectively(*group, "the start of a Checkpointer",
+                     [&] { checked = options_for(folder, options); });
     impl_ = std::make_unique<Impl>(group, std::move(checked));
   });
 }
@@ -83,7 +85,7 @@ Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept = default;
 
 std::optional<int64_t> Checkpointer::restore(const State& state) {
   Described described(state, impl_->rank);
-  const auto restored = guarded([&] { return impl_->run.restore(described.receiver()); });
+  const auto restored = guarded([&] { return impl_->run->restore(described.receiver()); });
   return restored ? restored->loaded.step : std::nullopt;
 }
 
@@ -91,15 +93,15 @@ void Checkpointer::save(int64_t step, const State& state, Persist persist) {
   Described described(state, impl_->rank);
   core::SaveOptions options;
   options.persist = persist == Persist::kYes;
-  guarded([&] { impl_->run.save(step, described.source(), options); });
+  guarded([&] { impl_->run->save(step, described.source(), options); });
 }
 
 void Checkpointer::wait() {
-  guarded([&] { impl_->run.wait(); });
+  guarded([&] { impl_->run->wait(); });
 }
 
 void Checkpointer::close() {
-  guarded([&] { impl_->run.close(); });
+  guarded([&] { impl_->run->close(); });
 }
 
 }  // namespace shardkeep::v1

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "api/bridge.h"
-#include "checkpoint/agreement.h"
-#include "checkpoint/load.h"
+#include "load/load.h"
+#include "save/planner.h"
 
 namespace shardkeep::v1 {
 

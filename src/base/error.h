@@ -42,7 +42,7 @@ template <typename... Args>
 // Runs a step whose failure does no harm, such as a clean-up after another failure.
 // Returns whether it succeeded. No decision about what is stored may rest on that: see `holds`.
 template <typename Step>
-bool quietly(const Step& step) {
+bool ignore_errors(const Step& step) {
   try {
     step();
     return true;

@@ -49,7 +49,7 @@ auto interpreting(std::string_view path, const Read& read) {
 // Nothing if it is not a JSON object. Python may write Infinity, for one.
 inline std::optional<OrderedJson> json_object_in(std::string_view text) {
   OrderedJson json;
-  quietly([&] { json = interpreting("", [&] { return parse_json<OrderedJson>(text); }); });
+  ignore_errors([&] { json = interpreting("", [&] { return parse_json<OrderedJson>(text); }); });
   return json.is_object() ? std::optional(json) : std::nullopt;
 }
 

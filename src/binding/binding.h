@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/engine.h"
+#include "engine/io_options.h"
 #include "store/store.h"
 #include "tensor/device.h"
 
@@ -49,7 +49,7 @@ Fault fault_of(const nb::python_error& error);
 void log_to_python(Level level, const std::string& message);
 
 // An engine that Ctrl-C cancels.
-Engine python_engine(int threads, std::optional<int64_t> max_memory);
+IoOptions python_io_options(int threads, std::optional<int64_t> max_memory);
 
 inline std::string path_from(const nb::bytes& path) { return {path.c_str(), path.size()}; }
 inline Numbers to_numbers(const Dims& dims) { return {dims.begin(), dims.end()}; }

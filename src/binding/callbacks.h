@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "binding/binding.h"
-#include "checkpoint/agreement.h"
-#include "checkpoint/load.h"
+#include "load/load.h"
+#include "save/planner.h"
 
 namespace shardkeep::binding {
 
@@ -40,7 +40,7 @@ class PythonGroup : public Group {
 
   bool has_links() const override { return has_links_; }
 
-  void exchange(std::span<const Parcel> sent, std::span<const Parcel> received,
+  void exchange(std::span<const PeerBuffer> sent, std::span<const PeerBuffer> received,
                 const std::string& phase) override {
     if (sent.empty() && received.empty()) return;
     call_python(Fault::kTimeout, [&] {
@@ -60,9 +60,9 @@ class PythonGroup : public Group {
   }
 
  private:
-  static nb::list views_of(std::span<const Parcel> parcels) {
+  static nb::list views_of(std::span<const PeerBuffer> peer_buffers) {
     nb::list views;
-    for (const auto& [peer, bytes] : parcels) {
+    for (const auto& [peer, bytes] : peer_buffers) {
       PyObject* view = PyMemoryView_FromMemory(reinterpret_cast<char*>(bytes.data()),
                                                std::ssize(bytes), PyBUF_WRITE);
       if (view == nullptr) throw nb::python_error();

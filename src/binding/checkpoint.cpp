@@ -1,8 +1,8 @@
 // Binds an open checkpoint.
 #include "binding/binding.h"
-#include "checkpoint/load.h"
-#include "formats/formats.h"
-#include "formats/reading.h"
+#include "catalog/reading.h"
+#include "load/load.h"
+#include "open/formats.h"
 
 namespace shardkeep::binding {
 namespace {
@@ -32,8 +32,8 @@ void read(const Checkpoint& checkpoint, const Found& found, const Numbers& offse
   if (!lies_within(box, found.item.spec->shape)) fail(Fault::kInvalid, "the box is out of bounds");
   // NOLINTNEXTLINE(performance-no-int-to-ptr): numpy gives addresses as numbers.
   auto* to = reinterpret_cast<std::byte*>(address);
-  const Engine engine = python_engine(default_threads(), std::nullopt);
-  read_part(checkpoint, found.name, found.item, box, found.item.spec->dtype, to, engine);
+  const IoOptions io = python_io_options(default_threads(), std::nullopt);
+  read_part(checkpoint, found.name, found.item, box, found.item.spec->dtype, to, io);
 }
 
 }  // namespace
@@ -81,11 +81,11 @@ void bind_checkpoint(nb::module_& module) {
 
   module.def(
       "open",
-      [](const nb::bytes& path, nb::handle client, const Guidance& guidance) {
+      [](const nb::bytes& path, nb::handle client, const GuideOptions& guide_options) {
         const auto store = store_for(client);
         const std::string text = path_from(path);
         const nb::gil_scoped_release released;
-        Checkpoint checkpoint = open_checkpoint(store, text, guidance);
+        Checkpoint checkpoint = open_checkpoint(store, text, guide_options);
         for (const Note& note : checkpoint.notes) log_to_python(Level::kWarning, note.text);
         return checkpoint;
       },

@@ -1,5 +1,5 @@
 // Binds the Checkpointer. No call holds the GIL, except to call back into Python.
-#include "checkpoint/checkpointer.h"
+#include "checkpointer/checkpointer.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
@@ -13,9 +13,9 @@ namespace {
 using BestTuple = std::tuple<std::string, int64_t, bool>;
 
 // Nothing until the save is committed.
-auto committed_figure(double Ticket::Result::* figure) {
+auto committed_figure(double PersistFuture::Result::* figure) {
   return [figure](const Saved& saved) {
-    const auto result = saved.ticket ? saved.ticket->result() : std::nullopt;
+    const auto result = saved.future ? saved.future->result() : std::nullopt;
     return result && !result->failure ? std::optional((*result).*figure) : std::nullopt;
   };
 }
@@ -53,26 +53,26 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("done",
                    [](const Saved& saved) {
                      return (!saved.overlap || saved.overlap->is_over()) &&
-                            (!saved.ticket || saved.ticket->result());
+                            (!saved.future || saved.future->result());
                    })
-      .def_prop_ro("persist_seconds", committed_figure(&Ticket::Result::persist_seconds))
-      .def_prop_ro("commit_seconds", committed_figure(&Ticket::Result::commit_seconds));
+      .def_prop_ro("persist_seconds", committed_figure(&PersistFuture::Result::persist_seconds))
+      .def_prop_ro("commit_seconds", committed_figure(&PersistFuture::Result::commit_seconds));
 }
 
-void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
-               const nb::object& ranks, std::optional<int64_t> keep,
-               std::optional<int64_t> keep_every, const std::optional<BestTuple>& best,
-               double timeout, double linger, int threads, std::optional<int> slots,
-               const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
-               const nb::bytes& program_input, const std::string& guide,
-               const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
-               int64_t write_rate, const std::optional<std::vector<std::string>>& fresh,
-               const CopyChoices& copies) {
+std::shared_ptr<Checkpointer> construct(
+    const nb::bytes& folder, nb::handle client, const nb::object& ranks,
+    std::optional<int64_t> keep, std::optional<int64_t> keep_every,
+    const std::optional<BestTuple>& best, double timeout, double linger, int threads,
+    std::optional<int> slots, const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
+    const nb::bytes& program_input, const std::string& guide,
+    const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
+    int64_t write_rate, const std::optional<std::vector<std::string>>& fresh,
+    const CopyChoices& copies) {
   const auto group = std::make_shared<PythonGroup>(ranks, timeout);
   CheckpointerOptions options{path_from(folder),
                               {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
-  if (best) options.terms.retention.best = Best{get<0>(*best), get<1>(*best), get<2>(*best)};
-  options.engine = python_engine(threads, std::nullopt);
+  if (best) options.policy.retention.best = Best{get<0>(*best), get<1>(*best), get<2>(*best)};
+  options.io = python_io_options(threads, std::nullopt);
   options.shared_memory = path_from(shared_memory);
   options.slots = slots;
   Launcher launcher{{}, path_from(program_input)};
@@ -90,9 +90,9 @@ void construct(Checkpointer* self, const nb::bytes& folder, nb::handle client,
   const nb::gil_scoped_release released;
   if (const uint64_t access = store->access_digest()) {
     // What is wrong with shared memory or with the agent, the first save says.
-    quietly([&] { renew_agent(launcher, access, options.folder, options.shared_memory); });
+    ignore_errors([&] { renew_agent(launcher, access, options.folder, options.shared_memory); });
   }
-  new (self) Checkpointer(store, group, std::move(options));
+  return Checkpointer::open(store, group, std::move(options));
 }
 
 }  // namespace
@@ -101,17 +101,17 @@ void bind_checkpointer(nb::module_& module) {
   using nb::arg;
   bind_results(module);
   nb::class_<Checkpointer>(module, "Checkpointer")
-      .def("__init__", construct, arg("folder"), arg("client").none(), arg("ranks"),
+      .def(nb::new_(&construct), arg("folder"), arg("client").none(), arg("ranks"),
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
            arg("replicas"), arg("write_rate"), arg("fresh").none(), arg("copies"))
       .def(
           "restore",
-          [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle foresee,
+          [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle expected_state,
              bool strict, std::optional<int64_t> step) {
             return self.restore(receiver_from(request, accept), {strict, step},
-                                source_from(foresee));
+                                source_from(expected_state));
           },
           arg("request"), arg("accept"), arg("foresee"), arg("strict"), arg("step").none(),
           WithoutGil())

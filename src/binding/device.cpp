@@ -18,7 +18,7 @@ nb::list list_of(std::span<const Device::Batch> batches) {
   nb::list all;
   for (const auto& [host, bytes, strips] : batches) {
     nb::list parts;
-    for (const Strip& strip : strips) {
+    for (const StridedView& strip : strips) {
       parts.append(nb::make_tuple(number_of(strip.data), strip.item, tuple_of(strip.shape),
                                   tuple_of(strip.strides, strip.item)));
     }

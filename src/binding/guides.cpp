@@ -2,19 +2,20 @@
 #include <nanobind/stl/map.h>
 
 #include "binding/binding.h"
-#include "formats/guidance.h"
 #include "formats/hf/config.h"
 #include "guide/place.h"
 #include "guide/review.h"
 #include "guide/settle.h"
+#include "open/apply_guide.h"
 
 namespace shardkeep::binding {
 namespace {
 
 using Axis = std::pair<int, int>;
 
-Guide guide_in(const Guidance& guidance) {
-  return Guide(guidance.guide.value_or(GuideText()), guidance.config, guidance.settings);
+Guide guide_in(const GuideOptions& guide_options) {
+  return Guide(guide_options.guide.value_or(GuideText()), guide_options.config,
+               guide_options.settings);
 }
 
 void bind_texts(nb::module_& module) {
@@ -33,12 +34,12 @@ void bind_texts(nb::module_& module) {
     const hf::Config config(*posix_store(), {}, path_from(path));
     return sizes_in(config.text(), config.path());
   });
-  nb::class_<Guidance>(module, "Guidance")
+  nb::class_<GuideOptions>(module, "Guidance")
       .def(nb::init<>())
-      .def_rw("copies", &Guidance::copies)
+      .def_rw("copies", &GuideOptions::copies)
       .def("__init__",
-           [](Guidance* self, const GuideText& text, const Sizes& config, const Sizes& settings,
-              bool reverse) { new (self) Guidance{text, "", config, settings, reverse}; });
+           [](GuideOptions* self, const GuideText& text, const Sizes& config, const Sizes& settings,
+              bool reverse) { new (self) GuideOptions{text, "", config, settings, reverse}; });
 }
 
 }  // namespace
@@ -60,7 +61,9 @@ void bind_guides(nb::module_& module) {
           nb::arg("experts").none());
   nb::class_<Guide>(module, "Guide")
       .def("__init__",
-           [](Guide* self, const Guidance& guidance) { new (self) Guide(guide_in(guidance)); })
+           [](Guide* self, const GuideOptions& guide_options) {
+             new (self) Guide(guide_in(guide_options));
+           })
       .def("text", [](const Guide& guide) { return guide.text(); })
       .def(
           "place",

@@ -4,8 +4,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "binding/binding.h"
-#include "formats/native/names.h"
 #include "kernels/isa.h"
+#include "native/names.h"
 
 namespace shardkeep::binding {
 
@@ -56,11 +56,11 @@ void log_to_python(Level level, const std::string& message) {
   logger.attr(level == Level::kWarning ? "warning" : "info")("%s", message);
 }
 
-Engine python_engine(int threads, std::optional<int64_t> max_memory) {
-  Engine engine;
-  engine.threads = threads;
-  engine.max_memory = max_memory.value_or(engine.max_memory);
-  engine.poll = [] {
+IoOptions python_io_options(int threads, std::optional<int64_t> max_memory) {
+  IoOptions io;
+  io.threads = threads;
+  io.max_memory = max_memory.value_or(io.max_memory);
+  io.poll = [] {
     // Seldom, since another thread may hold the GIL for milliseconds.
     thread_local Clock::time_point last;
     if (seconds_since(last) < 0.1) return;
@@ -68,7 +68,7 @@ Engine python_engine(int threads, std::optional<int64_t> max_memory) {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  return engine;
+  return io;
 }
 
 namespace {

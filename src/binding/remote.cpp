@@ -73,7 +73,7 @@ class PythonClient : public Client {
   explicit PythonClient(nb::handle client)
       : client_(client.inc_ref()), digest_(nb::cast<uint64_t>(client.attr("digest"))) {}
   ~PythonClient() override {
-    quietly([&] {
+    ignore_errors([&] {
       const AnyThreadGil gil;
       client_.dec_ref();
     });

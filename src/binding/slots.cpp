@@ -1,7 +1,6 @@
 // Binds the table of slots, and Adam's ways to count steps.
-#include "formats/slots.h"
-
 #include "binding/binding.h"
+#include "formats/common/optimizer_names.h"
 
 namespace shardkeep::binding {
 

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "binding/binding.h"
-#include "checkpoint/match.h"
+#include "load/match.h"
 
 namespace shardkeep::binding {
 namespace {
@@ -51,9 +51,9 @@ uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::
 // The form of a tensor whose boxes lie apart in memory: those of `forms[i]`, which are ByHand and
 // have one spec, start `offsets[i]` bytes from the tensor's address.
 uint32_t join_forms(State& state, const std::vector<uint32_t>& forms, const Numbers& offsets) {
-  Form joined{state.forms().at(forms.at(0)).spec, ByHand{}, {}};
+  LocalLayout joined{state.forms().at(forms.at(0)).spec, ByHand{}, {}};
   for (size_t i = 0; i < forms.size(); ++i) {
-    for (Holding holding : state.forms().at(forms[i]).holdings) {
+    for (LocalRegion holding : state.forms().at(forms[i]).holdings) {
       holding.offset += offsets.at(i);
       std::get<ByHand>(joined.sharding).boxes.push_back(holding.region.box);
       joined.holdings.push_back(std::move(holding));
@@ -102,7 +102,7 @@ void bind_state(nb::module_& module) {
            })
       .def("add_tensors", add_tensors)
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
-      .def("set_steady", [](State& state, const Names& names) { state.set_steady(names); })
+      .def("set_steady", [](State& state, const Names& names) { state.set_deferrable(names); })
       .def("set_models", &State::set_models)
       .def("foresee_last", &State::foresee_last)
       .def("set_devices",

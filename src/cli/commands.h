@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
-#include "formats/guidance.h"
+#include "engine/io_options.h"
+#include "open/apply_guide.h"
 #include "tools/prune.h"
 
 namespace shardkeep::cli {
@@ -26,7 +26,8 @@ struct GuideArguments {
   std::vector<std::string> allowed;
 };
 
-Guidance guidance_of(const GuideArguments& arguments, Guidance::Aim aim = Guidance::kOtherNames);
+GuideOptions guidance_of(const GuideArguments& arguments,
+                         GuideOptions::TargetNaming aim = GuideOptions::kOtherNames);
 
 struct SplitArguments {
   bool is_on = false;
@@ -37,7 +38,7 @@ struct SplitArguments {
 struct Common {
   std::shared_ptr<Store> store;
   bool json = false;
-  Engine engine;
+  IoOptions io;
   GuideArguments guide;
   SplitArguments split;
 };

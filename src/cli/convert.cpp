@@ -7,7 +7,7 @@
 #include "cli/progress.h"
 #include "cli/split.h"
 #include "cli/table.h"
-#include "formats/drafting.h"
+#include "export/resumable_writer.h"
 
 namespace shardkeep::cli {
 
@@ -18,10 +18,10 @@ std::string format_for(const std::string& destination) {
   return destination.ends_with(".pt") || destination.ends_with(".pth") ? "torch" : "shardkeep";
 }
 
-OrderedJson fates_json(const std::vector<Fate>& fates) {
+OrderedJson dry_run_json(const std::vector<DryRunRow>& rows) {
   OrderedJson written = OrderedJson::array();
   OrderedJson left_out = OrderedJson::array();
-  for (const auto& [name, spec, story, is_gap] : fates) {
+  for (const auto& [name, spec, story, is_gap] : rows) {
     if (!spec) left_out.push_back({{"name", name}, {"why", story}, {"stops_conversion", is_gap}});
     if (!spec) continue;
     written.push_back({{"name", name},
@@ -32,10 +32,10 @@ OrderedJson fates_json(const std::vector<Fate>& fates) {
   return {{"tensors", std::move(written)}, {"left_out", std::move(left_out)}};
 }
 
-void print_fates(const std::vector<Fate>& fates) {
+void print_dry_run(const std::vector<DryRunRow>& rows) {
   Table written({"tensor", "dtype", "shape", "how"});
   Table left_out({"left out", "because"});
-  for (const auto& [name, spec, story, is_gap] : fates) {
+  for (const auto& [name, spec, story, is_gap] : rows) {
     spec ? written.add({name, std::string(name_of(spec->dtype)), to_string(spec->shape), story})
          : left_out.add({name, story.substr(0, story.find(". "))});
   }
@@ -57,15 +57,15 @@ CopyChoices::value_type parse_copy_choice(const std::string& text) {
 }
 
 // What shapes the source on its way to the conversion.
-std::string recipe_of(const ConvertArguments& arguments, const Guidance& guidance) {
+std::string recipe_of(const ConvertArguments& arguments, const GuideOptions& guide_options) {
   WireWriter out;
   for (const auto* words : {&arguments.only, &arguments.renames, &arguments.copies}) {
     out.put(std::ssize(*words));
     for (const std::string& word : *words) out.put_text(word);
   }
-  out.put(guidance.reverse ? 1 : 0);
-  out.put_text(guidance.guide ? guidance.guide->text : "");
-  for (const auto& [name, size] : guidance.settings) {
+  out.put(guide_options.reverse ? 1 : 0);
+  out.put_text(guide_options.guide ? guide_options.guide->text : "");
+  for (const auto& [name, size] : guide_options.settings) {
     out.put_text(name);
     out.put(size);
   }
@@ -73,14 +73,14 @@ std::string recipe_of(const ConvertArguments& arguments, const Guidance& guidanc
 }
 
 Status convert_with(const ConvertArguments& arguments, const Common& common,
-                    const std::shared_ptr<Crew>& crew) {
+                    const std::shared_ptr<FileRendezvous>& rendezvous) {
   const auto start = Clock::now();
   const std::string format =
       arguments.format.empty() ? format_for(arguments.destination) : arguments.format;
   Selection selection{arguments.only, {}};
   for (const std::string& rule : arguments.renames)
     selection.renames.push_back(Rename::parse(rule));
-  ProgressBar bar("converting", crew->leads());
+  ProgressBar bar("converting", rendezvous->leads());
   int64_t bytes = 0;
   Conversion conversion;
   if (!arguments.dtype.empty()) conversion.dtype = parse_dtype(arguments.dtype);
@@ -92,34 +92,34 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   conversion.pp = static_cast<int>(arguments.pp);
   conversion.ep = static_cast<int>(arguments.ep);
   conversion.store = common.store;
-  Guidance guidance = guidance_of(common.guide, writable_format(format).aim);
+  GuideOptions guide_options = guidance_of(common.guide, writable_format(format).aim);
   for (const std::string& text : arguments.copies)
-    guidance.copies.push_back(parse_copy_choice(text));
+    guide_options.copies.push_back(parse_copy_choice(text));
   const Checkpoint source =
-      select(open_checkpoint(conversion.store, arguments.source, guidance), selection);
+      select(open_checkpoint(conversion.store, arguments.source, guide_options), selection);
   conversion.source = &source;
   conversion.path = arguments.destination;
   conversion.replace = arguments.force ? Replace::kYes : Replace::kNo;
-  conversion.engine = bar.attach(common.engine);
-  conversion.crew = crew;
-  conversion.recipe = recipe_of(arguments, guidance);
+  conversion.io = bar.attach(common.io);
+  conversion.rendezvous = rendezvous;
+  conversion.recipe = recipe_of(arguments, guide_options);
   conversion.log = [&](Level, const std::string& message) {
-    if (!crew->leads()) return;
+    if (!rendezvous->leads()) return;
     bar.clear();
     fmt::print(stderr, "shardkeep: {}\n", message);
   };
   if (arguments.dry_run) {
-    const std::vector<Fate> fates = foresee(conversion, format);
-    common.json ? print_json(fates_json(fates)) : print_fates(fates);
-    return std::ranges::any_of(fates, &Fate::is_gap) ? kTrouble : kSuccess;
+    const std::vector<DryRunRow> rows = expected_state(conversion, format);
+    common.json ? print_json(dry_run_json(rows)) : print_dry_run(rows);
+    return std::ranges::any_of(rows, &DryRunRow::is_gap) ? kTrouble : kSuccess;
   }
   conversion.announce = [&](int64_t total) {
     bytes = total;
-    bar.start(total / crew->size());
+    bar.start(total / rendezvous->size());
   };
   shardkeep::convert(conversion, format);
   bar.clear();
-  if (!crew->leads()) return kSuccess;
+  if (!rendezvous->leads()) return kSuccess;
 
   if (common.json) {
     print_json({{"source", source.path},
@@ -137,14 +137,15 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
 }  // namespace
 
 Status convert(const ConvertArguments& arguments, const Common& common) {
-  if (common.split.is_on && !takes_stints(arguments.destination)) {
+  if (common.split.is_on && !takes_chunks(arguments.destination)) {
     fail(Fault::kInvalid,
          "--split cannot write to a URL, as several processes cannot write one object. Leave it "
          "out, or convert to a shared folder and copy that");
   }
-  return with_crew(
-      "convert", arguments.destination, common,
-      [&](const Common& own, const auto& crew) { return convert_with(arguments, own, crew); });
+  return with_rendezvous("convert", arguments.destination, common,
+                         [&](const Common& own, const auto& rendezvous) {
+                           return convert_with(arguments, own, rendezvous);
+                         });
 }
 
 }  // namespace shardkeep::cli

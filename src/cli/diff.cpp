@@ -7,7 +7,7 @@
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/table.h"
-#include "formats/formats.h"
+#include "open/formats.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -33,14 +33,14 @@ Status diff(const std::string& a, const std::string& b, const Common& common) {
   // The guide is A's, but B may need it to be read at all.
   Checkpoint second = open_checkpoint(common.store, b);
   if (second.format == "megatron" || lacks_rule(second)) {
-    Guidance guidance = guidance_of(common.guide, Guidance::kOwnNames);
-    guidance.reverse = false;
-    second = open_checkpoint(common.store, b, guidance);
+    GuideOptions guide_options = guidance_of(common.guide, GuideOptions::kOwnNames);
+    guide_options.reverse = false;
+    second = open_checkpoint(common.store, b, guide_options);
   }
   print_notes(first);
   print_notes(second);
   ProgressBar bar("comparing");
-  const Comparison result = shardkeep::diff(first, second, bar.attach(common.engine),
+  const Comparison result = shardkeep::diff(first, second, bar.attach(common.io),
                                             [&](int64_t bytes) { bar.start(bytes); });
   bar.clear();
 

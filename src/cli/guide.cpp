@@ -1,8 +1,8 @@
 // shardkeep guide: the guide in force, or a draft of one.
 #include "base/text.h"
 #include "cli/commands.h"
-#include "formats/formats.h"
-#include "tools/draft_guide.h"
+#include "open/formats.h"
+#include "tools/suggest_guide.h"
 
 namespace shardkeep::cli {
 
@@ -17,11 +17,11 @@ Status guide(const std::string& path, const Common& common) {
     text = builtin->text;
   } else {
     const Checkpoint checkpoint =
-        open_checkpoint(store, path, guidance_of(common.guide, Guidance::kOwnNames));
+        open_checkpoint(store, path, guidance_of(common.guide, GuideOptions::kOwnNames));
     for (const Note& note : checkpoint.notes) {
       if (note.names.empty()) fmt::print(stderr, "shardkeep: {}\n", note.text);
     }
-    text = draft_guide(checkpoint);
+    text = suggest_guide(checkpoint);
   }
   for (std::string_view rest = text; !rest.empty();
        rest.remove_prefix(std::min(rest.find('\n'), rest.size() - 1) + 1))

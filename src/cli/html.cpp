@@ -87,7 +87,7 @@ std::string color_of(size_t number) {
   return fmt::format("hsl({} 60% 72%)", (210 + number * 137) % 360);
 }
 
-std::string picture_of(const CutPattern& pattern, std::span<const Keeper> keepers) {
+std::string picture_of(const CutPattern& pattern, std::span<const Owner> owners) {
   if (pattern.pieces == 0) return "<p>It has no elements.</p>";
   const Plane plane(pattern);
   std::string svg =
@@ -95,17 +95,17 @@ std::string picture_of(const CutPattern& pattern, std::span<const Keeper> keeper
                   count_of(pattern.pieces, "piece"), Plane::kWidth, plane.height());
   for (const auto& [box, number] : pattern.boxes) {
     if (!plane.shows(box)) continue;
-    const Keeper& keeper = keepers[number];
+    const Owner& owner = owners[number];
     const Plane::Extent x = plane.x_of(box);
     const Plane::Extent y = plane.y_of(box);
     const bool is_roomy = x.size >= 4 && y.size >= 4;
     svg += fmt::format(R"(<rect x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}" fill="{}"{}>)"
                        "<title>{}: {}</title></rect>",
                        x.start, y.start, x.size, y.size, color_of(number),
-                       is_roomy ? R"( class="edge")" : "", as_html(keeper.label), to_string(box));
-    if (keeper.rank && x.size >= 26 && y.size >= 12) {
+                       is_roomy ? R"( class="edge")" : "", as_html(owner.label), to_string(box));
+    if (owner.rank && x.size >= 26 && y.size >= 12) {
       svg += fmt::format(R"(<text x="{:.1f}" y="{:.1f}">{}</text>)", x.start + x.size / 2,
-                         y.start + y.size / 2, *keeper.rank);
+                         y.start + y.size / 2, *owner.rank);
     }
   }
   std::string caption = plane.caption();

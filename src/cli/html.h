@@ -15,6 +15,6 @@ std::string as_html(std::string_view text);
 std::string color_of(size_t number);
 
 // An SVG picture of the pieces, each in its keeper's color, and what it leaves out.
-std::string picture_of(const CutPattern& pattern, std::span<const Keeper> keepers);
+std::string picture_of(const CutPattern& pattern, std::span<const Owner> owners);
 
 }  // namespace shardkeep::cli

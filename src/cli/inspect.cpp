@@ -5,7 +5,7 @@
 #include "cli/inspection.h"
 #include "cli/output.h"
 #include "cli/table.h"
-#include "formats/formats.h"
+#include "open/formats.h"
 #include "tools/layout.h"
 #include "tools/verify.h"
 
@@ -106,7 +106,7 @@ void print_steps(const std::string& path, const std::vector<StepSurvey>& steps) 
   for (const StepSurvey& step : steps) {
     table.add({std::to_string(step.step), step.state,
                step.world_size ? std::to_string(*step.world_size) : "",
-               step.bytes ? format_bytes(*step.bytes) : "", remarks_on(step)});
+               step.bytes ? format_bytes(*step.bytes) : "", warnings_about(step)});
   }
   table.print();
 }
@@ -134,13 +134,13 @@ std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& chec
   return facts;
 }
 
-std::string remarks_on(const StepSurvey& step) {
-  std::string remarks = step.problem.empty() && step.rescued ? "rescued" : step.problem;
+std::string warnings_about(const StepSurvey& step) {
+  std::string warnings = step.problem.empty() && step.rescued ? "rescued" : step.problem;
   if (!step.non_finite.empty())
-    remarks += fmt::format("{}NaN or Inf in {}", remarks.empty() ? "" : "  ", step.non_finite);
+    warnings += fmt::format("{}NaN or Inf in {}", warnings.empty() ? "" : "  ", step.non_finite);
   for (const auto& [name, value] : step.metrics)
-    remarks += fmt::format("{}{}={:g}", remarks.empty() ? "" : "  ", name, value);
-  return remarks;
+    warnings += fmt::format("{}{}={:g}", warnings.empty() ? "" : "  ", name, value);
+  return warnings;
 }
 
 std::string glimpse_of(const Item& value) {
@@ -151,9 +151,9 @@ Status inspect(const std::string& path, bool html, const Common& common) {
   const auto& store = common.store;
   Inspection found{path, survey_run(*store, path)};
   try {
-    Guidance guidance = guidance_of(common.guide);
-    guidance.copies = {{"*", 0}};
-    found.checkpoint = open_checkpoint(store, path, guidance);
+    GuideOptions guide_options = guidance_of(common.guide);
+    guide_options.copies = {{"*", 0}};
+    found.checkpoint = open_checkpoint(store, path, guide_options);
   } catch (const Error& error) {
     if (found.steps.empty()) throw;
     found.failure = error;

@@ -19,7 +19,7 @@ std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& chec
                                                           std::span<const Listed> items);
 
 // Its problem, or that it was rescued, and its metrics.
-std::string remarks_on(const StepSurvey& step);
+std::string warnings_about(const StepSurvey& step);
 
 // The start of a value's JSON text.
 std::string glimpse_of(const Item& value);

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/table.h"
-#include "formats/native/run.h"
+#include "native/run.h"
 #include "run/events.h"
 
 namespace shardkeep::cli {

@@ -120,7 +120,7 @@ Status clean(const NodeArguments& arguments, const Common& common) {
   bool kept = false;
   const bool all = for_each_node(*store, arguments, [&](Node& node) {
     const Cleaning done =
-        shardkeep::clean(store, node, {arguments.force, arguments.dry_run, common.engine.poll});
+        shardkeep::clean(store, node, {arguments.force, arguments.dry_run, common.io.poll});
     const char* result = arguments.dry_run ? "would be freed" : "freed";
     if (done.result != Result::kFreed) result = done.result == Result::kInUse ? "in use" : "kept";
     kept = kept || done.result == Result::kKept;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "formats/checkpoint.h"
+#include "catalog/checkpoint.h"
 
 namespace shardkeep::cli {
 

@@ -64,7 +64,7 @@ void steps_section(const std::vector<StepSurvey>& steps) {
                "<td>{4}\n",
                step.step, step.state, step.world_size ? std::to_string(*step.world_size) : "",
                step.bytes ? size_cells({&*step.bytes, 1}, most) : "<td><td>",
-               as_html(remarks_on(step)));
+               as_html(warnings_about(step)));
   }
   fmt::print("</table>\n");
 }
@@ -85,30 +85,30 @@ void groups_section(const std::vector<GroupTotal>& groups) {
 }
 
 // Whether the two are ranks that follow each other and hold as much.
-bool goes_on(const Keeper& a, const Keeper& b) {
+bool goes_on(const Owner& a, const Owner& b) {
   return a.rank && b.rank && *a.rank + 1 == *b.rank && a.bytes == b.bytes;
 }
 
-void keepers_section(const std::vector<Keeper>& keepers) {
+void owners_section(const std::vector<Owner>& owners) {
   constexpr size_t kMostApart = 16;
   int64_t most = 0;
-  for (const Keeper& keeper : keepers) most = std::max(most, sum_of(keeper.bytes));
-  const bool has_ranks = !keepers.empty() && keepers[0].rank;
+  for (const Owner& owner : owners) most = std::max(most, sum_of(owner.bytes));
+  const bool has_ranks = !owners.empty() && owners[0].rank;
   fmt::print(
       R"(<h2>Sizes by {}</h2><p>The tensors that each has stored, in the groups' colors.</p>)"
       R"(<table class="list" id="ranks">)",
       has_ranks ? "rank" : "file");
-  for (size_t first = 0, last = 0; first < keepers.size(); first = ++last) {
-    const Keeper& keeper = keepers[first];
-    while (keepers.size() > kMostApart && last + 1 < keepers.size() &&
-           goes_on(keepers[last], keepers[last + 1]))
+  for (size_t first = 0, last = 0; first < owners.size(); first = ++last) {
+    const Owner& owner = owners[first];
+    while (owners.size() > kMostApart && last + 1 < owners.size() &&
+           goes_on(owners[last], owners[last + 1]))
       ++last;
-    if (sum_of(keeper.bytes) == 0) continue;
+    if (sum_of(owner.bytes) == 0) continue;
     const std::string label = last == first
-                                  ? as_html(keeper.label)
-                                  : fmt::format("each of ranks {}-{}", keeper.rank.value_or(0),
-                                                keepers[last].rank.value_or(0));
-    fmt::print("<tr><td>{}{}\n", label, size_cells(keeper.bytes, most));
+                                  ? as_html(owner.label)
+                                  : fmt::format("each of ranks {}-{}", owner.rank.value_or(0),
+                                                owners[last].rank.value_or(0));
+    fmt::print("<tr><td>{}{}\n", label, size_cells(owner.bytes, most));
   }
   fmt::print("</table>\n");
 }
@@ -120,7 +120,7 @@ void cuts_section(const LayoutSurvey& layout) {
       R"(number is a rank; point at a piece for its range.</p><div class="cuts">)");
   for (const CutPattern& pattern : layout.patterns) {
     fmt::print("<figure><b>{}</b> in {}{}<ul>", to_string(pattern.shape),
-               count_of(pattern.pieces, "piece"), picture_of(pattern, layout.keepers));
+               count_of(pattern.pieces, "piece"), picture_of(pattern, layout.owners));
     const size_t count = pattern.tensors.size();
     for (size_t i = 0; i < count; ++i) {
       if (i == kShownAtOnce) fmt::print("</ul><details><summary>{} more</summary><ul>", count - i);
@@ -163,7 +163,7 @@ void print_page(const Inspection& inspection) {
       fmt::print("<tr><th>{}<td>{}\n", what, as_html(fact));
     fmt::print("</table>\n");
     groups_section(layout.groups);
-    keepers_section(layout.keepers);
+    owners_section(layout.owners);
     cuts_section(layout);
     values_section(items);
   }

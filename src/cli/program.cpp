@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "formats/formats.h"
+#include "open/formats.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -24,19 +24,19 @@ void stop_on_signals() {
   for (const int number : {SIGINT, SIGTERM}) static_cast<void>(std::signal(number, on_signal));
 }
 
-Engine make_engine(const std::string& max_memory) {
+IoOptions make_io_options(const std::string& max_memory) {
   constexpr int64_t kLeastMemory = 2 * kMiB;
-  Engine engine;
-  engine.threads = default_threads();
-  if (!max_memory.empty()) engine.max_memory = parse_bytes(max_memory);
-  if (engine.max_memory < kLeastMemory) {
+  IoOptions io;
+  io.threads = default_threads();
+  if (!max_memory.empty()) io.max_memory = parse_bytes(max_memory);
+  if (io.max_memory < kLeastMemory) {
     fail(Fault::kInvalid, "--max-memory must be at least {}, not {}", format_bytes(kLeastMemory),
-         format_bytes(engine.max_memory));
+         format_bytes(io.max_memory));
   }
-  engine.poll = [] {
+  io.poll = [] {
     if (interrupted) fail(Fault::kCancelled, "interrupted");
   };
-  return engine;
+  return io;
 }
 
 // Declares the commands, and holds what is given for them.
@@ -62,7 +62,7 @@ class Program {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kSuccess : kTrouble;
     }
-    common_.engine = make_engine(max_memory_);
+    common_.io = make_io_options(max_memory_);
     if (chosen_) return chosen_();
     fmt::print(stderr, "{}", app_.help());
     return kTrouble;
@@ -233,7 +233,8 @@ class Program {
         ->check(CLI::IsMember({"min", "max"}))
         ->type_name("")
         ->needs(metric);
-    added->add_flag("--set-aside", pruning_.set_aside, "Also delete damaged and superseded steps");
+    added->add_flag("--set-aside", pruning_.delete_quarantined,
+                    "Also delete damaged and superseded steps");
     added->add_flag("--dry-run", pruning_.dry_run, "Only show what would be deleted");
   }
 

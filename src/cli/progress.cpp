@@ -33,13 +33,13 @@ void ProgressBar::start(int64_t total) {
   started_ = Clock::now();
 }
 
-Engine ProgressBar::attach(Engine engine) {
-  if (!enabled_) return engine;
-  engine.progress = [this, inner = engine.progress](int64_t bytes) {
+IoOptions ProgressBar::attach(IoOptions io) {
+  if (!enabled_) return io;
+  io.progress = [this, inner = io.progress](int64_t bytes) {
     advance(bytes);
     if (inner) inner(bytes);
   };
-  return engine;
+  return io;
 }
 
 void ProgressBar::advance(int64_t bytes) {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/clock.h"
-#include "engine/engine.h"
+#include "engine/io_options.h"
 
 namespace shardkeep::cli {
 
@@ -17,8 +17,8 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
 
   void start(int64_t total);
-  // `engine`, reporting to this bar.
-  Engine attach(Engine engine);
+  // `io`, reporting to this bar.
+  IoOptions attach(IoOptions io);
   // Takes the bar off the screen.
   void clear();
 

@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/table.h"
-#include "formats/native/reader.h"
+#include "native/reader.h"
 #include "store/retrying.h"
 #include "tools/verify.h"
 
@@ -13,23 +13,25 @@ namespace {
 
 // A job deletes steps for one that it has just written. Here the newest may have lain for long.
 void verify_newest(const std::shared_ptr<Store>& store, const std::string& run,
-                   PruneOptions options, const Engine& engine) {
+                   PruneOptions options, const IoOptions& io) {
   options.dry_run = true;
-  const std::vector<Ruling> rulings = prune_run(*store, run, options);
-  const auto goes = [](const Ruling& ruling) { return !ruling.stays && ruling.step.committed; };
-  if (std::ranges::none_of(rulings, goes)) return;
-  for (const Ruling& ruling : std::views::reverse(rulings)) {
-    const std::string& folder = ruling.step.path;
-    if (!ruling.step.counts() || !ruling.stays || ruling.is_in_doubt) continue;
+  const std::vector<RetentionDecision> decisions = prune_run(*store, run, options);
+  const auto goes = [](const RetentionDecision& decision) {
+    return !decision.stays && decision.step.committed;
+  };
+  if (std::ranges::none_of(decisions, goes)) return;
+  for (const RetentionDecision& decision : std::views::reverse(decisions)) {
+    const std::string& folder = decision.step.path;
+    if (!decision.step.counts() || !decision.stays || decision.is_in_doubt) continue;
     const auto manifest = native::find_manifest(*store, folder);
     if (!manifest || !holds([&] { native::check_sizes(*store, folder, *manifest); })) continue;
     if (manifest->is_node_local()) return;  // The rest of it is on other machines.
     try {
-      const Verdict verdict = shardkeep::verify(native::open_step(store, folder), engine);
+      const Verdict verdict = shardkeep::verify(native::open_step(store, folder), io);
       if (!verdict.damage.empty()) throw Error(Fault::kDamaged, verdict.damage[0].message);
     } catch (const Error& error) {
       fail(error.fault(), "nothing is deleted, since step {} cannot take the others' place: {}",
-           ruling.step.step, error.what());
+           decision.step.step, error.what());
     }
     if (manifest->non_finite.empty()) return;
   }
@@ -43,7 +45,7 @@ Status prune(const std::string& run, const PruneOptions& options, const Common& 
   Table table({"folder", "action", "reason"});
   bool has_doubt = false;
   const auto store = retrying_store(common.store, Seconds(4));
-  if (!options.dry_run) verify_newest(store, run, options, common.engine);
+  if (!options.dry_run) verify_newest(store, run, options, common.io);
   for (const auto& [step, stays, reason, is_in_doubt] : prune_run(*store, run, options)) {
     has_doubt = has_doubt || is_in_doubt;
     const std::string name = file_name_of(step.path);

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "base/text.h"
-#include "formats/drafting.h"
+#include "export/resumable_writer.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -19,7 +19,7 @@ std::optional<int> number_in(const char* variable) {
 }
 
 // torchrun's come first, since Slurm may have started it, once for each machine.
-Muster launched_as() {
+RendezvousOptions launched_as() {
   constexpr std::array<std::pair<const char*, const char*>, 3> kVariables = {{
       {"RANK", "WORLD_SIZE"},
       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
@@ -40,30 +40,32 @@ Muster launched_as() {
 
 }  // namespace
 
-Status with_crew(std::string_view command, const std::string& path, Common common,
-                 const CrewWork& work) {
-  if (!common.split.is_on) return work(common, std::make_shared<Crew>());
+Status with_rendezvous(std::string_view command, const std::string& path, Common common,
+                       const SharedWork& work) {
+  if (!common.split.is_on) return work(common, std::make_shared<FileRendezvous>());
   const std::string whole = common.store->canonical(path);
-  Muster muster = launched_as();
-  muster.folder = common.split.meeting.empty() ? parent_of(whole) : common.split.meeting;
-  muster.task = fmt::format("{} {}", command, file_name_of(whole));
-  muster.timeout = Seconds(static_cast<double>(common.split.timeout));
-  muster.poll = common.engine.poll;
-  if (!takes_stints(muster.folder))
+  RendezvousOptions rendezvous_options = launched_as();
+  rendezvous_options.folder =
+      common.split.meeting.empty() ? parent_of(whole) : common.split.meeting;
+  rendezvous_options.task = fmt::format("{} {}", command, file_name_of(whole));
+  rendezvous_options.timeout = Seconds(static_cast<double>(common.split.timeout));
+  rendezvous_options.poll = common.io.poll;
+  if (!takes_chunks(rendezvous_options.folder))
     fail(Fault::kInvalid, "the ranks cannot meet at a URL; give a shared folder with --meet");
-  common.engine.threads = default_threads(std::max(1, number_in("LOCAL_WORLD_SIZE").value_or(1)));
+  common.io.threads = default_threads(std::max(1, number_in("LOCAL_WORLD_SIZE").value_or(1)));
 
-  const auto crew = std::make_shared<Crew>(common.store, std::move(muster));
-  common.engine = crew->attach(common.engine);
+  const auto rendezvous =
+      std::make_shared<FileRendezvous>(common.store, std::move(rendezvous_options));
+  common.io = rendezvous->attach(common.io);
   try {
-    crew->meet();
-    const Status status = work(common, crew);
+    rendezvous->meet();
+    const Status status = work(common, rendezvous);
     // A launcher ends all ranks when one exits with a finding.
     if (std::fflush(stdout) != 0) fail(Fault::kIo, "cannot write the output");
-    crew->leave();
+    rendezvous->leave();
     return status;
   } catch (const std::exception& error) {
-    crew->leave(error.what());
+    rendezvous->leave(error.what());
     throw;
   }
 }

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "engine/crew.h"
+#include "engine/file_rendezvous.h"
 
 namespace shardkeep::cli {
 
-using CrewWork = std::function<Status(const Common& common, const std::shared_ptr<Crew>& crew)>;
+using SharedWork =
+    std::function<Status(const Common& common, const std::shared_ptr<FileRendezvous>& rendezvous)>;
 
 // Without --split the crew is this process alone. `path` is what `command` is about.
-Status with_crew(std::string_view command, const std::string& path, Common common,
-                 const CrewWork& work);
+Status with_rendezvous(std::string_view command, const std::string& path, Common common,
+                       const SharedWork& work);
 
 }  // namespace shardkeep::cli

@@ -6,9 +6,9 @@
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/split.h"
-#include "formats/formats.h"
-#include "formats/native/run.h"
-#include "formats/search.h"
+#include "formats/common/search.h"
+#include "native/run.h"
+#include "open/formats.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -36,24 +36,24 @@ struct Verified {
 
 // Fails if storage gives no answer.
 Verified verify_one(const std::string& path, bool finite, const Common& common,
-                    const std::shared_ptr<Crew>& crew) {
+                    const std::shared_ptr<FileRendezvous>& rendezvous) {
   Checkpoint checkpoint;
   checkpoint.path = path;
   Verdict verdict;
   const std::string unopened = damage_in(
       [&] { checkpoint = open_checkpoint(common.store, path, guidance_of(common.guide)); });
-  for (const std::string& message : crew->exchange(unopened)) {
+  for (const std::string& message : rendezvous->exchange(unopened)) {
     if (!message.empty() && verdict.damage.empty()) verdict.damage.push_back({message, {}});
   }
   if (verdict.damage.empty()) {
-    if (crew->leads()) print_notes(checkpoint, false);
-    ProgressBar bar("verifying", crew->leads());
+    if (rendezvous->leads()) print_notes(checkpoint, false);
+    ProgressBar bar("verifying", rendezvous->leads());
     const std::string message = damage_in([&] {
-      verdict = shardkeep::verify(checkpoint, bar.attach(common.engine),
-                                  {finite, [&](int64_t bytes) { bar.start(bytes); }, crew});
+      verdict = shardkeep::verify(checkpoint, bar.attach(common.io),
+                                  {finite, [&](int64_t bytes) { bar.start(bytes); }, rendezvous});
     });
     // The others may not have stopped at the same place.
-    if (!message.empty() && crew->size() > 1) throw Error(Fault::kDamaged, message);
+    if (!message.empty() && rendezvous->size() > 1) throw Error(Fault::kDamaged, message);
     if (!message.empty()) verdict.damage.push_back({message, {}});
   }
   return {checkpoint.path, checkpoint.step, stored_bytes(checkpoint), stored_files(checkpoint),
@@ -88,32 +88,33 @@ void print_verified(const Verified& found) {
 
 class RunVerifier {
  public:
-  RunVerifier(std::string run, bool finite, const Common& common, std::shared_ptr<Crew> crew)
+  RunVerifier(std::string run, bool finite, const Common& common,
+              std::shared_ptr<FileRendezvous> rendezvous)
       : run_(std::move(run)),
         finite_(finite),
         common_(common),
         store_(*common.store),
-        crew_(std::move(crew)) {}
+        rendezvous_(std::move(rendezvous)) {}
 
   Status run() {
     for (const NamedStep& step : agreed_steps()) check(step);
-    if (counts_[kWhole] + counts_[kDamaged] + counts_[kUnreadable] == 0) {
-      if (crew_->leads() && common_.json) print_summary();
+    if (counts_[kComplete] + counts_[kDamaged] + counts_[kUnreadable] == 0) {
+      if (rendezvous_->leads() && common_.json) print_summary();
       fail(Fault::kInvalid, "{} has no committed step", quote(run_));
     }
-    if (crew_->leads()) print_summary();
+    if (rendezvous_->leads()) print_summary();
     if (counts_[kDamaged] > 0) return kFinding;
     return counts_[kUnreadable] > 0 ? kTrouble : kSuccess;
   }
 
  private:
-  enum State : uint8_t { kWhole, kDamaged, kUnreadable, kSkipped };
+  enum State : uint8_t { kComplete, kDamaged, kUnreadable, kSkipped };
   static constexpr std::array kStates = {"whole", "damaged", "unreadable", "skipped"};
 
   // A live job adds and deletes steps, so rank 0 says which there are.
   std::vector<NamedStep> agreed_steps() const {
     WireWriter out;
-    if (crew_->leads()) {
+    if (rendezvous_->leads()) {
       if (!store_.status(run_)) fail(Fault::kNotFound, "{} does not exist", quote(run_));
       for (const NamedStep& step : steps_in(store_, run_)) {
         out.put(step.step);
@@ -121,7 +122,7 @@ class RunVerifier {
       }
     }
     std::vector<NamedStep> steps;
-    const std::string text = crew_->announce(out.take());
+    const std::string text = rendezvous_->announce(out.take());
     for (WireReader in(text); !in.done();) steps.push_back({in.get(), std::string(in.get_text())});
     if (!steps.empty()) return steps;
     fail(Fault::kInvalid, "{} has no folders of steps; for one checkpoint, leave out --all",
@@ -151,26 +152,26 @@ class RunVerifier {
     Verified found{join_path(run_, step.name), step.step};
     const std::string path = found.path;
     try {
-      std::string reason = crew_->announce(crew_->leads() ? reason_to_skip(path) : "");
+      std::string reason = rendezvous_->announce(rendezvous_->leads() ? reason_to_skip(path) : "");
       if (!reason.empty()) return report(kSkipped, found, reason);
-      found = verify_one(path, finite_, common_, crew_);
+      found = verify_one(path, finite_, common_, rendezvous_);
       if (const auto problem = native::wrong_folder_name(path, found.step))
         found.verdict.damage.push_back({*problem, {}});
       found.step = step.step;
-      if (found.is_whole()) return report(kWhole, found, "");
+      if (found.is_whole()) return report(kComplete, found, "");
       // Retention may have taken it before it was opened.
-      reason = crew_->announce(crew_->leads() ? reason_to_skip(path) : "");
+      reason = rendezvous_->announce(rendezvous_->leads() ? reason_to_skip(path) : "");
       reason.empty() ? report(kDamaged, found, "") : report(kSkipped, {path, step.step}, reason);
     } catch (const Error& error) {
       // Ranks cannot go on together after an error that only one of them has met.
-      if (crew_->size() > 1 || error.fault() == Fault::kCancelled) throw;
+      if (rendezvous_->size() > 1 || error.fault() == Fault::kCancelled) throw;
       report(kUnreadable, {path, step.step}, error.what());
     }
   }
 
   void report(State state, const Verified& found, const std::string& reason) {
     ++counts_.at(state);
-    if (!crew_->leads()) return;
+    if (!rendezvous_->leads()) return;
     if (common_.json) {
       OrderedJson json = verified_json(found);
       if (!reason.empty()) json["whole"] = nullptr;
@@ -186,7 +187,7 @@ class RunVerifier {
 
   void print_summary() const {
     if (common_.json) {
-      const bool is_whole = counts_[kWhole] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
+      const bool is_whole = counts_[kComplete] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
       return print_json({{"run", run_}, {"whole", is_whole}, {"steps", steps_}});
     }
     std::string text;
@@ -202,7 +203,7 @@ class RunVerifier {
   bool finite_;
   const Common& common_;
   Store& store_;
-  std::shared_ptr<Crew> crew_;
+  std::shared_ptr<FileRendezvous> rendezvous_;
   std::array<int64_t, kStates.size()> counts_{};
   OrderedJson steps_ = OrderedJson::array();
 };
@@ -210,16 +211,16 @@ class RunVerifier {
 }  // namespace
 
 Status verify(const std::string& path, bool finite, const Common& common) {
-  return with_crew("verify", path, common, [&](const Common& own, const auto& crew) {
-    const Verified found = verify_one(path, finite, own, crew);
-    if (crew->leads()) own.json ? print_json(verified_json(found)) : print_verified(found);
+  return with_rendezvous("verify", path, common, [&](const Common& own, const auto& rendezvous) {
+    const Verified found = verify_one(path, finite, own, rendezvous);
+    if (rendezvous->leads()) own.json ? print_json(verified_json(found)) : print_verified(found);
     return found.is_whole() ? kSuccess : kFinding;
   });
 }
 
 Status verify_run(const std::string& run, bool finite, const Common& common) {
-  return with_crew("verify", run, common, [&](const Common& own, const auto& crew) {
-    return RunVerifier(run, finite, own, crew).run();
+  return with_rendezvous("verify", run, common, [&](const Common& own, const auto& rendezvous) {
+    return RunVerifier(run, finite, own, rendezvous).run();
   });
 }
 

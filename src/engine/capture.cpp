@@ -10,7 +10,8 @@ constexpr int64_t kCaptureTaskBytes = 4 * kMiB;
 
 // Evenly spaced spots of a strand that lies in `strip`, one for every 128 KiB, and its very end.
 constexpr size_t kSamplesOfStrand = 2;
-void add_samples(const LiveFill::Strand& strand, const Strip& strip, std::vector<Strip>& samples) {
+void add_samples(const LiveFill::Strand& strand, const StridedView& strip,
+                 std::vector<StridedView>& samples) {
   const int64_t bytes = strip.bytes();
   const int64_t spots = std::clamp<int64_t>(bytes / (128 * kKiB), 8, 1024);
   if (strand.is_dense()) {
@@ -19,7 +20,7 @@ void add_samples(const LiveFill::Strand& strand, const Strip& strip, std::vector
     samples.push_back({strip.data + (bytes - width), {1, width}, {width, 1}, 1});
     return;
   }
-  Strip sample = strip;
+  StridedView sample = strip;
   int64_t wanted = 4 * spots;
   for (size_t d = 0; d < strip.shape.size(); ++d) {
     const bool is_last = d + 1 == strip.shape.size();
@@ -29,7 +30,7 @@ void add_samples(const LiveFill::Strand& strand, const Strip& strip, std::vector
     wanted = ceil_div(wanted, count);
   }
   samples.push_back(sample);
-  strip.cut(bytes - strip.item, bytes, [&](const Strip& last) { samples.push_back(last); });
+  strip.cut(bytes - strip.item, bytes, [&](const StridedView& last) { samples.push_back(last); });
 }
 
 }  // namespace
@@ -39,14 +40,14 @@ Capture::Capture(std::vector<File> files, Device* device)
   for (const File& file : files_) left_.push_back({&file, 0, file.fill.size()});
 }
 
-bool Capture::copy_unsteady(int threads) {
+bool Capture::copy_undeferrable(int threads) {
   std::vector<Range> now;
   left_.clear();
   for (const File& file : files_) {
     const int64_t size = file.fill.size();
     int64_t done = 0;
     for (const LiveFill::Strand& strand : file.fill.strands()) {
-      if (strand.is_steady) {
+      if (strand.is_deferrable) {
         sampled_.push_back({&file, &strand});
         add_samples(strand, file.fill.strip_of(strand), samples_);
         continue;
@@ -112,10 +113,10 @@ void Capture::copy(const std::vector<Range>& ranges, int threads) const {
 
 std::optional<uint32_t> Capture::find_changed() const {
   if (!fingerprints_) return std::nullopt;
-  std::vector<Strip> copied;
+  std::vector<StridedView> copied;
   copied.reserve(samples_.size());
   for (const Sampled& one : sampled_) {
-    Strip strip = one.file->fill.strip_of(*one.strand);
+    StridedView strip = one.file->fill.strip_of(*one.strand);
     strip.data = one.file->to + one.strand->begin;
     strip.strides = dense_strides(strip.shape, strip.item);
     add_samples(*one.strand, strip, copied);

@@ -1,7 +1,7 @@
 // Copies the images of files from live memory into a slot, all at once or the steady part later.
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/io_options.h"
 #include "engine/live_fill.h"
 
 namespace shardkeep {
@@ -17,7 +17,7 @@ class Capture {
 
   // Copies each block that has a byte which is not steady, and takes samples of the steady tensors.
   // Returns whether any block is left.
-  bool copy_unsteady(int threads);
+  bool copy_undeferrable(int threads);
   // Copies all that is left.
   void copy_rest(int threads);
   // After both: the id of a box whose samples differ, in the slot or in live memory as it is now.
@@ -41,7 +41,7 @@ class Capture {
     const LiveFill::Strand* strand;
   };
   std::vector<Sampled> sampled_;
-  std::vector<Strip> samples_;  // Where they are in live memory.
+  std::vector<StridedView> samples_;  // Where they are in live memory.
   std::optional<Gathered> fingerprints_;
 };
 

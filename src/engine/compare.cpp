@@ -51,7 +51,7 @@ Mismatch compare_stretch(const std::byte* a, const std::byte* b, const Region& r
 
 }  // namespace
 
-std::vector<Mismatch> compare(std::span<const Pair> pairs, const Engine& engine) {
+std::vector<Mismatch> compare(std::span<const Pair> pairs, const IoOptions& io) {
   std::vector<Scanned> scanned;
   scanned.reserve(pairs.size());
   for (const Pair& pair : pairs) {
@@ -59,7 +59,7 @@ std::vector<Mismatch> compare(std::span<const Pair> pairs, const Engine& engine)
   }
   std::vector<Mismatch> results(pairs.size());
   std::mutex mutex;
-  scan(scanned, engine, [&](size_t index, const Region& stretch, auto data) {
+  scan(scanned, io, [&](size_t index, const Region& stretch, auto data) {
     const Mismatch found = compare_stretch(data[0], data[1], stretch, scanned[index].dtype);
     if (found.count == 0) return;
     const std::scoped_lock lock(mutex);

@@ -24,6 +24,6 @@ struct Mismatch {
 };
 
 // One result for each pair. All `a` have the same sources, and so have all `b`.
-std::vector<Mismatch> compare(std::span<const Pair> pairs, const Engine& engine);
+std::vector<Mismatch> compare(std::span<const Pair> pairs, const IoOptions& io);
 
 }  // namespace shardkeep

@@ -121,7 +121,7 @@ std::optional<Item> Copies::of_rank(int rank) const {
   return assemble([&](const Held& held) { return has_it(held) ? rank : holder_at(held, number); });
 }
 
-std::optional<std::pair<int, int>> Copies::find_disagreement(const Engine& engine) const {
+std::optional<std::pair<int, int>> Copies::find_disagreement(const IoOptions& io) const {
   for (const Held& held : *regions_) {
     const Item first = stored_by_(held.holders[0]);
     const Spec& spec = *first.spec;
@@ -135,7 +135,7 @@ std::optional<std::pair<int, int>> Copies::find_disagreement(const Engine& engin
       std::mutex mutex;
       const Scanned both{
           name_, {{sources_.get(), &first}, {sources_.get(), &other}}, held.region, spec.dtype};
-      scan({&both, 1}, engine, [&](size_t, const Region& stretch, auto data) {
+      scan({&both, 1}, io, [&](size_t, const Region& stretch, auto data) {
         const auto size = static_cast<size_t>(stretch.size() * size_of(spec.dtype));
         const std::scoped_lock lock(mutex);
         closeness.add({data[0], size}, {data[1], size});
@@ -146,9 +146,9 @@ std::optional<std::pair<int, int>> Copies::find_disagreement(const Engine& engin
   return std::nullopt;
 }
 
-void Copies::check_agreement(const Engine& engine) const {
+void Copies::check_agreement(const IoOptions& io) const {
   const std::scoped_lock lock(mutex_);
-  if (!is_checked_) disagreement_ = find_disagreement(engine);
+  if (!is_checked_) disagreement_ = find_disagreement(io);
   is_checked_ = true;
   if (!disagreement_) return;
   fail(

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "engine/engine.h"
+#include "engine/io_options.h"
 #include "engine/source.h"
 #include "plan/held.h"
 #include "tensor/catalog.h"
@@ -44,13 +44,13 @@ class Copies {
 
   // Fails, saying how to choose one, unless all copies agree within rounding. The first call reads
   // them in full.
-  void check_agreement(const Engine& engine) const;
+  void check_agreement(const IoOptions& io) const;
 
  private:
   Item assemble(const std::function<int(const Held&)>& holder_of) const;
   std::string describe_holder(int holder) const;
   // Two holders whose copies differ by more than rounding.
-  std::optional<std::pair<int, int>> find_disagreement(const Engine& engine) const;
+  std::optional<std::pair<int, int>> find_disagreement(const IoOptions& io) const;
 
   std::string name_;
   std::vector<std::string> tied_names_;

@@ -60,7 +60,7 @@ bool may_be_non_finite(DType dtype) {
 }
 
 std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const Listed> tensors,
-                                       const Engine& engine) {
+                                       const IoOptions& io) {
   std::vector<Scanned> scanned;
   for (const Listed& tensor : tensors) {
     const Spec& spec = *tensor.item.spec;
@@ -71,7 +71,7 @@ std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const L
   }
   std::vector<NonFinite> results(tensors.size());
   std::mutex mutex;
-  scan(scanned, engine, [&](size_t index, const Region& stretch, auto data) {
+  scan(scanned, io, [&](size_t index, const Region& stretch, auto data) {
     const DType dtype = scanned[index].dtype;
     const int64_t parts = is_float(dtype) ? 1 : 2;
     const NonFinite found = size_of(dtype) / parts == sizeof(float)

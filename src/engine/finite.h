@@ -20,6 +20,6 @@ bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_m
 
 // One result for each of `tensors`, which are all of such types.
 std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const Listed> tensors,
-                                       const Engine& engine);
+                                       const IoOptions& io);
 
 }  // namespace shardkeep

@@ -45,7 +45,7 @@ Fill stored_fill(const Image& image, const Sources& sources, const std::vector<L
       });
     }
     const bool needs_room = std::ranges::any_of(copies, &Copy::transposes);
-    run_copies(sources, copies, Engine::serial(needs_room ? 2 * std::ssize(out) : 0));
+    run_copies(sources, copies, IoOptions::serial(needs_room ? 2 * std::ssize(out) : 0));
   };
 }
 

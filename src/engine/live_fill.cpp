@@ -24,11 +24,11 @@ LiveFill::LiveFill(const Image& image, Device* device,
   for (const ImageBox& box : image.boxes) {
     const View view = locate(box);
     const int64_t item = size_of(box.dtype);
-    Strip strip{view.data, box.box.shape, *view.strides, item};
+    StridedView strip{view.data, box.box.shape, *view.strides, item};
     const bool dense = strip.is_dense();
     strands_.push_back({header + box.offset, header + box.offset + strip.bytes(), view.data,
                         dense ? -1 : static_cast<int32_t>(layouts_.size()), box.id,
-                        view.is_steady});
+                        view.is_deferrable});
     uses_device_ = uses_device_ || is_on_device(view.data);
     if (dense) continue;
     Walk walk(strip.shape, dense_strides(strip.shape, item), box.dtype, strip.strides, box.dtype);
@@ -36,8 +36,8 @@ LiveFill::LiveFill(const Image& image, Device* device,
   }
 }
 
-Strip LiveFill::strip_of(const Strand& strand) const {
-  return strand.is_dense() ? Strip::of_bytes(strand.data, strand.end - strand.begin)
+StridedView LiveFill::strip_of(const Strand& strand) const {
+  return strand.is_dense() ? StridedView::of_bytes(strand.data, strand.end - strand.begin)
                            : layouts_[static_cast<size_t>(strand.layout)].strip;
 }
 
@@ -72,7 +72,7 @@ void LiveFill::download(int64_t offset, int64_t size, std::byte* to, Transfer& t
   if (!uses_device_) return;
   for_each_part(offset, size, [&](const Strand& strand, int64_t first, int64_t last, int64_t at) {
     if (!is_on_device(strand.data)) return;
-    strip_of(strand).cut(first, last, [&](const Strip& part) {
+    strip_of(strand).cut(first, last, [&](const StridedView& part) {
       transfer.add(part, to + at);
       at += part.bytes();
     });

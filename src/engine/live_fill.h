@@ -11,7 +11,7 @@ namespace shardkeep {
 struct View {
   std::byte* data;
   const Dims* strides;
-  bool is_steady = false;  // As its LiveEntry.
+  bool is_deferrable = false;  // As its LiveEntry.
 };
 
 // Thread-safe. The image, the memory and the device must outlive it.
@@ -26,12 +26,12 @@ class LiveFill {
     std::byte* data;
     int32_t layout;  // Negative where the memory is dense.
     uint32_t id;     // That of the box.
-    bool is_steady;
+    bool is_deferrable;
 
     bool is_dense() const { return layout < 0; }
   };
   const std::vector<Strand>& strands() const { return strands_; }
-  Strip strip_of(const Strand& strand) const;
+  StridedView strip_of(const Strand& strand) const;
   int64_t size() const { return strands_.back().end; }
 
   // As a Fill.
@@ -45,7 +45,7 @@ class LiveFill {
 
  private:
   struct Layout {
-    Strip strip;
+    StridedView strip;
     Walk walk;
   };
   std::vector<Strand>::const_iterator strand_at(int64_t offset) const;

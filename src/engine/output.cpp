@@ -28,10 +28,10 @@ std::span<const CrcFields::Field> fields_in(const CrcFields& crcs, int64_t begin
 }
 
 // Whether the stint has all of the field and of its range.
-bool is_within(const CrcFields& crcs, const CrcFields::Field& field, const Stint& stint) {
+bool is_within(const CrcFields& crcs, const CrcFields::Field& field, const Chunk& chunk) {
   const CrcFields::Range& range = crcs.ranges[field.range];
-  return range.begin >= stint.begin && range.end > stint.begin &&
-         field.offset + kCrcSize <= stint.end;
+  return range.begin >= chunk.begin && range.end > chunk.begin &&
+         field.offset + kCrcSize <= chunk.end;
 }
 
 void paint_crc(std::span<std::byte> out, int64_t offset, const CrcFields::Field& field,
@@ -43,12 +43,12 @@ void paint_crc(std::span<std::byte> out, int64_t offset, const CrcFields::Field&
 // before it, as it may hold the field for the CRC of a range that began there.
 class Sealer {
  public:
-  Sealer(const Output& output, Stint& stint)
+  Sealer(const Output& output, Chunk& chunk)
       : output_(output),
-        stint_(stint),
-        first_(range_at(output.crcs, stint.begin)),
-        sealed_(stint.begin) {
-    stint.shares.clear();
+        chunk_(chunk),
+        first_(range_at(output.crcs, chunk.begin)),
+        sealed_(chunk.begin) {
+    chunk.shares.clear();
   }
 
   void fill(int64_t offset, std::span<std::byte> out) {
@@ -79,18 +79,18 @@ class Sealer {
     std::unique_lock lock(mutex_);
     turn_.wait(lock, [&] { return sealed_ == offset || failure_; });
     if (failure_) std::rethrow_exception(failure_);
-    stint_.shares.resize(first - first_ + shares.size());
-    for (size_t i = 0; i < shares.size(); ++i) stint_.shares[first - first_ + i] ^= shares[i];
+    chunk_.shares.resize(first - first_ + shares.size());
+    for (size_t i = 0; i < shares.size(); ++i) chunk_.shares[first - first_ + i] ^= shares[i];
     for (const CrcFields::Field& field : fields_in(crcs, offset, end)) {
-      if (is_within(crcs, field, stint_))
-        paint_crc(out, offset, field, stint_.shares.at(field.range - first_));
+      if (is_within(crcs, field, chunk_))
+        paint_crc(out, offset, field, chunk_.shares.at(field.range - first_));
     }
     sealed_ = end;
     turn_.notify_all();
   }
 
   const Output& output_;
-  Stint& stint_;
+  Chunk& chunk_;
   size_t first_;
   std::mutex mutex_;
   std::condition_variable turn_;
@@ -143,58 +143,58 @@ void paint(std::span<std::byte> out, int64_t offset, int64_t at, std::string_vie
               static_cast<size_t>(last - first));
 }
 
-void write_stint(WriteFile& file, const Output& output, Stint& stint, const Engine& engine) {
-  Sealer sealer(output, stint);
-  ShiftedFile shifted(file, stint.begin);
-  stint.checksums = write_from_fill(
-      stint.begin == 0 ? file : shifted,
-      [&](int64_t offset, std::span<std::byte> out) { sealer.fill(stint.begin + offset, out); },
-      stint.size(), engine);
-  stint.digest = digest_of(stint.checksums);
+void write_chunk(WriteFile& file, const Output& output, Chunk& chunk, const IoOptions& io) {
+  Sealer sealer(output, chunk);
+  ShiftedFile shifted(file, chunk.begin);
+  chunk.checksums = write_from_fill(
+      chunk.begin == 0 ? file : shifted,
+      [&](int64_t offset, std::span<std::byte> out) { sealer.fill(chunk.begin + offset, out); },
+      chunk.size(), io);
+  chunk.digest = digest_of(chunk.checksums);
   file.finish();
 }
 
-bool is_intact(const ReadFile& file, const Output& output, Stint& stint, const Engine& engine) {
+bool is_intact(const ReadFile& file, const Output& output, Chunk& chunk, const IoOptions& io) {
   constexpr int64_t kPiece = 4 * kBlockSize;
-  const auto workers = static_cast<int>(
-      std::clamp<int64_t>(engine.max_memory / kPiece, 1, std::max(4, engine.threads)));
+  const auto workers =
+      static_cast<int>(std::clamp<int64_t>(io.max_memory / kPiece, 1, std::max(4, io.threads)));
   std::vector<Memory> buffers(static_cast<size_t>(workers));
-  stint.checksums.resize(static_cast<size_t>(ceil_div(stint.size(), kBlockSize)));
-  run_tasks(engine, ceil_div(stint.size(), kPiece), workers, [&](int64_t index, int worker) {
+  chunk.checksums.resize(static_cast<size_t>(ceil_div(chunk.size(), kBlockSize)));
+  run_tasks(io, ceil_div(chunk.size(), kPiece), workers, [&](int64_t index, int worker) {
     Memory& buffer = buffers[static_cast<size_t>(worker)];
     if (buffer.size() == 0) buffer = Memory::allocate(kPiece);
-    const int64_t offset = stint.begin + (index * kPiece);
-    const int64_t count = std::min(kPiece, stint.end - offset);
+    const int64_t offset = chunk.begin + (index * kPiece);
+    const int64_t count = std::min(kPiece, chunk.end - offset);
     file.read(offset, buffer.span(0, count));
     // They may have been filled in since.
     for (const CrcFields::Field& field : fields_in(output.crcs, offset, offset + count)) {
-      if (!is_within(output.crcs, field, stint)) paint_crc(buffer.span(0, count), offset, field, 0);
+      if (!is_within(output.crcs, field, chunk)) paint_crc(buffer.span(0, count), offset, field, 0);
     }
     for (int64_t at = 0; at < count; at += kBlockSize) {
-      stint.checksums[static_cast<size_t>(((index * kPiece) + at) / kBlockSize)] =
+      chunk.checksums[static_cast<size_t>(((index * kPiece) + at) / kBlockSize)] =
           checksum(buffer.span(at, std::min(kBlockSize, count - at)));
     }
-    engine.advance(count);
+    io.advance(count);
   });
-  return digest_of(stint.checksums) == stint.digest;
+  return digest_of(chunk.checksums) == chunk.digest;
 }
 
-void finish_crcs(WriteFile& file, const Output& output, std::span<const Stint> stints,
-                 const Engine& engine) {
+void finish_crcs(WriteFile& file, const Output& output, std::span<const Chunk> chunks,
+                 const IoOptions& io) {
   std::vector<uint32_t> crcs(output.crcs.ranges.size());
   std::set<int64_t> blocks;
-  for (const Stint& stint : stints) {
-    size_t range = range_at(output.crcs, stint.begin);
-    for (const uint32_t share : stint.shares) crcs.at(range++) ^= share;
-    for (const CrcFields::Field& field : fields_in(output.crcs, stint.begin, stint.end)) {
-      if (is_within(output.crcs, field, stint)) continue;
+  for (const Chunk& chunk : chunks) {
+    size_t range = range_at(output.crcs, chunk.begin);
+    for (const uint32_t share : chunk.shares) crcs.at(range++) ^= share;
+    for (const CrcFields::Field& field : fields_in(output.crcs, chunk.begin, chunk.end)) {
+      if (is_within(output.crcs, field, chunk)) continue;
       blocks.insert({field.offset / kBlockSize, (field.offset + kCrcSize - 1) / kBlockSize});
     }
   }
   // Each is filled anew, since another machine's writes may not show here yet.
   Memory buffer = Memory::allocate(kBlockSize);
   for (const int64_t block : blocks) {
-    engine.check();
+    io.check();
     const int64_t offset = block * kBlockSize;
     const int64_t count = std::min(kBlockSize, output.size - offset);
     output.fill(offset, buffer.span(0, count));

@@ -2,8 +2,8 @@
 // different times.
 #pragma once
 
-#include "engine/engine.h"
 #include "engine/image.h"
+#include "engine/io_options.h"
 
 namespace shardkeep {
 
@@ -40,7 +40,7 @@ Output stored_file(std::string name, Image image, std::shared_ptr<const Sources>
 void paint(std::span<std::byte> out, int64_t offset, int64_t at, std::string_view bytes);
 
 // It starts at a multiple of kBlockSize, and ends at one or with the file.
-struct Stint {
+struct Chunk {
   size_t file = 0;
   int64_t begin = 0;
   int64_t end = 0;
@@ -53,13 +53,13 @@ struct Stint {
 };
 
 // Fills in the CRCs that it can know, and makes the bytes durable.
-void write_stint(WriteFile& file, const Output& output, Stint& stint, const Engine& engine);
+void write_chunk(WriteFile& file, const Output& output, Chunk& chunk, const IoOptions& io);
 
 // Whether `file` still has what was written. If so, the stint has its checksums again.
-bool is_intact(const ReadFile& file, const Output& output, Stint& stint, const Engine& engine);
+bool is_intact(const ReadFile& file, const Output& output, Chunk& chunk, const IoOptions& io);
 
 // Fills in the other CRCs, durably, given all of the file's stints.
-void finish_crcs(WriteFile& file, const Output& output, std::span<const Stint> stints,
-                 const Engine& engine);
+void finish_crcs(WriteFile& file, const Output& output, std::span<const Chunk> chunks,
+                 const IoOptions& io);
 
 }  // namespace shardkeep

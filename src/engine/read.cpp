@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "engine/audit.h"
+#include "engine/crc_verifier.h"
 #include "kernels/checksum.h"
 #include "store/mapping.h"
 
@@ -30,16 +30,15 @@ constexpr int64_t kBridgedGap = kMiB;
 class Readers {
  public:
   // `request` is the most that is asked of remote storage at once; 0 for other storage.
-  Readers(const Engine& engine, int64_t request)
+  Readers(const IoOptions& io, int64_t request)
       : is_distant_(request > 0),
         window_(std::max(kWindow, request)),
         // Even with one core, some wait for storage while another verifies.
         count_(static_cast<int>(std::clamp<int64_t>(
-            engine.max_memory / 2 / (is_distant_ ? window_ : stride()), 1,
-            engine.is_serial
-                ? 1
-                : std::max(is_distant_ ? kRequestsInFlight : kLeastReaders, engine.threads)))),
-        may_view_(!is_distant_ && engine.max_memory / 2 / count_ >= kView),
+            io.max_memory / 2 / (is_distant_ ? window_ : stride()), 1,
+            io.is_serial ? 1
+                         : std::max(is_distant_ ? kRequestsInFlight : kLeastReaders, io.threads)))),
+        may_view_(!is_distant_ && io.max_memory / 2 / count_ >= kView),
         buffers_(new std::byte[static_cast<size_t>(count_ * stride())]) {}
 
   static int64_t request_within(int64_t max_memory) {
@@ -83,12 +82,12 @@ RemoteFiles remote_files(const Sources& sources, const std::vector<Copy>& copies
 }
 
 // Work inside a task has no bound of its own, and takes no more than it reads.
-int64_t request_for(const RemoteFiles& files, const Engine& engine) {
+int64_t request_for(const RemoteFiles& files, const IoOptions& io) {
   int64_t wanted = 0;
   for (const auto& [source, bytes] : files) wanted += bytes;
   if (wanted == 0) return 0;
-  return engine.is_serial ? std::min(kTaskBytes, round_up(wanted, kBlockSize))
-                          : Readers::request_within(engine.max_memory);
+  return io.is_serial ? std::min(kTaskBytes, round_up(wanted, kBlockSize))
+                      : Readers::request_within(io.max_memory);
 }
 
 // Joins tasks that lie near each other, since the gap costs less than a further request.
@@ -261,9 +260,9 @@ class TaskReader {
   }
 
   void report(const Copy& copy, int64_t begin, int64_t end, const std::byte* bytes) const {
-    if (!sources_.audit || !source_.seals) return;
-    sources_.audit->take(sources_, task_.source, begin, {bytes, static_cast<size_t>(end - begin)},
-                         copy.name);
+    if (!sources_.verifier || !source_.crc_ranges) return;
+    sources_.verifier->take(sources_, task_.source, begin,
+                            {bytes, static_cast<size_t>(end - begin)}, copy.name);
   }
 
   // Whether so much of the task's range is wanted that all of it may as well be read.
@@ -343,44 +342,44 @@ class TaskReader {
 
 }  // namespace
 
-void run_copies(const Sources& sources, const std::vector<Copy>& copies, const Engine& engine) {
+void run_copies(const Sources& sources, const std::vector<Copy>& copies, const IoOptions& io) {
   const RemoteFiles remote = remote_files(sources, copies);
-  const Readers readers(engine, request_for(remote, engine));
+  const Readers readers(io, request_for(remote, io));
   std::vector<ReadTask> tasks = plan_reads(copies, kBlockSize, readers.task_bytes());
   if (readers.is_distant()) tasks = bridge_gaps(std::move(tasks), readers.task_bytes());
   OpenFiles files(sources, remote, tasks);
-  run_tasks(engine, std::ssize(tasks), readers.count(), [&](int64_t index, int worker) {
+  run_tasks(io, std::ssize(tasks), readers.count(), [&](int64_t index, int worker) {
     const ReadTask& task = tasks[static_cast<size_t>(index)];
     TaskReader(sources, files, task, readers.buffer(worker), readers.window())
         .run(readers.may_view());
-    engine.advance(task.end - task.begin);
+    io.advance(task.end - task.begin);
   });
 }
 
 void read_box(const Sources& sources, std::string_view name, const Item& item, const Box& box,
-              DType dtype, std::byte* to, const Engine& engine) {
+              DType dtype, std::byte* to, const IoOptions& io) {
   std::vector<Copy> copies;
   plan_copies(name, item, box, Destination::dense(to, box.shape, dtype), copies);
-  run_copies(sources, copies, engine);
+  run_copies(sources, copies, io);
 }
 
 void read_region(const Sources& sources, std::string_view name, const Item& item,
                  const Region& region, DType dtype, std::byte* to) {
   for_each_box(region, [&](const Box& box) {
-    read_box(sources, name, item, box, dtype, to, Engine::serial());
+    read_box(sources, name, item, box, dtype, to, IoOptions::serial());
     to += box.volume() * size_of(dtype);
   });
 }
 
-std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, const Engine& engine) {
+std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, const IoOptions& io) {
   const auto file = open_source(store, source);
   const std::span<const uint64_t> checksums = checksums_of(source);
   const int64_t tasks = ceil_div(source.size, kTaskBytes);
-  const Readers readers(
-      engine, store.is_remote(source.path) ? Readers::request_within(engine.max_memory) : 0);
+  const Readers readers(io,
+                        store.is_remote(source.path) ? Readers::request_within(io.max_memory) : 0);
   std::mutex mutex;
   std::vector<int64_t> damaged;
-  run_tasks(engine, tasks, readers.count(), [&](int64_t task, int worker) {
+  run_tasks(io, tasks, readers.count(), [&](int64_t task, int worker) {
     const int64_t end = std::min((task + 1) * kTaskBytes, source.size);
     for (int64_t at = task * kTaskBytes; at < end; at += readers.window()) {
       const std::span bytes(readers.buffer(worker),
@@ -391,7 +390,7 @@ std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, con
         damaged.push_back(block);
       });
     }
-    engine.advance(end - (task * kTaskBytes));
+    io.advance(end - (task * kTaskBytes));
   });
   std::ranges::sort(damaged);
   return damaged;

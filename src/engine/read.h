@@ -1,24 +1,24 @@
 // Runs a read plan, verifying every block that it touches.
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/io_options.h"
 #include "engine/source.h"
 #include "plan/read_plan.h"
 
 namespace shardkeep {
 
 // Fails, naming the tensors and the file, at the first damage. The destinations then hold anything.
-void run_copies(const Sources& sources, const std::vector<Copy>& copies, const Engine& engine);
+void run_copies(const Sources& sources, const std::vector<Copy>& copies, const IoOptions& io);
 
 // Reads `box` of one tensor, densely.
 void read_box(const Sources& sources, std::string_view name, const Item& item, const Box& box,
-              DType dtype, std::byte* to, const Engine& engine);
+              DType dtype, std::byte* to, const IoOptions& io);
 
 // The same for a flat range, on this thread.
 void read_region(const Sources& sources, std::string_view name, const Item& item,
                  const Region& region, DType dtype, std::byte* to);
 
 // Reads all of a file, and returns the numbers, ascending, of the blocks that fail their checksum.
-std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, const Engine& engine);
+std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, const IoOptions& io);
 
 }  // namespace shardkeep

@@ -48,19 +48,19 @@ void read_side(std::span<const Scanned> tensors, size_t side, const Batch& batch
       to += box.volume() * size_of(tensor.dtype);
     });
   }
-  run_copies(*tensors[0].sides[side].sources, copies, Engine::serial());
+  run_copies(*tensors[0].sides[side].sources, copies, IoOptions::serial());
 }
 
 }  // namespace
 
-void scan(std::span<const Scanned> tensors, const Engine& engine, const StretchVisitor& visit) {
+void scan(std::span<const Scanned> tensors, const IoOptions& io, const StretchVisitor& visit) {
   const auto workers =
-      static_cast<int>(std::clamp<int64_t>(engine.max_memory / (4 * kMiB), 1, engine.threads + 1));
+      static_cast<int>(std::clamp<int64_t>(io.max_memory / (4 * kMiB), 1, io.threads + 1));
   const int64_t capacity =
-      std::clamp(round_down(engine.max_memory / 4 / workers, kBlockSize), kBlockSize, 8 * kMiB);
+      std::clamp(round_down(io.max_memory / 4 / workers, kBlockSize), kBlockSize, 8 * kMiB);
   const std::vector<Batch> batches = plan_batches(tensors, capacity);
   std::vector<Memory> buffers(static_cast<size_t>(workers));
-  run_tasks(engine, std::ssize(batches), workers, [&](int64_t index, int worker) {
+  run_tasks(io, std::ssize(batches), workers, [&](int64_t index, int worker) {
     const size_t sides = tensors[0].sides.size();
     Memory& buffer = buffers[static_cast<size_t>(worker)];
     if (buffer.size() == 0) buffer = Memory::allocate(static_cast<int64_t>(sides) * capacity);
@@ -73,7 +73,7 @@ void scan(std::span<const Scanned> tensors, const Engine& engine, const StretchV
     for (const auto& [tensor, region, offset] : batch) {
       for (size_t side = 0; side < sides; ++side) data[side] = start(side) + offset;
       visit(tensor, region, data);
-      engine.advance(region.size() * size_of(tensors[tensor].sides[0].item->spec->dtype));
+      io.advance(region.size() * size_of(tensors[tensor].sides[0].item->spec->dtype));
     }
   });
 }

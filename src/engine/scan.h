@@ -1,7 +1,7 @@
 // Passes over stored tensors in bounded memory, however each is cut.
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/io_options.h"
 #include "engine/source.h"
 #include "tensor/catalog.h"
 
@@ -25,6 +25,6 @@ using StretchVisitor = std::function<void(size_t index, const Region& stretch,
                                           std::span<const std::byte* const> data)>;
 
 // All have as many sides, and the same sources on each side.
-void scan(std::span<const Scanned> tensors, const Engine& engine, const StretchVisitor& visit);
+void scan(std::span<const Scanned> tensors, const IoOptions& io, const StretchVisitor& visit);
 
 }  // namespace shardkeep

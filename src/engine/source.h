@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "engine/seals.h"
+#include "engine/crc_ranges.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -27,7 +27,7 @@ struct Source {
   // The checksums of its blocks, read on first use. Unset for a format that has none. In a file
   // that has them, no element lies across two blocks.
   std::function<std::span<const uint64_t>()> checksums;
-  std::shared_ptr<Seals> seals;  // Unset for a format that has none.
+  std::shared_ptr<CrcRanges> crc_ranges;  // Unset for a format that has none.
 
   Computation computation;  // Set if its bytes are computed from others of `sources`.
   std::optional<int> rank;  // The one that wrote it, where the format tells.
@@ -36,12 +36,13 @@ struct Source {
   bool is_file() const { return !path.empty(); }
 };
 
-class Audit;
+class CrcVerifier;
 
 struct Sources {
   std::shared_ptr<Files> store;
   std::vector<Source> files;
-  std::shared_ptr<Audit> audit;  // If it is set, it is told of all that is read from a seal.
+  std::shared_ptr<CrcVerifier>
+      verifier;  // If it is set, it is told of all that is read from a seal.
 };
 
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes);

@@ -38,7 +38,7 @@ Transfer::~Transfer() {
   }
 }
 
-void Transfer::pack(const Strip& strip, std::byte* host) {
+void Transfer::pack(const StridedView& strip, std::byte* host) {
   if (!last_is_open_ || batches_.back().host + batches_.back().bytes != host ||
       batches_.back().bytes + strip.bytes() > Device::kStagingBytes) {
     batches_.push_back({host});
@@ -48,16 +48,16 @@ void Transfer::pack(const Strip& strip, std::byte* host) {
   last_is_open_ = true;
 }
 
-void Transfer::add(const Strip& strip, std::byte* host) {
+void Transfer::add(const StridedView& strip, std::byte* host) {
   const int64_t bytes = strip.bytes();
   // Rows of bytes stay rows, which the framework can join with others of their width.
   if (strip.item == 1 && strip.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes)
     return pack(strip, host);
-  const Strip whole = strip.merged();
+  const StridedView whole = strip.merged();
   const bool is_direct = bytes >= kLeastDirectBytes && whole.is_dense();
   const int64_t most = is_direct ? kFlightBytes : Device::kStagingBytes;
   for (int64_t at = 0; at < bytes; at += most) {
-    whole.cut(at, std::min(at + most, bytes), [&](const Strip& part) {
+    whole.cut(at, std::min(at + most, bytes), [&](const StridedView& part) {
       if (is_direct) {
         batches_.push_back({host, part.bytes(), {part}});
         last_is_open_ = false;
@@ -93,10 +93,10 @@ void Transfer::finish(const std::function<void(const std::byte*)>& landed) {
   started_ = 0;
 }
 
-Gathered::Gathered(Device* device, std::span<const Strip> strips) {
+Gathered::Gathered(Device* device, std::span<const StridedView> strips) {
   int64_t size = 0;
   bool needs_device = false;
-  for (const Strip& strip : strips) {
+  for (const StridedView& strip : strips) {
     size = round_up(size, strip.item) + strip.bytes();
     needs_device = needs_device || is_on_device(strip.data);
   }
@@ -109,7 +109,7 @@ Gathered::Gathered(Device* device, std::span<const Strip> strips) {
   Transfer transfer(device, Device::Way::kDown);
   parts_.reserve(strips.size());
   int64_t at = 0;
-  for (const Strip& strip : strips) {
+  for (const StridedView& strip : strips) {
     at = round_up(at, strip.item);
     std::byte* const to = memory_.get() + at;
     is_on_device(strip.data) ? transfer.add(strip, to) : copy_densely(strip, to);
@@ -119,7 +119,7 @@ Gathered::Gathered(Device* device, std::span<const Strip> strips) {
   transfer.finish();
 }
 
-void copy_densely(const Strip& strip, std::byte* to) {
+void copy_densely(const StridedView& strip, std::byte* to) {
   const DType dtype = any_dtype_of_size(strip.item);
   const Walk walk(strip.shape, dense_strides(strip.shape, strip.item), dtype, strip.strides, dtype);
   walk.copy(to, strip.data, 0, walk.size());

@@ -18,7 +18,7 @@ class Transfer {
 
   // `strip` is on a device, and lies densely at `host`, which is aligned to its item. Nothing moves
   // yet. Small strips that follow each other on the host travel together.
-  void add(const Strip& strip, std::byte* host);
+  void add(const StridedView& strip, std::byte* host);
 
   // Starts the first copies, and returns.
   void start();
@@ -31,7 +31,7 @@ class Transfer {
     Device::Landing landing;
     const std::byte* first;
   };
-  void pack(const Strip& strip, std::byte* host);
+  void pack(const StridedView& strip, std::byte* host);
 
   Device* device_;
   Device::Way way_;
@@ -44,7 +44,7 @@ class Transfer {
 // Strips of the host or of a device, copied end to end into the host's memory.
 class Gathered {
  public:
-  Gathered(Device* device, std::span<const Strip> strips);
+  Gathered(Device* device, std::span<const StridedView> strips);
   std::span<const std::byte> operator[](size_t strip) const { return parts_[strip]; }
 
  private:
@@ -53,6 +53,6 @@ class Gathered {
 };
 
 // Copies a strip of the host's to `to`, densely.
-void copy_densely(const Strip& strip, std::byte* to);
+void copy_densely(const StridedView& strip, std::byte* to);
 
 }  // namespace shardkeep

@@ -2,18 +2,18 @@
 
 namespace shardkeep {
 
-Uploader::Uploader(const Sources& sources, Device& device, const Engine& engine, int64_t bytes)
+Uploader::Uploader(const Sources& sources, Device& device, const IoOptions& io, int64_t bytes)
     : sources_(sources),
       device_(device),
-      engine_(engine),
-      capacity_(round_up(std::min(engine.max_memory / 4, bytes + 1), kBlockSize)),
+      io_(io),
+      capacity_(round_up(std::min(io.max_memory / 4, bytes + 1), kBlockSize)),
       buffers_{Buffer(device), Buffer(device)} {
-  engine_.max_memory /= 2;
+  io_.max_memory /= 2;
 }
 
 void Uploader::add(std::string_view name, const Item& item, const Box& box, const Destination& to) {
   const int64_t size = size_of(to.dtype);
-  const auto most_copies = static_cast<size_t>(engine_.max_memory) / 8 / sizeof(Copy);
+  const auto most_copies = static_cast<size_t>(io_.max_memory) / 8 / sizeof(Copy);
   for (int64_t done = 0; done < box.volume();) {
     used_ = round_up(used_, size);
     if (used_ == capacity_ || copies_.size() >= most_copies) send();
@@ -32,7 +32,7 @@ void Uploader::add(std::string_view name, const Item& item, const Box& box, cons
 }
 
 void Uploader::send() {
-  run_copies(sources_, copies_, engine_);
+  run_copies(sources_, copies_, io_);
   copies_.clear();
   buffers_.at(current_).transfer.start();
   current_ = 1 - current_;

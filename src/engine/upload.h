@@ -13,10 +13,10 @@ class Uploader {
  public:
   // Its buffers take half of the engine's bound, and no more than `bytes`, the total that will be
   // added. The references must outlive it.
-  Uploader(const Sources& sources, Device& device, const Engine& engine, int64_t bytes);
+  Uploader(const Sources& sources, Device& device, const IoOptions& io, int64_t bytes);
 
   // The engine, with what is left of its bound.
-  const Engine& reader() const { return engine_; }
+  const IoOptions& reader() const { return io_; }
 
   // As plan_copies, for a destination on the device.
   void add(std::string_view name, const Item& item, const Box& box, const Destination& to);
@@ -33,7 +33,7 @@ class Uploader {
 
   const Sources& sources_;
   Device& device_;
-  Engine engine_;
+  IoOptions io_;
   int64_t capacity_;
   std::array<Buffer, 2> buffers_;
   size_t current_ = 0;

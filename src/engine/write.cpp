@@ -16,13 +16,13 @@ struct Buffers {
 };
 
 // An object store gets at least one of its parts, whatever the bound.
-Buffers buffers_for(const Engine& engine, WriteFile::Parts parts) {
+Buffers buffers_for(const IoOptions& io, WriteFile::Parts parts) {
   // Half of the bound is for these buffers, and half for what `fill` needs. With fewer, that is
   // less.
-  const bool few = engine.transposes && engine.max_memory >= 8 * kChunk;
-  const int64_t budget = few ? engine.max_memory - (2 * kChunk) : engine.max_memory / 2;
+  const bool few = io.transposes && io.max_memory >= 8 * kChunk;
+  const int64_t budget = few ? io.max_memory - (2 * kChunk) : io.max_memory / 2;
   const auto workers = static_cast<int>(
-      few ? 2 : std::clamp<int64_t>(budget / kMiB, 1, kWritesInFlight + engine.threads - 1));
+      few ? 2 : std::clamp<int64_t>(budget / kMiB, 1, kWritesInFlight + io.threads - 1));
   const int64_t chunk =
       std::clamp(round_down(budget / workers, kBlockSize), kBlockSize, few ? budget : kChunk);
   if (parts.size == 0) return {workers, chunk};
@@ -32,27 +32,27 @@ Buffers buffers_for(const Engine& engine, WriteFile::Parts parts) {
 
 }  // namespace
 
-void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const Engine& engine) {
+void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const IoOptions& io) {
   const WriteFile::Parts parts = file.parts();
-  const int64_t chunk = parts.size > 0 ? parts.size : (engine.pace ? kMiB : kChunk);
+  const int64_t chunk = parts.size > 0 ? parts.size : (io.pace ? kMiB : kChunk);
   const int workers = parts.size > 0 ? parts.in_flight : kWritesInFlight;
-  run_tasks(engine, ceil_div(size, chunk), workers, [&](int64_t index, int) {
+  run_tasks(io, ceil_div(size, chunk), workers, [&](int64_t index, int) {
     const int64_t offset = index * chunk;
     const int64_t count = std::min(chunk, size - offset);
-    if (engine.pace) engine.pace(count);
+    if (io.pace) io.pace(count);
     file.write(offset, {data + offset, static_cast<size_t>(round_up(count, kIoAlignment))});
-    engine.advance(count);
+    io.advance(count);
   });
 }
 
 std::vector<uint64_t> write_from_fill(WriteFile& file, const Fill& fill, int64_t size,
-                                      const Engine& engine) {
-  const Buffers shape = buffers_for(engine, file.parts());
+                                      const IoOptions& io) {
+  const Buffers shape = buffers_for(io, file.parts());
   const int workers = shape.count;
   const int64_t chunk = shape.size;
   std::vector<Memory> buffers(static_cast<size_t>(workers));
   std::vector<uint64_t> checksums(static_cast<size_t>(ceil_div(size, kBlockSize)));
-  run_tasks(engine, ceil_div(size, chunk), workers, [&](int64_t index, int worker) {
+  run_tasks(io, ceil_div(size, chunk), workers, [&](int64_t index, int worker) {
     Memory& buffer = buffers[static_cast<size_t>(worker)];
     if (buffer.size() == 0)
       buffer = Memory::allocate(std::min(chunk, round_up(size, kIoAlignment)));
@@ -64,7 +64,7 @@ std::vector<uint64_t> write_from_fill(WriteFile& file, const Fill& fill, int64_t
           checksum(buffer.span(at, std::min(kBlockSize, count - at)));
     }
     file.write(offset, buffer.span(0, round_up(count, kIoAlignment)));
-    engine.advance(count);
+    io.advance(count);
   });
   return checksums;
 }

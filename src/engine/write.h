@@ -1,16 +1,16 @@
 // Writes a bulk file with several writes in flight. The caller finishes it.
 #pragma once
 
-#include "engine/engine.h"
 #include "engine/image.h"
+#include "engine/io_options.h"
 
 namespace shardkeep {
 
 // From memory that is aligned to kIoAlignment, and readable up to the next multiple of it.
-void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const Engine& engine);
+void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const IoOptions& io);
 
 // Through buffers that keep within the engine's bound. Returns the checksums of the blocks.
 std::vector<uint64_t> write_from_fill(WriteFile& file, const Fill& fill, int64_t size,
-                                      const Engine& engine);
+                                      const IoOptions& io);
 
 }  // namespace shardkeep

@@ -28,12 +28,12 @@ std::string generalized(const std::string& parameter) {
 
 class Joiner {
  public:
-  Joiner(const Shards& shards, const Guide& guide, Deriver& deriver, Remarks& remarks,
+  Joiner(const Shards& shards, const Guide& guide, Deriver& deriver, GuideWarnings& warnings,
          std::vector<SecondCopy>& copies)
       : shards_(shards),
         guide_(guide),
         deriver_(deriver),
-        remarks_(remarks),
+        warnings_(warnings),
         copies_(copies),
         layouts_(guide, RuleFinder::kLayout) {}
 
@@ -101,7 +101,7 @@ class Joiner {
 
   void add_whole(std::vector<Entry>& entries) {
     for (const Entry& whole : shards_.whole) {
-      std::erase_if(remarks_.left_out, [&](const LeftOut& out) { return out.name == whole.name; });
+      std::erase_if(warnings_.left_out, [&](const LeftOut& out) { return out.name == whole.name; });
       const auto joined = std::ranges::find(entries, whole.name, &Entry::name);
       if (joined != entries.end() && joined->spec().shape != whole.spec().shape) {
         fail(Fault::kInvalid, "{} has the shape {}, but by the guide its slots add up to {}",
@@ -125,7 +125,7 @@ class Joiner {
              "numbers already",
              miscount.text);
       }
-      remarks_.doubts.emplace_back(Risk::kPartialModel, miscount.text);
+      warnings_.doubts.emplace_back(Risk::kPartialModel, miscount.text);
     }
   }
 
@@ -242,14 +242,14 @@ class Joiner {
     const std::string& parameter = held.subject->parameter;
     if (guide_.find({Verb::kDrop}, parameter)) return entry;  // For `settle` to drop and to tell.
     if (const auto found = withheld_.find(parameter); found != withheld_.end()) {
-      remarks_.left_out.push_back(found->second);
-      remarks_.left_out.back().name = held.name;
+      warnings_.left_out.push_back(found->second);
+      warnings_.left_out.back().name = held.name;
       return std::nullopt;
     }
     const Rule* rule = layouts_.find(parameter);
     const bool is_split = shards_.tp > 1 && rule != nullptr && rule->verb == Verb::kSplit;
     if (held.relation == Subjects::kMisfit && is_split) {
-      remarks_.left_out.push_back(
+      warnings_.left_out.push_back(
           {held.name, "it is not shaped like its parameter, which is split"});
       return std::nullopt;
     }
@@ -336,7 +336,7 @@ class Joiner {
   const Shards& shards_;
   const Guide& guide_;
   Deriver& deriver_;
-  Remarks& remarks_;
+  GuideWarnings& warnings_;
   std::vector<SecondCopy>& copies_;
   RuleFinder layouts_;
   std::vector<Held> held_;
@@ -358,8 +358,8 @@ std::vector<std::string> Shards::parameters() const {
 }
 
 std::vector<Entry> join(const Shards& shards, const Guide& guide, Deriver& deriver,
-                        Remarks& remarks, std::vector<SecondCopy>& copies) {
-  return Joiner(shards, guide, deriver, remarks, copies).run();
+                        GuideWarnings& warnings, std::vector<SecondCopy>& copies) {
+  return Joiner(shards, guide, deriver, warnings, copies).run();
 }
 
 }  // namespace shardkeep

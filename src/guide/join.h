@@ -3,7 +3,7 @@
 
 #include "engine/derived.h"
 #include "guide/guide.h"
-#include "guide/remarks.h"
+#include "guide/warnings.h"
 
 namespace shardkeep {
 
@@ -37,6 +37,6 @@ struct Shards {
 // What is no parameter and no slot is the first rank's. A tensor for which no rule says how its
 // shards fit is left out. Copies are compared when they are read; `copies` gets those that are not.
 std::vector<Entry> join(const Shards& shards, const Guide& guide, Deriver& deriver,
-                        Remarks& remarks, std::vector<SecondCopy>& copies);
+                        GuideWarnings& warnings, std::vector<SecondCopy>& copies);
 
 }  // namespace shardkeep

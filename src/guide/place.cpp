@@ -17,16 +17,16 @@ Subjects subjects_in(const State& state) {
 }
 
 // With no holdings yet. Flat ranges stay apart from other boxes, as they differ on every rank.
-Form by_hand(const Form& form) {
+LocalLayout by_hand(const LocalLayout& form) {
   const auto* hand = std::get_if<ByHand>(&form.sharding);
   return {form.spec, ByHand{{}, 0, hand != nullptr ? hand->flat_start : std::nullopt}, {}};
 }
 
-Form split_form(const Form& form, const Rule& rule, Coordinates::Axis tp) {
+LocalLayout split_form(const LocalLayout& form, const Rule& rule, Coordinates::Axis tp) {
   const size_t dim = rule.dim_in(form.spec.shape);
   if (!rule.view.empty() && rule.view.size() != form.spec.shape.size() && dim > 0)
     fail(Fault::kInvalid, "a live tensor cannot be viewed in other dimensions");
-  Form placed = by_hand(form);
+  LocalLayout placed = by_hand(form);
   const int64_t local = form.spec.shape[dim];
   const int64_t size = placed.spec.shape[dim] = whole_size(rule, local, tp.size);
   check_shape(placed.spec.shape);
@@ -35,7 +35,7 @@ Form split_form(const Form& form, const Rule& rule, Coordinates::Axis tp) {
     fail(Fault::kInvalid, "tensor-parallel rank {} has {} along dimension {}, and should have {}",
          tp.rank, local, dim, size_of(spans));
   }
-  for (const Holding& holding : form.holdings) {
+  for (const LocalRegion& holding : form.holdings) {
     for_each_box(holding.region, [&](const Box& box) {
       Box window = Box::whole(form.spec.shape);
       for (const Span& span : spans) {
@@ -59,11 +59,11 @@ Dims after(int64_t first, const Dims& rest) {
   return dims;
 }
 
-Form stacked_form(const Form& form, Coordinates::Axis tp) {
+LocalLayout stacked_form(const LocalLayout& form, Coordinates::Axis tp) {
   if (!is_float(form.spec.dtype)) fail(Fault::kInvalid, "it is {}", to_string(form.spec));
-  Form placed = by_hand(form);
+  LocalLayout placed = by_hand(form);
   placed.spec.shape = after(tp.size, form.spec.shape);
-  for (Holding holding : form.holdings) {
+  for (LocalRegion holding : form.holdings) {
     Box& box = holding.region.box;
     box = {after(tp.rank, box.offset), after(1, box.shape)};
     holding.strides = after(0, holding.strides);
@@ -84,7 +84,7 @@ class Placer {
         placed_(state.rank()) {}
 
   State run() && {
-    for (const Form& form : state_.forms()) placed_.adopt_form(form);
+    for (const LocalLayout& form : state_.forms()) placed_.adopt_form(form);
     for (const LiveEntry& entry : state_.entries()) {
       const Spec& spec = state_.form_of(entry).spec;
       const auto subject =
@@ -127,7 +127,7 @@ class Placer {
   }
 
   void add(const LiveEntry& entry) {
-    const Form& form = state_.form_of(entry);
+    const LocalLayout& form = state_.form_of(entry);
     const auto subject = subjects_.of(entry.name, form.spec);
     if (!subject || subject->is_unnamed()) return add_as(entry, entry.name, entry.form);
     const std::string& parameter = global(subject->parameter);
@@ -153,7 +153,7 @@ class Placer {
     const bool is_shared = is_buffer && !may_differ(parameter, rule);
     const auto [known, added] = forms_.try_emplace({entry.form, rule, is_spare, is_shared});
     if (added) {
-      Form placed = form_for(entry, rule, is_spare);
+      LocalLayout placed = form_for(entry, rule, is_spare);
       if (is_shared) placed.spec.scope = Scope::kShared;
       known->second = placed_.adopt_form(std::move(placed));
     }
@@ -168,8 +168,8 @@ class Placer {
            guide_.find({Verb::kLayers, Verb::kExperts, Verb::kFirst, Verb::kLast}, parameter);
   }
 
-  Form form_for(const LiveEntry& entry, const Rule* rule, bool is_spare) const {
-    Form form = state_.form_of(entry);
+  LocalLayout form_for(const LiveEntry& entry, const Rule* rule, bool is_spare) const {
+    LocalLayout form = state_.form_of(entry);
     if (rule != nullptr && rule->verb != Verb::kReplicate &&
         !(rule->is_default && form.spec.shape.empty())) {
       form = applying(*rule, entry.name, [&] {
@@ -184,7 +184,7 @@ class Placer {
   void add_as(const LiveEntry& entry, std::string name, uint32_t form) {
     if (state_.form_of(entry).spec.kind == Kind::kTensor)
       return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen,
-                                entry.is_steady);
+                                entry.is_deferrable);
     const std::string& json = state_.json_of(entry);
     const auto [owner, added] =
         values_.try_emplace(&json, static_cast<int32_t>(placed_.entries().size()));

@@ -47,7 +47,7 @@ Item fuse(const Rule& rule, const std::vector<Item>& sections, int64_t groups) {
     size = checked_add(size, sizes.back());
   }
   Dims expected;
-  quietly([&] { expected = in_proportion(size, rule.sections); });
+  ignore_errors([&] { expected = in_proportion(size, rule.sections); });
   if (sizes != expected) {
     fail(Fault::kInvalid, "its parts have the sizes {}, which are not in the proportions {}",
          to_string(sizes), to_string(rule.sections));

@@ -6,7 +6,7 @@
 namespace shardkeep {
 namespace {
 
-void trim_padding(std::vector<Entry>& entries, const Guide& guide, Remarks& remarks,
+void trim_padding(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnings,
                   Padding padding) {
   const Subjects subjects(entries);
   RuleFinder paddings(guide, RuleFinder::kPadding);
@@ -23,7 +23,7 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, Remarks& rema
     if (!rule->size && !subject->is_slot()) kept[rule].push_back(entry.name);
     if (!rule->size || shape[dim] <= *rule->size) continue;
     if (padding == Padding::kUnexpected && !subject->is_slot()) {
-      remarks.doubts.emplace_back(
+      warnings.doubts.emplace_back(
           Risk::kExtraRows,
           fmt::format("{} is cut from {} to {} by {}, though its source should have no padding. If "
                       "tokens were added, the config is out of date: correct it",
@@ -40,7 +40,7 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, Remarks& rema
         option == std::string::npos
             ? "size="
             : split_text(std::string_view(rule->text).substr(option + 6), " ")[0];
-    remarks.doubts.emplace_back(
+    warnings.doubts.emplace_back(
         Risk::kPadding,
         fmt::format("any padding in {} stays, as nothing gives the {} of {}. Pass the model's "
                     "config, or set the value",
@@ -101,7 +101,7 @@ void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver) {
   }
 }
 
-void drop(std::vector<Entry>& entries, const Guide& guide, Remarks& remarks) {
+void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnings) {
   if (!guide.has(Verb::kDrop)) return;
   const Subjects subjects(entries);
   std::erase_if(entries, [&](const Entry& entry) {
@@ -109,14 +109,14 @@ void drop(std::vector<Entry>& entries, const Guide& guide, Remarks& remarks) {
     if (!subject || !subjects.is_of_model(*subject)) return false;
     const Rule* rule = guide.find({Verb::kDrop}, subject->parameter).rule;
     if (rule != nullptr && entry.spec().bytes() > 0)
-      remarks.left_out.push_back({entry.name, rule->where + " drops it", false});
+      warnings.left_out.push_back({entry.name, rule->where + " drops it", false});
     return rule != nullptr;
   });
 }
 
-void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver, Remarks& remarks,
-            Padding padding) {
-  if (guide.has(Verb::kPad)) trim_padding(entries, guide, remarks, padding);
+void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
+            GuideWarnings& warnings, Padding padding) {
+  if (guide.has(Verb::kPad)) trim_padding(entries, guide, warnings, padding);
   if (guide.has(Verb::kTie)) make_ties(entries, guide, deriver);
 }
 

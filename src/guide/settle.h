@@ -3,7 +3,7 @@
 
 #include "engine/derived.h"
 #include "guide/guide.h"
-#include "guide/remarks.h"
+#include "guide/warnings.h"
 
 namespace shardkeep {
 
@@ -13,14 +13,14 @@ constexpr std::string_view kByRankSuffix = "/@tp";
 // Each becomes its average, under its plain name.
 void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver);
 
-void drop(std::vector<Entry>& entries, const Guide& guide, Remarks& remarks);
+void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnings);
 
 // Tensors that come from the naming of whole models should have none.
 enum class Padding : uint8_t { kExpected, kUnexpected };
 
 // Cuts the padding off, and makes each tie one tensor under both of its names.
-void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver, Remarks& remarks,
-            Padding padding = Padding::kExpected);
+void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
+            GuideWarnings& warnings, Padding padding = Padding::kExpected);
 
 // The other names that tie rules give `owner`.
 std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner);

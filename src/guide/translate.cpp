@@ -51,11 +51,11 @@ struct Job {
 class Translator {
  public:
   Translator(const std::vector<Entry>& entries, const Guide& guide, Direction direction,
-             Deriver& deriver, Remarks& remarks)
+             Deriver& deriver, GuideWarnings& warnings)
       : guide_(guide),
         direction_(direction),
         deriver_(deriver),
-        remarks_(remarks),
+        warnings_(warnings),
         subjects_(entries) {
     for (const Entry& entry : entries) assign(entry);
   }
@@ -68,7 +68,7 @@ class Translator {
       if (job.rule != nullptr) {
         applying(*job.rule, job.first->name, [&] { carry_out(job); });
       } else if (moves && (job.subject.is_unnamed() || job.first->name.ends_with("/@positions"))) {
-        remarks_.left_out.push_back(
+        warnings_.left_out.push_back(
             {job.first->name, "the optimizer does not say which parameters its state belongs to"});
       } else {
         emit(*job.first, job.first->name);
@@ -208,7 +208,7 @@ class Translator {
     const std::string letters = letters_only_in(to[0], side_from(*job.rule, direction_)[0]);
     if (only_renames(*job.rule)) return add(job, *job.first, to[0].fill(job.captures));
     if (job.relation == Subjects::kMisfit)
-      return remarks_.left_out.push_back({job.first->name, "it is not shaped like its parameter"});
+      return warnings_.left_out.push_back({job.first->name, "it is not shaped like its parameter"});
     const Dims* shape = job.relation == Subjects::kFollows
                             ? &job.first->spec().shape
                             : subjects_.shape_of(job.subject.parameter);
@@ -262,7 +262,7 @@ class Translator {
   const Guide& guide_;
   Direction direction_;
   Deriver& deriver_;
-  Remarks& remarks_;
+  GuideWarnings& warnings_;
   Subjects subjects_;
   std::vector<Job> jobs_;
   std::map<std::tuple<const Rule*, std::string, std::string, Captures>, size_t> known_;
@@ -285,8 +285,8 @@ int64_t leaning_left(const std::vector<Entry>& entries, const Guide& guide) {
 }
 
 std::vector<Entry> translate(const std::vector<Entry>& entries, const Guide& guide,
-                             Direction direction, Deriver& deriver, Remarks& remarks) {
-  return Translator(entries, guide, direction, deriver, remarks).run();
+                             Direction direction, Deriver& deriver, GuideWarnings& warnings) {
+  return Translator(entries, guide, direction, deriver, warnings).run();
 }
 
 }  // namespace shardkeep

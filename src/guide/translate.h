@@ -4,7 +4,7 @@
 #include "engine/derived.h"
 #include "guide/guide.h"
 #include "guide/regroup.h"
-#include "guide/remarks.h"
+#include "guide/warnings.h"
 
 namespace shardkeep {
 
@@ -14,6 +14,6 @@ int64_t leaning_left(const std::vector<Entry>& entries, const Guide& guide);
 // A parameter that no rule matches keeps its name, unless the guide has namings: then it is an
 // error.
 std::vector<Entry> translate(const std::vector<Entry>& entries, const Guide& guide,
-                             Direction direction, Deriver& deriver, Remarks& remarks);
+                             Direction direction, Deriver& deriver, GuideWarnings& warnings);
 
 }  // namespace shardkeep

@@ -65,13 +65,13 @@ std::shared_ptr<Slot> Node::open_slot(const std::string& name) const {
   }
 }
 
-Slots Node::adopt(int place, int places, const Slots& own, Seconds patience) const {
+Slots Node::adopt(int place, int places, const Slots& own, Seconds wait_options) const {
   Slots adopted;
   for (const std::string& name : folder_->list()) {
     if (!name.starts_with(kSlotPrefix) || place_in(name) % places != place) continue;
     const auto slot = open_slot(name);
     if (!slot || is_among(*slot->file(), own)) continue;
-    if (!retry_for(patience, [&] { return slot->file()->try_own(); })) {
+    if (!retry_for(wait_options, [&] { return slot->file()->try_own(); })) {
       fail(Fault::kInvalid,
            "the run is in use by another live job: a process on this machine still has the slot "
            "{}. End that job, or use another folder",
@@ -129,7 +129,7 @@ Slots Node::slots() {
 std::unique_ptr<SharedFile> Node::try_become_agent(const std::string& run) const {
   auto lock = folder_->touch(kAgentLock);
   if (!lock->try_own()) return nullptr;
-  quietly([&] { lock->set_text(run); });  // Shared memory may be full.
+  ignore_errors([&] { lock->set_text(run); });  // Shared memory may be full.
   return lock;
 }
 
@@ -140,8 +140,8 @@ std::optional<Connection> Node::connect() const {
 }
 
 std::string Node::run() {
-  const std::vector<Sight> sights = look_at(slots());
-  if (!sights.empty()) return sights[0].label.target.run;
+  const std::vector<SlotView> views = look_at(slots());
+  if (!views.empty()) return views[0].header.target.run;
   const auto lock = folder_->open_file(kAgentLock);
   return lock ? lock->text() : "";
 }

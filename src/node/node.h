@@ -28,7 +28,7 @@ class Node {
   std::shared_ptr<Slot> create(int place, int64_t size) const;
   // Takes over this place's share of the slots that are there, apart from `own`. Fails if a live
   // job has any of them.
-  Slots adopt(int place, int places, const Slots& own, Seconds patience) const;
+  Slots adopt(int place, int places, const Slots& own, Seconds wait_options) const;
   // For its owner.
   void remove(const Slot& slot) const;
   // Removes the slots that have no owner and are not pending. Returns their size.

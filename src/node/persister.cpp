@@ -1,6 +1,6 @@
 #include "node/persister.h"
 
-#include "node/round.h"
+#include "node/persist_task.h"
 #include "store/machine.h"
 
 namespace shardkeep {
@@ -8,10 +8,11 @@ namespace {
 
 // The slots that are pending, no longer being filled, and not in the hands of an earlier round;
 // oldest first.
-std::vector<Sight> waiting(const Slots& slots, const std::vector<std::weak_ptr<Round>>& earlier) {
-  std::vector<Sight> sights;
+std::vector<SlotView> waiting(const Slots& slots,
+                              const std::vector<std::weak_ptr<PersistTask>>& earlier) {
+  std::vector<SlotView> views;
   for (const std::shared_ptr<Slot>& slot : slots) {
-    const auto holds_it = [&](const std::weak_ptr<Round>& weak) {
+    const auto holds_it = [&](const std::weak_ptr<PersistTask>& weak) {
       const auto round = weak.lock();
       return round && round->holds(*slot);
     };
@@ -19,21 +20,21 @@ std::vector<Sight> waiting(const Slots& slots, const std::vector<std::weak_ptr<R
     const SlotStatus status = slot->status();
     if (!status.is_pending()) continue;
     slot->beat();
-    if (status.snap == Snap::kCopying) continue;
-    if (auto label = slot->label(status)) {
-      sights.push_back({slot, status, std::move(*label)});
+    if (status.copy == CopyState::kCopying) continue;
+    if (auto header = slot->header(status)) {
+      views.push_back({slot, status, std::move(*header)});
     } else if (slot->status().serial == status.serial && slot->status().is_pending()) {
       slot->set_stage(Stage::kDone, Outcome::kFailed,
                       {Clock::now(), Clock::now(), Fault::kIo, "its slot in memory is damaged"});
     }
   }
-  std::ranges::sort(sights, {}, [](const Sight& sight) { return sight.label.taken; });
-  return sights;
+  std::ranges::sort(views, {}, [](const SlotView& view) { return view.header.taken; });
+  return views;
 }
 
-std::vector<Sight> of_attempt(std::vector<Sight> sights, native::Attempt attempt) {
-  std::erase_if(sights, [&](const Sight& sight) { return sight.attempt() != attempt; });
-  return sights;
+std::vector<SlotView> of_attempt(std::vector<SlotView> views, native::Attempt attempt) {
+  std::erase_if(views, [&](const SlotView& view) { return view.attempt() != attempt; });
+  return views;
 }
 
 }  // namespace
@@ -56,21 +57,22 @@ void Persister::poke() const { announce_change(*pokes_); }
 
 void Persister::run() {
   yield_to_training();
-  std::shared_ptr<Round> round;
-  std::vector<std::weak_ptr<Round>> earlier;  // Each lives on for as long as a thread of its does.
+  std::shared_ptr<PersistTask> round;
+  std::vector<std::weak_ptr<PersistTask>>
+      earlier;  // Each lives on for as long as a thread of its does.
   const auto advance = [&] {
     if (round && round->is_over()) earlier.push_back(std::exchange(round, nullptr));
-    std::erase_if(earlier, [](const std::weak_ptr<Round>& weak) { return weak.expired(); });
-    std::vector<Sight> sights = waiting(list_(), earlier);
+    std::erase_if(earlier, [](const std::weak_ptr<PersistTask>& weak) { return weak.expired(); });
+    std::vector<SlotView> views = waiting(list_(), earlier);
     if (round) {
-      for (const Sight& sight : of_attempt(sights, round->attempt())) round->offer(sight);
+      for (const SlotView& view : of_attempt(views, round->attempt())) round->offer(view);
       return;
     }
     // What was asked for before the first look is sure to show in a second.
-    if (!sights.empty()) sights = waiting(list_(), earlier);
-    if (sights.empty()) return;
-    round = Round::start(store_, of_attempt(sights, sights[0].attempt()), lock_,
-                         [pokes = pokes_] { announce_change(*pokes); });
+    if (!views.empty()) views = waiting(list_(), earlier);
+    if (views.empty()) return;
+    round = PersistTask::start(store_, of_attempt(views, views[0].attempt()), lock_,
+                               [pokes = pokes_] { announce_change(*pokes); });
   };
   while (true) {
     const uint32_t pokes = *pokes_;

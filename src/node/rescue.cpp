@@ -3,53 +3,53 @@
 namespace shardkeep {
 namespace {
 
-bool any_has(const std::vector<Sight>& sights, Outcome outcome) {
-  return std::ranges::any_of(sights, [&](const Sight& s) { return s.status.outcome == outcome; });
+bool any_has(const std::vector<SlotView>& views, Outcome outcome) {
+  return std::ranges::any_of(views, [&](const SlotView& s) { return s.status.outcome == outcome; });
 }
 
-bool any_moving(const std::vector<Sight>& sights) {
-  return std::ranges::any_of(sights, [](const Sight& s) {
-    return s.status.is_moving() && s.status.snap != Snap::kCopying;
+bool any_moving(const std::vector<SlotView>& views) {
+  return std::ranges::any_of(views, [](const SlotView& s) {
+    return s.status.is_moving() && s.status.copy != CopyState::kCopying;
   });
 }
 
-bool any_non_finite(const std::vector<Sight>& sights) {
-  return std::ranges::any_of(sights, [](const Sight& s) { return s.finding().is_non_finite(); });
+bool any_non_finite(const std::vector<SlotView>& views) {
+  return std::ranges::any_of(views, [](const SlotView& s) { return s.finding().is_non_finite(); });
 }
 
 // A run that was not in its place at the last try may have been put back.
-bool may_be_back(const std::vector<Sight>& sights, Clock::time_point retry_before) {
-  return std::ranges::all_of(sights, [&](const Sight& sight) {
-    const Report report = sight.slot->report();
-    return !sight.status.is_pending() && report.fault == Fault::kDisplaced &&
+bool may_be_back(const std::vector<SlotView>& views, Clock::time_point retry_before) {
+  return std::ranges::all_of(views, [&](const SlotView& view) {
+    const Report report = view.slot->report();
+    return !view.status.is_pending() && report.fault == Fault::kDisplaced &&
            report.decided < retry_before;
   });
 }
 
-void request_all(const std::vector<Sight>& sights) {
-  for (const Sight& sight : sights)
-    sight.slot->request(sight.status.serial, rescue_plea(sight.status));
+void request_all(const std::vector<SlotView>& views) {
+  for (const SlotView& view : views)
+    view.slot->request(view.status.serial, rescue_flags(view.status));
 }
 
 }  // namespace
 
-Plea rescue_plea(const SlotStatus& status) {
-  return {.rescue = status.stage == Stage::kIdle || status.plea.rescue};
+PersistFlags rescue_flags(const SlotStatus& status) {
+  return {.rescue = status.stage == Stage::kIdle || status.flags.rescue};
 }
 
-std::vector<std::vector<Sight>> by_attempt(const std::vector<Sight>& sights) {
-  std::vector<std::vector<Sight>> attempts;
-  for (const Sight& sight : sights) {
-    auto found = std::ranges::find(attempts, sight.attempt(),
+std::vector<std::vector<SlotView>> by_attempt(const std::vector<SlotView>& views) {
+  std::vector<std::vector<SlotView>> attempts;
+  for (const SlotView& view : views) {
+    auto found = std::ranges::find(attempts, view.attempt(),
                                    [](const auto& attempt) { return attempt[0].attempt(); });
     if (found == attempts.end()) found = attempts.emplace(found);
-    found->push_back(sight);
+    found->push_back(view);
   }
   return attempts;
 }
 
-bool is_whole_here(const std::vector<Sight>& attempt) {
-  return std::ranges::count_if(attempt, &Sight::is_whole) == attempt.at(0).label.local_ranks;
+bool is_whole_here(const std::vector<SlotView>& attempt) {
+  return std::ranges::count_if(attempt, &SlotView::is_complete) == attempt.at(0).header.local_ranks;
 }
 
 size_t notice_orphans(const Slots& slots) {
@@ -61,24 +61,26 @@ size_t notice_orphans(const Slots& slots) {
     });
   }
   if (orphans.empty()) return 0;
-  const std::vector<Sight> dead = look_at(orphans);
-  for (const std::vector<Sight>& attempt : by_attempt(look_at(slots))) {
-    const auto will_never_write = [&](const Sight& gone) {
-      const auto is_its = [&](const Sight& sight) { return sight.label.rank == gone.label.rank; };
+  const std::vector<SlotView> dead = look_at(orphans);
+  for (const std::vector<SlotView>& attempt : by_attempt(look_at(slots))) {
+    const auto will_never_write = [&](const SlotView& gone) {
+      const auto is_its = [&](const SlotView& view) {
+        return view.header.rank == gone.header.rank;
+      };
       return gone.attempt().job == attempt[0].attempt().job &&
              std::ranges::none_of(attempt, is_its);
     };
     if (std::ranges::none_of(dead, will_never_write)) continue;
-    for (const Sight& sight : attempt) sight.slot->unawait(sight.status.serial);
+    for (const SlotView& view : attempt) view.slot->unawait(view.status.serial);
   }
   return orphans.size();
 }
 
-Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before) {
-  Rescue settled = any_moving(sights) ? Rescue::kUnderWay : Rescue::kSafe;
+Rescue rescue(const std::vector<SlotView>& views, Clock::time_point retry_before) {
+  Rescue settled = any_moving(views) ? Rescue::kUnderWay : Rescue::kSafe;
   int seen = 0;
   bool wants_finite = false;
-  for (const std::vector<Sight>& attempt : by_attempt(sights)) {
+  for (const std::vector<SlotView>& attempt : by_attempt(views)) {
     ++seen;
     // After a step that is not finite, the job will go on from the one before.
     if (any_has(attempt, Outcome::kCommitted)) {
@@ -94,8 +96,8 @@ Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before) 
       return Rescue::kUnderWay;
     }
     if (any_moving(attempt)) return Rescue::kUnderWay;
-    const Label& label = attempt[0].label;
-    const bool alone = label.local_ranks == label.target.world_size;
+    const SlotHeader& header = attempt[0].header;
+    const bool alone = header.local_ranks == header.target.world_size;
     bool failed = false;
     bool due = false;
     for (const auto& [slot, status, unused] : attempt) {
@@ -117,19 +119,19 @@ Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before) 
   return settled;
 }
 
-std::string newest_failure(const std::vector<Sight>& sights) {
-  for (const auto& [slot, status, label] : sights) {
-    if (status.outcome != Outcome::kFailed || status.snap != Snap::kWhole) continue;
-    return fmt::format("step {} is only in memory: {}", label.target.step, slot->report().message);
+std::string newest_failure(const std::vector<SlotView>& views) {
+  for (const auto& [slot, status, header] : views) {
+    if (status.outcome != Outcome::kFailed || status.copy != CopyState::kComplete) continue;
+    return fmt::format("step {} is only in memory: {}", header.target.step, slot->report().message);
   }
   return "its newest step is only in memory";
 }
 
-void join_rescues(Store& store, const std::vector<Sight>& sights) {
-  for (const std::vector<Sight>& attempt : by_attempt(sights)) {
-    const Target& target = attempt[0].label.target;
-    const auto is_idle = [](const Sight& sight) { return sight.status.stage == Stage::kIdle; };
-    if (attempt[0].label.local_ranks == target.world_size || !is_whole_here(attempt) ||
+void join_rescues(Store& store, const std::vector<SlotView>& views) {
+  for (const std::vector<SlotView>& attempt : by_attempt(views)) {
+    const SaveAttempt& target = attempt[0].header.target;
+    const auto is_idle = [](const SlotView& view) { return view.status.stage == Stage::kIdle; };
+    if (attempt[0].header.local_ranks == target.world_size || !is_whole_here(attempt) ||
         !std::ranges::all_of(attempt, is_idle)) {
       continue;
     }

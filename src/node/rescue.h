@@ -17,22 +17,22 @@ enum class Rescue : uint8_t {
 
 // Asks for the newest step that is whole on every rank to be persisted, and for the one before if
 // its weights are not finite. Says how that stands.
-// `sights` are as `look_at` gives them. What failed before `retry_before` is asked for again.
-Rescue rescue(const std::vector<Sight>& sights, Clock::time_point retry_before);
+// `views` are as `look_at` gives them. What failed before `retry_before` is asked for again.
+Rescue rescue(const std::vector<SlotView>& views, Clock::time_point retry_before);
 
 // Why the rescue has failed.
-std::string newest_failure(const std::vector<Sight>& sights);
+std::string newest_failure(const std::vector<SlotView>& views);
 
 // A save that was asked to be persistent stays a regular step when it is tried again.
-Plea rescue_plea(const SlotStatus& status);
+PersistFlags rescue_flags(const SlotStatus& status);
 
 // Asks for the snapshots that another node has begun to rescue to be persisted here too.
-void join_rescues(Store& store, const std::vector<Sight>& sights);
+void join_rescues(Store& store, const std::vector<SlotView>& views);
 
-// The sights of each attempt, in the order of `sights`.
-std::vector<std::vector<Sight>> by_attempt(const std::vector<Sight>& sights);
+// The sights of each attempt, in the order of `views`.
+std::vector<std::vector<SlotView>> by_attempt(const std::vector<SlotView>& views);
 
 // Whether the sights of an attempt have all of its ranks on this node, whole.
-bool is_whole_here(const std::vector<Sight>& attempt);
+bool is_whole_here(const std::vector<SlotView>& attempt);
 
 }  // namespace shardkeep

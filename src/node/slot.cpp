@@ -33,7 +33,7 @@ struct Slot::Control {
   static_assert(std::atomic<SlotStatus>::is_always_lock_free && sizeof(SlotStatus) == 8);
 };
 
-SlotMap::SlotMap(const Label& described) {
+SlotMap::SlotMap(const SlotHeader& described) {
   int64_t at = kControlSize;
   for (const native::DataRecord& file : described.files) {
     files.push_back(at);
@@ -42,15 +42,15 @@ SlotMap::SlotMap(const Label& described) {
   checksums = at;
   values = checksums + ((at - kControlSize) / kBlockSize * int64_t{sizeof(uint64_t)});
   index = values + described.values.size;
-  label = index + described.index.size;
+  header = index + described.index.size;
 }
 
 Slot::Slot(std::unique_ptr<SharedFile> file) : file_(std::move(file)), memory_(file_->map()) {
   if (memory_.size() < kControlSize) fail(Fault::kDamaged, "{} is no slot", quote(file_->name()));
 }
 
-int64_t Slot::size_for(const Label& label) {
-  return round_up(SlotMap(label).label + std::ssize(encode_label(label)), kBlockSize);
+int64_t Slot::size_for(const SlotHeader& header) {
+  return round_up(SlotMap(header).header + std::ssize(encode_slot_header(header)), kBlockSize);
 }
 
 Slot::Control& Slot::control() const { return *reinterpret_cast<Control*>(memory_.data()); }
@@ -70,10 +70,10 @@ bool Slot::update(const Change& change) {
   return true;
 }
 
-std::optional<Label> Slot::label(const SlotStatus& seen) const {
+std::optional<SlotHeader> Slot::header(const SlotStatus& seen) const {
   const int64_t offset = control().label_offset;
   const int64_t size = control().label_size;
-  if (seen.snap == Snap::kNone || offset < 0 || size < 0 || size > memory_.size() - offset) {
+  if (seen.copy == CopyState::kNone || offset < 0 || size < 0 || size > memory_.size() - offset) {
     return std::nullopt;
   }
   const std::string bytes(reinterpret_cast<const char*>(memory_.data() + offset),
@@ -81,7 +81,7 @@ std::optional<Label> Slot::label(const SlotStatus& seen) const {
   if (checksum(bytes) != control().label_digest || status().serial != seen.serial) {
     return std::nullopt;
   }
-  return decode_label(bytes);
+  return decode_slot_header(bytes);
 }
 
 Report Slot::report() const {
@@ -123,67 +123,69 @@ bool Slot::try_clear() {
   });
 }
 
-void Slot::begin(const Label& label, std::string_view values, std::string_view index,
-                 std::optional<Plea> plea) {
-  const SlotMap map(label);
-  const std::string bytes = encode_label(label);
+void Slot::begin(const SlotHeader& header, std::string_view values, std::string_view index,
+                 std::optional<PersistFlags> flags) {
+  const SlotMap map(header);
+  const std::string bytes = encode_slot_header(header);
   const auto place = [&](int64_t offset, std::string_view text) {
     std::ranges::copy(std::as_bytes(std::span(text)), memory_.data() + offset);
   };
   place(map.values, values);
   place(map.index, index);
-  place(map.label, bytes);
+  place(map.header, bytes);
   set_message("");
-  control().label_offset = map.label;
+  control().label_offset = map.header;
   control().label_size = std::ssize(bytes);
   control().label_digest = checksum(bytes);
   update([&](SlotStatus& status) {
-    status = {status.serial, Snap::kCopying, plea ? Stage::kQueued : Stage::kIdle, Outcome::kNone,
-              plea.value_or(Plea())};
+    status = {status.serial, CopyState::kCopying, flags ? Stage::kQueued : Stage::kIdle,
+              Outcome::kNone, flags.value_or(PersistFlags())};
     return true;
   });
 }
 
-void Slot::set_snap(uint32_t serial, Snap from, Snap to) {
+void Slot::set_copy_state(uint32_t serial, CopyState from, CopyState to) {
   update([&](SlotStatus& status) {
-    return status.serial == serial && std::exchange(status.snap, to) == from;
+    return status.serial == serial && std::exchange(status.copy, to) == from;
   });
 }
 
 void Slot::tear(uint32_t serial, std::string_view cause) {
-  if (const SlotStatus seen = status(); seen.serial != serial || seen.snap != Snap::kCopying)
+  if (const SlotStatus seen = status(); seen.serial != serial || seen.copy != CopyState::kCopying)
     return;
   set_message(cause);
-  set_snap(serial, Snap::kCopying, Snap::kTorn);
+  set_copy_state(serial, CopyState::kCopying, CopyState::kTorn);
 }
 
-bool Slot::request(uint32_t serial, Plea plea) {
+bool Slot::request(uint32_t serial, PersistFlags flags) {
   return update([&](SlotStatus& status) {
-    if (status.serial != serial || status.snap != Snap::kWhole || status.is_pending()) return false;
-    status = {serial, Snap::kWhole, Stage::kQueued, Outcome::kNone, plea};
+    if (status.serial != serial || status.copy != CopyState::kComplete || status.is_pending())
+      return false;
+    status = {serial, CopyState::kComplete, Stage::kQueued, Outcome::kNone, flags};
     return true;
   });
 }
 
 void Slot::unawait(uint32_t serial) {
   update([&](SlotStatus& status) {
-    if (status.serial != serial || !status.plea.awaited) return false;
-    status.plea.awaited = false;
+    if (status.serial != serial || !status.flags.awaited) return false;
+    status.flags.awaited = false;
     return true;
   });
 }
 
 void Slot::hurry() {
   update([](SlotStatus& status) {
-    if (!status.is_pending() || status.plea.hurried) return false;
-    status.plea.hurried = true;
+    if (!status.is_pending() || status.flags.hurried) return false;
+    status.flags.hurried = true;
     return true;
   });
 }
 
 void Slot::orphan() {
   const SlotStatus seen = status();
-  if (seen.snap == Snap::kCopying) set_snap(seen.serial, Snap::kCopying, Snap::kTorn);
+  if (seen.copy == CopyState::kCopying)
+    set_copy_state(seen.serial, CopyState::kCopying, CopyState::kTorn);
   unawait(seen.serial);
 }
 
@@ -213,17 +215,17 @@ void Slot::set_stage(Stage stage, Outcome outcome, const Report& report) {
   });
 }
 
-native::Payload Slot::payload(const Label& label) const {
-  const SlotMap map(label);
+native::Payload Slot::payload(const SlotHeader& header) const {
+  const SlotMap map(header);
   const auto text = [&](int64_t offset, int64_t size) {
     return std::string_view(reinterpret_cast<const char*>(memory_.data() + offset),
                             static_cast<size_t>(size));
   };
   native::Payload payload{
-      label.rank, {}, text(map.values, label.values.size), text(map.index, label.index.size)};
+      header.rank, {}, text(map.values, header.values.size), text(map.index, header.index.size)};
   const auto* checksums = reinterpret_cast<const uint64_t*>(memory_.data() + map.checksums);
-  for (size_t i = 0; i < label.files.size(); ++i) {
-    const native::DataRecord& file = label.files[i];
+  for (size_t i = 0; i < header.files.size(); ++i) {
+    const native::DataRecord& file = header.files[i];
     const auto blocks = static_cast<size_t>(ceil_div(file.size, kBlockSize));
     const native::Snapped snapped{memory_.data() + map.files[i], {checksums, blocks}};
     payload.files.push_back({file.number, file.size, file.header_size, snapped});
@@ -232,16 +234,16 @@ native::Payload Slot::payload(const Label& label) const {
   return payload;
 }
 
-std::vector<Sight> look_at(const Slots& slots, Replicas replicas) {
-  std::vector<Sight> sights;
+std::vector<SlotView> look_at(const Slots& slots, Replicas replicas) {
+  std::vector<SlotView> views;
   for (const std::shared_ptr<Slot>& slot : slots) {
     const SlotStatus status = slot->status();
-    auto label = slot->label(status);
-    if (label && (!label->is_replica || replicas == Replicas::kYes))
-      sights.push_back({slot, status, std::move(*label)});
+    auto header = slot->header(status);
+    if (header && (!header->is_replica || replicas == Replicas::kYes))
+      views.push_back({slot, status, std::move(*header)});
   }
-  std::ranges::sort(sights, std::greater(), [](const Sight& sight) { return sight.label.taken; });
-  return sights;
+  std::ranges::sort(views, std::greater(), [](const SlotView& view) { return view.header.taken; });
+  return views;
 }
 
 bool is_among(const SharedFile& file, const Slots& slots) {

@@ -2,15 +2,15 @@
 // that its trainer and the agent tell each other, so either may die at any instant.
 #pragma once
 
-#include "node/label.h"
+#include "node/slot_header.h"
 #include "store/shared.h"
 
 namespace shardkeep {
 
-enum class Snap : uint8_t {
+enum class CopyState : uint8_t {
   kNone,
   kCopying,
-  kWhole,
+  kComplete,
   kTorn,     // The copy failed, or its trainer died in it.
   kDamaged,  // It was whole, and has failed a checksum since.
 };
@@ -32,7 +32,7 @@ enum class Outcome : uint8_t {
   kSealed,  // Its files and its receipt are durable in a node-local folder. Trainers commit that.
 };
 
-struct Plea {
+struct PersistFlags {
   bool awaited : 1 = false;  // A live job waits for the commit, so other nodes are waited for too.
   bool rescue : 1 = false;   // It was saved to memory only, and its job is in trouble.
   bool hurried : 1 = false;  // Its job or its machine is about to end, so no rate holds.
@@ -41,10 +41,10 @@ struct Plea {
 
 struct SlotStatus {
   uint32_t serial = 0;  // Rises with each snapshot.
-  Snap snap = Snap::kNone;
+  CopyState copy = CopyState::kNone;
   Stage stage = Stage::kIdle;
   Outcome outcome = Outcome::kNone;
-  Plea plea;
+  PersistFlags flags;
 
   // While it is, the slot must not be filled again.
   bool is_pending() const { return stage != Stage::kIdle && stage != Stage::kDone; }
@@ -78,13 +78,13 @@ struct Report {
 
 // Where the parts of a snapshot lie in its slot, which has them in this order after its status.
 struct SlotMap {
-  explicit SlotMap(const Label& label);
+  explicit SlotMap(const SlotHeader& header);
 
   std::vector<int64_t> files;  // Each starts a block.
   int64_t checksums = 0;       // These and the values are the image of the meta file.
   int64_t values = 0;
   int64_t index = 0;
-  int64_t label = 0;
+  int64_t header = 0;
 };
 
 // Thread-safe, and safe among processes that have each mapped the file.
@@ -97,13 +97,13 @@ class Slot {
 
   // Changes with the layout of a slot. Versions that differ in it keep apart.
   static constexpr int kLayoutVersion = 2;
-  static int64_t size_for(const Label& label);
+  static int64_t size_for(const SlotHeader& header);
 
   const SharedFile* file() const { return file_.get(); }  // Null unless it is shared.
   const Memory& memory() const { return memory_; }
   SlotStatus status() const;
   // Nothing if the slot has moved on from `status`, has no snapshot, or has a damaged label.
-  std::optional<Label> label(const SlotStatus& status) const;
+  std::optional<SlotHeader> header(const SlotStatus& status) const;
   Report report() const;
   // Of the snapshot of that `serial`.
   Finding finding(uint32_t serial) const;
@@ -117,16 +117,16 @@ class Slot {
 
   // For its owner. Empties it, unless it is pending.
   bool try_clear();
-  // On an empty slot. With a `plea`, it is persisted once it is whole.
-  void begin(const Label& label, std::string_view values, std::string_view index,
-             std::optional<Plea> plea);
+  // On an empty slot. With a `flags`, it is persisted once it is whole.
+  void begin(const SlotHeader& header, std::string_view values, std::string_view index,
+             std::optional<PersistFlags> flags);
   // Moves on from `from`, if the snapshot is still the one of that `serial`.
-  void set_snap(uint32_t serial, Snap from, Snap to);
+  void set_copy_state(uint32_t serial, CopyState from, CopyState to);
   // Gives a copy up. Until it has an outcome, its report has the `cause`.
   void tear(uint32_t serial, std::string_view cause);
 
   // Queues a whole snapshot, also again. False if it is pending, or no longer of that `serial`.
-  bool request(uint32_t serial, Plea plea);
+  bool request(uint32_t serial, PersistFlags flags);
   // Nobody waits for the commit any more.
   void unawait(uint32_t serial);
   // Lifts the cap on the rate at which it is being written.
@@ -138,7 +138,7 @@ class Slot {
   void set_writing();
   void set_stage(Stage stage, Outcome outcome, const Report& report);
   // It refers to the slot.
-  native::Payload payload(const Label& label) const;
+  native::Payload payload(const SlotHeader& header) const;
 
  private:
   struct Control;
@@ -152,13 +152,13 @@ class Slot {
 };
 
 // A slot as it was at one moment.
-struct Sight {
+struct SlotView {
   std::shared_ptr<Slot> slot;
   SlotStatus status;
-  Label label;
+  SlotHeader header;
 
-  const native::Attempt& attempt() const { return label.target.attempt; }
-  bool is_whole() const { return status.snap == Snap::kWhole; }
+  const native::Attempt& attempt() const { return header.target.attempt; }
+  bool is_complete() const { return status.copy == CopyState::kComplete; }
   // Whether it was to be persisted, and storage has failed or the run was not in its place.
   bool is_refused() const {
     return status.outcome == Outcome::kFailed ||
@@ -172,7 +172,7 @@ using Slots = std::vector<std::shared_ptr<Slot>>;
 enum class Replicas : uint8_t { kNo, kYes };
 
 // Those that have a snapshot with a sound label, newest first.
-std::vector<Sight> look_at(const Slots& slots, Replicas replicas = Replicas::kNo);
+std::vector<SlotView> look_at(const Slots& slots, Replicas replicas = Replicas::kNo);
 
 // Whether one of `slots` is that file.
 bool is_among(const SharedFile& file, const Slots& slots);

@@ -73,19 +73,19 @@ class CountedFile : public ReadFile {
 // Serves the files of slots, by name, and all others from `storage`, if there is one.
 class SlotFiles : public Files {
  public:
-  SlotFiles(std::shared_ptr<Store> storage, const std::vector<Sight>& slots,
+  SlotFiles(std::shared_ptr<Store> storage, const std::vector<SlotView>& slots,
             std::shared_ptr<Traffic> traffic)
       : storage_(std::move(storage)), traffic_(std::move(traffic)) {
-    for (const auto& [slot, status, label] : slots) {
-      const SlotMap map(label);
-      const native::Attempt attempt = label.target.attempt;
-      for (size_t i = 0; i < label.files.size(); ++i) {
-        const FileName name{Role::kData, label.rank, attempt, label.files[i].number};
-        files_[name.text()] = {slot, map.files[i], label.files[i].size, true};
+    for (const auto& [slot, status, header] : slots) {
+      const SlotMap map(header);
+      const native::Attempt attempt = header.target.attempt;
+      for (size_t i = 0; i < header.files.size(); ++i) {
+        const FileName name{Role::kData, header.rank, attempt, header.files[i].number};
+        files_[name.text()] = {slot, map.files[i], header.files[i].size, true};
       }
-      files_[FileName{Role::kMeta, label.rank, attempt}.text()] = {slot, map.checksums,
-                                                                   map.index - map.checksums};
-      files_[FileName{Role::kIndex, 0, attempt}.text()] = {slot, map.index, label.index.size};
+      files_[FileName{Role::kMeta, header.rank, attempt}.text()] = {slot, map.checksums,
+                                                                    map.index - map.checksums};
+      files_[FileName{Role::kIndex, 0, attempt}.text()] = {slot, map.index, header.index.size};
     }
   }
 
@@ -111,15 +111,15 @@ class SlotFiles : public Files {
 
 }  // namespace
 
-std::shared_ptr<Files> files_in(const std::vector<Sight>& slots, std::shared_ptr<Store> storage,
+std::shared_ptr<Files> files_in(const std::vector<SlotView>& slots, std::shared_ptr<Store> storage,
                                 std::shared_ptr<Traffic> traffic) {
   return std::make_shared<SlotFiles>(std::move(storage), slots, std::move(traffic));
 }
 
-native::RankRecord record_of(const Sight& sight) {
-  const Label& label = sight.label;
-  native::RankRecord record{label.rank, label.files, label.values, label.index};
-  const native::Payload payload = sight.slot->payload(label);
+native::RankRecord record_of(const SlotView& view) {
+  const SlotHeader& header = view.header;
+  native::RankRecord record{header.rank, header.files, header.values, header.index};
+  const native::Payload payload = view.slot->payload(header);
   for (size_t i = 0; i < record.data.size(); ++i) {
     const auto& snapped = std::get<native::Snapped>(payload.files[i].content);
     record.data[i].digest = checksum(std::as_bytes(snapped.checksums));
@@ -127,22 +127,22 @@ native::RankRecord record_of(const Sight& sight) {
   return record;
 }
 
-void verify_slot(const Sight& sight, const Engine& engine) {
-  const Label& label = sight.label;
-  const native::Payload payload = sight.slot->payload(label);
-  bool sound = checksum(payload.values) == label.values.digest &&
-               checksum(payload.index) == label.index.digest;
+void verify_slot(const SlotView& view, const IoOptions& io) {
+  const SlotHeader& header = view.header;
+  const native::Payload payload = view.slot->payload(header);
+  bool sound = checksum(payload.values) == header.values.digest &&
+               checksum(payload.index) == header.index.digest;
   for (const native::Payload::File& file : payload.files) {
     const auto& snapped = std::get<native::Snapped>(file.content);
     for (int64_t at = 0; sound && at < file.size; at += kBlockSize) {
       const int64_t size = std::min(kBlockSize, file.size - at);
       sound = checksum({snapped.data + at, static_cast<size_t>(size)}) ==
               snapped.checksums[static_cast<size_t>(at / kBlockSize)];
-      engine.advance(size);
+      io.advance(size);
     }
   }
   if (sound) return;
-  sight.slot->set_snap(sight.status.serial, Snap::kWhole, Snap::kDamaged);
+  view.slot->set_copy_state(view.status.serial, CopyState::kComplete, CopyState::kDamaged);
   fail(Fault::kIo, "its snapshot in memory fails its checksums");
 }
 

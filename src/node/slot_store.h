@@ -13,13 +13,13 @@ struct Traffic {
 
 // The files of `slots`, which must stay whole while they are read, by name. All others are those of
 // `storage`, if that is given.
-std::shared_ptr<Files> files_in(const std::vector<Sight>& slots, std::shared_ptr<Store> storage,
+std::shared_ptr<Files> files_in(const std::vector<SlotView>& slots, std::shared_ptr<Store> storage,
                                 std::shared_ptr<Traffic> traffic);
 
 // What persisting a whole slot would record.
-native::RankRecord record_of(const Sight& sight);
+native::RankRecord record_of(const SlotView& view);
 
 // Checks every byte. Marks the slot, and fails, if it is damaged.
-void verify_slot(const Sight& sight, const Engine& engine);
+void verify_slot(const SlotView& view, const IoOptions& io);
 
 }  // namespace shardkeep

@@ -1,22 +1,22 @@
 #include "node/weights.h"
 
 #include "engine/finite.h"
-#include "formats/native/index_file.h"
-#include "formats/native/rank_layout.h"
+#include "native/index_file.h"
+#include "native/rank_layout.h"
 
 namespace shardkeep {
 namespace {
 
-Index index_in(const Sight& sight) {
-  return native::decode_index(sight.slot->payload(sight.label).index, sight.label.target.world_size,
+Index index_in(const SlotView& view) {
+  return native::decode_index(view.slot->payload(view.header).index, view.header.target.world_size,
                               "the index in a slot");
 }
 
 }  // namespace
 
-WeightScan::WeightScan(Sight sight) : sight_(std::move(sight)) {
+WeightScan::WeightScan(SlotView view) : view_(std::move(view)) {
   constexpr int64_t kChunk = 4 * kMiB;
-  for (const WeightRange& range : sight_.label.weights) {
+  for (const WeightRange& range : view_.header.weights) {
     for (int64_t at = 0; at < range.size; at += kChunk)
       chunks_.push_back({range.file, range.offset + at, std::min(kChunk, range.size - at),
                          range.dtype, range.may_be_mask});
@@ -27,8 +27,8 @@ WeightScan::WeightScan(Sight sight) : sight_(std::move(sight)) {
 void WeightScan::note_non_finite(const WeightRange& chunk, const std::byte* file) const {
   // A damaged index is left for the verification of the slot to find.
   holds([&] {
-    const Index index = index_in(sight_);
-    const auto layout = native::layout_of(index, native::Offsets(index), sight_.label.rank);
+    const Index index = index_in(view_);
+    const auto layout = native::layout_of(index, native::Offsets(index), view_.header.rank);
     const Image& image = layout.files.at(chunk.file).image;
     for (const ImageBox& box : image.boxes) {
       const int64_t start = std::ssize(image.header) + box.offset;
@@ -37,17 +37,18 @@ void WeightScan::note_non_finite(const WeightRange& chunk, const std::byte* file
       if (begin >= end ||
           !has_non_finite(chunk.dtype, {file + begin, file + end}, chunk.may_be_mask))
         continue;
-      return sight_.slot->set_finding(sight_.status.serial, {Weights::kNonFinite, box.id});
+      return view_.slot->set_finding(view_.status.serial, {Weights::kNonFinite, box.id});
     }
   });
 }
 
 void WeightScan::work() {
-  Slot& slot = *sight_.slot;
-  const uint32_t serial = sight_.status.serial;
-  if (const SlotStatus now = slot.status(); now.serial != serial || now.snap != Snap::kWhole)
+  Slot& slot = *view_.slot;
+  const uint32_t serial = view_.status.serial;
+  if (const SlotStatus now = slot.status();
+      now.serial != serial || now.copy != CopyState::kComplete)
     return;
-  const SlotMap map(sight_.label);
+  const SlotMap map(view_.header);
   while (slot.finding(serial).weights == Weights::kUnchecked) {
     const size_t next = begun_++;
     if (next >= chunks_.size()) break;
@@ -62,20 +63,20 @@ void WeightScan::work() {
 }
 
 void WeightScan::work(int threads) {
-  if (sight_.finding().weights != Weights::kUnchecked) return;
+  if (view_.finding().weights != Weights::kUnchecked) return;
   const size_t left = chunks_.size() - std::min(chunks_.size(), begun_.load());
   const int count = static_cast<int>(std::clamp<size_t>(left, 1, static_cast<size_t>(threads)));
   run_tasks({}, count, count, [&](int64_t, int) { work(); });
 }
 
-Finding check_weights(const Sight& sight, int threads) {
-  WeightScan(sight).work(threads);
-  return sight.finding();
+Finding check_weights(const SlotView& view, int threads) {
+  WeightScan(view).work(threads);
+  return view.finding();
 }
 
-std::string non_finite_weight(const Sight& sight) {
-  const Finding found = sight.finding();
-  return found.weights == Weights::kNonFinite ? index_in(sight).names.at(found.name) : "";
+std::string non_finite_weight(const SlotView& view) {
+  const Finding found = view.finding();
+  return found.weights == Weights::kNonFinite ? index_in(view).names.at(found.name) : "";
 }
 
 }  // namespace shardkeep

@@ -9,7 +9,7 @@ namespace shardkeep {
 // Thread-safe. Any number of threads may share the work.
 class WeightScan {
  public:
-  explicit WeightScan(Sight sight);
+  explicit WeightScan(SlotView view);
 
   // Returns when nothing is left to begin. The slot has its finding once all calls have returned.
   // Does nothing unless the snapshot is whole.
@@ -20,16 +20,16 @@ class WeightScan {
  private:
   void note_non_finite(const WeightRange& chunk, const std::byte* file) const;
 
-  Sight sight_;
+  SlotView view_;
   std::vector<WeightRange> chunks_;
   std::atomic<size_t> begun_ = 0;
   std::atomic<size_t> ended_ = 0;
 };
 
 // Makes the check, unless that has been done. The snapshot is whole.
-Finding check_weights(const Sight& sight, int threads = 1);
+Finding check_weights(const SlotView& view, int threads = 1);
 
 // The name of a weight in the snapshot that has NaN or Inf; empty if no check has found one.
-std::string non_finite_weight(const Sight& sight);
+std::string non_finite_weight(const SlotView& view);
 
 }  // namespace shardkeep

@@ -22,23 +22,23 @@ struct Share {
 
 // A cohort, seen as something to spread.
 struct Demand {
-  const Cohort* cohort;
+  const ShardGroup* shard_group;
   size_t choices = 1;
   int64_t bytes = 0;                       // Of the largest replicated region.
   const std::vector<int>* pool = nullptr;  // Its holders.
 };
 
-bool is_replicated(const Cohort& cohort, const Held& held) {
-  return cohort.spec.kind == Kind::kTensor && cohort.spec.scope == Scope::kShared &&
+bool is_replicated(const ShardGroup& shard_group, const Held& held) {
+  return shard_group.spec.kind == Kind::kTensor && shard_group.spec.scope == Scope::kShared &&
          held.holders.size() > 1;
 }
 
-Demand demand_of(const Cohort& cohort) {
-  Demand demand{&cohort};
-  for (const Held& held : cohort.regions) {
-    if (!is_replicated(cohort, held)) continue;
+Demand demand_of(const ShardGroup& shard_group) {
+  Demand demand{&shard_group};
+  for (const Held& held : shard_group.regions) {
+    if (!is_replicated(shard_group, held)) continue;
     demand.choices = std::max(demand.choices, held.holders.size());
-    const int64_t bytes = held.region.size() * size_of(cohort.spec.dtype);
+    const int64_t bytes = held.region.size() * size_of(shard_group.spec.dtype);
     if (bytes > demand.bytes) {
       demand.bytes = bytes;
       demand.pool = &held.holders;
@@ -64,7 +64,7 @@ class Balancer {
 
   // `pending` is what the demand's pool has still to write, this demand included.
   void spread(const Demand& demand, int64_t pending) {
-    const Cohort& cohort = *demand.cohort;
+    const ShardGroup& shard_group = *demand.shard_group;
     const std::vector<int64_t> levels = levels_of(demand);
     const int64_t target = water_level(levels, pending);
     using Level = std::pair<int64_t, size_t>;
@@ -73,7 +73,7 @@ class Balancer {
       lowest.emplace(levels[choice], choice);
 
     std::map<std::vector<Share>, std::vector<uint32_t>> members;
-    for (const uint32_t member : cohort.members) {
+    for (const uint32_t member : shard_group.members) {
       std::vector<Share> shares;
       for (int64_t done = 0; done < demand.bytes;) {
         const auto [level, choice] = lowest.top();
@@ -99,8 +99,8 @@ class Balancer {
   // For each choice, the load of the busiest rank that it would add to.
   std::vector<int64_t> levels_of(const Demand& demand) const {
     std::vector<int64_t> levels(demand.choices);
-    for (const Held& held : demand.cohort->regions) {
-      if (!is_replicated(*demand.cohort, held)) continue;
+    for (const Held& held : demand.shard_group->regions) {
+      if (!is_replicated(*demand.shard_group, held)) continue;
       for (size_t choice = 0; choice < levels.size(); ++choice) {
         const int first = holder(held, choice);
         for (int i = 0; i < held.count; ++i) {
@@ -117,7 +117,7 @@ class Balancer {
     if (at == demand.bytes) return region.end;
     __extension__ using Wide = __int128;
     const auto position = static_cast<int64_t>(Wide{region.size()} * at / demand.bytes);
-    const int64_t longest = least_piece_ / 4 / size_of(demand.cohort->spec.dtype);
+    const int64_t longest = least_piece_ / 4 / size_of(demand.shard_group->spec.dtype);
     const Dims units = dense_strides(region.box.shape, 1);
     const auto* unit = std::ranges::find_if(units, [&](int64_t size) { return size <= longest; });
     return std::max(region.begin,
@@ -126,16 +126,16 @@ class Balancer {
 
   void add_family(const Demand& demand, const std::vector<Share>& shares,
                   std::vector<uint32_t> members) {
-    const Cohort& cohort = *demand.cohort;
+    const ShardGroup& shard_group = *demand.shard_group;
     std::vector<Run> runs;
     std::vector<Part> parts;
-    for (const Held& held : cohort.regions) {
+    for (const Held& held : shard_group.regions) {
       const auto add = [&](const Region& region, int rank) {
         held.count > 1 ? runs.push_back(held.run({region, rank})) : parts.push_back({region, rank});
       };
-      if (cohort.spec.scope != Scope::kShared) {
+      if (shard_group.spec.scope != Scope::kShared) {
         for (const int rank : held.holders) add(held.region, rank);
-      } else if (!is_replicated(cohort, held)) {
+      } else if (!is_replicated(shard_group, held)) {
         add(held.region, held.holders[0]);
       } else {
         for (const Share& share : shares) {
@@ -148,10 +148,11 @@ class Balancer {
     std::ranges::move(compress(std::move(parts)), std::back_inserter(runs));
     for (const Run& run : runs) {
       const int64_t bytes =
-          run.first.region.size() * size_of(cohort.spec.dtype) * std::ssize(members);
+          run.first.region.size() * size_of(shard_group.spec.dtype) * std::ssize(members);
       for (int i = 0; i < run.count; ++i) loads_[static_cast<size_t>(run.rank(i))] += bytes;
     }
-    families_.push_back({cohort.spec, 0, std::move(members), std::move(runs), shares.size() > 1});
+    families_.push_back(
+        {shard_group.spec, 0, std::move(members), std::move(runs), shares.size() > 1});
   }
 
   std::vector<int64_t> loads_;
@@ -161,13 +162,13 @@ class Balancer {
 
 }  // namespace
 
-std::vector<Family> assign_writers(const std::vector<Cohort>& cohorts, int world_size,
+std::vector<Family> assign_writers(const std::vector<ShardGroup>& shard_groups, int world_size,
                                    int64_t least_piece) {
   std::vector<Demand> demands;
   std::map<std::vector<int>, int64_t> pending;
-  const auto total = [](const Demand& d) { return d.bytes * std::ssize(d.cohort->members); };
-  for (const Cohort& cohort : cohorts) {
-    const Demand& demand = demands.emplace_back(demand_of(cohort));
+  const auto total = [](const Demand& d) { return d.bytes * std::ssize(d.shard_group->members); };
+  for (const ShardGroup& shard_group : shard_groups) {
+    const Demand& demand = demands.emplace_back(demand_of(shard_group));
     if (demand.pool != nullptr) pending[*demand.pool] += total(demand);
   }
   // What has the fewest choices goes first, and then the large before the small.

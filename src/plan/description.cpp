@@ -32,7 +32,7 @@ std::vector<int> get_ranks(WireReader& in, int64_t total) {
   return ranks;
 }
 
-std::string encode_declaration(const Form& form, bool is_frozen) {
+std::string encode_declaration(const LocalLayout& form, bool is_frozen) {
   WireWriter out;
   out.put(is_frozen ? 1 : 0);
   out.put(static_cast<int>(form.spec.kind));
@@ -74,11 +74,11 @@ Claim decode_declaration(WireReader in) {
 }
 
 // Empty if the form has nothing to say in this section.
-std::string encode_regions(const Form& form, Section section) {
+std::string encode_regions(const LocalLayout& form, Section section) {
   const auto* hand = std::get_if<ByHand>(&form.sharding);
   if (hand == nullptr || hand->flat_start.has_value() != (section == kFlatRanges)) return {};
   WireWriter out;
-  for (const Holding& holding : form.holdings) {
+  for (const LocalRegion& holding : form.holdings) {
     out.put_list(holding.region.box.offset);
     out.put_list(holding.region.box.shape);
     out.put(holding.region.begin);
@@ -101,7 +101,7 @@ std::string encode(const State& state, Section section) {
     int64_t& claim = claim_of[(size_t{2} * entry.form) + (entry.is_frozen ? 1 : 0)];
     std::string fresh;
     if (claim == kUnseen) {
-      const Form& form = state.form_of(entry);
+      const LocalLayout& form = state.form_of(entry);
       fresh = section == kEntries ? encode_declaration(form, entry.is_frozen)
                                   : encode_regions(form, section);
       claim = kSilent;

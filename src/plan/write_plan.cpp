@@ -53,39 +53,40 @@ void assign_files(std::vector<Family> families, const std::vector<std::string>& 
 // First the cohorts that change, and then groups of frozen ones. One changed tensor costs its whole
 // group, so those are kept apart by top-level key, as an average of a model is from the model, and
 // small ones, which a program may well update by hand, from large ones.
-std::vector<std::vector<Cohort>> groups_of(std::vector<Cohort> cohorts,
-                                           const std::vector<std::string>& names) {
+std::vector<std::vector<ShardGroup>> groups_of(std::vector<ShardGroup> shard_groups,
+                                               const std::vector<std::string>& names) {
   constexpr size_t kMostGroups = 16;
   constexpr int64_t kSmall = 64 * kKiB;
-  std::vector<std::vector<Cohort>> groups(1);
+  std::vector<std::vector<ShardGroup>> groups(1);
   std::map<std::pair<std::string_view, bool>, size_t> numbers;
-  for (Cohort& cohort : cohorts) {
-    if (!cohort.is_frozen) {
-      groups[0].push_back(std::move(cohort));
+  for (ShardGroup& shard_group : shard_groups) {
+    if (!shard_group.is_frozen) {
+      groups[0].push_back(std::move(shard_group));
       continue;
     }
     std::map<size_t, std::vector<uint32_t>> members;
-    for (const uint32_t member : cohort.members) {
-      const std::pair key(top_level_key(names[member]), cohort.spec.bytes() < kSmall);
+    for (const uint32_t member : shard_group.members) {
+      const std::pair key(top_level_key(names[member]), shard_group.spec.bytes() < kSmall);
       const size_t next = std::min(numbers.size() + 1, kMostGroups);
       members[numbers.try_emplace(key, next).first->second].push_back(member);
     }
     for (auto& [number, ids] : members) {
       groups.resize(std::max(groups.size(), number + 1));
-      groups[number].push_back({cohort.spec, cohort.may_differ, std::move(ids), cohort.regions});
+      groups[number].push_back(
+          {shard_group.spec, shard_group.may_differ, std::move(ids), shard_group.regions});
     }
   }
   return groups;
 }
 
-std::vector<Replica> replicas_of(const std::vector<Cohort>& cohorts, int rank) {
+std::vector<Replica> replicas_of(const std::vector<ShardGroup>& shard_groups, int rank) {
   std::vector<Replica> replicas;
-  for (const Cohort& cohort : cohorts) {
-    const bool is_kept_apart = cohort.spec.scope == Scope::kCopies;
-    if (cohort.spec.kind == Kind::kContainer ||
-        (cohort.spec.scope != Scope::kShared && !is_kept_apart))
+  for (const ShardGroup& shard_group : shard_groups) {
+    const bool is_kept_apart = shard_group.spec.scope == Scope::kCopies;
+    if (shard_group.spec.kind == Kind::kContainer ||
+        (shard_group.spec.scope != Scope::kShared && !is_kept_apart))
       continue;
-    for (const Held& held : cohort.regions) {
+    for (const Held& held : shard_group.regions) {
       const std::vector<int>& holders = held.holders;
       Run run = held.run({held.region, 0});
       for (size_t k = 0; holders.size() > 1 && k < holders.size(); ++k) {
@@ -94,7 +95,7 @@ std::vector<Replica> replicas_of(const std::vector<Cohort>& cohorts, int rank) {
         if (!i) continue;
         const int next = holders[(k + 1) % holders.size()] + (*i * held.rank_step);
         replicas.push_back(
-            {cohort.members, run.region(*i), next, cohort.may_differ, is_kept_apart});
+            {shard_group.members, run.region(*i), next, shard_group.may_differ, is_kept_apart});
       }
     }
   }
@@ -102,19 +103,20 @@ std::vector<Replica> replicas_of(const std::vector<Cohort>& cohorts, int rank) {
 }
 
 // The names that are expected to differ, and the smallest of the others, up to `bytes` on a rank.
-std::vector<bool> worth_comparing(const Census& census, int64_t bytes) {
-  std::vector<bool> chosen(census.names.size());
-  std::multimap<int64_t, const Cohort*> by_size;
-  for (const Cohort& cohort : census.cohorts) {
-    if (cohort.spec.scope != Scope::kShared) continue;
+std::vector<bool> worth_comparing(const GlobalLayout& layout, int64_t bytes) {
+  std::vector<bool> chosen(layout.names.size());
+  std::multimap<int64_t, const ShardGroup*> by_size;
+  for (const ShardGroup& shard_group : layout.shard_groups) {
+    if (shard_group.spec.scope != Scope::kShared) continue;
     int64_t largest = 0;
-    for (const Held& held : cohort.regions) {
+    for (const Held& held : shard_group.regions) {
       if (held.holders.size() > 1) largest = std::max(largest, held.region.size());
     }
-    by_size.emplace(cohort.may_differ ? 0 : largest * size_of(cohort.spec.dtype), &cohort);
+    by_size.emplace(shard_group.may_differ ? 0 : largest * size_of(shard_group.spec.dtype),
+                    &shard_group);
   }
-  for (const auto& [size, cohort] : by_size) {
-    for (const uint32_t member : cohort->members) {
+  for (const auto& [size, shard_group] : by_size) {
+    for (const uint32_t member : shard_group->members) {
       bytes -= size;
       if (bytes < 0) return chosen;
       chosen[member] = true;
@@ -127,20 +129,21 @@ std::vector<bool> worth_comparing(const Census& census, int64_t bytes) {
 
 WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing, int world_size,
                       int rank, const PlanLimits& limits) {
-  Census census = take_census(descriptions, differing);
-  std::vector<Replica> replicas = replicas_of(census.cohorts, rank);
-  std::vector<bool> always_compared = worth_comparing(census, limits.compared_bytes);
+  GlobalLayout layout = merge_descriptions(descriptions, differing);
+  std::vector<Replica> replicas = replicas_of(layout.shard_groups, rank);
+  std::vector<bool> always_compared = worth_comparing(layout, limits.compared_bytes);
   std::vector<Family> families;
   int file = 0;
   // Each group is spread on its own, so that its files do not depend on the rest of the state.
-  for (const std::vector<Cohort>& group : groups_of(std::move(census.cohorts), census.names)) {
+  for (const std::vector<ShardGroup>& group :
+       groups_of(std::move(layout.shard_groups), layout.names)) {
     std::vector<Family> own = assign_writers(group, world_size, limits.least_piece);
     // By falling item size, so that every tensor is aligned with no padding between them. Within
     // one size by first member, so that files roughly follow the order of the state.
     std::ranges::stable_sort(own, {}, [](const Family& family) {
       return std::pair(-size_of(family.spec.dtype), family.members[0]);
     });
-    assign_files(std::move(own), census.names, world_size, limits.header_bytes, file, families);
+    assign_files(std::move(own), layout.names, world_size, limits.header_bytes, file, families);
     file = std::max(kFirstFrozenFile, families.empty() ? 0 : families.back().file + 1);
   }
   // A difference that a sample missed would make such a tensor a mixture of its holders' copies.
@@ -148,7 +151,7 @@ WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing
     if (!family.is_cut) continue;
     for (const uint32_t member : family.members) always_compared[member] = true;
   }
-  return {{world_size, std::move(census.names), std::move(families), std::move(census.ties)},
+  return {{world_size, std::move(layout.names), std::move(families), std::move(layout.ties)},
           std::move(replicas),
           std::move(always_compared)};
 }

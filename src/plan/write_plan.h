@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/numbers.h"
-#include "plan/census.h"
+#include "plan/global_layout.h"
 
 namespace shardkeep {
 

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/numbers.h"
-#include "formats/native/names.h"
+#include "native/names.h"
 #include "store/machine.h"
 #include "store/retrying.h"
 #include "store/url.h"
@@ -62,7 +62,7 @@ LoggedEvent decode_event(std::string_view line) {
 void append_event(Store& store, const std::string& run, const Event& event) {
   const RetryScope once(Seconds(0));
   const std::string path = join_path(run, kLogName);
-  quietly([&] {
+  ignore_errors([&] {
     if (store.append(path, encode_event(event)) < log_limit(run)) return;
     store.rename(path, join_path(run, kOlderLogName), Replace::kYes);
   });
@@ -70,7 +70,7 @@ void append_event(Store& store, const std::string& run, const Event& event) {
 
 void record_event(Store& store, const std::string& run, const Event& event) {
   const RetryScope once(Seconds(0));
-  quietly([&] {
+  ignore_errors([&] {
     if (store.status(join_path(run, native::kGenerationName))) append_event(store, run, event);
   });
 }

@@ -2,8 +2,8 @@
 
 #include "base/json.h"
 #include "base/numbers.h"
-#include "formats/native/commit.h"
-#include "formats/native/run.h"
+#include "native/commit.h"
+#include "native/run.h"
 #include "run/events.h"
 #include "store/machine.h"
 
@@ -42,7 +42,7 @@ std::optional<Generation> decode_generation(std::string_view text) {
       generation.inherited.push_back(attempt_of(name.get<std::string>()));
     }
   };
-  if (text.empty() || !quietly([&] { interpreting("", decode); })) return std::nullopt;
+  if (text.empty() || !ignore_errors([&] { interpreting("", decode); })) return std::nullopt;
   return generation;
 }
 
@@ -123,7 +123,7 @@ void RunLock::check_in_place() const {
 void RunLock::fail_taken() const {
   int64_t process = 0;
   std::string host;
-  quietly([&] {
+  ignore_errors([&] {
     interpreting(path_, [&] {
       const Json json = parse_json(read_text(*store_, path_));
       process = json_int(json.at("process"));
@@ -163,7 +163,7 @@ void RunLock::begin(const Generation& generation) {
 }
 
 void RunLock::end(uint64_t job) {
-  quietly([&] {
+  ignore_errors([&] {
     const auto generation = read_generation(*store_, run_);
     if (!generation || generation->job != job) return;
     append_event(*store_, run_, {EventKind::kClose, {}, "the job has closed the run"});

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/clock.h"
-#include "formats/native/names.h"
+#include "native/names.h"
 #include "store/store.h"
 
 namespace shardkeep {

@@ -3,10 +3,10 @@
 #include <ranges>
 
 #include "base/text.h"
-#include "formats/native/commit.h"
-#include "formats/native/index_file.h"
-#include "formats/native/keys.h"
-#include "formats/native/run.h"
+#include "native/commit.h"
+#include "native/index_file.h"
+#include "native/keys.h"
+#include "native/run.h"
 #include "run/events.h"
 #include "run/generation.h"
 #include "run/sharing.h"
@@ -23,24 +23,24 @@ bool is_marker(const FileName& file) {
   return file.role == Role::kVoid || file.role == Role::kFailed;
 }
 
-std::string receipt_of(const Target& target, int rank) {
+std::string receipt_of(const SaveAttempt& target, int rank) {
   return FileName{Role::kReceipt, rank, target.attempt}.in(target.folder());
 }
 
-native::Manifest read_receipt(Store& store, const Target& target, int rank) {
+native::Manifest read_receipt(Store& store, const SaveAttempt& target, int rank) {
   const std::string path = receipt_of(target, rank);
   return native::decode_manifest(read_text(store, path), path);
 }
 
 // Nothing is made where the run has gone.
-void mark(Store& store, const Target& target, int rank, Role role, std::string_view reason) {
+void mark(Store& store, const SaveAttempt& target, int rank, Role role, std::string_view reason) {
   const FileName name{role, rank, target.attempt};
   const std::string folder = target.folder();
-  quietly([&] {
+  ignore_errors([&] {
     if (!store.status(join_path(target.run, native::kGenerationName))) return;
     store.make_folder(folder);
     // A full disk may still take an empty file.
-    if (!quietly([&] { native::publish(store, folder, name, reason); })) {
+    if (!ignore_errors([&] { native::publish(store, folder, name, reason); })) {
       store.create(name.in(folder), 0, FileUse::kSmall);
     }
   });
@@ -52,7 +52,7 @@ struct Sighting {
   std::optional<FileName> marker;
 };
 
-Sighting look(Store& store, const Target& target) {
+Sighting look(Store& store, const SaveAttempt& target) {
   Sighting sighting;
   std::vector<bool> reported(static_cast<size_t>(target.world_size));
   for (const FileName& file : native::list_files(store, target.folder())) {
@@ -68,7 +68,7 @@ Sighting look(Store& store, const Target& target) {
 
 // The receipt first, since a commit removes it. A clean-up that was cut short may have left the
 // receipt without its files.
-bool is_written(Store& store, const Target& target, int rank) {
+bool is_written(Store& store, const SaveAttempt& target, int rank) {
   const auto check = [&] {
     native::Manifest receipt = read_receipt(store, target, rank);
     for (native::RankRecord& own : receipt.ranks) own.host.clear();  // Its files must be here.
@@ -78,7 +78,7 @@ bool is_written(Store& store, const Target& target, int rank) {
 }
 
 // With overwrite=True.
-void check_replaces_no_finite(Store& store, const Target& target,
+void check_replaces_no_finite(Store& store, const SaveAttempt& target,
                               const native::Manifest& manifest) {
   if (target.replace == Replace::kNo || manifest.non_finite.empty()) return;
   const auto stored = native::find_manifest(store, target.folder());
@@ -89,7 +89,8 @@ void check_replaces_no_finite(Store& store, const Target& target,
        quote(manifest.non_finite), quote(target.folder()));
 }
 
-Commitment commit_from_receipts(Store& store, const Target& target, int rank, const Guard& guard) {
+Commitment commit_from_receipts(Store& store, const SaveAttempt& target, int rank,
+                                const Guard& guard) {
   std::vector<native::Manifest> receipts(static_cast<size_t>(target.world_size));
   try {
     for_each_request(target.run, target.world_size, [&](int64_t other) {
@@ -114,7 +115,7 @@ Commitment commit_from_receipts(Store& store, const Target& target, int rank, co
 
 // The rank that failed may try again, which starts with removing `marker`. While that is there,
 // nobody can have seen all receipts, so a receipt that is gone by then will not be relied on.
-void withdraw(Store& store, const Target& target, int rank, const FileName& marker) {
+void withdraw(Store& store, const SaveAttempt& target, int rank, const FileName& marker) {
   const std::string receipt = receipt_of(target, rank);
   const std::string text = read_text(store, receipt);
   store.remove(receipt);
@@ -125,14 +126,14 @@ void withdraw(Store& store, const Target& target, int rank, const FileName& mark
   }
 }
 
-[[noreturn]] void fail_as_marked(Store& store, const Target& target, const FileName& marker,
+[[noreturn]] void fail_as_marked(Store& store, const SaveAttempt& target, const FileName& marker,
                                  std::span<const int> ranks, const Remover& remover) {
   const std::string folder = target.folder();
   std::string reason;
-  quietly([&] { reason = printable(read_text(store, marker.in(folder))); });
+  ignore_errors([&] { reason = printable(read_text(store, marker.in(folder))); });
   if (marker.role == Role::kVoid) {
     remover([&] {
-      for (const int rank : ranks) quietly([&] { withdraw(store, target, rank, marker); });
+      for (const int rank : ranks) ignore_errors([&] { withdraw(store, target, rank, marker); });
       if (std::ssize(ranks) < target.world_size) return;  // Others have yet to see the marker.
       native::remove_files(store, folder,
                            [&](const FileName& file) { return file.attempt == target.attempt; });
@@ -141,7 +142,7 @@ void withdraw(Store& store, const Target& target, int rank, const FileName& mark
   fail(Fault::kIo, "rank {} failed{}{}", marker.rank, reason.empty() ? "" : ": ", reason);
 }
 
-void remove_markers(Store& store, const Target& target, std::optional<int> rank) {
+void remove_markers(Store& store, const SaveAttempt& target, std::optional<int> rank) {
   for (const FileName& file : native::list_files(store, target.folder())) {
     if (file.attempt == target.attempt && is_marker(file) &&
         file.rank == rank.value_or(file.rank)) {
@@ -152,8 +153,8 @@ void remove_markers(Store& store, const Target& target, std::optional<int> rank)
 
 }  // namespace
 
-native::Manifest receipt_for(const Target& target, native::RankRecord record, const Marks& marks,
-                             std::string_view index) {
+native::Manifest receipt_for(const SaveAttempt& target, native::RankRecord record,
+                             const Marks& marks, std::string_view index) {
   const bool is_first = record.rank == 0;
   if (target.node_local) record.host = host_name();
   native::Manifest receipt{target.attempt,
@@ -181,11 +182,11 @@ native::Manifest join_receipts(std::vector<native::Manifest> receipts) {
   return manifest;
 }
 
-bool is_committed(Store& store, const Target& target) {
+bool is_committed(Store& store, const SaveAttempt& target) {
   return native::is_committed(store, target.folder(), target.attempt);
 }
 
-void check_admitted(Store& store, const Target& target) {
+void check_admitted(Store& store, const SaveAttempt& target) {
   check_admitted(store, target.run, target.mount, target.attempt);
 }
 
@@ -199,7 +200,7 @@ void record_commit(Store& store, const std::string& run, const native::Manifest&
       {manifest.rescued ? EventKind::kRescue : EventKind::kCommit, manifest.step, message});
 }
 
-bool is_overtaken(Store& store, const Target& target) {
+bool is_overtaken(Store& store, const SaveAttempt& target) {
   const std::vector<native::StepFolder> steps = native::list_steps(store, target.run);
   for (const native::StepFolder& step : std::views::reverse(steps)) {
     if (step.step < target.step) break;
@@ -214,8 +215,8 @@ bool is_overtaken(Store& store, const Target& target) {
   return false;
 }
 
-void write_with_receipt(Store& store, const Target& target, const Retention& retention,
-                        const native::Payload& payload, bool rescued, const Engine& engine,
+void write_with_receipt(Store& store, const SaveAttempt& target, const Retention& retention,
+                        const native::Payload& payload, bool rescued, const IoOptions& io,
                         const std::function<std::string()>& inspect) {
   const std::string folder = target.folder();
   const int rank = payload.rank;
@@ -238,8 +239,8 @@ void write_with_receipt(Store& store, const Target& target, const Retention& ret
   Marks marks{rescued};
   try {
     if (!store.make_folder(folder)) discard_own_files(store, folder, target.attempt, rank);
-    record = native::write_rank(store, folder, target.attempt, payload, engine,
-                                linker_for(store, target, retention, rescued, engine));
+    record = native::write_rank(store, folder, target.attempt, payload, io,
+                                linker_for(store, target, retention, rescued, io));
     marks.non_finite = inspect();
   } catch (const std::exception& error) {
     void_attempt(store, target, rank, error.what());
@@ -254,33 +255,33 @@ void write_with_receipt(Store& store, const Target& target, const Retention& ret
   });
 }
 
-void void_attempt(Store& store, const Target& target, int rank, std::string_view reason) {
+void void_attempt(Store& store, const SaveAttempt& target, int rank, std::string_view reason) {
   discard_own_files(store, target.folder(), target.attempt, rank);
   if (target.world_size > 1) {
     mark(store, target, rank, Role::kVoid, reason);
   } else {
-    quietly([&] { store.remove_folder(target.folder()); });
+    ignore_errors([&] { store.remove_folder(target.folder()); });
   }
 }
 
-void mark_failed(Store& store, const Target& target, int rank, std::string_view reason) {
+void mark_failed(Store& store, const SaveAttempt& target, int rank, std::string_view reason) {
   if (target.world_size > 1) mark(store, target, rank, Role::kFailed, reason);
 }
 
-void clear_markers(Store& store, const Target& target) {
+void clear_markers(Store& store, const SaveAttempt& target) {
   remove_markers(store, target, std::nullopt);
 }
 
 void discard_own_files(Store& store, const std::string& folder, const native::Attempt& attempt,
                        int rank) {
-  quietly([&] {
+  ignore_errors([&] {
     for (const FileName& file : native::list_files(store, folder)) {
       if (file.attempt == attempt && file.rank == rank) store.remove(file.in(folder));
     }
   });
 }
 
-void discard_displaced(Store& store, const Target& target) {
+void discard_displaced(Store& store, const SaveAttempt& target) {
   const auto ours = [&](const FileName& file) { return file.attempt == target.attempt; };
   // Another node may have passed the fence just before it closed.
   for (const FileName& file : native::list_files(store, target.run)) {
@@ -294,11 +295,11 @@ void discard_displaced(Store& store, const Target& target) {
   native::remove_files(store, target.folder(), ours);
 }
 
-std::vector<int> ranks_without_receipt(Store& store, const Target& target) {
+std::vector<int> ranks_without_receipt(Store& store, const SaveAttempt& target) {
   return look(store, target).missing;
 }
 
-Commitment try_commit(Store& store, const Target& target, std::span<const int> ranks,
+Commitment try_commit(Store& store, const SaveAttempt& target, std::span<const int> ranks,
                       bool may_retry, const Guard& guard, const Remover& remover) {
   Sighting sighting = look(store, target);
   if (sighting.marker && may_retry) return {{}, false, {sighting.marker->rank}};

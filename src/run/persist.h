@@ -2,13 +2,13 @@
 // Nothing here needs the trainers to be alive, and each call may be repeated after a crash.
 #pragma once
 
-#include "formats/native/writer.h"
+#include "native/writer.h"
 #include "run/policy.h"
 
 namespace shardkeep {
 
 // One attempt at one step of a run.
-struct Target {
+struct SaveAttempt {
   std::string run;
   native::Attempt attempt;
   int64_t step = 0;
@@ -29,7 +29,7 @@ struct Marks {
 };
 
 // The receipt of one rank's files. `index` is needed only for a node-local folder.
-native::Manifest receipt_for(const Target& target, native::RankRecord record,
+native::Manifest receipt_for(const SaveAttempt& target, native::RankRecord record,
                              const Marks& marks = {}, std::string_view index = {});
 
 // One with each rank that any of them has. They are of one attempt.
@@ -41,43 +41,43 @@ using Guard = std::function<void()>;
 // Runs work that removes an attempt's files, or skips it if a later try may be writing them again.
 using Remover = std::function<void(const std::function<void()>&)>;
 
-bool is_committed(Store& store, const Target& target);
+bool is_committed(Store& store, const SaveAttempt& target);
 
 // Fails unless the run is in its place, and lets this attempt commit.
-void check_admitted(Store& store, const Target& target);
+void check_admitted(Store& store, const SaveAttempt& target);
 
 // Writes a commit into the run's log.
 void record_commit(Store& store, const std::string& run, const native::Manifest& manifest);
 
 // Whether the run has a commit beside which this attempt would never be restored. A later step
 // with weights that are not finite is none.
-bool is_overtaken(Store& store, const Target& target);
+bool is_overtaken(Store& store, const SaveAttempt& target);
 
 // Writes a rank's files and then its receipt, unless that has been done. If it fails, a marker
 // tells the other ranks. `inspect` is called between the two, and is a Guard that also gives
 // `Marks::non_finite`.
-void write_with_receipt(Store& store, const Target& target, const Retention& retention,
-                        const native::Payload& payload, bool rescued, const Engine& engine,
+void write_with_receipt(Store& store, const SaveAttempt& target, const Retention& retention,
+                        const native::Payload& payload, bool rescued, const IoOptions& io,
                         const std::function<std::string()>& inspect);
 
 // Tells the other ranks that `rank` will not write its receipt. Never fails.
-void void_attempt(Store& store, const Target& target, int rank, std::string_view reason);
+void void_attempt(Store& store, const SaveAttempt& target, int rank, std::string_view reason);
 
 // The same where it may have written one already. Never fails.
-void mark_failed(Store& store, const Target& target, int rank, std::string_view reason);
+void mark_failed(Store& store, const SaveAttempt& target, int rank, std::string_view reason);
 
 // Removes the markers of failures, before all ranks try again.
-void clear_markers(Store& store, const Target& target);
+void clear_markers(Store& store, const SaveAttempt& target);
 
 // Removes what `rank` wrote for an attempt that can never be committed. Never fails.
 void discard_own_files(Store& store, const std::string& folder, const native::Attempt& attempt,
                        int rank);
 
 // Removes all of an attempt that the run no longer admits, unless it was committed in time.
-void discard_displaced(Store& store, const Target& target);
+void discard_displaced(Store& store, const SaveAttempt& target);
 
 // In rising order.
-std::vector<int> ranks_without_receipt(Store& store, const Target& target);
+std::vector<int> ranks_without_receipt(Store& store, const SaveAttempt& target);
 
 struct Commitment {
   std::optional<native::Manifest> manifest;  // If it is committed, and durable.
@@ -88,7 +88,7 @@ struct Commitment {
 // One look, for `ranks` that have finished writing: commits if every receipt is there. Fails if any
 // rank has failed, and then takes the files of `ranks` back where that is safe. But with
 // `may_retry`, a rank that has failed is only missing.
-Commitment try_commit(Store& store, const Target& target, std::span<const int> ranks,
+Commitment try_commit(Store& store, const SaveAttempt& target, std::span<const int> ranks,
                       bool may_retry, const Guard& guard, const Remover& remover);
 
 }  // namespace shardkeep

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "formats/native/keys.h"
+#include "native/keys.h"
 
 namespace shardkeep {
 namespace {
@@ -48,23 +48,23 @@ class Ruler {
         finite_(retention.has_rule() ? retention.keep.value_or(1) : INT64_MAX),
         all_(finite_) {}
 
-  std::vector<Ruling> run(const std::vector<StepFolder>& steps) && {
+  std::vector<RetentionDecision> run(const std::vector<StepFolder>& steps) && {
     for (const StepFolder& step : std::views::reverse(steps)) {
-      Ruling& ruling = rulings_.emplace_back(step);
-      unless_unknown(ruling, [&] { ruling = keep_newest(step); });
+      RetentionDecision& decision = decisions_.emplace_back(step);
+      unless_unknown(decision, [&] { decision = keep_newest(step); });
     }
     if (retention_.best) {
       keep_best(*retention_.best);
       keep_other_metrics(*retention_.best);
     }
     keep_last_with_each_key();
-    return std::move(rulings_);
+    return std::move(decisions_);
   }
 
  private:
   // A step that counts, and whose manifest has been read.
   struct Known {
-    size_t ruling = 0;
+    size_t decision = 0;
     bool is_finite = true;
     native::Metrics metrics;
     uint64_t index_digest = 0;
@@ -72,22 +72,22 @@ class Ruler {
   };
 
   // Storage that gives no answer to `decide` makes the step stay.
-  static void unless_unknown(Ruling& ruling, const std::function<void()>& decide) {
+  static void unless_unknown(RetentionDecision& decision, const std::function<void()>& decide) {
     try {
       decide();
     } catch (const Error& error) {
       if (error.fault() == Fault::kCancelled) throw;
-      ruling = {ruling.step, true, error.what(), true};
+      decision = {decision.step, true, error.what(), true};
     }
   }
 
   const std::string& folder_of(const Known& known) const {
-    return rulings_[known.ruling].step.path;
+    return decisions_[known.decision].step.path;
   }
 
   void keep(const Known& known, std::string reason, bool is_in_doubt = false) {
-    Ruling& ruling = rulings_[known.ruling];
-    if (!ruling.stays) ruling = {ruling.step, true, std::move(reason), is_in_doubt};
+    RetentionDecision& decision = decisions_[known.decision];
+    if (!decision.stays) decision = {decision.step, true, std::move(reason), is_in_doubt};
   }
 
   bool is_valid(Known& known) const {
@@ -99,7 +99,7 @@ class Ruler {
     return *known.is_valid;
   }
 
-  Ruling keep_newest(const StepFolder& step) {
+  RetentionDecision keep_newest(const StepFolder& step) {
     if (step.is_link) return {step, true, "a symbolic link"};
     if (step.superseded) return {step, true, "superseded by a rollback"};
     if (!step.committed) {
@@ -111,7 +111,7 @@ class Ruler {
     if (!retention_.has_rule() && is_overtaken_) return {step, true, "there is no rule"};
     const auto manifest = native::find_manifest(store_, step.path);
     if (!manifest) return {step, true, "its manifest cannot be read"};
-    Known known{rulings_.size() - 1, manifest->non_finite.empty(), manifest->metrics,
+    Known known{decisions_.size() - 1, manifest->non_finite.empty(), manifest->metrics,
                 manifest->ranks[0].index.digest};
     const bool is_new = (known.is_finite ? finite_ : all_).has_room_for(*manifest);
     if (is_new) {
@@ -145,13 +145,13 @@ class Ruler {
       if (known.metrics.contains(best.metric)) scored.push_back(&known);
     }
     std::ranges::sort(scored, {}, [&](const Known* known) {
-      return std::tuple(!known->is_finite, badness_of(best, known->metrics), known->ruling);
+      return std::tuple(!known->is_finite, badness_of(best, known->metrics), known->decision);
     });
     int64_t kept = 0;
     for (Known* known : scored) {
       if (kept == best.count) return;
       keep(*known, "among the best by " + best.metric);
-      unless_unknown(rulings_[known->ruling], [&] { kept += is_valid(*known) ? 1 : 0; });
+      unless_unknown(decisions_[known->decision], [&] { kept += is_valid(*known) ? 1 : 0; });
     }
   }
 
@@ -191,7 +191,7 @@ class Ruler {
   // A key of `known` that none of the `later` steps which stay has, or has with tensors as it does.
   std::optional<std::string> key_only_in(Known& known, std::span<Known> later) {
     const auto stands_in = [&](Known& other) {
-      return rulings_[other.ruling].stays && (other.is_finite || !known.is_finite) &&
+      return decisions_[other.decision].stays && (other.is_finite || !known.is_finite) &&
              is_valid(other);
     };
     const auto is_alike = [&](Known& other) {
@@ -214,9 +214,9 @@ class Ruler {
 
   void keep_last_with_each_key() {
     for (size_t i = 0; i < known_.size(); ++i) {
-      Ruling& ruling = rulings_[known_[i].ruling];
-      if (ruling.stays) continue;
-      unless_unknown(ruling, [&] {
+      RetentionDecision& decision = decisions_[known_[i].decision];
+      if (decision.stays) continue;
+      unless_unknown(decision, [&] {
         if (const auto key = key_only_in(known_[i], std::span(known_).first(i)))
           keep(known_[i], fmt::format("the newest that has {}", quote(*key)));
       });
@@ -228,7 +228,7 @@ class Ruler {
   Newest finite_;
   Newest all_;
   bool is_overtaken_ = false;  // By a later commit, so that nothing is still being saved here.
-  std::vector<Ruling> rulings_;
+  std::vector<RetentionDecision> decisions_;
   std::vector<Known> known_;               // Newest first.
   std::map<uint64_t, native::Keys> keys_;  // By the digest of the index.
 };
@@ -254,7 +254,8 @@ std::string Retention::text() const {
   return text;
 }
 
-std::vector<Ruling> rule(Store& store, const std::string& run, const Retention& retention) {
+std::vector<RetentionDecision> rule(Store& store, const std::string& run,
+                                    const Retention& retention) {
   return Ruler(store, retention).run(native::list_steps(store, run));
 }
 

@@ -1,7 +1,7 @@
 // Which steps of a run its retention policy keeps. Nothing here changes storage.
 #pragma once
 
-#include "formats/native/run.h"
+#include "native/run.h"
 
 namespace shardkeep {
 
@@ -24,7 +24,7 @@ struct Retention {
   std::string text() const;
 };
 
-struct Ruling {
+struct RetentionDecision {
   native::StepFolder step;
   bool stays = true;
   std::string reason;
@@ -32,7 +32,8 @@ struct Ruling {
 };
 
 // For each step's folder, newest first. A step goes only if all that this rests on was read.
-std::vector<Ruling> rule(Store& store, const std::string& run, const Retention& retention);
+std::vector<RetentionDecision> rule(Store& store, const std::string& run,
+                                    const Retention& retention);
 
 // Of the `earlier` steps, which rise and all count, the one that is the surest to stay beside a new
 // one. Null if none will.

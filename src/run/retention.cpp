@@ -1,9 +1,9 @@
 #include "run/retention.h"
 
 #include "base/text.h"
-#include "formats/native/commit.h"
-#include "run/aside.h"
+#include "native/commit.h"
 #include "run/events.h"
+#include "run/quarantine.h"
 #include "store/requests.h"
 #include "store/retrying.h"
 
@@ -13,23 +13,24 @@ namespace {
 using native::FileName;
 
 // Returns the first doubt that has kept a step.
-std::string delete_ruled_out(Store& store, const Target& committed, const Retention& retention) {
+std::string delete_ruled_out(Store& store, const SaveAttempt& committed,
+                             const Retention& retention) {
   const Pruner pruner(store, committed.run);
   check_admitted(store, committed);
   std::string doubt;
-  for (const Ruling& ruling : rule(store, committed.run, retention)) {
+  for (const RetentionDecision& decision : rule(store, committed.run, retention)) {
     // A rollback persists the step that it goes back to while the later ones still count.
-    if (ruling.step.step >= committed.step) continue;
-    if (ruling.is_in_doubt && doubt.empty()) doubt = ruling.reason;
+    if (decision.step.step >= committed.step) continue;
+    if (decision.is_in_doubt && doubt.empty()) doubt = decision.reason;
     try {
-      if (ruling.stays || !pruner.remove(ruling.step, committed.attempt)) continue;
+      if (decision.stays || !pruner.remove(decision.step, committed.attempt)) continue;
     } catch (const Error& error) {
       if (error.fault() != Fault::kNotFound) throw;
       continue;  // Another was first.
     }
     record_event(store, committed.run,
-                 {EventKind::kDelete, ruling.step.step,
-                  fmt::format("deleted: {} ({})", ruling.reason, retention.text())});
+                 {EventKind::kDelete, decision.step.step,
+                  fmt::format("deleted: {} ({})", decision.reason, retention.text())});
   }
   return doubt;
 }
@@ -105,7 +106,7 @@ void Pruner::sweep(const Generation& dead) const {
   for (const native::StepFolder& step : native::list_steps(store_, run_)) {
     if (step.is_link) continue;
     if (step.committed) {
-      quietly([&] { tidy(step.path); });
+      ignore_errors([&] { tidy(step.path); });
     } else if (!native::seems_to_have_lost_manifest(store_, step.path)) {
       const std::vector<FileName> files = native::list_files(store_, step.path);
       // An inherited attempt may be about to use the folder, even if it is empty now.
@@ -124,9 +125,10 @@ void prune_non_finite(Store& store, const std::string& run, const Retention& ret
   if (!retention.has_rule()) return;
   const Pruner pruner(store, run);
   std::vector<native::StepFolder> steps = native::list_steps(store, run);
-  for (const AsideFolder& aside : list_aside(store, run)) {
-    const bool is_link = store.status(aside.path).value_or(FileStatus()).is_link;
-    steps.push_back({aside.step, aside.path, true, is_link, aside.why == Aside::kSuperseded});
+  for (const QuarantinedStep& quarantined : list_quarantined(store, run)) {
+    const bool is_link = store.status(quarantined.path).value_or(FileStatus()).is_link;
+    steps.push_back({quarantined.step, quarantined.path, true, is_link,
+                     quarantined.why == QuarantineReason::kSuperseded});
   }
   for (const native::StepFolder& step : steps) {
     if (!step.superseded || step.is_link ||
@@ -139,7 +141,7 @@ void prune_non_finite(Store& store, const std::string& run, const Retention& ret
   }
 }
 
-std::string prune(Store& store, const Target& committed, const Retention& retention) {
+std::string prune(Store& store, const SaveAttempt& committed, const Retention& retention) {
   const RetryScope briefly(Seconds(1));  // The next save waits for this.
   try {
     return delete_ruled_out(store, committed, retention);

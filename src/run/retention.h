@@ -37,6 +37,6 @@ void prune_non_finite(Store& store, const std::string& run, const Retention& ret
 // To be called once `committed` is durable. Deletes the steps that the policy lets go, and what
 // failed attempts at earlier steps left. Returns why some may have stayed that should go; empty if
 // none has. It never fails, since the next commit tries again.
-std::string prune(Store& store, const Target& committed, const Retention& retention);
+std::string prune(Store& store, const SaveAttempt& committed, const Retention& retention);
 
 }  // namespace shardkeep

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <ranges>
 
-#include "formats/native/run.h"
+#include "native/run.h"
 #include "plan/index.h"
 #include "store/retrying.h"
 #include "store/url.h"
@@ -46,7 +46,7 @@ void drop_non_finite(Store& store, std::vector<native::StepFolder>& steps) {
   }
 }
 
-Originals find_originals(Store& store, const Target& target, const Retention& retention,
+Originals find_originals(Store& store, const SaveAttempt& target, const Retention& retention,
                          bool rescued) {
   std::vector<native::StepFolder> steps = native::list_steps(store, target.run);
   // A node-local folder gets the manifest of the step before only later.
@@ -80,7 +80,7 @@ bool is_spoken_for(Store& store, const Originals& originals, const Original& ori
   });
 }
 
-bool has_content(const ReadFile& file, std::span<const std::byte> content, const Engine& engine) {
+bool has_content(const ReadFile& file, std::span<const std::byte> content, const IoOptions& io) {
   constexpr size_t kStride = kMiB;
   constexpr size_t kMostCached = 64 * kMiB;
   std::vector<std::byte> buffer(kStride);
@@ -90,24 +90,24 @@ bool has_content(const ReadFile& file, std::span<const std::byte> content, const
     if (std::memcmp(buffer.data(), content.data() + at, count) != 0) return false;
     if (const size_t end = at + count; end % kMostCached == 0 || end == content.size())
       file.uncache(static_cast<int64_t>(end));
-    engine.advance(static_cast<int64_t>(count));
+    io.advance(static_cast<int64_t>(count));
   }
   return true;
 }
 
 // The link comes first, so that what is compared cannot be taken away by retention.
 bool link_to(Store& store, const Originals& originals, const Original& original,
-             const std::string& path, std::span<const std::byte> content, const Engine& engine) {
+             const std::string& path, std::span<const std::byte> content, const IoOptions& io) {
   const std::string source = original.name.in(original.folder);
   bool is_same = false;
-  quietly([&] {
+  ignore_errors([&] {
     const RetryScope briefly(Seconds(1));  // The file can as well be written.
     const auto status = store.status(source);
     if (!status || status->is_link || status->size != std::ssize(content) ||
         is_spoken_for(store, originals, original, *status))
       return;
     is_same = store.link(source, path) &&
-              (original.is_checked || has_content(*store.open(path), content, engine));
+              (original.is_checked || has_content(*store.open(path), content, io));
   });
   if (!is_same) store.remove(path);
   return is_same;
@@ -115,19 +115,19 @@ bool link_to(Store& store, const Originals& originals, const Original& original,
 
 }  // namespace
 
-native::Linker linker_for(Store& store, const Target& target, const Retention& retention,
-                          bool rescued, const Engine& engine) {
+native::Linker linker_for(Store& store, const SaveAttempt& target, const Retention& retention,
+                          bool rescued, const IoOptions& io) {
   if (is_url(target.run)) return {};  // An object store has no links.
   return [&, rescued, known = std::optional<Originals>()](
              const std::string& path, std::span<const std::byte> content, uint64_t digest) mutable {
     if (!known) {
       const RetryScope briefly(Seconds(1));
       known.emplace();
-      quietly([&] { known = find_originals(store, target, retention, rescued); });
+      ignore_errors([&] { known = find_originals(store, target, retention, rescued); });
     }
     return std::ranges::any_of(known->files, [&](const Original& one) {
       return one.record.digest == digest && one.record.size == std::ssize(content) &&
-             link_to(store, *known, one, path, content, engine);
+             link_to(store, *known, one, path, content, io);
     });
   };
 }

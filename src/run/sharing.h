@@ -9,7 +9,7 @@ namespace shardkeep {
 // content, which it compares in full unless this job has linked to that file before. It never
 // links to the copy of the step that will stay beside this one, so the run has two independent
 // copies whenever it has two steps. The result refers to all that it is given.
-native::Linker linker_for(Store& store, const Target& target, const Retention& retention,
-                          bool rescued, const Engine& engine);
+native::Linker linker_for(Store& store, const SaveAttempt& target, const Retention& retention,
+                          bool rescued, const IoOptions& io);
 
 }  // namespace shardkeep

@@ -28,7 +28,7 @@ void try_huge_pages(const Descriptor& fd, int64_t size) {
   constexpr int kMostFailures =
       8;  // In a row: the kernel is too old, or its memory too fragmented.
   if (size < Memory::kHugePage || ::ftruncate(fd.get(), size) != 0) return;
-  quietly([&] {
+  ignore_errors([&] {
     const Memory memory = Memory::map_shared(fd.get(), size);
     int failures = 0;
     for (int64_t at = 0; at + Memory::kHugePage <= size && failures < kMostFailures;

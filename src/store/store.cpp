@@ -61,10 +61,10 @@ bool Store::place(const std::string& path, std::string_view text, const Arrival&
     if (how.last_check) how.last_check();
     if (rename(how.draft, path, how.replace)) return true;
   } catch (const Error&) {
-    quietly([&] { remove(how.draft); });
+    ignore_errors([&] { remove(how.draft); });
     throw;
   }
-  quietly([&] { remove(how.draft); });
+  ignore_errors([&] { remove(how.draft); });
   return false;
 }
 

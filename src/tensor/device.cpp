@@ -2,7 +2,7 @@
 
 namespace shardkeep {
 
-bool Strip::is_dense() const {
+bool StridedView::is_dense() const {
   int64_t inner = item;
   for (size_t d = shape.size(); d-- > 0; inner *= shape[d]) {
     if (shape[d] != 1 && strides[d] != inner) return false;
@@ -10,9 +10,9 @@ bool Strip::is_dense() const {
   return true;
 }
 
-Strip Strip::merged() const {
+StridedView StridedView::merged() const {
   if (is_dense()) return of_bytes(data, bytes());
-  Strip fewest{data, {}, {}, item};
+  StridedView fewest{data, {}, {}, item};
   for (size_t d = 0; d < shape.size(); ++d) {
     if (shape[d] == 1) continue;
     if (!fewest.shape.empty() && fewest.strides.back() == strides[d] * shape[d]) {

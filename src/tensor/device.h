@@ -20,17 +20,17 @@ inline bool is_on_device(const std::byte* data) {
 }
 
 // Elements in the memory of the host or a device. Strides are in bytes.
-struct Strip {
+struct StridedView {
   std::byte* data = nullptr;
   Dims shape;
   Dims strides;
   int64_t item = 1;
 
-  static Strip of_bytes(std::byte* data, int64_t size) { return {data, {size}, {1}, 1}; }
+  static StridedView of_bytes(std::byte* data, int64_t size) { return {data, {size}, {1}, 1}; }
   int64_t bytes() const { return volume(shape) * item; }
   bool is_dense() const;
   // The same elements in the same order, with the fewest dimensions; as bytes if it is dense.
-  Strip merged() const;
+  StridedView merged() const;
 
   // Calls `visit` with strips that, laid end to end, are its bytes from `begin` to `end`. Both are
   // multiples of `item`.
@@ -38,7 +38,8 @@ struct Strip {
   void cut(int64_t begin, int64_t end, const Visit& visit) const {
     const Box whole = Box::whole(shape);
     for_each_box({whole, begin / item, end / item}, [&](const Box& box) {
-      visit(Strip{data + offset_of(box.offset, whole.offset, strides), box.shape, strides, item});
+      visit(StridedView{data + offset_of(box.offset, whole.offset, strides), box.shape, strides,
+                        item});
     });
   }
 };
@@ -54,7 +55,7 @@ class Device {
   struct Batch {
     std::byte* host = nullptr;
     int64_t bytes = 0;
-    std::vector<Strip> strips;
+    std::vector<StridedView> strips;
   };
   // The one buffer that is taken on each device.
   static constexpr int64_t kStagingBytes = int64_t{16} << 20U;

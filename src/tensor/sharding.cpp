@@ -201,15 +201,15 @@ Shard joined_shard(const ByHand& hand, const Dims& shape) {
   return shard;
 }
 
-std::vector<Holding> box_holdings(const Shard& shard, const Dims& local_shape,
-                                  const Dims& local_strides) {
+std::vector<LocalRegion> box_holdings(const Shard& shard, const Dims& local_shape,
+                                      const Dims& local_strides) {
   if (shard.segments.empty() && volume(local_shape) == 0) return {};
   if (local_shape != shard.shape) {
     fail(Fault::kInvalid, "the local tensor has shape {}, but its sharding gives this rank {}",
          to_string(local_shape), to_string(shard.shape));
   }
   const Dims origin = Dims::filled(local_shape.size(), 0);
-  std::vector<Holding> holdings;
+  std::vector<LocalRegion> holdings;
   holdings.reserve(shard.segments.size());
   for (const Segment& segment : shard.segments) {
     holdings.push_back({Region::of(segment.box),
@@ -218,8 +218,8 @@ std::vector<Holding> box_holdings(const Shard& shard, const Dims& local_shape,
   return holdings;
 }
 
-std::vector<Holding> flat_holdings(const Shard& shard, int64_t start, const Dims& local_shape,
-                                   const Dims& local_strides) {
+std::vector<LocalRegion> flat_holdings(const Shard& shard, int64_t start, const Dims& local_shape,
+                                       const Dims& local_strides) {
   if (local_shape.size() != 1) {
     fail(Fault::kInvalid, "a flat shard must have one dimension, not the shape {}",
          to_string(local_shape));
@@ -229,16 +229,16 @@ std::vector<Holding> flat_holdings(const Shard& shard, int64_t start, const Dims
   const int64_t end = std::min(checked_add(start, local_shape[0]), all.volume());
   if (start >= end) return {};
   const Dims strides = dense_strides(shard.shape, local_strides[0]);
-  std::vector<Holding> holdings;
+  std::vector<LocalRegion> holdings;
   for (const Segment& segment : shard.segments) {
     const Box local{segment.local_offset, segment.box.shape};
     const auto count = [&](int64_t position) {
       return position == all.volume() ? local.volume()
                                       : count_before(local, index_at(all, position));
     };
-    Holding holding{{segment.box, count(start), count(end)},
-                    offset_of(local.offset, all.offset, strides) - (start * local_strides[0]),
-                    strides};
+    LocalRegion holding{{segment.box, count(start), count(end)},
+                        offset_of(local.offset, all.offset, strides) - (start * local_strides[0]),
+                        strides};
     if (holding.region.size() == 0) continue;
     if (shard.shape.size() == 1) {  // Then it is a box, and so equal to that box on another rank.
       holding.offset += holding.region.begin * strides[0];
@@ -295,8 +295,8 @@ std::vector<size_t> replica_offsets(const OnMesh& mesh) {
       mesh, [&](size_t axis) { return mesh.placements[axis].dim == Placement::kReplicate; });
 }
 
-std::vector<Holding> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
-                                 const Dims& local_shape, const Dims& local_strides) {
+std::vector<LocalRegion> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
+                                     const Dims& local_shape, const Dims& local_strides) {
   check_shape(shape);
   if (const auto* mesh = std::get_if<OnMesh>(&sharding)) {
     check_mesh(*mesh, shape);

@@ -56,7 +56,7 @@ using Sharding = std::variant<Whole, OnMesh, ByHand>;
 
 // A region of a tensor in a rank's memory. The first element of `region.box` is, or for a flat
 // range would be, `offset` bytes from the local tensor's first. Strides are in bytes.
-struct Holding {
+struct LocalRegion {
   Region region;
   int64_t offset = 0;
   Dims strides;
@@ -83,7 +83,7 @@ std::vector<size_t> replica_offsets(const OnMesh& mesh);
 
 // What `rank` holds of a tensor of `shape`, given its local tensor. No region is empty.
 // Fails if the local tensor is not what the sharding says.
-std::vector<Holding> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
-                                 const Dims& local_shape, const Dims& local_strides);
+std::vector<LocalRegion> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
+                                     const Dims& local_shape, const Dims& local_strides);
 
 }  // namespace shardkeep

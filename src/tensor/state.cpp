@@ -9,7 +9,7 @@ namespace shardkeep {
 
 uint32_t State::add_form(std::string_view name, Spec spec, Sharding sharding,
                          const Dims& local_shape, const Dims& local_strides) {
-  Form form{std::move(spec), std::move(sharding), {}};
+  LocalLayout form{std::move(spec), std::move(sharding), {}};
   try {
     if (form.spec.scope == Scope::kPerRank && !std::holds_alternative<Whole>(form.sharding)) {
       fail(Fault::kInvalid, "a sharded tensor cannot be in a PerRank; give its local tensor");
@@ -21,7 +21,7 @@ uint32_t State::add_form(std::string_view name, Spec spec, Sharding sharding,
   return adopt_form(std::move(form));
 }
 
-uint32_t State::adopt_form(Form form) {
+uint32_t State::adopt_form(LocalLayout form) {
   // Shards of a buffer are parts of one tensor, like those of any other.
   if (!std::holds_alternative<Whole>(form.sharding)) form.spec.scope = Scope::kShared;
   forms_.push_back(std::move(form));
@@ -33,11 +33,11 @@ uint32_t State::add_form(const Spec& spec) {
 }
 
 void State::add_tensor(std::string name, uint32_t form, void* data, bool is_frozen,
-                       bool is_steady) {
+                       bool is_deferrable) {
   if (data == nullptr && !forms_.at(form).holdings.empty()) {
     fail(Fault::kInvalid, "{} has no memory behind it; was its storage freed?", quote(name));
   }
-  entries_.push_back({std::move(name), form, LiveEntry::kUntied, is_frozen, is_steady,
+  entries_.push_back({std::move(name), form, LiveEntry::kUntied, is_frozen, is_deferrable,
                       static_cast<std::byte*>(data)});
 }
 
@@ -54,8 +54,8 @@ void State::mark(std::span<const std::string_view> names, bool LiveEntry::* flag
 
 void State::freeze(std::span<const std::string_view> names) { mark(names, &LiveEntry::is_frozen); }
 
-void State::set_steady(std::span<const std::string_view> names) {
-  mark(names, &LiveEntry::is_steady);
+void State::set_deferrable(std::span<const std::string_view> names) {
+  mark(names, &LiveEntry::is_deferrable);
 }
 
 void State::foresee_last() {
@@ -92,7 +92,7 @@ void State::finish() {
     if (first == id) continue;
     entry.tied_to = static_cast<int32_t>(first);
     entry.is_frozen = entries_[first].is_frozen;
-    entries_[first].is_steady = entries_[first].is_steady && entry.is_steady;
+    entries_[first].is_deferrable = entries_[first].is_deferrable && entry.is_deferrable;
   }
 }
 
@@ -101,8 +101,8 @@ const std::string& State::json_of(const LiveEntry& entry) const {
                                              : entries_[static_cast<size_t>(entry.tied_to)].json;
 }
 
-const Holding& State::holding_with(const LiveEntry& entry, const Region& region) const {
-  for (const Holding& holding : form_of(entry).holdings) {
+const LocalRegion& State::holding_with(const LiveEntry& entry, const Region& region) const {
+  for (const LocalRegion& holding : form_of(entry).holdings) {
     const Region& held = holding.region;
     if (held.begin <= region.begin && region.end <= held.end && held.box == region.box) {
       return holding;
@@ -112,7 +112,8 @@ const Holding& State::holding_with(const LiveEntry& entry, const Region& region)
        quote(entry.name));
 }
 
-Strip State::strip_of(const LiveEntry& entry, const Holding& holding, const Box& box) const {
+StridedView State::strip_of(const LiveEntry& entry, const LocalRegion& holding,
+                            const Box& box) const {
   const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
   return {entry.data + (holding.offset + offset), box.shape, holding.strides,
           size_of(form_of(entry).spec.dtype)};

@@ -13,10 +13,10 @@
 namespace shardkeep {
 
 // How a rank holds an entry. Many entries share one form, so its regions are worked out once.
-struct Form {
+struct LocalLayout {
   Spec spec;
   Sharding sharding;
-  std::vector<Holding> holdings;
+  std::vector<LocalRegion> holdings;
 };
 
 struct LiveEntry {
@@ -24,11 +24,11 @@ struct LiveEntry {
 
   std::string name;
   uint32_t form = 0;
-  int32_t tied_to = kUntied;  // An earlier, untied entry that is the very same tensor or value.
-  bool is_frozen = false;     // It is not expected to change. Nothing relies on that.
-  bool is_steady = false;     // It will not change until the program has waited for the snapshot.
-  std::byte* data = nullptr;  // The local tensor's first element.
-  std::string json;           // The text of an untied value that is to be saved.
+  int32_t tied_to = kUntied;   // An earlier, untied entry that is the very same tensor or value.
+  bool is_frozen = false;      // It is not expected to change. Nothing relies on that.
+  bool is_deferrable = false;  // It will not change until the program has waited for the snapshot.
+  std::byte* data = nullptr;   // The local tensor's first element.
+  std::string json;            // The text of an untied value that is to be saved.
 };
 
 // Does not own the tensors' memory, which must outlive the save or load that is given the state.
@@ -43,15 +43,15 @@ class State {
   uint32_t add_form(const Spec& spec);
 
   // One whose holdings have been worked out.
-  uint32_t adopt_form(Form form);
+  uint32_t adopt_form(LocalLayout form);
 
   // Entries with one form and one `data` are tied. Where the rank holds no element, `data` is
   // never read, and should still be an address that only the same tensor has.
   void add_tensor(std::string name, uint32_t form, void* data, bool is_frozen = false,
-                  bool is_steady = false);
+                  bool is_deferrable = false);
   // Marks the entries of these names. A tie is steady only if all of its names are.
   void freeze(std::span<const std::string_view> names);
-  void set_steady(std::span<const std::string_view> names);
+  void set_deferrable(std::span<const std::string_view> names);
   // The names of the models. What is under them counts as weights, unless its scope is a buffer's
   // or it is under one of `extras`.
   void set_models(std::vector<std::string> names, std::vector<std::string> extras) {
@@ -76,14 +76,14 @@ class State {
   const std::shared_ptr<Device>& device() const { return device_; }
   const std::vector<std::string>& models() const { return models_; }
   const std::vector<std::string>& extras() const { return extras_; }
-  const std::vector<Form>& forms() const { return forms_; }
+  const std::vector<LocalLayout>& forms() const { return forms_; }
   const std::vector<LiveEntry>& entries() const { return entries_; }
-  const Form& form_of(const LiveEntry& entry) const { return forms_[entry.form]; }
+  const LocalLayout& form_of(const LiveEntry& entry) const { return forms_[entry.form]; }
   const std::string& json_of(const LiveEntry& entry) const;
   // The holding of `entry` of which `region` is a part.
-  const Holding& holding_with(const LiveEntry& entry, const Region& region) const;
+  const LocalRegion& holding_with(const LiveEntry& entry, const Region& region) const;
   // Where `box`, a part of `holding`, lies in memory.
-  Strip strip_of(const LiveEntry& entry, const Holding& holding, const Box& box) const;
+  StridedView strip_of(const LiveEntry& entry, const LocalRegion& holding, const Box& box) const;
 
  private:
   void mark(std::span<const std::string_view> names, bool LiveEntry::* flag);
@@ -92,7 +92,7 @@ class State {
   std::shared_ptr<Device> device_;
   std::vector<std::string> models_;
   std::vector<std::string> extras_;
-  std::vector<Form> forms_;
+  std::vector<LocalLayout> forms_;
   std::vector<LiveEntry> entries_;
 };
 

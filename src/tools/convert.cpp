@@ -3,9 +3,9 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "engine/audit.h"
+#include "catalog/refusals.h"
 #include "engine/copies.h"
-#include "formats/refusals.h"
+#include "engine/crc_verifier.h"
 #include "tools/destination.h"
 
 namespace shardkeep {
@@ -19,7 +19,7 @@ void check_copies(const Conversion& conversion, const Format& format,
       continue;
     const bool is_written = std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
                             (entry.spec().kind == Kind::kTensor || format.holds == Format::kAll);
-    if (is_written) entry.copies->check_agreement(conversion.engine);
+    if (is_written) entry.copies->check_agreement(conversion.io);
   }
 }
 
@@ -79,10 +79,10 @@ void check_request(const Conversion& conversion, const Format& format) {
   }
   if (!format.has_shards && conversion.max_shard_size)
     fail(Fault::kInvalid, "--max-shard-size is only for --to hf, paddle-unified and paddle-dist");
-  if (format.aim != Guidance::kMegatron &&
+  if (format.aim != GuideOptions::kMegatron &&
       std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
     fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to megatron");
-  if (!conversion.crew->leads()) return;
+  if (!conversion.rendezvous->leads()) return;
   check_destination(conversion, format);
 }
 
@@ -122,7 +122,7 @@ const Format& writable_format(std::string_view name) {
   return *found;
 }
 
-std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
+std::vector<DryRunRow> expected_state(const Conversion& conversion, std::string_view name) {
   const Format& format = writable_format(name);
   const Checkpoint source = as_source_for(*conversion.source, format);
   check_request(conversion, format);
@@ -142,7 +142,7 @@ std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
     check_casts(conversion, format, keys);
   }
   check_copies(conversion, format, keys);
-  std::vector<Fate> fates;
+  std::vector<DryRunRow> rows;
   const bool plans = format.plan != nullptr && gaps.empty();
   for (Entry entry : plans ? format.plan(conversion) : source.catalog.entries()) {
     if (entry.spec().kind != Kind::kTensor || !is_wanted(entry.name)) continue;
@@ -151,22 +151,22 @@ std::vector<Fate> foresee(const Conversion& conversion, std::string_view name) {
     if (spec.dtype != entry.spec().dtype)
       entry.tell(fmt::format("cast from {}", name_of(entry.spec().dtype)));
     if (!entry.tied_to.empty()) entry.tell("tied to " + entry.tied_to);
-    fates.push_back({entry.name, spec, entry.story.empty() ? "as it is" : entry.story});
+    rows.push_back({entry.name, spec, entry.story.empty() ? "as it is" : entry.story});
   }
   for (const Entry& entry : source.catalog.entries()) {
     if (entry.spec().kind == Kind::kTensor && !is_wanted(entry.name))
-      fates.push_back({entry.name, std::nullopt, fmt::format("{} holds only the weights", name)});
+      rows.push_back({entry.name, std::nullopt, fmt::format("{} holds only the weights", name)});
   }
   for (const LeftOut& out : source.left_out)
-    fates.push_back({out.name, std::nullopt, out.why, gaps.contains(out.name)});
-  return fates;
+    rows.push_back({out.name, std::nullopt, out.why, gaps.contains(out.name)});
+  return rows;
 }
 
 void convert(Conversion conversion, std::string_view name) {
   const Format& format = writable_format(name);
   check_request(conversion, format);
   Checkpoint source = as_source_for(*conversion.source, format);
-  source.sources = Audit::of(source.sources);
+  source.sources = CrcVerifier::of(source.sources);
   conversion.source = &source;
   conversion.recipe += name;
   const std::vector<std::string> keys = keys_for(source, format);
@@ -174,7 +174,7 @@ void convert(Conversion conversion, std::string_view name) {
   check_casts(conversion, format, keys);
   check_copies(conversion, format, keys);
   source.log_notes(keys, conversion.log);
-  conversion.engine.transposes = transposes(source.catalog);
+  conversion.io.transposes = transposes(source.catalog);
   format.write(conversion);
   log_casts(conversion, format, keys);
 }

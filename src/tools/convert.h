@@ -1,7 +1,7 @@
 // Writes a checkpoint in another format.
 #pragma once
 
-#include "formats/formats.h"
+#include "open/formats.h"
 
 namespace shardkeep {
 
@@ -13,7 +13,7 @@ const Format& writable_format(std::string_view name);
 void convert(Conversion conversion, std::string_view format);
 
 // What a conversion would make of a tensor.
-struct Fate {
+struct DryRunRow {
   std::string name;
   std::optional<Spec> spec;  // Unset if it is left out.
   std::string story;         // How it comes about, or why it does not.
@@ -21,6 +21,6 @@ struct Fate {
 };
 
 // Writes nothing, and logs what `convert` would about the source.
-std::vector<Fate> foresee(const Conversion& conversion, std::string_view format);
+std::vector<DryRunRow> expected_state(const Conversion& conversion, std::string_view format);
 
 }  // namespace shardkeep

@@ -3,10 +3,10 @@
 #include <set>
 
 #include "base/text.h"
-#include "formats/draft.h"
+#include "export/atomic_output.h"
+#include "formats/common/search.h"
 #include "formats/hf/folder.h"
-#include "formats/native/names.h"
-#include "formats/search.h"
+#include "native/names.h"
 
 namespace shardkeep {
 namespace {

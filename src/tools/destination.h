@@ -1,7 +1,7 @@
 // Where a conversion may write.
 #pragma once
 
-#include "formats/formats.h"
+#include "open/formats.h"
 
 namespace shardkeep {
 

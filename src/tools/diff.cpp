@@ -3,9 +3,9 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "catalog/copy_choice.h"
 #include "engine/compare.h"
 #include "engine/copies.h"
-#include "formats/copy_choice.h"
 
 namespace shardkeep {
 namespace {
@@ -100,7 +100,7 @@ std::optional<Difference> tensor_difference(const Pair& pair, const Mismatch& mi
 
 }  // namespace
 
-Comparison diff(const Checkpoint& first, const Checkpoint& second, const Engine& engine,
+Comparison diff(const Checkpoint& first, const Checkpoint& second, const IoOptions& io,
                 const std::function<void(int64_t)>& announce) {
   const auto respelled_first = spelled_as(first, top_level_keys(second.catalog));
   const Checkpoint& a = respelled_first ? *respelled_first : first;
@@ -138,7 +138,7 @@ Comparison diff(const Checkpoint& first, const Checkpoint& second, const Engine&
     }
   }
   announce(bytes);
-  const std::vector<Mismatch> mismatches = compare(pairs, engine);
+  const std::vector<Mismatch> mismatches = compare(pairs, io);
   for (size_t i = 0; i < pairs.size(); ++i) {
     if (auto difference = tensor_difference(pairs[i], mismatches[i])) {
       result.differences.push_back(std::move(*difference));

@@ -1,8 +1,8 @@
 // Compares two checkpoints by value, whatever their formats and layouts.
 #pragma once
 
-#include "engine/engine.h"
-#include "formats/checkpoint.h"
+#include "catalog/checkpoint.h"
+#include "engine/io_options.h"
 
 namespace shardkeep {
 
@@ -20,7 +20,7 @@ struct Comparison {
 
 // Elements are compared by their bits: a NaN equals the same NaN, and 0 differs from -0. Ties,
 // steps and layouts are no part of a value. `announce` is told how many bytes will be compared.
-Comparison diff(const Checkpoint& first, const Checkpoint& second, const Engine& engine,
+Comparison diff(const Checkpoint& first, const Checkpoint& second, const IoOptions& io,
                 const std::function<void(int64_t)>& announce);
 
 }  // namespace shardkeep

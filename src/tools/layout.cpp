@@ -25,7 +25,7 @@ std::string label_of(const Source& source, const std::string& folder) {
 }
 
 // Fills in the keepers, and returns the number of each source's.
-std::vector<size_t> find_keepers(const Checkpoint& checkpoint, LayoutSurvey& survey) {
+std::vector<size_t> find_owners(const Checkpoint& checkpoint, LayoutSurvey& survey) {
   using Key = std::tuple<bool, std::optional<int>, std::string>;
   std::map<Key, std::vector<size_t>> sources;
   const std::vector<Source>& files = checkpoint.sources.files;
@@ -33,8 +33,8 @@ std::vector<size_t> find_keepers(const Checkpoint& checkpoint, LayoutSurvey& sur
     sources[{!files[i].rank, files[i].rank, label_of(files[i], checkpoint.path)}].push_back(i);
   std::vector<size_t> numbers(files.size());
   for (const auto& [key, own] : sources) {
-    for (const size_t source : own) numbers[source] = survey.keepers.size();
-    survey.keepers.push_back(
+    for (const size_t source : own) numbers[source] = survey.owners.size();
+    survey.owners.push_back(
         {std::get<1>(key), std::get<2>(key), std::vector<int64_t>(survey.groups.size())});
   }
   return numbers;
@@ -57,7 +57,7 @@ std::vector<GroupTotal> totals_by_group(std::span<const Listed> items) {
 LayoutSurvey survey_layout(const Checkpoint& checkpoint, std::span<const Listed> items,
                            int64_t most_boxes) {
   LayoutSurvey survey{totals_by_group(items)};
-  const std::vector<size_t> keeper_of = find_keepers(checkpoint, survey);
+  const std::vector<size_t> owner_of = find_owners(checkpoint, survey);
   std::map<std::tuple<Dims, int64_t, std::vector<KeptBox>>, size_t> known;
   for (const Listed& listed : items) {
     const Spec& spec = *listed.item.spec;
@@ -65,10 +65,10 @@ LayoutSurvey survey_layout(const Checkpoint& checkpoint, std::span<const Listed>
     const size_t group = group_for(survey.groups, listed.name);
     CutPattern pattern{spec.shape};
     const auto add = [&](const StoredBox& stored) {
-      const size_t keeper = keeper_of.at(stored.source);
-      if (++pattern.pieces <= most_boxes) pattern.boxes.push_back({stored.box, keeper});
+      const size_t owner = owner_of.at(stored.source);
+      if (++pattern.pieces <= most_boxes) pattern.boxes.push_back({stored.box, owner});
       if (listed.entry->tied_to.empty())
-        survey.keepers[keeper].bytes[group] += stored.box.volume() * size_of(spec.dtype);
+        survey.owners[owner].bytes[group] += stored.box.volume() * size_of(spec.dtype);
     };
     if (spec.bytes() > 0) listed.item.boxes(add);
     std::ranges::sort(pattern.boxes);

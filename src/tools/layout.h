@@ -1,7 +1,7 @@
 // How a checkpoint's tensors are spread over its top-level keys and its ranks. It reads no data.
 #pragma once
 
-#include "formats/checkpoint.h"
+#include "catalog/checkpoint.h"
 
 namespace shardkeep {
 
@@ -16,7 +16,7 @@ struct GroupTotal {
 std::vector<GroupTotal> totals_by_group(std::span<const Listed> items);
 
 // A rank, or a file where the format does not tell which rank wrote it.
-struct Keeper {
+struct Owner {
   std::optional<int> rank;
   std::string label;
   std::vector<int64_t> bytes;  // For each group.
@@ -24,7 +24,7 @@ struct Keeper {
 
 struct KeptBox {
   Box box;
-  size_t keeper = 0;
+  size_t owner = 0;
   friend auto operator<=>(const KeptBox&, const KeptBox&) = default;
 };
 
@@ -38,7 +38,7 @@ struct CutPattern {
 
 struct LayoutSurvey {
   std::vector<GroupTotal> groups;
-  std::vector<Keeper> keepers;  // The ranks in order, and then the files.
+  std::vector<Owner> owners;  // The ranks in order, and then the files.
   std::vector<CutPattern> patterns;
 };
 

@@ -1,19 +1,19 @@
 #include "tools/prune.h"
 
 #include "base/text.h"
-#include "run/aside.h"
 #include "run/events.h"
+#include "run/quarantine.h"
 
 namespace shardkeep {
 namespace {
 
 // A mistyped name would delete the very steps that were meant to stay.
-void check_metric(Store& store, const std::string& run, const std::vector<Ruling>& rulings,
-                  const std::string& metric) {
+void check_metric(Store& store, const std::string& run,
+                  const std::vector<RetentionDecision>& decisions, const std::string& metric) {
   std::vector<std::string> known;
-  for (const Ruling& ruling : rulings) {
+  for (const RetentionDecision& decision : decisions) {
     holds([&] {
-      for (const auto& [name, value] : native::read_manifest(store, ruling.step.path).metrics) {
+      for (const auto& [name, value] : native::read_manifest(store, decision.step.path).metrics) {
         if (std::ranges::find(known, name) == known.end()) known.push_back(name);
       }
     });
@@ -23,54 +23,58 @@ void check_metric(Store& store, const std::string& run, const std::vector<Ruling
        known.empty() ? "they have no metrics" : "they have " + quote_some(known));
 }
 
-bool is_sound(Store& store, const Ruling& ruling) {
-  const std::string& path = ruling.step.path;
-  return ruling.stays && ruling.step.counts() &&
-         quietly([&] { native::check_sizes(store, path, native::read_manifest(store, path)); });
+bool is_sound(Store& store, const RetentionDecision& decision) {
+  const std::string& path = decision.step.path;
+  return decision.stays && decision.step.counts() && ignore_errors([&] {
+           native::check_sizes(store, path, native::read_manifest(store, path));
+         });
 }
 
 }  // namespace
 
-std::vector<Ruling> prune_run(Store& store, const std::string& run, const PruneOptions& options) {
+std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
+                                         const PruneOptions& options) {
   options.retention.check();
   if (!store.status(run)) fail(Fault::kNotFound, "{} does not exist", quote(run));
   const Pruner pruner(store, run);
-  std::vector<Ruling> rulings = rule(store, run, options.retention);
-  const std::vector<AsideFolder> aside = list_aside(store, run);
-  if (rulings.empty() && aside.empty()) {
+  std::vector<RetentionDecision> decisions = rule(store, run, options.retention);
+  const std::vector<QuarantinedStep> quarantined = list_quarantined(store, run);
+  if (decisions.empty() && quarantined.empty()) {
     fail(Fault::kInvalid, "{} is not the folder of a run: it has no step-* folders", quote(run));
   }
-  if (options.retention.best) check_metric(store, run, rulings, options.retention.best->metric);
+  if (options.retention.best) check_metric(store, run, decisions, options.retention.best->metric);
 
-  const bool aside_goes = options.set_aside && std::ranges::any_of(rulings, [&](const Ruling& r) {
-                            return is_sound(store, r);
-                          });
-  for (const AsideFolder& folder : aside) {
+  const bool deletes_quarantined =
+      options.delete_quarantined && std::ranges::any_of(decisions, [&](const RetentionDecision& r) {
+        return is_sound(store, r);
+      });
+  for (const QuarantinedStep& folder : quarantined) {
     const bool is_link = store.status(folder.path).value_or(FileStatus()).is_link;
-    rulings.push_back(
-        {{folder.step, folder.path, true, is_link, true},
-         true,
-         folder.why == Aside::kDamaged ? "set aside as damaged" : "superseded by a rollback"});
+    decisions.push_back({{folder.step, folder.path, true, is_link, true},
+                         true,
+                         folder.why == QuarantineReason::kDamaged ? "set aside as damaged"
+                                                                  : "superseded by a rollback"});
   }
-  std::ranges::sort(rulings, {},
-                    [](const Ruling& r) { return std::pair(r.step.step, r.step.path); });
-  for (Ruling& ruling : rulings) {
-    const native::StepFolder& step = ruling.step;
-    if (step.superseded && !step.is_link && options.set_aside) {
-      ruling.stays = !aside_goes;
-      if (!aside_goes) ruling.reason += ", but the run has no other sound step";
+  std::ranges::sort(decisions, {},
+                    [](const RetentionDecision& r) { return std::pair(r.step.step, r.step.path); });
+  for (RetentionDecision& decision : decisions) {
+    const native::StepFolder& step = decision.step;
+    if (step.superseded && !step.is_link && options.delete_quarantined) {
+      decision.stays = !deletes_quarantined;
+      if (!deletes_quarantined) decision.reason += ", but the run has no other sound step";
     }
     if (options.dry_run) continue;
-    if (!ruling.stays && !pruner.remove(step, std::nullopt)) ruling = {step, true, "in use"};
-    if (!ruling.stays) {
+    if (!decision.stays && !pruner.remove(step, std::nullopt)) decision = {step, true, "in use"};
+    if (!decision.stays) {
       append_event(store, run,
                    {EventKind::kDelete, step.step,
-                    fmt::format("deleted by `shardkeep prune`: {} ({})", ruling.reason,
+                    fmt::format("deleted by `shardkeep prune`: {} ({})", decision.reason,
                                 options.retention.text())});
     }
-    if (ruling.stays && step.counts() && !step.is_link) quietly([&] { pruner.tidy(step.path); });
+    if (decision.stays && step.counts() && !step.is_link)
+      ignore_errors([&] { pruner.tidy(step.path); });
   }
-  return rulings;
+  return decisions;
 }
 
 }  // namespace shardkeep

@@ -7,11 +7,13 @@ namespace shardkeep {
 
 struct PruneOptions {
   Retention retention;
-  bool set_aside = false;  // Also deletes the steps that are superseded, or were found damaged.
+  bool delete_quarantined =
+      false;  // Also deletes the steps that are superseded, or were found damaged.
   bool dry_run = false;
 };
 
 // By rising step. A step that is being read stays, and its ruling says so.
-std::vector<Ruling> prune_run(Store& store, const std::string& run, const PruneOptions& options);
+std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
+                                         const PruneOptions& options);
 
 }  // namespace shardkeep

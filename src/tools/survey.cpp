@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "engine/copies.h"
-#include "run/aside.h"
+#include "run/quarantine.h"
 
 namespace shardkeep {
 namespace {
@@ -14,7 +14,8 @@ bool is_sealed(Store& store, const std::string& folder) {
     const std::string path =
         native::FileName{native::Role::kReceipt, file.rank, file.attempt}.in(folder);
     bool has = false;
-    quietly([&] { has = native::decode_manifest(read_text(store, path), path).is_node_local(); });
+    ignore_errors(
+        [&] { has = native::decode_manifest(read_text(store, path), path).is_node_local(); });
     return has;
   };
   return !files.empty() && std::ranges::all_of(files, has_receipt);
@@ -45,9 +46,9 @@ std::vector<StepSurvey> survey_run(Store& store, const std::string& path) {
       survey.problem = error.what();
     }
   }
-  for (const AsideFolder& folder : list_aside(store, path)) {
+  for (const QuarantinedStep& folder : list_quarantined(store, path)) {
     surveys.push_back({folder.step, file_name_of(folder.path),
-                       folder.why == Aside::kDamaged ? "damaged" : "superseded"});
+                       folder.why == QuarantineReason::kDamaged ? "damaged" : "superseded"});
     surveys.back().problem = "set aside as " + surveys.back().folder;
   }
   std::ranges::sort(surveys, {}, [](const StepSurvey& s) { return std::pair(s.step, s.folder); });

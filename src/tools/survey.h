@@ -1,8 +1,8 @@
 // What can be told of a run and of a tensor without reading data.
 #pragma once
 
-#include "formats/checkpoint.h"
-#include "formats/native/manifest.h"
+#include "catalog/checkpoint.h"
+#include "native/manifest.h"
 
 namespace shardkeep {
 

@@ -5,9 +5,9 @@
 
 #include "base/text.h"
 #include "base/wire.h"
-#include "engine/audit.h"
 #include "engine/compare.h"
 #include "engine/copies.h"
+#include "engine/crc_verifier.h"
 #include "engine/finite.h"
 #include "engine/read.h"
 
@@ -15,7 +15,7 @@ namespace shardkeep {
 namespace {
 
 // The damage to one file.
-struct Wound {
+struct FileDamage {
   size_t damage;
   std::vector<std::pair<int64_t, int64_t>> ranges;  // Ascending.
 
@@ -87,11 +87,11 @@ class Excerpt : public Files {
 
 class Verifier {
  public:
-  Verifier(const Checkpoint& checkpoint, const Engine& engine, Crew& crew)
+  Verifier(const Checkpoint& checkpoint, const IoOptions& io, FileRendezvous& rendezvous)
       : checkpoint_(checkpoint),
         sources_(checkpoint.sources),
-        engine_(engine),
-        crew_(crew),
+        io_(io),
+        rendezvous_(rendezvous),
         tensors_(all_tensors(checkpoint)) {}
 
   Verdict run(const VerifyOptions& options) && {
@@ -103,18 +103,18 @@ class Verifier {
     int64_t bytes = stored_bytes(checkpoint_);
     for (const Listed& tensor : floats) bytes += tensor.item.spec->bytes();
     for (const SecondCopy& replica : checkpoint_.replicas) bytes += replica.item.spec->bytes();
-    if (options.announce) options.announce(bytes / crew_.size());
+    if (options.announce) options.announce(bytes / rendezvous_.size());
 
-    crew_.check_same(
+    rendezvous_.check_same(
         fmt::format("{} {} {} {} {}", SHARDKEEP_VERSION, checkpoint_.identity, tensors_.size(),
                     bytes, sources_.files.size()),
         "differ in the checkpoint that they see, in their options or in their version");
     locate_pieces();
     check_files();
     for (size_t i = 0; i < checkpoint_.metadata_checks.size(); ++i) {
-      engine_.check();
-      if (crew_.owner(static_cast<int64_t>(i), std::ssize(checkpoint_.metadata_checks)) ==
-          crew_.rank())
+      io_.check();
+      if (rendezvous_.owner(static_cast<int64_t>(i), std::ssize(checkpoint_.metadata_checks)) ==
+          rendezvous_.rank())
         attempt(checkpoint_.metadata_checks[i]);
     }
     pool_damage();
@@ -166,7 +166,7 @@ class Verifier {
     std::vector<Thing> own;
     for (const Thing& thing : things) {
       const int64_t bytes = thing.item.spec->bytes();
-      if (crew_.owner(dealt + (bytes / 2), total) == crew_.rank()) own.push_back(thing);
+      if (rendezvous_.owner(dealt + (bytes / 2), total) == rendezvous_.rank()) own.push_back(thing);
       dealt += bytes;
     }
     return own;
@@ -174,14 +174,14 @@ class Verifier {
 
   // Adds what the other ranks have found.
   void pool_damage() {
-    if (crew_.size() == 1) return;
+    if (rendezvous_.size() == 1) return;
     WireWriter out;
     for (const auto& [message, tensors] : verdict_.damage) {
       out.put_text(message);
       out.put(std::ssize(tensors));
       for (const std::string& name : tensors) out.put_text(name);
     }
-    for (const std::string& text : crew_.exchange(out.take())) {
+    for (const std::string& text : rendezvous_.exchange(out.take())) {
       for (WireReader in(text); !in.done();) {
         std::vector<std::string>& names =
             verdict_.damage[record(std::string(in.get_text()))].tensors;
@@ -196,10 +196,10 @@ class Verifier {
 
   // A reader may find the seals of a piece only with the piece.
   void locate_pieces() {
-    if (std::ranges::none_of(sources_.files, [](const Source& file) { return !!file.seals; }))
+    if (std::ranges::none_of(sources_.files, [](const Source& file) { return !!file.crc_ranges; }))
       return;
     for (const Listed& tensor : tensors_) {
-      engine_.check();
+      io_.check();
       const auto failed = attempt(
           [&] { tensor.item.pieces(Box::whole(tensor.item.spec->shape), [](const Piece&) {}); });
       if (failed) blame(*failed, tensor.name);
@@ -207,7 +207,7 @@ class Verifier {
   }
 
   static bool is_sealed(const Source& file) {
-    return file.seals && !file.seals->meeting(0, file.size).empty();
+    return file.crc_ranges && !file.crc_ranges->meeting(0, file.size).empty();
   }
 
   // The files' blocks are dealt out in order, so a large file is shared too.
@@ -218,17 +218,17 @@ class Verifier {
     int64_t total = 0;
     for (const Source& file : sources_.files) total += blocks_of(file);
     WireWriter found;
-    int64_t first = crew_.quota(total) * crew_.rank();  // From the start of the file.
+    int64_t first = rendezvous_.quota(total) * rendezvous_.rank();  // From the start of the file.
     for (uint32_t id = 0; id < sources_.files.size(); ++id) {
       const Source& file = sources_.files[id];
       const int64_t begin = std::max<int64_t>(first, 0);
-      const int64_t end = std::min(first + crew_.quota(total), blocks_of(file));
+      const int64_t end = std::min(first + rendezvous_.quota(total), blocks_of(file));
       if (begin < end)
         check_range(id, begin * kBlockSize, std::min(end * kBlockSize, file.size), found);
       first -= blocks_of(file);
     }
     std::map<uint32_t, std::string> failures;
-    for (const std::string& text : crew_.exchange(found.take())) {
+    for (const std::string& text : rendezvous_.exchange(found.take())) {
       for (WireReader in(text); !in.done();) {
         const auto id = in.get<uint32_t>();
         if (const std::string_view failure = in.get_text(); !failure.empty())
@@ -262,12 +262,12 @@ class Verifier {
     };
     try {
       if (is_sealed(file)) {
-        for (const Seal& seal : find_broken_seals(*sources_.store, file, begin, end, engine_))
+        for (const CrcRange& seal : find_broken_ranges(*sources_.store, file, begin, end, io_))
           report("", seal.begin, seal.end);
         return;
       }
       Excerpt excerpt(*sources_.store, file, begin, end);
-      for (const int64_t block : find_damaged_blocks(excerpt, excerpt.source(), engine_))
+      for (const int64_t block : find_damaged_blocks(excerpt, excerpt.source(), io_))
         report("", begin + (block * kBlockSize), begin + ((block + 1) * kBlockSize));
     } catch (const Error& error) {
       if (error.is_inconclusive()) throw;
@@ -323,7 +323,7 @@ class Verifier {
                          dtype});
       }
     }
-    const std::vector<Mismatch> found = compare(pairs, engine_);
+    const std::vector<Mismatch> found = compare(pairs, io_);
     for (size_t i = 0; i < pairs.size(); ++i) {
       // Casts do not agree on the bits of a NaN.
       if (found[i].count > found[i].both_nan) unequal.emplace_back(pairs[i].name);
@@ -336,7 +336,7 @@ class Verifier {
   }
 
   void check_finite(const std::vector<Listed>& floats) {
-    const std::vector<NonFinite> found = find_non_finite(sources_, floats, engine_);
+    const std::vector<NonFinite> found = find_non_finite(sources_, floats, io_);
     for (size_t i = 0; i < floats.size(); ++i) {
       if (found[i].nans + found[i].infinities == 0) continue;
       const Dims first = index_at(Box::whole(floats[i].item.spec->shape), found[i].first);
@@ -349,12 +349,12 @@ class Verifier {
 
   const Checkpoint& checkpoint_;
   const Sources& sources_;
-  const Engine& engine_;
-  Crew& crew_;
+  const IoOptions& io_;
+  FileRendezvous& rendezvous_;
   std::vector<Listed> tensors_;
   Verdict verdict_;
   std::map<std::string, size_t> numbers_;
-  std::map<uint32_t, Wound> wounds_;
+  std::map<uint32_t, FileDamage> wounds_;
 };
 
 }  // namespace
@@ -369,8 +369,8 @@ int64_t stored_files(const Checkpoint& checkpoint) {
   return std::ranges::count_if(checkpoint.sources.files, &Source::is_file);
 }
 
-Verdict verify(const Checkpoint& checkpoint, const Engine& engine, const VerifyOptions& options) {
-  return Verifier(checkpoint, engine, *options.crew).run(options);
+Verdict verify(const Checkpoint& checkpoint, const IoOptions& io, const VerifyOptions& options) {
+  return Verifier(checkpoint, io, *options.rendezvous).run(options);
 }
 
 }  // namespace shardkeep

@@ -1,8 +1,8 @@
 // Checks every byte of a checkpoint, and says what is damaged or missing.
 #pragma once
 
-#include "engine/crew.h"
-#include "formats/checkpoint.h"
+#include "catalog/checkpoint.h"
+#include "engine/file_rendezvous.h"
 
 namespace shardkeep {
 
@@ -23,11 +23,11 @@ struct VerifyOptions {
   bool finite = false;                          // NaN and Inf count as damage.
   std::function<void(int64_t bytes)> announce;  // Told how much will be read.
   // Those that share the work, and all get the whole verdict. The engine is attached to it.
-  std::shared_ptr<Crew> crew = std::make_shared<Crew>();
+  std::shared_ptr<FileRendezvous> rendezvous = std::make_shared<FileRendezvous>();
 };
 
 // Fails if storage gives no answer, which proves no damage.
-Verdict verify(const Checkpoint& checkpoint, const Engine& engine,
+Verdict verify(const Checkpoint& checkpoint, const IoOptions& io,
                const VerifyOptions& options = {});
 
 }  // namespace shardkeep

@@ -101,7 +101,7 @@ TEST_P(Jobs, APowerCutAtAnyOperationLeavesTheLastCommitOrALaterOne) {
     trainer.restore();
     int32_t value = 0;
     for (const int64_t step : {1, 2, 2, 3, 4}) {  // Step 2 is saved again, with another value.
-      trainer->wait(*trainer.save(step, ++value, {true, Replace::kYes}).ticket);
+      trainer->wait(*trainer.save(step, ++value, {true, Replace::kYes}).future);
       on_first_rank(*group, [&] {
         if (step == 1) write_notes(*store);
         cuts.acknowledged = value;
@@ -200,8 +200,8 @@ enum class Trial : uint8_t {
 };
 
 // Saves steps 1 to 4 with keep=1, with `trouble` at the `failing`-th operation during step 2.
-// `patience` multiplies the timeout.
-Trial try_trouble(Shape shape, Trouble trouble, int failing, int patience) {
+// `wait_options` multiplies the timeout.
+Trial try_trouble(Shape shape, Trouble trouble, int failing, int wait_options) {
   const auto store = std::make_shared<FaultStore>();
   const auto count = std::make_shared<std::atomic<int>>();
   const auto gate = std::make_shared<Gate>();
@@ -222,12 +222,13 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int patience) {
   Cluster cluster(store, shape);
   std::atomic<bool> failed = false;
   run_ranks(shape.ranks, [&](const std::shared_ptr<Group>& group) {
-    Trainer trainer(store, group, cluster.settings(*group, {1}, patience * (times_out ? 0.05 : 2)));
+    Trainer trainer(store, group,
+                    cluster.settings(*group, {1}, wait_options * (times_out ? 0.05 : 2)));
     const auto save_until_it_works = [&](int32_t step) {
       ASSERT_TRUE(eventually([&] {
-        return quietly([&] {
+        return ignore_errors([&] {
           trainer.save(step, step, {true, Replace::kYes});
-          together(*group, "test", [&] { trainer->wait(); });
+          run_collectively(*group, "test", [&] { trainer->wait(); });
         });
       }));
     };
@@ -260,13 +261,13 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int patience) {
 // Puts `trouble` at each operation of a save in turn. Returns how many there were.
 int sweep(Shape shape, Trouble trouble) {
   int failing = 0;
-  int patience = 1;
+  int wait_options = 1;
   while (!::testing::Test::HasFailure()) {
-    const Trial trial = try_trouble(shape, trouble, failing, patience);
+    const Trial trial = try_trouble(shape, trouble, failing, wait_options);
     if (trial == Trial::kUntroubled) break;
     if (trial == Trial::kTroubled) ++failing;
-    patience = trial == Trial::kTooSlow ? 2 * patience : 1;
-    EXPECT_LE(patience, 256) << "the save fails with no trouble, before operation " << failing;
+    wait_options = trial == Trial::kTooSlow ? 2 * wait_options : 1;
+    EXPECT_LE(wait_options, 256) << "the save fails with no trouble, before operation " << failing;
   }
   return failing;
 }
@@ -295,7 +296,7 @@ TEST(Rollback, APowerCutAtAnyOperationLeavesTheOldLineOrTheNew) {
   Trainer trainer(store, lone_group(), {});
   EXPECT_EQ(trainer.restore(2), 2);
   cuts.acknowledged = 2;
-  trainer->wait(*trainer.save(3, 13).ticket);
+  trainer->wait(*trainer.save(3, 13).future);
   cuts.acknowledged = 13;
   trainer->close();
   for (const auto& [least, after] : cuts.finish()) {
@@ -337,7 +338,7 @@ TEST(Prune, OfSupersededStepsLeavesNothingThatHidesTheStepsSavedInTheirPlace) {
   const auto store = run_of_four_steps();
   Trainer(store, lone_group(), {}).restore(2);
   PowerCuts cuts(store);
-  prune_run(*store, kRun, {.set_aside = true});
+  prune_run(*store, kRun, {.delete_quarantined = true});
   for (const auto& [unused, after] : cuts.finish()) ASSERT_EQ(go_on(after), 2);
   EXPECT_EQ(native::list_steps(*store, kRun).size(), 2);
 }
@@ -372,12 +373,12 @@ bool fences_off(int stalling, bool with_locks) {
       if (count++ == stalling) gate.pass();
     });
     const Saved saved = old_job.save(3, 3);
-    eventually([&] { return gate.was_reached() || saved.ticket->is_settled(); });
+    eventually([&] { return gate.was_reached() || saved.future->is_settled(); });
     store->set_hook({});
   }
   Trainer new_job(store, lone_group(), {});
   EXPECT_EQ(new_job.restore(2), 2);
-  if (stalling % 2 == 0) new_job->wait(*new_job.save(3, 13).ticket);
+  if (stalling % 2 == 0) new_job->wait(*new_job.save(3, 13).future);
   gate.open();
   old_machine.stop_agents();
   if (stalling % 2 != 0) new_job.save(3, 13);

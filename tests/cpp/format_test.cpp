@@ -1,9 +1,9 @@
 // Names, and metadata that passes its checksum but is wrong.
-#include "formats/formats.h"
-#include "formats/native/index_file.h"
-#include "formats/native/manifest.h"
-#include "formats/safetensors/header.h"
+#include "encoding/safetensors_header.h"
 #include "kernels/checksum.h"
+#include "native/index_file.h"
+#include "native/manifest.h"
+#include "open/formats.h"
 #include "support.h"
 
 namespace shardkeep::testing {
@@ -82,7 +82,8 @@ TEST(Index, RefusesWhatWouldLeadAReaderAstray) {
   for (int round = 0; round < 3000; ++round) {
     std::string text = good;
     text[random.below(text.size())] = std::string_view("0123456789-[]{},\"e.")[random.below(19)];
-    refused += quietly([&] { native::Offsets{native::decode_index(text, 2, "index")}; }) ? 0 : 1;
+    refused +=
+        ignore_errors([&] { native::Offsets{native::decode_index(text, 2, "index")}; }) ? 0 : 1;
   }
   EXPECT_GT(refused, 2000);
 }

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "agent/agent.h"
-#include "formats/formats.h"
+#include "open/formats.h"
 #include "tools/verify.h"
 
 namespace shardkeep::testing {
@@ -43,7 +43,7 @@ void Machine::start_agent() {
   agent.result = std::async(std::launch::async, [this, &agent, ready] {
     const AgentOptions options{kRun, shared_memory(), false, [&] { *ready = true; }, ignore_log};
     bool result = true;
-    quietly([&] { result = run_agent(store_, options, agent.stop); });
+    ignore_errors([&] { result = run_agent(store_, options, agent.stop); });
     *ready = true;
     return result;
   });
@@ -77,20 +77,20 @@ Slots Machine::slots() const {
 
 bool Machine::is_empty() const { return fs::is_empty(shared_memory()); }
 
-Sight Machine::slot_of(int rank, int64_t step) const {
-  for (const Sight& sight : look_at(slots(), Replicas::kYes)) {
-    if (sight.label.rank == rank && sight.label.target.step == step) return sight;
+SlotView Machine::slot_of(int rank, int64_t step) const {
+  for (const SlotView& view : look_at(slots(), Replicas::kYes)) {
+    if (view.header.rank == rank && view.header.target.step == step) return view;
   }
   fail(Fault::kNotFound, "rank {} has no slot with step {}", rank, step);
 }
 
-void flip_bit(const Sight& sight) {
-  sight.slot->memory().data()[SlotMap(sight.label).files[0] + sight.label.files[0].size - 1] ^=
+void flip_bit(const SlotView& view) {
+  view.slot->memory().data()[SlotMap(view.header).files[0] + view.header.files[0].size - 1] ^=
       std::byte{4};
 }
 
-void tear(const Sight& sight) {
-  sight.slot->set_snap(sight.status.serial, Snap::kWhole, Snap::kCopying);
+void tear(const SlotView& view) {
+  view.slot->set_copy_state(view.status.serial, CopyState::kComplete, CopyState::kCopying);
 }
 
 void Machine::copy_memory_of(const Machine& other) const {
@@ -162,8 +162,8 @@ int32_t restored(const std::shared_ptr<Store>& store, int ranks, const Settings&
 }
 
 void on_first_rank(Group& group, const std::function<void()>& work) {
-  together(group, "test", [] {});
-  decide(group, "test", [&] { return work(), ""; });
+  run_collectively(group, "test", [] {});
+  run_on_root(group, "test", [&] { return work(), ""; });
 }
 
 }  // namespace shardkeep::testing

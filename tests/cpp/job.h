@@ -31,7 +31,7 @@ class Machine {
   Slots slots() const;
   bool is_empty() const;
   // The slot that a rank has saved `step` to, or its replica.
-  Sight slot_of(int rank, int64_t step) const;
+  SlotView slot_of(int rank, int64_t step) const;
   // Takes the slots as they would be if every process of `other` were killed now.
   void copy_memory_of(const Machine& other) const;
 
@@ -78,9 +78,9 @@ class Trainer {
 
 constexpr bool kToMemory = false;
 
-void flip_bit(const Sight& sight);
+void flip_bit(const SlotView& view);
 // As if its rank had died in the middle of that copy.
-void tear(const Sight& sight);
+void tear(const SlotView& view);
 
 using Steps = std::map<int64_t, int32_t>;
 

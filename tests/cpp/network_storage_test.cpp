@@ -1,9 +1,9 @@
 // Storage that machines share across a network: writes show late, and reads are dear.
 #include <numeric>
 
-#include "checkpoint/save.h"
 #include "fleet.h"
 #include "late_store.h"
+#include "save/save.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -66,7 +66,7 @@ TEST_F(NetworkStorage, JobsThatFollowEachOtherAtOnceLoseNoStep) {
     fleet.run(step % 2 == 0 ? Seating{0, 1} : Seating{1, 0}, [&](Trainer& trainer, Group& group) {
       EXPECT_EQ(trainer.restore(), step - 1);
       trainer.save(step, step, {step == 2});
-      together(group, "test", [] {});
+      run_collectively(group, "test", [] {});
     });
   }
   EXPECT_EQ(fleet.resume({0, 1}).value, 4);

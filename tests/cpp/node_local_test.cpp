@@ -1,9 +1,9 @@
 // Runs whose machines each have a disk of their own.
 #include <numeric>
 
-#include "checkpoint/save.h"
 #include "fleet.h"
-#include "formats/native/commit.h"
+#include "native/commit.h"
+#include "save/save.h"
 #include "tools/survey.h"
 
 namespace shardkeep::testing {

@@ -6,12 +6,12 @@
 #include <cstring>
 #include <fstream>
 
-#include "checkpoint/job.h"
-#include "checkpoint/save.h"
 #include "engine/capture.h"
 #include "job.h"
+#include "job/setup.h"
 #include "kernels/checksum.h"
 #include "late_store.h"
+#include "save/save.h"
 #include "store/cores.h"
 #include "store/descriptor.h"
 
@@ -31,7 +31,7 @@ class SlowDevice : public Device {
         const bool is_direct = batch.strips.size() == 1 && batch.strips[0].is_dense();
         EXPECT_TRUE(is_direct || batch.bytes <= kStagingBytes);
         std::byte* host = batch.host;
-        for (const Strip& strip : batch.strips) host = move(way, strip, host);
+        for (const StridedView& strip : batch.strips) host = move(way, strip, host);
         EXPECT_EQ(host - batch.host, batch.bytes);
       }
     };
@@ -47,7 +47,7 @@ class SlowDevice : public Device {
   std::vector<std::byte> memory;
 
  private:
-  std::byte* move(Way way, const Strip& strip, std::byte* host) {
+  std::byte* move(Way way, const StridedView& strip, std::byte* host) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(host) % static_cast<uintptr_t>(strip.item), 0);
     const Box box = Box::whole(strip.shape);
     const int64_t run = strip.is_dense() ? strip.bytes() : strip.item;
@@ -88,7 +88,7 @@ struct Scene {
     const auto locate = [&](const ImageBox& box) {
       const Tensor& tensor = tensors[box.id];
       std::byte* const memory = tensor.is_distant ? SlowDevice::base() : host.data();
-      return View{memory + tensor.start, &tensor.strides, tensor.is_steady};
+      return View{memory + tensor.start, &tensor.strides, tensor.is_deferrable};
     };
     return {{{LiveFill(image, &device, locate), slot.data(), checksums.data()}}, &device};
   }
@@ -103,7 +103,7 @@ struct Scene {
     size_t start;
     Dims strides;
     bool is_distant;
-    bool is_steady;
+    bool is_deferrable;
   };
   Image image;
   std::vector<Tensor> tensors;
@@ -114,14 +114,14 @@ struct Scene {
   std::vector<uint64_t> checksums;
 };
 
-TEST(Capture, HoldsWhatIsNotSteadyAsItWasAtTheStart) {
+TEST(Capture, HoldsWhatIsNotDeferrableAsItWasAtTheStart) {
   Random random(1);
   for (int round = 0; round < 6; ++round) {
     Scene scene(random);
     Capture capture = scene.capture();
-    capture.copy_unsteady(2);
+    capture.copy_undeferrable(2);
     for (uint32_t id = 0; id < scene.tensors.size(); ++id) {
-      if (!scene.tensors[id].is_steady) scene.invert(id);
+      if (!scene.tensors[id].is_deferrable) scene.invert(id);
     }
     capture.copy_rest(3);
     EXPECT_EQ(capture.find_changed(), std::nullopt);
@@ -133,14 +133,14 @@ TEST(Capture, HoldsWhatIsNotSteadyAsItWasAtTheStart) {
   }
 }
 
-TEST(Capture, SeesAWriteToASteadyTensorEvenIfItIsUndone) {
+TEST(Capture, SeesAWriteToADeferrableTensorEvenIfItIsUndone) {
   Random random(2);
   for (int round = 0; round < 8; ++round) {
     Scene scene(random);
     const auto largest = std::ranges::max(scene.image.boxes, {}, &ImageBox::bytes).id;
-    scene.tensors[largest].is_steady = true;
+    scene.tensors[largest].is_deferrable = true;
     Capture capture = scene.capture();
-    ASSERT_TRUE(capture.copy_unsteady(1));
+    ASSERT_TRUE(capture.copy_undeferrable(1));
     const bool is_undone = round % 2 == 0;
     if (is_undone) scene.invert(largest);
     capture.copy_rest(1);
@@ -166,7 +166,7 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
                           [](const Loaded&) {}};
   CheckpointerOptions options{folder / "run"};
   options.log = ignore_log;
-  options.engine = {2, 2 * kMiB};
+  options.io = {2, 2 * kMiB};
   Checkpointer checkpointer(store, lone_group(), options);
   EXPECT_FALSE(checkpointer.restore(receiver, {}, source));
 
@@ -176,7 +176,7 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
                                           return std::nullopt;
                                         }});
   std::fill(device->memory.begin() + (3 * kMiB), device->memory.end(), std::byte{0});
-  EXPECT_FALSE(first.overlap->is_over() || first.ticket->result());
+  EXPECT_FALSE(first.overlap->is_over() || first.future->result());
   gate.open();
   checkpointer.save(2, source, {.overlap = [] { return "steady"; }});
   EXPECT_THAT(error_of([&] { checkpointer.wait(); }),
@@ -253,12 +253,12 @@ TEST(Cores, RanksShareThemOnlyIfTheyMayRunOnTheSame) {
       CPU_SET(static_cast<size_t>(::sched_getcpu()), &one);
       ASSERT_EQ(::sched_setaffinity(0, sizeof(one), &one), 0);
     }
-    Engine engine{0};
-    const Neighbours neighbours = share_cores(*group, "test", engine);
+    IoOptions io{0};
+    const Neighbours neighbours = share_cores(*group, "test", io);
     EXPECT_EQ(neighbours.on_cores, cores == 1 ? 3 : (is_bound ? 1 : 2));
     EXPECT_EQ(neighbours.in_quota, 3);
-    EXPECT_GE(engine.threads, 1);
-    EXPECT_LE(engine.threads, is_bound ? 1 : std::max(1, cores / 2));
+    EXPECT_GE(io.threads, 1);
+    EXPECT_LE(io.threads, is_bound ? 1 : std::max(1, cores / 2));
     EXPECT_LE(default_threads(), is_bound ? 1 : cores);
   });
 }

@@ -125,7 +125,7 @@ TEST_F(Peers, AReplicaThatArrivesDamagedIsAWarningAndIsNotKept) {
     trainer.save(1, 1, {kToMemory});
     trainer->wait();
     EXPECT_THAT(trainer.warnings, HasSubstr("has arrived damaged"));
-    on_first_rank(group, [&] { EXPECT_FALSE(fleet.machine(0).slot_of(1, 1).is_whole()); });
+    on_first_rank(group, [&] { EXPECT_FALSE(fleet.machine(0).slot_of(1, 1).is_complete()); });
     trainer->close();
   });
   EXPECT_EQ(committed(store), (Steps{{1, 1}}));

@@ -1,7 +1,7 @@
 // The planner, on simulated ranks.
 #include <numeric>
 
-#include "formats/native/index_file.h"
+#include "native/index_file.h"
 #include "support.h"
 
 namespace shardkeep::testing {

@@ -23,20 +23,20 @@ class Rescues : public ::testing::Test {
   }
 
   // As if the rank had died in the middle of a persistent save.
-  static void relabel(const Sight& sight) {
-    const native::Payload payload = sight.slot->payload(sight.label);
+  static void relabel(const SlotView& view) {
+    const native::Payload payload = view.slot->payload(view.header);
     const std::string index(payload.index);
-    sight.slot->try_clear();
-    sight.slot->begin(sight.label, "", index, Plea{.awaited = true});
+    view.slot->try_clear();
+    view.slot->begin(view.header, "", index, PersistFlags{.awaited = true});
   }
 
-  static void ask_to_persist(const Sight& sight) {
-    sight.slot->request(sight.status.serial, {.awaited = true});
+  static void ask_to_persist(const SlotView& view) {
+    view.slot->request(view.status.serial, {.awaited = true});
   }
 
-  static std::string failure_of(const Sight& sight) {
-    eventually([&] { return sight.slot->status().stage == Stage::kDone; });
-    return sight.slot->report().message;
+  static std::string failure_of(const SlotView& view) {
+    eventually([&] { return view.slot->status().stage == Stage::kDone; });
+    return view.slot->report().message;
   }
 
   void fill_disk() const {
@@ -79,7 +79,7 @@ TEST_F(Rescues, TheNewestWholeStepIsCommittedAndTakesNoOtherStepsPlace) {
       Trainer trainer(store, group, settings(*group, 1));
       trainer.restore();
       trainer.save(step, step, {step % 10 == 0});
-      together(*group, "test", [] {});
+      run_collectively(*group, "test", [] {});
     });
     EXPECT_TRUE(comes_to_have(step));
   }
@@ -268,7 +268,7 @@ TEST_F(Rescues, ARankIsNotLeftWaitingForOneThatHasDiedOnItsNode) {
 
 TEST_F(Rescues, AReceiptThatAPowerCutHasEmptiedIsNoFailureOfAnotherMachine) {
   crash(2, 2, [&] {
-    const Target target = b.slot_of(1, 3).label.target;
+    const SaveAttempt target = b.slot_of(1, 3).header.target;
     store->make_folder(target.folder());
     const native::FileName receipt{native::Role::kReceipt, 1, target.attempt};
     write_text(*store, receipt.in(target.folder()), "", Sync::kYes);

@@ -1,10 +1,10 @@
 // Saves under one random tiling and loads under another, through the whole core.
 #include <cstring>
 
-#include "checkpoint/save.h"
 #include "engine/read.h"
 #include "fault_store.h"
-#include "formats/formats.h"
+#include "open/formats.h"
+#include "save/save.h"
 #include "support.h"
 #include "tools/convert.h"
 #include "tools/diff.h"
@@ -150,7 +150,7 @@ TEST_F(OneSave, VerifyNoticesAnyFlippedBitInAnyFile) {
   Random random(8);
   const auto whole = [&] {
     bool found = false;
-    quietly([&] { found = verify(open_checkpoint(store, "/run"), {}).damage.empty(); });
+    ignore_errors([&] { found = verify(open_checkpoint(store, "/run"), {}).damage.empty(); });
     return found;
   };
   ASSERT_TRUE(whole());
@@ -171,13 +171,12 @@ TEST_F(OneSave, ConvertsToEveryFormatAndBack) {
   for (const Format& format : formats()) {
     const bool needs_model = format.holds != Format::kAll || format.name == "deepspeed-universal";
     if (format.write == nullptr || needs_model) continue;
-    Engine engine;
-    engine.max_memory = 2 * kMiB;
+    IoOptions io;
+    io.max_memory = 2 * kMiB;
     const std::string path = "/out/" + std::string(format.name);
-    convert({&source, store, path, {}, Replace::kNo, engine, ignore_log, [](int64_t) {}},
-            format.name);
+    convert({&source, store, path, {}, Replace::kNo, io, ignore_log, [](int64_t) {}}, format.name);
     const Checkpoint result = open_checkpoint(store->after_power_cut([] { return false; }), path);
-    const Comparison comparison = diff(source, result, engine, [](int64_t) {});
+    const Comparison comparison = diff(source, result, io, [](int64_t) {});
     EXPECT_EQ(result.format, format.name);
     EXPECT_EQ(comparison.compared, 1);
     EXPECT_TRUE(comparison.differences.empty());
@@ -197,7 +196,7 @@ class OnePiece : public Content {
   Piece piece_;
 };
 
-TEST(Engine, ReadsPiecesWithAnyStrides) {
+TEST(IoOptions, ReadsPiecesWithAnyStrides) {
   Random random(9);
   const auto store = std::make_shared<FaultStore>();
   const std::vector<std::byte> file = random.bytes(kMiB);

@@ -33,7 +33,7 @@ TEST_P(Saving, AFailureOnOneRankIsRaisedOnceOnAllByALaterSave) {
   run_ranks(2, [&](const std::shared_ptr<Group>& group) {
     Trainer trainer(store, group, settings());
     const Saved saved = trainer.save(1, 1);
-    eventually([&] { return group->rank() == 0 || saved.ticket->is_settled(); });
+    eventually([&] { return group->rank() == 0 || saved.future->is_settled(); });
     EXPECT_THAT(
         error_of([&] { trainer.save(2, 2); }),
         AllOf(HasSubstr("step 1 was not saved"), HasSubstr("rank 1"), HasSubstr("Input/output")));
@@ -131,7 +131,7 @@ TEST_P(Saving, OneSlotIsEnough) {
 TEST_P(Saving, WithoutLocksTheOlderOfTwoLiveJobsIsStoppedAtItsCommit) {
   store->grant_all_locks();
   Trainer older(store, lone_group(), settings());
-  older->wait(*older.save(1, 1).ticket);
+  older->wait(*older.save(1, 1).future);
   Trainer newer(store, lone_group(), {});
   EXPECT_EQ(newer.restore(), 1);
   older.save(2, 2);

@@ -1,8 +1,8 @@
 // What must not grow with the ranks, on the model of the benchmark.
 #include "../../bench/simulation.h"
 #include "fault_store.h"
-#include "formats/formats.h"
-#include "formats/native/index_file.h"
+#include "native/index_file.h"
+#include "open/formats.h"
 #include "plan/read_plan.h"
 #include "support.h"
 

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "checkpoint/save.h"
+#include "save/save.h"
 #include "tools/convert.h"
 
 namespace shardkeep::testing {

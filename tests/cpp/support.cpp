@@ -11,7 +11,7 @@ namespace {
 // Parcels on their way. Only the ranks of one group use it.
 class Mail {
  public:
-  void exchange(int rank, std::span<const Parcel> sent, std::span<const Parcel> received,
+  void exchange(int rank, std::span<const PeerBuffer> sent, std::span<const PeerBuffer> received,
                 const std::string& phase) {
     std::unique_lock lock(mutex_);
     for (const auto& [peer, bytes] : sent) {
@@ -21,14 +21,14 @@ class Mail {
       if (tamper) tamper(copy);
     }
     changed_.notify_all();
-    for (const Parcel& parcel : received) {
-      auto& queue = queues_[{parcel.peer, rank}];
+    for (const PeerBuffer& peer_buffer : received) {
+      auto& queue = queues_[{peer_buffer.peer, rank}];
       changed_.wait(lock, [&] {
-        return !queue.empty() || gone_.contains(parcel.peer) || gone_.contains(rank);
+        return !queue.empty() || gone_.contains(peer_buffer.peer) || gone_.contains(rank);
       });
-      if (queue.empty()) fail(Fault::kTimeout, "{} failed at rank {}", phase, parcel.peer);
-      ASSERT_EQ(queue.front().size(), parcel.bytes.size()) << phase;
-      std::ranges::copy(queue.front(), parcel.bytes.begin());
+      if (queue.empty()) fail(Fault::kTimeout, "{} failed at rank {}", phase, peer_buffer.peer);
+      ASSERT_EQ(queue.front().size(), peer_buffer.bytes.size()) << phase;
+      std::ranges::copy(queue.front(), peer_buffer.bytes.begin());
       queue.pop_front();
     }
   }
@@ -97,7 +97,7 @@ class ThreadGroup : public Group {
   }
 
   bool has_links() const override { return meeting_.network.has_links && size() > 1; }
-  void exchange(std::span<const Parcel> sent, std::span<const Parcel> received,
+  void exchange(std::span<const PeerBuffer> sent, std::span<const PeerBuffer> received,
                 const std::string& phase) override {
     mail_->exchange(rank_, sent, received, phase);
   }
@@ -117,7 +117,7 @@ class ThreadGroup : public Group {
 }  // namespace
 
 std::string error_of(const std::function<void()>& work) {
-  const auto problem = problem_of(work);
+  const auto problem = capture_error(work);
   return problem ? problem->what() : "";
 }
 
@@ -152,7 +152,7 @@ std::vector<Box> Random::tiling(const Box& box, int depth) {
 
 std::vector<std::byte> Random::bytes(int64_t count) {
   std::vector<std::byte> bytes(static_cast<size_t>(count));
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(engine_());
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(io_());
   return bytes;
 }
 

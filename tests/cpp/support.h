@@ -6,7 +6,7 @@
 #include <deque>
 #include <random>
 
-#include "checkpoint/checkpointer.h"
+#include "checkpointer/checkpointer.h"
 
 namespace shardkeep::testing {
 
@@ -20,12 +20,12 @@ std::string error_of(const std::function<void()>& work);
 
 class Random {
  public:
-  explicit Random(uint64_t seed) : engine_(seed) {}
+  explicit Random(uint64_t seed) : io_(seed) {}
   // From `least` to `most`, both included.
   int64_t between(int64_t least, int64_t most) {
-    return least + static_cast<int64_t>(engine_() % static_cast<uint64_t>(most - least + 1));
+    return least + static_cast<int64_t>(io_() % static_cast<uint64_t>(most - least + 1));
   }
-  size_t below(size_t count) { return engine_() % count; }
+  size_t below(size_t count) { return io_() % count; }
   bool chance(int one_in) { return between(1, one_in) == 1; }
   Dims shape(int64_t most_dims, int64_t most_size);
   Box box_in(const Dims& shape);
@@ -33,7 +33,7 @@ class Random {
   std::vector<std::byte> bytes(int64_t count);
 
  private:
-  std::mt19937_64 engine_;
+  std::mt19937_64 io_;
 };
 
 // The row-major positions, in a tensor of `shape`, of a box's elements.

@@ -5,15 +5,15 @@
 
 #include "../cpp/fault_store.h"
 #include "../cpp/small_megatron.h"
+#include "encoding/zip/reader.h"
+#include "encoding/zip/writer.h"
 #include "engine/read.h"
-#include "formats/formats.h"
-#include "formats/native/index_file.h"
-#include "formats/native/reader.h"
-#include "formats/zip/reader.h"
-#include "formats/zip/writer.h"
 #include "kernels/checksum.h"
+#include "native/index_file.h"
+#include "native/reader.h"
+#include "open/formats.h"
 #include "tools/convert.h"
-#include "tools/draft_guide.h"
+#include "tools/suggest_guide.h"
 #include "tools/survey.h"
 #include "tools/verify.h"
 
@@ -37,20 +37,14 @@ void exercise(const Checkpoint& checkpoint) {
     bytes += std::min(kGiB, listed.item.spec->bytes());
   }
   if (bytes > 256 * kKiB) return;
-  const Engine engine{1, 2 * kMiB, {}, {}};
-  verify(checkpoint, engine, {true, {}});
+  const IoOptions io{1, 2 * kMiB, {}, {}};
+  verify(checkpoint, io, {true, {}});
   const auto ignore = [](auto&&...) {};
   const auto format = std::array{"torch", "dcp", "hf", "safetensors", "shardkeep"}.at(
       checksum(checkpoint.identity) % 5);
-  convert({&checkpoint,
-           std::make_shared<FaultStore>(),
-           "/out",
-           {},
-           Replace::kNo,
-           engine,
-           ignore,
-           ignore},
-          format);
+  convert(
+      {&checkpoint, std::make_shared<FaultStore>(), "/out", {}, Replace::kNo, io, ignore, ignore},
+      format);
 }
 
 void open_folder(const Folder& folder, const std::string& path) {
@@ -63,12 +57,12 @@ void open_folder(const Folder& folder, const std::string& path) {
 std::string archive_of(const Folder& members) {
   zip::Writer writer;
   for (const auto& [name, bytes] : members) writer.add_text(name, bytes);
-  Stint whole{0, 0, writer.finish_archive().size};
+  Chunk whole{0, 0, writer.finish_archive().size};
   const Sources sources;
   const std::vector<Listed> items;
   FaultStore store;
-  write_stint(*store.create("/file", whole.end, FileUse::kBulk), writer.output("", sources, items),
-              whole, Engine::serial());
+  write_chunk(*store.create("/file", whole.end, FileUse::kBulk), writer.output("", sources, items),
+              whole, IoOptions::serial());
   return read_text(store, "/file");
 }
 
@@ -135,11 +129,11 @@ void fuzz_guide(std::string_view input) {
     write_small_megatron(store);
     return store;
   }();
-  Guidance guidance{GuideText{std::string(input), "the guide"}};
-  guidance.reverse = input.size() % 2 == 0 && input.find("rename") != std::string_view::npos;
-  const Checkpoint checkpoint = open_checkpoint(kStore, "/shards", guidance);
-  draft_guide(checkpoint);
-  quietly([&] { exercise(checkpoint); });
+  GuideOptions guide_options{GuideText{std::string(input), "the guide"}};
+  guide_options.reverse = input.size() % 2 == 0 && input.find("rename") != std::string_view::npos;
+  const Checkpoint checkpoint = open_checkpoint(kStore, "/shards", guide_options);
+  suggest_guide(checkpoint);
+  ignore_errors([&] { exercise(checkpoint); });
   write_as_megatron(checkpoint, std::make_shared<FaultStore>(), "/out",
                     1 + static_cast<int>(input.size() % 3), 2);
 }
@@ -167,6 +161,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const char* name = std::getenv("SHARDKEEP_FUZZ");
     return targets.at(name != nullptr ? name : "");
   }();
-  shardkeep::quietly([&] { kTarget({reinterpret_cast<const char*>(data), size}); });
+  shardkeep::ignore_errors([&] { kTarget({reinterpret_cast<const char*>(data), size}); });
   return 0;
 }

@@ -1,9 +1,9 @@
 // A folder of torch.distributed.checkpoint (DCP) as a checkpoint.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
+#include "export/conversion.h"
 #include "formats/tree/node.h"
-#include "formats/writer.h"
 
 namespace shardkeep::dcp {
 
@@ -20,7 +20,7 @@ struct Contents {
 };
 
 // For formats that are built on it.
-Contents read_folder(Gathering& gathering, const std::string& folder);
+Contents read_folder(CheckpointBuilder& builder, const std::string& folder);
 
 // Whether it is "shard-<rank + 1>-model-<i>-of-<n>.safetensors", as HuggingFaceStorageWriter names.
 bool is_shard_name(const std::string& name);

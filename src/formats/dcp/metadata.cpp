@@ -1,6 +1,6 @@
 #include "formats/dcp/metadata.h"
 
-#include "formats/limits.h"
+#include "catalog/limits.h"
 #include "formats/torch/archive.h"
 #include "tensor/items.h"
 

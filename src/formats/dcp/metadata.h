@@ -1,7 +1,7 @@
 // The metadata of a DCP folder: its keys, and where each chunk and value lies.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::dcp {

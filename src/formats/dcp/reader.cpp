@@ -2,11 +2,11 @@
 #include <mutex>
 #include <set>
 
+#include "catalog/limits.h"
+#include "formats/common/file_names.h"
 #include "formats/dcp/chunks.h"
 #include "formats/dcp/folder.h"
 #include "formats/dcp/metadata.h"
-#include "formats/file_names.h"
-#include "formats/limits.h"
 #include "formats/torch/signs.h"
 #include "formats/torch/unpickler.h"
 #include "formats/tree/naming.h"
@@ -158,8 +158,8 @@ class Nest {
 
 class FolderReader {
  public:
-  FolderReader(Gathering& gathering, const std::string& folder)
-      : gathering_(gathering), folder_(folder) {}
+  FolderReader(CheckpointBuilder& builder, const std::string& folder)
+      : builder_(builder), folder_(folder) {}
 
   Contents read(const std::vector<std::string>& names) && {
     read_metadata(names);
@@ -172,7 +172,7 @@ class FolderReader {
     }
     Node root = std::move(nest).finish();
     if (root.form == Node::kList) root.form = Node::kDict;
-    gathering_.checkpoint().unchecked.emplace_back(
+    builder_.checkpoint().unchecked.emplace_back(
         "that the data files and the metadata are from one save, which nothing records");
     return {std::move(root), std::move(metadata_.provenance)};
   }
@@ -180,7 +180,7 @@ class FolderReader {
  private:
   void read_metadata(const std::vector<std::string>& names) {
     if (std::ranges::count(names, kMetadataName) > 0) {
-      return metadata_.read(gathering_.add_file(join_path(folder_, kMetadataName), "the metadata"));
+      return metadata_.read(builder_.add_file(join_path(folder_, kMetadataName), "the metadata"));
     }
     RankFiles own(folder_, "metadata");
     int64_t ranks = 0;
@@ -200,27 +200,27 @@ class FolderReader {
     own.check(std::min(ranks, kMostRanks));
     for (const auto& [rank, name] : own.names()) {
       metadata_.read(
-          gathering_.add_file(own.path(rank), fmt::format("the metadata of rank {}", rank)));
+          builder_.add_file(own.path(rank), fmt::format("the metadata of rank {}", rank)));
     }
-    gathering_.checkpoint().unchecked.emplace_back(
+    builder_.checkpoint().unchecked.emplace_back(
         "that the ranks' copies of what was not sharded are equal; the lowest rank's is used");
   }
 
   void add_data_files() {
     std::set<int> absent;
     std::vector<std::string> absent_names;
-    int& world_size = gathering_.checkpoint().world_size;
+    int& world_size = builder_.checkpoint().world_size;
     for (const auto& [file, size] : metadata_.files) {
       const std::string path = path_within(folder_, file, join_path(folder_, kMetadataName));
       const auto rank = rank_of(file);
       world_size = std::max(world_size, rank.value_or(0) + 1);
-      if (rank && !gathering_.store().status(path)) {
+      if (rank && !builder_.store().status(path)) {
         absent.insert(*rank);
         absent_names.push_back(file);
         continue;
       }
-      parts_->push_back(gathering_.add_file(
-          path, rank ? fmt::format("the data of rank {}", *rank) : "data", rank));
+      parts_->push_back(
+          builder_.add_file(path, rank ? fmt::format("the data of rank {}", *rank) : "data", rank));
     }
     if (!absent.empty()) {
       fail(Fault::kDamaged, "in {}, the data of {} is missing: {}", quote(folder_),
@@ -245,7 +245,7 @@ class FolderReader {
       });
       if (!view || view->dtype != spec.dtype || view->shape != box.shape) return std::nullopt;
       has_any = has_any || view->is_conjugated || view->is_negated;
-      const auto item = torch::with_signs_applied(*view, gathering_.checkpoint().sources);
+      const auto item = torch::with_signs_applied(*view, builder_.checkpoint().sources);
       patches.push_back({item.value_or(Item()), Box::whole(box.shape), box.offset});
     }
     if (!has_any) return std::nullopt;
@@ -279,11 +279,11 @@ class FolderReader {
     }
     return with_archive(*parts_, leaf.key, leaf.chunks.begin()->second,
                         [&](const torch::Archive& archive) {
-                          return torch::Unpickler(archive, gathering_).node(archive.root());
+                          return torch::Unpickler(archive, builder_).node(archive.root());
                         });
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   std::string folder_;
   Metadata metadata_;
   std::shared_ptr<SourceFiles> parts_ = std::make_shared<SourceFiles>();
@@ -291,8 +291,8 @@ class FolderReader {
 
 }  // namespace
 
-Contents read_folder(Gathering& gathering, const std::string& folder) {
-  return FolderReader(gathering, folder).read(gathering.store().list(folder));
+Contents read_folder(CheckpointBuilder& builder, const std::string& folder) {
+  return FolderReader(builder, folder).read(builder.store().list(folder));
 }
 
 bool is_metadata_name(const std::string& name) {
@@ -311,12 +311,12 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   if (!status.is_folder && !is_ours(file_name_of(path))) return std::nullopt;
   const std::vector<std::string> names = store->list(folder);
   if (std::ranges::any_of(names, is_ours)) {
-    Gathering gathering(store, "dcp", folder);
-    auto [root, provenance] = FolderReader(gathering, folder).read(names);
+    CheckpointBuilder builder(store, "dcp", folder);
+    auto [root, provenance] = FolderReader(builder, folder).read(names);
     provenance.empty()
-        ? tree::add_state(gathering, std::move(root))
-        : tree::add_state(gathering, std::move(root), tree::Provenance::decode(provenance));
-    return std::move(gathering).finish();
+        ? tree::add_state(builder, std::move(root))
+        : tree::add_state(builder, std::move(root), tree::Provenance::decode(provenance));
+    return std::move(builder).finish();
   }
   if (std::ranges::any_of(names, is_shard_name)) return open_shards(store, folder, names);
   return std::nullopt;

@@ -1,9 +1,9 @@
 // Opens the safetensors files that each rank writes with HuggingFaceStorageWriter.
 #include <set>
 
+#include "formats/common/file_names.h"
 #include "formats/dcp/chunks.h"
 #include "formats/dcp/folder.h"
-#include "formats/file_names.h"
 #include "formats/safetensors/file.h"
 #include "formats/tree/naming.h"
 #include "tensor/items.h"
@@ -59,7 +59,7 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
   int64_t ranks = 0;
   for (const auto& [index, files] : by_index)
     ranks = std::max(ranks, files.names().rbegin()->first + 1);
-  Gathering gathering(store, "dcp", folder);
+  CheckpointBuilder builder(store, "dcp", folder);
   std::vector<std::string> keys;
   std::map<std::string, Sharded> tensors;
   std::set<int> absent;
@@ -67,7 +67,7 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
     for (const int rank : files.missing(ranks)) absent.insert(rank);
     for (const auto& [rank, name] : files.names()) {
       const SourceFile part =
-          gathering.add_file(files.path(rank), fmt::format("the data of rank {}", rank), rank);
+          builder.add_file(files.path(rank), fmt::format("the data of rank {}", rank), rank);
       const safetensors::Header header = safetensors::header_of(part);
       const std::map<std::string, Dims> offsets = safetensors::chunk_offsets(part, header);
       for (const safetensors::Header::Tensor& chunk : header.tensors) {
@@ -94,13 +94,13 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
     };
     weights.add({key}, tree::Node::tensor(tensor_item(std::move(spec), finder)));
   }
-  tree::add_state(gathering, std::move(root));
-  gathering.checkpoint().world_size = static_cast<int>(ranks);
-  gathering.note("", fmt::format("{} records neither how many ranks saved it nor the full shapes. "
-                                 "It has files of {}; if there were more, tensors are cut short",
-                                 quote(folder), count_of(ranks, "rank")));
+  tree::add_state(builder, std::move(root));
+  builder.checkpoint().world_size = static_cast<int>(ranks);
+  builder.note("", fmt::format("{} records neither how many ranks saved it nor the full shapes. "
+                               "It has files of {}; if there were more, tensors are cut short",
+                               quote(folder), count_of(ranks, "rank")));
   if (!absent.empty()) {
-    gathering.note_risk(
+    builder.note_risk(
         "model",
         fmt::format("{} lacks a file of {}. That is right only if there was nothing to put in "
                     "it; otherwise tensors are cut short",
@@ -110,7 +110,7 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
   int64_t lost = 1;
   while (by_index.contains(lost)) ++lost;
   if (lost <= count) {
-    gathering.checkpoint().notes.push_back(
+    builder.checkpoint().notes.push_back(
         {.key = "model",
          .text = fmt::format(
              "{} has no file shard-*-model-{:05}-of-{:05}.safetensors, and so lacks their tensors",
@@ -119,7 +119,7 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
          .is_damage = true,
          .risk = Risk::kPartialModel});
   }
-  return std::move(gathering).finish();
+  return std::move(builder).finish();
 }
 
 }  // namespace shardkeep::dcp

@@ -2,9 +2,9 @@
 #include <deque>
 #include <unordered_set>
 
+#include "export/atomic_output.h"
 #include "formats/dcp/folder.h"
 #include "formats/dcp/metadata.h"
-#include "formats/draft.h"
 #include "formats/torch/pickler.h"
 #include "formats/tree/nesting.h"
 
@@ -183,7 +183,7 @@ class Flattener {
 }  // namespace
 
 void convert(const Conversion& conversion) {
-  FolderDraft draft(conversion);
+  FolderOutput draft(conversion);
   const tree::Nested nested = tree::nest(conversion);
   Flattener flat(conversion);
   flat.add(nested.root);

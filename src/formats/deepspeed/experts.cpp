@@ -1,6 +1,6 @@
 #include "formats/deepspeed/experts.h"
 
-#include "formats/limits.h"
+#include "catalog/limits.h"
 
 namespace shardkeep::deepspeed {
 namespace {

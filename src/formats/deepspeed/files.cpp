@@ -1,6 +1,6 @@
 #include "formats/deepspeed/files.h"
 
-#include "engine/engine.h"
+#include "engine/io_options.h"
 
 namespace shardkeep::deepspeed {
 

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "formats/file_names.h"
+#include "formats/common/file_names.h"
 #include "formats/torch/archive.h"
 
 namespace shardkeep::deepspeed {

@@ -1,7 +1,7 @@
 // A folder that DeepSpeed's save_checkpoint or ds_to_universal wrote, as a checkpoint.
 #pragma once
 
-#include "formats/writer.h"
+#include "export/conversion.h"
 
 namespace shardkeep::deepspeed {
 

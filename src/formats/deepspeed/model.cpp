@@ -1,6 +1,6 @@
 #include "formats/deepspeed/model.h"
 
-#include "formats/limits.h"
+#include "catalog/limits.h"
 #include "formats/torch/file.h"
 #include "formats/torch/unpickler.h"
 #include "formats/tree/naming.h"
@@ -11,7 +11,7 @@ namespace {
 using pickle::Object;
 using tree::Node;
 
-torch::Archive open_first(Gathering& gathering, const RankFileSet& files) {
+torch::Archive open_first(CheckpointBuilder& builder, const RankFileSet& files) {
   if (!files.models.names().contains(0)) {
     fail(Fault::kDamaged,
          "in {}, the model file of rank 0 is missing ({}mp_rank_{:02}_model_states.pt). It alone "
@@ -20,7 +20,7 @@ torch::Archive open_first(Gathering& gathering, const RankFileSet& files) {
          quote(files.folder), files.has_model_per_rank ? "zero_pp_rank_0_" : "", files.mp_rank);
   }
   return torch::Archive::open(
-      gathering.add_file(files.models.path(0), "the model file of rank 0", 0));
+      builder.add_file(files.models.path(0), "the model file of rank 0", 0));
 }
 
 }  // namespace
@@ -36,11 +36,11 @@ std::vector<Shaped> shapes_in(const Object& dict) {
   return shapes;
 }
 
-Model::Model(Gathering& gathering, const RankFileSet& files)
-    : archive_(open_first(gathering, files)) {
-  reading(archive_.path(), [&] { read(gathering); });
+Model::Model(CheckpointBuilder& builder, const RankFileSet& files)
+    : archive_(open_first(builder, files)) {
+  reading(archive_.path(), [&] { read(builder); });
   for (auto& [key, node] : std::exchange(module, {}).members) add(key.text, std::move(node));
-  add_experts(gathering, files);
+  add_experts(builder, files);
 }
 
 void Model::add(std::string name, Node node) {
@@ -49,7 +49,7 @@ void Model::add(std::string name, Node node) {
     module.add({std::move(name)}, std::move(node));
 }
 
-void Model::read(Gathering& gathering) {
+void Model::read(CheckpointBuilder& builder) {
   if (root().find("module") == nullptr) fail(Fault::kDamaged, "it is no model file of DeepSpeed");
   if (!root()["ds_autoep_layers"].items.empty()) {
     fail(Fault::kInvalid, "it was trained with AutoEP, whose layout is not supported");
@@ -68,7 +68,7 @@ void Model::read(Gathering& gathering) {
   if (root()["buffer_names"].is_sequence()) {
     for (const Object* name : root()["buffer_names"].elements()) buffers.insert(plain_name(*name));
   }
-  torch::Unpickler unpickler(archive_, gathering);
+  torch::Unpickler unpickler(archive_, builder);
   root().for_each_member([&](const Object& key, const Object& value) {
     const std::string_view name = key.text;
     if (name == "module" && !value.is_none()) module = tree::flattened(unpickler.node(value));
@@ -81,7 +81,7 @@ void Model::read(Gathering& gathering) {
   if (module.form != Node::kDict) fail(Fault::kDamaged, "its module is no state_dict");
 }
 
-void Model::add_experts(Gathering& gathering, const RankFileSet& files) {
+void Model::add_experts(CheckpointBuilder& builder, const RankFileSet& files) {
   const Object& counts = root()["num_experts"];
   const bool by_layer = counts.is_sequence();
   const bool old = !files.experts.empty() && files.experts.begin()->first.first < 0;
@@ -97,8 +97,8 @@ void Model::add_experts(Gathering& gathering, const RankFileSet& files) {
       if (name == files.experts.end()) {
         fail(Fault::kDamaged, "in {}, the file of {} is missing", quote(files.folder), role);
       }
-      const SourceFile part = gathering.add_file(join_path(files.folder, name->second), role);
-      for (auto& [key, node] : torch::read_state(gathering, part).members)
+      const SourceFile part = builder.add_file(join_path(files.folder, name->second), role);
+      for (auto& [key, node] : torch::read_state(builder, part).members)
         add(key.text, std::move(node));
     }
   }
@@ -120,15 +120,15 @@ bool Model::may_be_round_robin() const {
   return config.members().empty() || config["zero_optimization"]["round_robin_gradients"].is_true();
 }
 
-bool Model::agrees(Gathering& gathering, const std::string& name, const Item& master) const {
+bool Model::agrees(CheckpointBuilder& builder, const std::string& name, const Item& master) const {
   const Item* copy = tensor(name);
   return copy != nullptr && copy->spec->shape == master.spec->shape &&
-         is_rounded(gathering, master, *copy);
+         is_rounded(builder, master, *copy);
 }
 
-Node wrapper_state(Gathering& gathering, const torch::Archive& archive, const Object& state) {
+Node wrapper_state(CheckpointBuilder& builder, const torch::Archive& archive, const Object& state) {
   Node wrapper;
-  torch::Unpickler unpickler(archive, gathering);
+  torch::Unpickler unpickler(archive, builder);
   state.for_each_member([&](const Object& key, const Object& value) {
     if (key.text == "zero_stage" && value.type == pickle::Type::kRecord) {
       wrapper.add({"zero_stage"}, unpickler.node(value.argument(0)));
@@ -141,11 +141,12 @@ Node wrapper_state(Gathering& gathering, const torch::Archive& archive, const Ob
   return wrapper;
 }
 
-std::vector<tree::Optimizer::Group> groups_in(Gathering& gathering, const torch::Archive& archive,
+std::vector<tree::Optimizer::Group> groups_in(CheckpointBuilder& builder,
+                                              const torch::Archive& archive,
                                               const Object& param_groups) {
   std::vector<tree::Optimizer::Group> groups;
   if (param_groups.is_none()) return groups;
-  torch::Unpickler unpickler(archive, gathering);
+  torch::Unpickler unpickler(archive, builder);
   for (const Object* group : param_groups.elements()) {
     groups.push_back({unpickler.node(*group), {}});
     if (groups.back().settings.form != Node::kDict) fail(Fault::kDamaged, "a group is no dict");

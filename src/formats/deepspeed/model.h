@@ -21,7 +21,7 @@ std::vector<Shaped> shapes_in(const pickle::Object& dict);
 class Model {
  public:
   // Reads the first model file, and those of the experts.
-  Model(Gathering& gathering, const RankFileSet& files);
+  Model(CheckpointBuilder& builder, const RankFileSet& files);
 
   const torch::Archive& archive() const { return archive_; }
   const pickle::Object& root() const { return archive_.root(); }
@@ -36,7 +36,7 @@ class Model {
   // Of a config that was given as a file, DeepSpeed may have kept only the path.
   bool may_be_round_robin() const;
   // Whether `module` has this master, rounded.
-  bool agrees(Gathering& gathering, const std::string& name, const Item& master) const;
+  bool agrees(CheckpointBuilder& builder, const std::string& name, const Item& master) const;
 
   tree::Node module;
   tree::Node rest;  // All else in the file.
@@ -47,8 +47,8 @@ class Model {
   int64_t ranks = 1;  // Data-parallel ones.
 
  private:
-  void read(Gathering& gathering);
-  void add_experts(Gathering& gathering, const RankFileSet& files);
+  void read(CheckpointBuilder& builder);
+  void add_experts(CheckpointBuilder& builder, const RankFileSet& files);
 
   torch::Archive archive_;
   std::unordered_map<std::string, size_t> positions_;
@@ -62,11 +62,12 @@ struct Training {
 };
 
 // The scalars among the members of a wrapper's state.
-tree::Node wrapper_state(Gathering& gathering, const torch::Archive& archive,
+tree::Node wrapper_state(CheckpointBuilder& builder, const torch::Archive& archive,
                          const pickle::Object& state);
 
 // The optimizer's groups, with no parameters yet.
-std::vector<tree::Optimizer::Group> groups_in(Gathering& gathering, const torch::Archive& archive,
+std::vector<tree::Optimizer::Group> groups_in(CheckpointBuilder& builder,
+                                              const torch::Archive& archive,
                                               const pickle::Object& param_groups);
 
 // Which of `param_groups` has each flat group.

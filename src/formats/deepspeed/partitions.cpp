@@ -1,18 +1,18 @@
 #include "formats/deepspeed/partitions.h"
 
-#include "formats/limits.h"
+#include "catalog/limits.h"
 
 namespace shardkeep::deepspeed {
 
 using pickle::Object;
 
-Partitions::Partitions(Gathering& gathering, const RankFileSet& files, int64_t ranks) {
+Partitions::Partitions(CheckpointBuilder& builder, const RankFileSet& files, int64_t ranks) {
   files.optimizers.check(ranks);
   std::vector<SourceFile> parts;
   parts.reserve(static_cast<size_t>(ranks));
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    parts.push_back(gathering.add_file(files.optimizers.path(rank),
-                                       fmt::format("the optimizer file of rank {}", rank), rank));
+    parts.push_back(builder.add_file(files.optimizers.path(rank),
+                                     fmt::format("the optimizer file of rank {}", rank), rank));
   }
   archives_.resize(parts.size());
   for_each_archive(parts, [&](size_t rank, torch::Archive archive) {

@@ -8,7 +8,7 @@ namespace shardkeep::deepspeed {
 class Partitions {
  public:
   // Fails unless each of the `ranks` has one file, and they agree on the stage and their number.
-  Partitions(Gathering& gathering, const RankFileSet& files, int64_t ranks);
+  Partitions(CheckpointBuilder& builder, const RankFileSet& files, int64_t ranks);
 
   size_t size() const { return archives_.size(); }
   const torch::Archive& archive(size_t rank) const { return *archives_[rank]; }

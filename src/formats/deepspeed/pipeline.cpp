@@ -57,8 +57,8 @@ std::vector<std::vector<Shaped>> groups_in_fragments(const Partitions& partition
   return groups;
 }
 
-Layers::Layers(Gathering& gathering, const LayerFiles& files, int64_t tp_rank)
-    : gathering_(gathering), folder_(gathering.checkpoint().path) {
+Layers::Layers(CheckpointBuilder& builder, const LayerFiles& files, int64_t tp_rank)
+    : builder_(builder), folder_(builder.checkpoint().path) {
   for (const auto& [number, names] : files) {
     const auto name = names.find(tp_rank);
     if (name == names.end()) {
@@ -66,8 +66,8 @@ Layers::Layers(Gathering& gathering, const LayerFiles& files, int64_t tp_rank)
            quote(folder_), number, tp_rank);
     }
     const SourceFile part =
-        gathering.add_file(join_path(folder_, name->second), fmt::format("layer {}", number));
-    Node& weights = layers_[number].weights = tree::flattened(torch::read_state(gathering, part));
+        builder.add_file(join_path(folder_, name->second), fmt::format("layer {}", number));
+    Node& weights = layers_[number].weights = tree::flattened(torch::read_state(builder, part));
     if (weights.form != Node::kDict)
       fail(Fault::kDamaged, "{} holds no state_dict", quote(part.path()));
     for (tree::Member& member : weights.members) member.key.text = tree::unwrapped(member.key.text);
@@ -118,7 +118,7 @@ bool Layers::could_be(const Layer& layer, const std::vector<Shaped>& parameters,
         volume(copy->item.spec->shape) != volume(parameter.shape))
       return false;
     const Item* master = master_of(training, parameter.name);
-    return master == nullptr || is_rounded(gathering_, *master, copy->item);
+    return master == nullptr || is_rounded(builder_, *master, copy->item);
   });
 }
 
@@ -144,7 +144,7 @@ void Layers::give_tied(Model& model, Training& training) {
     }
     if (!tied_.contains(prefix)) {
       if (training.masters.empty()) continue;
-      gathering_.note_risk(
+      builder_.note_risk(
           "model",
           fmt::format("no layer file in {} has the values of {}. Any buffers of it are missing, "
                       "and its weights are flat where no other file has their shapes",

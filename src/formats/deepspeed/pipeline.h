@@ -13,7 +13,7 @@ std::vector<std::vector<Shaped>> groups_in_fragments(const Partitions& partition
 // Those of one tensor-parallel rank.
 class Layers {
  public:
-  Layers(Gathering& gathering, const LayerFiles& files, int64_t tp_rank);
+  Layers(CheckpointBuilder& builder, const LayerFiles& files, int64_t tp_rank);
 
   // Gives a stage the layers that its parameters name, and those their shapes. Call it for all
   // stages before anything else.
@@ -33,7 +33,7 @@ class Layers {
   bool could_be(const Layer& layer, const std::vector<Shaped>& parameters, size_t prefix,
                 const Training& training) const;
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   std::string folder_;
   std::map<int64_t, Layer> layers_;
   std::map<std::string, Layer*> tied_;  // By prefix.

@@ -34,7 +34,7 @@ RankModel read_rank_model(const torch::Archive& archive, const Model& model) {
 }
 
 // Statistics such as BatchNorm's are each rank's own. The CRCs tell, with no data read.
-void keep_differing_buffers(Gathering& gathering, const std::vector<RankModel>& ranks,
+void keep_differing_buffers(CheckpointBuilder& builder, const std::vector<RankModel>& ranks,
                             Model& model) {
   for (auto& [key, node] : model.module.members) {
     std::vector<const torch::View*> views;
@@ -50,19 +50,19 @@ void keep_differing_buffers(Gathering& gathering, const std::vector<RankModel>& 
     items.reserve(views.size());
     for (const torch::View* view : views) items.push_back(view->item(Scope::kBuffer));
     node.item = items[0];
-    gathering.add_copies(node.item, std::move(items));
+    builder.add_copies(node.item, std::move(items));
   }
 }
 
 }  // namespace
 
-std::vector<std::pair<std::string, Item>> read_rank_models(Gathering& gathering,
+std::vector<std::pair<std::string, Item>> read_rank_models(CheckpointBuilder& builder,
                                                            const RankFileSet& files, Model& model) {
   files.models.check(model.ranks);
   std::vector<SourceFile> parts;
   for (int64_t rank = 1; rank < model.ranks; ++rank) {
-    parts.push_back(gathering.add_file(files.models.path(rank),
-                                       fmt::format("the model file of rank {}", rank), rank));
+    parts.push_back(builder.add_file(files.models.path(rank),
+                                     fmt::format("the model file of rank {}", rank), rank));
   }
   std::vector<RankModel> ranks(parts.size() + 1);
   ranks[0] =
@@ -71,7 +71,7 @@ std::vector<std::pair<std::string, Item>> read_rank_models(Gathering& gathering,
     ranks[index + 1] = read_rank_model(archive, model);
   });
   // Under model parallelism, these ranks are only some of the job's.
-  if (model.root()["mp_world_size"].number <= 1) keep_differing_buffers(gathering, ranks, model);
+  if (model.root()["mp_world_size"].number <= 1) keep_differing_buffers(builder, ranks, model);
 
   std::vector<std::pair<std::string, Item>> frozen;
   for (const Shaped& parameter : reading(model.archive().path(), [&] {

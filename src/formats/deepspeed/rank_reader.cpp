@@ -36,18 +36,18 @@ void keep_as_data(Node& node) {
 
 }  // namespace
 
-RankReader::RankReader(Gathering& gathering, const RankFileSet& files)
-    : gathering_(gathering), files_(files), model_(gathering, files) {}
+RankReader::RankReader(CheckpointBuilder& builder, const RankFileSet& files)
+    : builder_(builder), files_(files), model_(builder, files) {}
 
 void RankReader::read_universal(const TagFiles& all, bool is_model_parallel) {
   has_only_shards_ = is_model_parallel;
   model_.rest.take("optimizer");
-  training_ = deepspeed::read_universal(gathering_, all, model_, is_model_parallel);
+  training_ = deepspeed::read_universal(builder_, all, model_, is_model_parallel);
   if (files_.has_model_per_rank && !is_model_parallel) add_frozen();
 }
 
 void RankReader::read_partitions() {
-  partitions_.emplace(gathering_, files_, model_.ranks);
+  partitions_.emplace(builder_, files_, model_.ranks);
   if (model_.groups.empty() && model_.root()["module"].is_none())
     model_.groups = groups_in_fragments(*partitions_);
 }
@@ -56,13 +56,13 @@ void RankReader::read_training(bool is_alone) {
   is_alone_ = is_alone;
   std::optional<Node> own = model_.rest.take("optimizer");
   if (partitions_) {
-    training_ = read_zero(gathering_, *partitions_, model_);
+    training_ = read_zero(builder_, *partitions_, model_);
     partitions_.reset();
   } else if (own || !files_.expert_optimizers.empty()) {
     is_by_position_ = true;
     if (own)
       training_ = reading(model_.archive().path(),
-                          [&] { return read_unsharded(gathering_, model_, std::move(*own)); });
+                          [&] { return read_unsharded(builder_, model_, std::move(*own)); });
   } else if (!model_.groups.empty()) {
     note_missing_optimizer();
   }
@@ -86,13 +86,13 @@ void RankReader::note_missing_optimizer() {
          missing);
   }
   if (files_.mp_rank == 0) {
-    gathering_.note_gap("optimizer", missing);
-    gathering_.note("model", missing + ", so it has only the weights, in the dtype of training");
+    builder_.note_gap("optimizer", missing);
+    builder_.note("model", missing + ", so it has only the weights, in the dtype of training");
   }
 }
 
 void RankReader::add_frozen() {
-  std::ranges::move(read_rank_models(gathering_, files_, model_),
+  std::ranges::move(read_rank_models(builder_, files_, model_),
                     std::back_inserter(training_.masters));
 }
 
@@ -112,7 +112,7 @@ void RankReader::note_frozen(const Node& wrapper) {
   const Node* stage = wrapper.find("zero_stage");
   const pickle::Object* frozen = model_.root().find("frozen_param_shapes");
   if (stage == nullptr || stage->integer() < 2 || frozen == nullptr || !frozen->is_none()) return;
-  gathering_.note_risk(
+  builder_.note_risk(
       "model",
       fmt::format("{} was saved with exclude_frozen_parameters, so it lacks any that the model "
                   "had. For an adapter that a Trainer saved, give its adapter_model file",
@@ -140,7 +140,7 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
     by_copy[copy->content.get()] = by_name[name];
     // The file of a tied module may be another stage's, and only some of its weights are shared.
     if (!has_only_shards_ && (files_.mp_rank == 0 || !name.starts_with(kTiedPrefix)))
-      gathering_.checkpoint().replicas.push_back({name, master, *copy});
+      builder_.checkpoint().replicas.push_back({name, master, *copy});
   }
   Node all;
   std::vector<std::string> lost;
@@ -167,10 +167,10 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
       all.add({name}, Node::tensor(master));
   }
   if (!lost.empty()) {
-    gathering_.note_gap("model",
-                        fmt::format("{} does not have the whole of {}, so that is left out",
-                                    quote(files_.folder), quote_some(lost)),
-                        lost);
+    builder_.note_gap("model",
+                      fmt::format("{} does not have the whole of {}, so that is left out",
+                                  quote(files_.folder), quote_some(lost)),
+                      lost);
   }
   return all;
 }
@@ -189,31 +189,30 @@ Node RankReader::optimizer(tree::Optimizer state) const {
   return std::move(state).state_dict();
 }
 
-void RankReader::add_rest(Node& root, Node engine) {
+void RankReader::add_rest(Node& root, Node io) {
   if (auto scheduler = model_.rest.take("lr_scheduler"))
     root.add({"scheduler"}, std::move(*scheduler));
   if (!files_.expert_optimizers.empty() && is_alone_) {
     files_.expert_optimizers.check(files_.expert_optimizers.names().rbegin()->first + 1);
-    Node& states = engine.add({"expert_parallel_ranks"}, {Node::kList});
+    Node& states = io.add({"expert_parallel_ranks"}, {Node::kList});
     for (const auto& [rank, name] : files_.expert_optimizers.names()) {
       const SourceFile part =
-          gathering_.add_file(files_.expert_optimizers.path(rank),
-                              fmt::format("the optimizer of expert-parallel rank {}", rank));
-      states.add({}, torch::read_state(gathering_, part));
+          builder_.add_file(files_.expert_optimizers.path(rank),
+                            fmt::format("the optimizer of expert-parallel rank {}", rank));
+      states.add({}, torch::read_state(builder_, part));
     }
-    gathering_.note(
-        "",
-        "without ZeRO, the optimizer of a model with experts has no names. It is kept as "
-        "it is, in 'deepspeed/expert_parallel_ranks'");
+    builder_.note("",
+                  "without ZeRO, the optimizer of a model with experts has no names. It is kept as "
+                  "it is, in 'deepspeed/expert_parallel_ranks'");
   }
   for (auto& [key, node] : model_.rest.members) {
     const bool own = std::ranges::count(kEngineKeys, key.text) == 0 && key.text != "deepspeed" &&
                      root.find(key.text) == nullptr;
-    engine.take(key.text);
-    (own ? root : engine).add(key, std::move(node));
+    io.take(key.text);
+    (own ? root : io).add(key, std::move(node));
   }
-  keep_as_data(engine);
-  root.add({"deepspeed"}, std::move(engine));
+  keep_as_data(io);
+  root.add({"deepspeed"}, std::move(io));
 }
 
 }  // namespace shardkeep::deepspeed

@@ -9,7 +9,7 @@ namespace shardkeep::deepspeed {
 class RankReader {
  public:
   // Reads the model file.
-  RankReader(Gathering& gathering, const RankFileSet& files);
+  RankReader(CheckpointBuilder& builder, const RankFileSet& files);
 
   Model& model() { return model_; }
   Training& training() { return training_; }
@@ -32,9 +32,9 @@ class RankReader {
   bool is_placeholder(const std::string& name, const tree::Node& node) const;
   tree::Node weights(const std::vector<std::pair<std::string, Item>>& masters);
   tree::Node optimizer(tree::Optimizer state) const;
-  void add_rest(tree::Node& root, tree::Node engine);
+  void add_rest(tree::Node& root, tree::Node io);
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const RankFileSet& files_;
   Model model_;
   std::optional<Partitions> partitions_;

@@ -1,13 +1,13 @@
 // Opens a DeepSpeed checkpoint.
 #include <deque>
 
+#include "catalog/limits.h"
+#include "formats/common/search.h"
 #include "formats/deepspeed/folder.h"
 #include "formats/deepspeed/rank_reader.h"
 #include "formats/deepspeed/record.h"
 #include "formats/hf/companions.h"
-#include "formats/limits.h"
 #include "formats/megatron/folder.h"
-#include "formats/search.h"
 #include "formats/tree/naming.h"
 #include "formats/tree/shards.h"
 
@@ -20,11 +20,10 @@ class TagReader {
  public:
   TagReader(const std::shared_ptr<Store>& store, TagFiles files)
       : files_(std::move(files)),
-        gathering_(store, files_.is_universal ? "deepspeed-universal" : "deepspeed",
-                   files_.folder) {}
+        builder_(store, files_.is_universal ? "deepspeed-universal" : "deepspeed", files_.folder) {}
 
   Checkpoint read(const std::string& trainer_folder) && {
-    const Model& first = ranks_.emplace_back(gathering_, files_.of(0)).model();
+    const Model& first = ranks_.emplace_back(builder_, files_.of(0)).model();
     reading(first.archive().path(), [&] { read_layout(first); });
     if (files_.is_universal) {
       ranks_[0].read_universal(files_, tp_ * stages_ > 1 || is_pipeline_);
@@ -33,14 +32,14 @@ class TagReader {
     }
     read_guide();
     Node root = std::move(ranks_[0]).state();
-    if (!trainer_folder.empty()) hf::add_companions(gathering_, trainer_folder, root);
+    if (!trainer_folder.empty()) hf::add_companions(builder_, trainer_folder, root);
     if (ranks_.size() == 1) {
-      reading(files_.folder, [&] { tree::add_state(gathering_, std::move(root)); });
-      return std::move(gathering_).finish();
+      reading(files_.folder, [&] { tree::add_state(builder_, std::move(root)); });
+      return std::move(builder_).finish();
     }
     // The numbers in the names of the files count only within a model-parallel rank.
-    for (Source& file : gathering_.checkpoint().sources.files) file.rank.reset();
-    tree::ShardCollector shards(gathering_, tp_);
+    for (Source& file : builder_.checkpoint().sources.files) file.rank.reset();
+    tree::ShardCollector shards(builder_, tp_);
     shards.add(0, 0, 0, std::move(root));
     for (int rank = 1; rank < std::ssize(ranks_); ++rank)
       shards.add(rank % tp_, rank / tp_, 0, std::move(ranks_[static_cast<size_t>(rank)]).state());
@@ -65,7 +64,7 @@ class TagReader {
     count = round_up(count, tp);
     tp_ = static_cast<int>(tp);
     stages_ = static_cast<int>(count / tp);
-    Checkpoint& checkpoint = gathering_.checkpoint();
+    Checkpoint& checkpoint = builder_.checkpoint();
     checkpoint.world_size = static_cast<int>(std::min<int64_t>(first.ranks * count, INT32_MAX));
     if (const Node* step = first.rest.find("global_steps")) checkpoint.step = step->integer();
     if (!files_.is_universal && files_.ranks.rbegin()->first >= count) {
@@ -82,18 +81,18 @@ class TagReader {
     const bool has_partitions = std::ranges::any_of(
         files_.ranks, [](const auto& rank) { return !rank.second.optimizers.empty(); });
     for (int rank = 0; rank < tp_ * stages_; ++rank) {
-      RankReader& reader = rank == 0 ? ranks_[0] : ranks_.emplace_back(gathering_, files_.of(rank));
+      RankReader& reader = rank == 0 ? ranks_[0] : ranks_.emplace_back(builder_, files_.of(rank));
       check_same_save(reader.model());
       // Only the job's first rank lists them.
       if (rank > 0 && rank < tp_) reader.model().owners = ranks_[0].model().owners;
       if (has_partitions) reader.read_partitions();
-      if (is_pipeline_ && rank < tp_) layers_.emplace_back(gathering_, files_.layers, rank);
+      if (is_pipeline_ && rank < tp_) layers_.emplace_back(builder_, files_.layers, rank);
       if (is_pipeline_) layers_of(rank).give_own(reader.model());
       reader.read_training(tp_ * stages_ == 1 && !is_pipeline_);
     }
     if ((ranks_.size() > 1 || is_pipeline_) &&
         std::ranges::any_of(ranks_, &RankReader::has_unnamed_state)) {
-      gathering_.note_unread_optimizer("without ZeRO's files it is kept by position");
+      builder_.note_unread_optimizer("without ZeRO's files it is kept by position");
       for (RankReader& reader : ranks_) reader.training() = {};
     }
     if (!is_pipeline_) return;
@@ -117,7 +116,7 @@ class TagReader {
 
   void read_guide() {
     const Node& rest = ranks_[0].model().rest;
-    gathering_.checkpoint().sizes = megatron::sizes_of(rest);
+    builder_.checkpoint().sizes = megatron::sizes_of(rest);
     const Node* record = rest.find(kRecordKey);
     if (record == nullptr) return;
     std::set<std::string> parameters;
@@ -128,13 +127,13 @@ class TagReader {
       for (const auto& [name, master] : reader.training().masters) parameters.insert(name);
       buffers.insert(reader.model().buffers.begin(), reader.model().buffers.end());
     }
-    gathering_.checkpoint().own_guide = guide_of(*record, {files_.is_universal ? 1 : tp_,
-                                                           {parameters.begin(), parameters.end()},
-                                                           {buffers.begin(), buffers.end()}});
+    builder_.checkpoint().own_guide = guide_of(*record, {files_.is_universal ? 1 : tp_,
+                                                         {parameters.begin(), parameters.end()},
+                                                         {buffers.begin(), buffers.end()}});
   }
 
   TagFiles files_;
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   bool is_pipeline_ = false;
   int tp_ = 1;
   int stages_ = 1;

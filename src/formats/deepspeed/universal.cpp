@@ -13,21 +13,21 @@ using tree::Node;
 
 class UniversalReader {
  public:
-  UniversalReader(Gathering& gathering, const TagFiles& files, const Model& model,
+  UniversalReader(CheckpointBuilder& builder, const TagFiles& files, const Model& model,
                   bool is_model_parallel)
-      : gathering_(gathering),
+      : builder_(builder),
         files_(files),
         model_(model),
         is_model_parallel_(is_model_parallel),
         folder_(join_path(files.folder, "zero")),
-        common_(torch::Archive::open(gathering.add_file(join_path(folder_, "optimizer_state.pt"),
-                                                        "the settings of the optimizer"))) {}
+        common_(torch::Archive::open(builder.add_file(join_path(folder_, "optimizer_state.pt"),
+                                                      "the settings of the optimizer"))) {}
 
   Training read() && {
     const Object& state = common_.root();
     reading(common_.path(), [&] {
-      training_.wrapper = wrapper_state(gathering_, common_, state);
-      training_.optimizer.groups = groups_in(gathering_, common_, state["param_groups"]);
+      training_.wrapper = wrapper_state(builder_, common_, state);
+      training_.optimizer.groups = groups_in(builder_, common_, state["param_groups"]);
       numbers_ = group_numbers(state["param_groups"]);
       if (const Object* slots = state.find(kSlotsKey)) {
         slots_.clear();
@@ -39,7 +39,7 @@ class UniversalReader {
     for (const auto& [mp_rank, own] : files_.ranks) {
       if (mp_rank == 0 || !own.models.names().contains(0)) continue;
       const auto archive =
-          torch::Archive::open(gathering_.add_file(own.models.path(0), "a model file"));
+          torch::Archive::open(builder_.add_file(own.models.path(0), "a model file"));
       std::vector<std::vector<Shaped>> groups;
       reading(archive.path(), [&] {
         const Object& shapes = archive.root()["param_shapes"];
@@ -80,8 +80,8 @@ class UniversalReader {
   // From stage 3 the tensor is bare and flat; from the others it is in a dict, with its shape.
   Node read_file(const std::string& path, const Shaped& parameter, bool shaped) {
     const SourceFile part =
-        gathering_.add_file(path, fmt::format("the state of {}", quote(parameter.name)));
-    Node node = torch::read_state(gathering_, part);
+        builder_.add_file(path, fmt::format("the state of {}", quote(parameter.name)));
+    Node node = torch::read_state(builder_, part);
     if (const Node* inner = node.find("param")) {
       Node tensor = *inner;
       node = std::move(tensor);
@@ -115,7 +115,7 @@ class UniversalReader {
     if (is_model_parallel_ || files_.ranks.at(0).has_model_per_rank ||
         !model_.may_be_round_robin() || master.spec->shape != parameter.shape ||
         model_.tensor(parameter.name) == nullptr ||
-        model_.agrees(gathering_, parameter.name, master)) {
+        model_.agrees(builder_, parameter.name, master)) {
       return;
     }
     fail(Fault::kDamaged,
@@ -137,8 +137,8 @@ class UniversalReader {
       slots.add({key},
                 read_file(path_within(folder, key + ".pt", common_.path()), parameter, true));
     const std::string step = join_path(folder, "step.pt");
-    if (!has_steps_) has_steps_ = gathering_.store().status(step).has_value();
-    if (*has_steps_ || gathering_.store().status(step)) {
+    if (!has_steps_) has_steps_ = builder_.store().status(step).has_value();
+    if (*has_steps_ || builder_.store().status(step)) {
       if (!*has_steps_)
         fail(Fault::kDamaged, "in {}, the step.pt of the first parameter is missing",
              quote(folder_));
@@ -148,12 +148,12 @@ class UniversalReader {
     common_.root()["optimizer_state_dict"]["state"].for_each_member(
         [&](const Object& key, const Object& state) {
           if (key.number != static_cast<int64_t>(flat) || state["step"].is_none()) return;
-          slots.add({"step"}, torch::Unpickler(common_, gathering_).node(state["step"]));
+          slots.add({"step"}, torch::Unpickler(common_, builder_).node(state["step"]));
         });
     return slots;
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const TagFiles& files_;
   const Model& model_;
   bool is_model_parallel_;
@@ -168,9 +168,9 @@ class UniversalReader {
 
 }  // namespace
 
-Training read_universal(Gathering& gathering, const TagFiles& files, const Model& model,
+Training read_universal(CheckpointBuilder& builder, const TagFiles& files, const Model& model,
                         bool is_model_parallel) {
-  return UniversalReader(gathering, files, model, is_model_parallel).read();
+  return UniversalReader(builder, files, model, is_model_parallel).read();
 }
 
 }  // namespace shardkeep::deepspeed

@@ -1,7 +1,7 @@
 // Reads the optimizer of stage 0, whose state has no names.
+#include "formats/common/identify.h"
 #include "formats/deepspeed/flat.h"
 #include "formats/deepspeed/training.h"
-#include "formats/identify.h"
 #include "tensor/items.h"
 
 namespace shardkeep::deepspeed {
@@ -100,7 +100,7 @@ std::vector<tree::Optimizer::Parameter> name_slots(const Node& slots, const Stre
 
 }  // namespace
 
-Training read_unsharded(Gathering& gathering, const Model& model, Node state) {
+Training read_unsharded(CheckpointBuilder& builder, const Model& model, Node state) {
   Training training;
   const bool wrapped = state.find("optimizer_state_dict") != nullptr;
   Node inner =
@@ -124,7 +124,7 @@ Training read_unsharded(Gathering& gathering, const Model& model, Node state) {
   const std::vector<Stretch> candidates = fused ? filled_storages(model) : single_parameters(model);
   std::vector<Item> values;
   std::ranges::transform(candidates, std::back_inserter(values), &Stretch::values);
-  const std::vector<const Item*> found = identify(gathering, masters, values);
+  const std::vector<const Item*> found = identify(builder, masters, values);
   Node unnamed;
   size_t position = 0;
   for (tree::Optimizer::Group& group : training.optimizer.groups) {
@@ -147,7 +147,7 @@ Training read_unsharded(Gathering& gathering, const Model& model, Node state) {
     group.parameters = std::move(parameters);
   }
   if (!unnamed.members.empty()) {
-    gathering.note(
+    builder.note(
         "model",
         fmt::format("the files do not say whose {} of the master weights are. They are kept by "
                     "position in 'deepspeed/masters', and the model has its copies in 16 bits",

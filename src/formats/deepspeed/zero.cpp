@@ -17,13 +17,13 @@ constexpr int64_t kSample = 256;
 
 class ZeroReader {
  public:
-  ZeroReader(Gathering& gathering, const Partitions& partitions, const Model& model)
-      : gathering_(gathering), partitions_(partitions), model_(model) {}
+  ZeroReader(CheckpointBuilder& builder, const Partitions& partitions, const Model& model)
+      : builder_(builder), partitions_(partitions), model_(model) {}
 
   Training read() && {
     const torch::Archive& first = partitions_.archive(0);
-    training_.wrapper = wrapper_state(gathering_, first, partitions_.state(0));
-    training_.optimizer.groups = groups_in(gathering_, first, partitions_.param_groups());
+    training_.wrapper = wrapper_state(builder_, first, partitions_.state(0));
+    training_.optimizer.groups = groups_in(builder_, first, partitions_.param_groups());
     const auto numbers = group_numbers(partitions_.param_groups());
     const std::vector<std::vector<Shaped>>& groups = model_.groups;
     if (groups.size() != partitions_.group_count()) {
@@ -31,9 +31,9 @@ class ZeroReader {
            count_of(std::ssize(groups), "flat group"), partitions_.group_count());
     }
     if (partitions_.param_groups().is_none()) {
-      gathering_.note("optimizer",
-                      "an elastic checkpoint of DeepSpeed has no learning rates or other settings "
-                      "of the optimizer, so it keeps those that it was made with");
+      builder_.note("optimizer",
+                    "an elastic checkpoint of DeepSpeed has no learning rates or other settings "
+                    "of the optimizer, so it keeps those that it was made with");
     }
     for (size_t flat = 0; flat < groups.size(); ++flat) {
       const auto number = numbers.find(static_cast<int64_t>(flat));
@@ -82,7 +82,7 @@ class ZeroReader {
   bool agrees(size_t flat, const Holders& holders) const {
     const std::vector<Item> masters = masters_of(flat, holders, layout_of(flat, holders));
     for (size_t i = 0; i < masters.size(); ++i) {
-      if (!model_.agrees(gathering_, holders.parameters[i].name, masters[i])) return false;
+      if (!model_.agrees(builder_, holders.parameters[i].name, masters[i])) return false;
     }
     return true;
   }
@@ -150,7 +150,7 @@ class ZeroReader {
       const auto [other, added] = seen.emplace(partitions_.archive(rank).fingerprint(), rank);
       if (added || other->first == 0 || !model_.root()["num_experts"].is_none()) continue;
       const torch::View view = partitions_.master(rank, 0);
-      const std::string bytes = gathering_.sample(view.item(), 0, kSample, view.dtype);
+      const std::string bytes = builder_.sample(view.item(), 0, kSample, view.dtype);
       std::set<std::string_view> values;
       const auto item = static_cast<size_t>(size_of(view.dtype));
       for (size_t at = 0; at < bytes.size(); at += item)
@@ -164,12 +164,12 @@ class ZeroReader {
   // A slot that is one number for the whole group, which all ranks must agree on if it is the step.
   Node scalar(size_t flat, const Holders& holders, std::string_view key) const {
     const auto node_on = [&](size_t rank) {
-      return torch::Unpickler(partitions_.archive(rank), gathering_)
+      return torch::Unpickler(partitions_.archive(rank), builder_)
           .node(partitions_.slots(rank, flat)[key]);
     };
     const auto content = [&](const Node& node) {
       return to_json(
-          node, [&](const Item& item) { return gathering_.sample(item, 0, 1, item.spec->dtype); });
+          node, [&](const Item& item) { return builder_.sample(item, 0, 1, item.spec->dtype); });
     };
     Node first = node_on(holders.ranks[0]);
     const std::string expected = key == "step" ? content(first) : "";
@@ -231,7 +231,7 @@ class ZeroReader {
         for (const Shaped& parameter : holders.parameters)
           names.push_back(
               fmt::format("optimizer/{}/{}", escape_key(parameter.name), escape_key(key.text)));
-        gathering_.note_unread(
+        builder_.note_unread(
             "optimizer",
             fmt::format("the optimizer state {} of flat group {} is left out, as it "
                         "is not laid out as the parameters are",
@@ -252,7 +252,7 @@ class ZeroReader {
       group.parameters[i].slots.add({"step"}, *step);
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const Partitions& partitions_;
   const Model& model_;
   Training training_;
@@ -260,9 +260,9 @@ class ZeroReader {
 
 }  // namespace
 
-Training read_zero(Gathering& gathering, const Partitions& partitions, const Model& model) {
-  return reading(gathering.checkpoint().path,
-                 [&] { return ZeroReader(gathering, partitions, model).read(); });
+Training read_zero(CheckpointBuilder& builder, const Partitions& partitions, const Model& model) {
+  return reading(builder.checkpoint().path,
+                 [&] { return ZeroReader(builder, partitions, model).read(); });
 }
 
 }  // namespace shardkeep::deepspeed

@@ -48,11 +48,11 @@ std::string without_non_finite(std::string_view text) {
 
 }  // namespace
 
-tree::Node read_trainer_state(Gathering& gathering, const std::string& path) {
-  const std::string text = without_non_finite(read_small_file(gathering.store(), path));
+tree::Node read_trainer_state(CheckpointBuilder& builder, const std::string& path) {
+  const std::string text = without_non_finite(read_small_file(builder.store(), path));
   tree::Node state = reading(path, [&] { return tree::from_json(text); });
   if (const tree::Node* step = state.find("global_step"))
-    gathering.checkpoint().step = step->integer();
+    builder.checkpoint().step = step->integer();
   return state;
 }
 
@@ -74,19 +74,19 @@ std::vector<std::string> companions_in(Store& store, const std::string& folder) 
   return names;
 }
 
-void add_companions(Gathering& gathering, const std::string& folder, tree::Node& root) {
-  for (const std::string& name : companions_in(gathering.store(), folder)) {
+void add_companions(CheckpointBuilder& builder, const std::string& folder, tree::Node& root) {
+  for (const std::string& name : companions_in(builder.store(), folder)) {
     const std::string key(std::ranges::find(kCompanions, name, &Companion::file)->key);
     if (root.find(key) != nullptr) continue;
     const std::string path = join_path(folder, name);
     try {
       tree::Node state = name == kTrainerState
-                             ? read_trainer_state(gathering, path)
-                             : torch::read_state(gathering, gathering.add_file(path, "the " + key));
+                             ? read_trainer_state(builder, path)
+                             : torch::read_state(builder, builder.add_file(path, "the " + key));
       root.add({key}, std::move(state));
     } catch (const Error& error) {
       if (error.is_inconclusive()) throw;
-      gathering.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
+      builder.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
     }
   }
 }

@@ -1,7 +1,7 @@
 #include "formats/hf/config.h"
 
 #include "base/json.h"
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 
 namespace shardkeep::hf {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "formats/writer.h"
+#include "export/conversion.h"
 
 namespace shardkeep::hf {
 

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "base/json.h"
-#include "formats/file_names.h"
+#include "formats/common/file_names.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/folder.h"
 #include "formats/safetensors/file.h"
@@ -19,7 +19,7 @@ class FolderReader {
   FolderReader(const std::shared_ptr<Store>& store, const std::string& folder,
                const std::vector<std::string>& names, const Naming& naming)
       : store_(store),
-        gathering_(store, "hf", folder),
+        builder_(store, "hf", folder),
         folder_(folder),
         names_(names.begin(), names.end()),
         naming_(naming) {}
@@ -28,13 +28,13 @@ class FolderReader {
     Node root;
     const Node& weights = root.add({"model"}, read_set(sharded));
     if (with_companions) {
-      gathering_.note_other_weights(other_sets(weights, sharded), file_of(naming_, sharded));
-      add_companions(gathering_, folder_, root);
+      builder_.note_other_weights(other_sets(weights, sharded), file_of(naming_, sharded));
+      add_companions(builder_, folder_, root);
       note_further_files();
     }
-    tree::add_state(gathering_, std::move(root));
-    gathering_.checkpoint().drops_ties = true;
-    return std::move(gathering_).finish();
+    tree::add_state(builder_, std::move(root));
+    builder_.checkpoint().drops_ties = true;
+    return std::move(builder_).finish();
   }
 
  private:
@@ -64,7 +64,7 @@ class FolderReader {
         FolderReader other(store_, folder_, {names_.begin(), names_.end()}, naming);
         Node theirs;
         if (!holds([&] { theirs = other.read_set(sharded); })) {
-          gathering_.note(
+          builder_.note(
               "", fmt::format("{} also has {}, which is damaged or incomplete, and is not read",
                               quote(folder_), quote(file)));
         } else if (naming.config != naming_.config || !agree(weights, other, theirs)) {
@@ -94,8 +94,8 @@ class FolderReader {
       const DType dtype = size_of(a.dtype) <= size_of(b.dtype) ? a.dtype : b.dtype;
       const int64_t last = std::max<int64_t>(0, volume(a.shape) - kSample);
       for (const int64_t at : std::set<int64_t>{0, last / 2, last}) {
-        if (gathering_.sample(*own->second, at, kSample, dtype) !=
-            other.gathering_.sample(node.item, at, kSample, dtype))
+        if (builder_.sample(*own->second, at, kSample, dtype) !=
+            other.builder_.sample(node.item, at, kSample, dtype))
           return false;
       }
       ++common;
@@ -112,17 +112,17 @@ class FolderReader {
         return numbers_in(name, pattern).has_value();
       };
       if (std::ranges::none_of(kFurther, is_name)) continue;
-      gathering_.note_unread(name.substr(0, name.rfind('.')),
-                             fmt::format("{} also has {}, which is read only if it is given itself",
-                                         quote(folder_), quote(name)));
+      builder_.note_unread(name.substr(0, name.rfind('.')),
+                           fmt::format("{} also has {}, which is read only if it is given itself",
+                                       quote(folder_), quote(name)));
     }
   }
 
   Node read_weights(const std::string& name, std::string role) {
-    const SourceFile part = gathering_.add_file(
+    const SourceFile part = builder_.add_file(
         path_within(folder_, name, join_path(folder_, naming_.index())), std::move(role));
     if (!name.ends_with(".bin")) return safetensors::weights_of(part, safetensors::header_of(part));
-    Node weights = torch::read_state(gathering_, part);
+    Node weights = torch::read_state(builder_, part);
     if (weights.form != Node::kDict)
       fail(Fault::kDamaged, "{} holds no state_dict", quote(part.path()));
     return weights;
@@ -131,7 +131,7 @@ class FolderReader {
   // The file of each tensor.
   std::map<std::string, std::string> read_index() {
     const std::string path = join_path(folder_, naming_.index());
-    const std::string text = read_small_file(gathering_.store(), path);
+    const std::string text = read_small_file(builder_.store(), path);
     return interpreting(path, [&] {
       return parse_json(text).at("weight_map").get<std::map<std::string, std::string>>();
     });
@@ -164,7 +164,7 @@ class FolderReader {
     for (const auto& [key, file] : owed) files.insert(file);
     std::vector<std::string> absent;
     std::ranges::copy_if(files, std::back_inserter(absent), [&](const std::string& file) {
-      return !gathering_.store().status(
+      return !builder_.store().status(
           path_within(folder_, file, join_path(folder_, naming_.index())));
     });
     if (!absent.empty()) {
@@ -197,7 +197,7 @@ class FolderReader {
         fail(Fault::kDamaged, "in {}, several shards have {}", quote(folder_), quote(key));
       }
       if (copy.spec && seen[key].spec)
-        gathering_.checkpoint().replicas.push_back({key, seen[key], copy});
+        builder_.checkpoint().replicas.push_back({key, seen[key], copy});
     }
     return weights;
   }
@@ -205,7 +205,7 @@ class FolderReader {
   static constexpr int64_t kMostShards = 99'999;
 
   std::shared_ptr<Store> store_;
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   std::string folder_;
   std::set<std::string> names_;
   const Naming& naming_;

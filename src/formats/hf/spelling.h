@@ -1,8 +1,8 @@
 // The keys of a config that PaddleNLP and transformers spell differently.
 #pragma once
 
+#include "export/conversion.h"
 #include "formats/hf/config.h"
-#include "formats/writer.h"
 
 namespace shardkeep::hf {
 

@@ -3,11 +3,11 @@
 #include <set>
 
 #include "base/json.h"
-#include "formats/draft.h"
+#include "encoding/safetensors_header.h"
+#include "export/atomic_output.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/config.h"
 #include "formats/hf/spelling.h"
-#include "formats/safetensors/header.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -93,7 +93,7 @@ class Exporter {
         weights_(weights_in(conversion)) {}
 
   void run() {
-    if (conversion_.crew->leads()) check_no_mixture();
+    if (conversion_.rendezvous->leads()) check_no_mixture();
     plan_shards();
     spell_for_transformers(config_, conversion_);
     const auto small_files = config_.files(main_dtype());
@@ -225,7 +225,7 @@ class Exporter {
 
   const Conversion& conversion_;
   const Naming& naming_;
-  FolderDraft draft_;
+  FolderOutput draft_;
   Config config_;
   std::vector<Entry> weights_;
   std::vector<Shard> shards_;

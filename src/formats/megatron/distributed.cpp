@@ -53,17 +53,17 @@ void find_groups(const Node& node, std::vector<const Node*>& groups, const Node*
 class DistributedReader {
  public:
   DistributedReader(const std::shared_ptr<Store>& store, const std::string& folder)
-      : gathering_(store, "megatron", folder), folder_(folder) {}
+      : builder_(store, "megatron", folder), folder_(folder) {}
 
   Checkpoint read() && {
-    for (auto& [key, node] : dcp::read_folder(gathering_, folder_).root.members)
+    for (auto& [key, node] : dcp::read_folder(builder_, folder_).root.members)
       sort(key.text, std::move(node));
     if (!common_) {
-      common_ = torch::read_state(gathering_, gathering_.add_file(join_path(folder_, "common.pt"),
-                                                                  "the state that is not sharded"));
+      common_ = torch::read_state(builder_, builder_.add_file(join_path(folder_, "common.pt"),
+                                                              "the state that is not sharded"));
     }
     Node rest = std::move(*common_);
-    Checkpoint& checkpoint = gathering_.checkpoint();
+    Checkpoint& checkpoint = builder_.checkpoint();
     checkpoint.own_guide = builtin_guide("megatron");
     checkpoint.sizes = sizes_of(rest);
     checkpoint.sizes.erase("expert_tensor_parallel_size");  // The tensors here are whole.
@@ -76,10 +76,10 @@ class DistributedReader {
       if (root.find(key.text) == nullptr) root.add(key, std::move(node));
     }
     reading(folder_, [&] {
-      tree::add_state(gathering_, std::move(root));
+      tree::add_state(builder_, std::move(root));
       unstack();
     });
-    return std::move(gathering_).finish();
+    return std::move(builder_).finish();
   }
 
  private:
@@ -129,7 +129,7 @@ class DistributedReader {
           "its master weights are not the weights, as where --use-precision-aware-optimizer keeps "
           "only their remainders";
     }
-    if (!why.empty()) gathering_.note_unread_optimizer(why);
+    if (!why.empty()) builder_.note_unread_optimizer(why);
     if (!why.empty() || slots_.empty()) return std::nullopt;
     tree::Optimizer optimizer;
     Node counter;
@@ -140,7 +140,7 @@ class DistributedReader {
       for (const char* spelling : kMasterKeys) {
         const auto master = slots->second.take(spelling);
         if (!master) continue;
-        gathering_.checkpoint().replicas.push_back({key.text, master->item, weight.item});
+        builder_.checkpoint().replicas.push_back({key.text, master->item, weight.item});
         weight.item = trained_in(master->item, weight.item.spec->dtype);
       }
       add_step(slots->second, counter);
@@ -156,7 +156,7 @@ class DistributedReader {
       for (const char* spelling : kMasterKeys) {
         const Node* master = slots != slots_.end() ? slots->second.find(spelling) : nullptr;
         if (master != nullptr && master->item.spec->dtype != weight.item.spec->dtype)
-          return is_rounded(gathering_, master->item, weight.item);
+          return is_rounded(builder_, master->item, weight.item);
       }
     }
     return true;
@@ -188,7 +188,7 @@ class DistributedReader {
     if (!differing.empty()) {
       Node& kept = objects_.add({"param_groups"}, {Node::kList});
       for (const Node* group : groups) kept.add({}, *group).take("params");
-      gathering_.note(
+      builder_.note(
           "optimizer",
           fmt::format(
               "{} does not say which parameter is in which group, so an optimizer keeps its own "
@@ -199,15 +199,15 @@ class DistributedReader {
   }
 
   void unstack() {
-    Deriver deriver(gathering_.checkpoint().sources);
-    Remarks none;
-    const std::vector<Entry> stacks = gathering_.take_entries();
+    Deriver deriver(builder_.checkpoint().sources);
+    GuideWarnings none;
+    const std::vector<Entry> stacks = builder_.take_entries();
     const Guide guide(builtin_guide("megatron-stacks").value_or(GuideText()));
     for (Entry& entry : translate(stacks, guide, Direction::kForward, deriver, none))
-      gathering_.add(std::move(entry.name), std::move(entry.item));
+      builder_.add(std::move(entry.name), std::move(entry.item));
   }
 
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   std::string folder_;
   Node weights_;
   std::map<std::string, Node> slots_;  // By parameter.

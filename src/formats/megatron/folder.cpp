@@ -1,8 +1,8 @@
 #include "formats/megatron/folder.h"
 
 #include "base/json.h"
+#include "formats/common/file_names.h"
 #include "formats/dcp/folder.h"
-#include "formats/file_names.h"
 
 namespace shardkeep::megatron {
 namespace {

@@ -1,9 +1,9 @@
 // A folder of Megatron as a checkpoint: one file for each model-parallel rank, or torch_dist.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
+#include "export/conversion.h"
 #include "formats/tree/node.h"
-#include "formats/writer.h"
 #include "guide/numbering.h"
 
 namespace shardkeep::megatron {

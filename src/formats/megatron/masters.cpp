@@ -1,6 +1,6 @@
 #include "formats/megatron/masters.h"
 
-#include "formats/identify.h"
+#include "formats/common/identify.h"
 #include "tensor/items.h"
 
 namespace shardkeep::megatron {
@@ -41,8 +41,9 @@ void add_step(Node& slots, const Node& settings) {
   if (own.form == Node::kTensor) own.item = untied(own.item);
 }
 
-std::optional<std::vector<Stage>> with_optimizer(Gathering& gathering, std::vector<Stage> stages,
-                                                 const Node& optimizer, std::string& why) {
+std::optional<std::vector<Stage>> with_optimizer(CheckpointBuilder& builder,
+                                                 std::vector<Stage> stages, const Node& optimizer,
+                                                 std::string& why) {
   Trained trained;
   const auto add = [&](const Node& state) { return add_optimizer(trained, state); };
   // Experts have an optimizer of their own.
@@ -67,7 +68,7 @@ std::optional<std::vector<Stage>> with_optimizer(Gathering& gathering, std::vect
     }
     for (const auto& group : trained.groups) stage.optimizer.groups.push_back({group.settings, {}});
   }
-  const std::vector<const Item*> found = identify(gathering, trained.masters, weights);
+  const std::vector<const Item*> found = identify(builder, trained.masters, weights);
   if (const auto unknown = std::ranges::count(found, nullptr); unknown > 0) {
     why = fmt::format("it is kept by position, and the values of {} do not tell whose they are",
                       count_of(unknown, "master weight"));

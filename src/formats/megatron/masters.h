@@ -1,7 +1,7 @@
 // The optimizer in a rank's file, which has no names for its master weights and slots.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/optimizer.h"
 
 namespace shardkeep::megatron {
@@ -16,7 +16,8 @@ struct Stage {
 
 // `stages` are the rank's virtual ones. Returns them with their masters and their optimizer state,
 // or else nothing, and then says in `why` what the optimizer is.
-std::optional<std::vector<Stage>> with_optimizer(Gathering& gathering, std::vector<Stage> stages,
+std::optional<std::vector<Stage>> with_optimizer(CheckpointBuilder& builder,
+                                                 std::vector<Stage> stages,
                                                  const tree::Node& optimizer, std::string& why);
 
 }  // namespace shardkeep::megatron

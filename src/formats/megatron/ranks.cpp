@@ -1,5 +1,5 @@
 // Reads the folders "mp_rank_<tp>[_<stage>][_<ep>]" of an iteration.
-#include "formats/limits.h"
+#include "catalog/limits.h"
 #include "formats/megatron/folder.h"
 #include "formats/megatron/masters.h"
 #include "formats/torch/file.h"
@@ -22,7 +22,7 @@ struct RankState {
 class RanksReader {
  public:
   RanksReader(const std::shared_ptr<Store>& store, const std::string& folder)
-      : store_(store), gathering_(store, "megatron", folder), folder_(folder) {
+      : store_(store), builder_(store, "megatron", folder), folder_(folder) {
     for (const std::string& name : store->list(folder)) {
       const auto numbers = rank_folder_numbers(name);
       if (numbers && !names_.emplace(*numbers, name).second)
@@ -32,7 +32,7 @@ class RanksReader {
   }
 
   Checkpoint read() && {
-    rest_ = read_file(gathering_, names_.begin()->second);
+    rest_ = read_file(builder_, names_.begin()->second);
     read_settings();
     std::vector<RankState> ranks;
     for (int pp = 0; pp < pp_; ++pp) {
@@ -45,8 +45,8 @@ class RanksReader {
            "{} has {} folders of ranks, but should have {}: some are from another save",
            quote(folder_), names_.size(), ranks.size());
     }
-    if (!why_.empty()) gathering_.note_unread_optimizer(why_);
-    tree::ShardCollector shards(gathering_, tp_);
+    if (!why_.empty()) builder_.note_unread_optimizer(why_);
+    tree::ShardCollector shards(builder_, tp_);
     for (size_t chunk = 0; chunk < ranks[0].stages.size(); ++chunk) {
       for (RankState& rank : ranks) {
         if (rank.stages.size() != ranks[0].stages.size())
@@ -65,16 +65,16 @@ class RanksReader {
   }
 
  private:
-  Node read_file(Gathering& gathering, const std::string& name) const {
+  Node read_file(CheckpointBuilder& builder, const std::string& name) const {
     const std::string folder = join_path(folder_, name);
     std::string path = join_path(folder, kRankFileName);
     const std::string older = join_path(folder, "model_rng.pt");
-    if (!gathering.store().status(path) && gathering.store().status(older)) path = older;
-    return torch::read_state(gathering, gathering.add_file(path, "the state of " + name));
+    if (!builder.store().status(path) && builder.store().status(older)) path = older;
+    return torch::read_state(builder, builder.add_file(path, "the state of " + name));
   }
 
   void read_settings() {
-    Checkpoint& checkpoint = gathering_.checkpoint();
+    Checkpoint& checkpoint = builder_.checkpoint();
     checkpoint.own_guide = builtin_guide("megatron");
     checkpoint.sizes = sizes_of(rest_);
     // Megatron itself takes it so.
@@ -121,13 +121,13 @@ class RanksReader {
       return names;
     };
     if (names_.rbegin()->first.size() != 2) return false;
-    const Guide guide(gathering_.checkpoint().own_guide.value_or(GuideText()));
+    const Guide guide(builder_.checkpoint().own_guide.value_or(GuideText()));
     const std::vector<std::string> first = names_in(rest_);
     const auto is_expert = [&](const std::string& name) {
       return !!guide.find({Verb::kExperts}, name);
     };
     if (std::ranges::none_of(first, is_expert)) return false;
-    Gathering apart(store_, "megatron", folder_);
+    CheckpointBuilder apart(store_, "megatron", folder_);
     return first == names_in(read_file(apart, names_.rbegin()->second));
   }
 
@@ -140,7 +140,7 @@ class RanksReader {
       fail(Fault::kDamaged, "in {}, the folder {} is missing", quote(folder_),
            quote(rank_folder({{rank.tp, tp_}, {rank.pp, pp_}, {rank.ep, ep_}})));
     }
-    Node own = name == names_.begin() ? Node() : read_file(gathering_, name->second);
+    Node own = name == names_.begin() ? Node() : read_file(builder_, name->second);
     Node& state = name == names_.begin() ? rest_ : own;
     if (const Node* step = state.find("iteration"); step != nullptr && step->text != iteration_) {
       fail(Fault::kDamaged, "in {}, {} is from iteration {}, and not from {}", quote(folder_),
@@ -154,12 +154,12 @@ class RanksReader {
     if (rank.stages.empty())
       fail(Fault::kDamaged, "in {}, {} has no model", quote(folder_), quote(name->second));
     const auto optimizer = state.take("optimizer");
-    if (gathering_.store().status(join_path(folder_, name->second + "/distrib_optim.pt")))
+    if (builder_.store().status(join_path(folder_, name->second + "/distrib_optim.pt")))
       why_ =
           "it is in the buckets of the distributed optimizer (distrib_optim.pt), which have no "
           "names";
     if (optimizer && why_.empty())
-      rank.trained = with_optimizer(gathering_, rank.stages, *optimizer, why_);
+      rank.trained = with_optimizer(builder_, rank.stages, *optimizer, why_);
     if (has_optimizer_.value_or(optimizer.has_value()) != optimizer.has_value())
       why_ = "only some ranks have it";
     has_optimizer_ = optimizer.has_value();
@@ -167,7 +167,7 @@ class RanksReader {
   }
 
   std::shared_ptr<Store> store_;
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   std::string folder_;
   std::map<std::vector<int64_t>, std::string> names_;
   Node rest_;  // Of the first rank.

@@ -36,7 +36,7 @@ class Sharder {
         source_.catalog.entries(), std::back_inserter(weights_), [](const Entry& entry) {
           return entry.name.starts_with(kWeights) && entry.spec().kind == Kind::kTensor;
         });
-    Remarks unheeded;
+    GuideWarnings unheeded;
     drop(weights_, guide_, unheeded);
     if (weights_.empty()) {
       conversion.refuse_lack_of_weights();
@@ -68,7 +68,7 @@ class Sharder {
   }
 
   void write() {
-    FolderDraft draft(conversion_);
+    FolderOutput draft(conversion_);
     conversion_.warn_of_buffers(weights_);
     const auto dtype_of = [&](const Spec& spec) { return conversion_.weight_dtype_of(spec); };
     std::vector<Output> files;

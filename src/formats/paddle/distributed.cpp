@@ -1,9 +1,9 @@
 // Opens what paddle.distributed.save_state_dict writes.
 #include <set>
 
+#include "catalog/limits.h"
+#include "formats/common/file_names.h"
 #include "formats/dcp/chunks.h"
-#include "formats/file_names.h"
-#include "formats/limits.h"
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/nested.h"
@@ -114,14 +114,14 @@ std::vector<Chunked> read_metadata(const Object& root) {
 
 class ChunkReader {
  public:
-  ChunkReader(Gathering& gathering, std::string folder)
-      : gathering_(gathering), folder_(std::move(folder)) {}
+  ChunkReader(CheckpointBuilder& builder, std::string folder)
+      : builder_(builder), folder_(std::move(folder)) {}
 
   // `save` is the number of the save that is wanted, if not the last.
   tree::Node read(std::optional<int64_t> save) && {
     const std::string path =
         join_path(folder_, fmt::format("{}.metadata", save ? *save : last_save()));
-    const auto file = gathering_.add_file(path, "the metadata").open();
+    const auto file = builder_.add_file(path, "the metadata").open();
     const std::vector<Chunked> tensors = reading(
         path, [&] { return read_metadata(pickle::Document(file, 0, file->size()).root()); });
     read_files(tensors, path);
@@ -141,13 +141,13 @@ class ChunkReader {
  private:
   int64_t last_save() {
     std::set<int64_t> saves;
-    for (const std::string& name : gathering_.store().list(folder_)) {
+    for (const std::string& name : builder_.store().list(folder_)) {
       if (const auto save = save_of(name)) saves.insert(*save);
     }
     if (saves.size() > 1) {
-      gathering_.note(
-          "", fmt::format("{} has {}, and this is the last. For another, give its .metadata",
-                          quote(folder_), count_of(std::ssize(saves), "save")));
+      builder_.note("",
+                    fmt::format("{} has {}, and this is the last. For another, give its .metadata",
+                                quote(folder_), count_of(std::ssize(saves), "save")));
     }
     return saves.empty() ? 0 : *saves.rbegin();
   }
@@ -158,16 +158,16 @@ class ChunkReader {
     }
     std::vector<std::string> absent;
     for (const auto& [name, nodes] : files_) {
-      if (!gathering_.store().status(path_within(folder_, name, by))) absent.push_back(name);
+      if (!builder_.store().status(path_within(folder_, name, by))) absent.push_back(name);
     }
     if (!absent.empty())
       fail(Fault::kDamaged, "{} lacks {}", quote(folder_), quote_some(absent, absent.size()));
-    int& world_size = gathering_.checkpoint().world_size;
+    int& world_size = builder_.checkpoint().world_size;
     for (auto& [name, nodes] : files_) {
       const int64_t rank = parse_digits(name.substr(0, name.find('_'))).value_or(0);
       if (rank < kMostRanks) world_size = std::max(world_size, static_cast<int>(rank) + 1);
-      tree::Node dict = read_dict(
-          gathering_, gathering_.add_file(join_path(folder_, name), "a rank's chunks", rank));
+      tree::Node dict =
+          read_dict(builder_, builder_.add_file(join_path(folder_, name), "a rank's chunks", rank));
       for (auto& [key, node] : dict.members) nodes[key.text] = std::move(node);
     }
   }
@@ -219,7 +219,7 @@ class ChunkReader {
     return node;
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   std::string folder_;
   std::map<std::string, std::unordered_map<std::string, tree::Node>> files_;
 };
@@ -252,19 +252,19 @@ std::optional<Checkpoint> open_distributed(const std::shared_ptr<Store>& store,
   const bool is_whole = has_chunks(*store, inner);
   if (!is_whole && !has_chunks(*store, join_path(folder, kParts[0].first))) return std::nullopt;
   if (file_name_of(inner) == "dist_ckpt") folder = parent_of(inner);
-  Gathering gathering(store, "paddle-dist", folder);
-  tree::Node root = is_whole ? ChunkReader(gathering, inner).read(save) : tree::Node();
+  CheckpointBuilder builder(store, "paddle-dist", folder);
+  tree::Node root = is_whole ? ChunkReader(builder, inner).read(save) : tree::Node();
   for (const auto& [name, key] : kParts) {
     if (is_whole || !store->status(join_path(folder, name))) continue;
-    tree::Node part = ChunkReader(gathering, join_path(folder, name)).read(std::nullopt);
+    tree::Node part = ChunkReader(builder, join_path(folder, name)).read(std::nullopt);
     tree::Node& dict = root.find(key) != nullptr ? *root.find(key) : root.add({key}, {});
     std::ranges::move(part.members, std::back_inserter(dict.members));
   }
-  Record record = read_record(gathering, folder);
-  reading(folder, [&] { add_nested(gathering, std::move(root), std::move(record)); });
-  gathering.checkpoint().unchecked.emplace_back(
+  Record record = read_record(builder, folder);
+  reading(folder, [&] { add_nested(builder, std::move(root), std::move(record)); });
+  builder.checkpoint().unchecked.emplace_back(
       "that all files are from one save, as Paddle does not tie them to the metadata");
-  return std::move(gathering).finish();
+  return std::move(builder).finish();
 }
 
 }  // namespace shardkeep::paddle

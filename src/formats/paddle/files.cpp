@@ -80,7 +80,7 @@ void apply_name_table(Node& root) {
 
 }  // namespace
 
-Node read_file(Gathering& gathering, const SourceFile& part) {
+Node read_file(CheckpointBuilder& builder, const SourceFile& part) {
   const auto file = part.open();
   // The header of safetensors may start as a pickle does.
   const std::string start = read_text(*file, 0, std::min<int64_t>(file->size(), 9));
@@ -91,12 +91,12 @@ Node read_file(Gathering& gathering, const SourceFile& part) {
     }
     Node root = safetensors::weights_of(part, safetensors::header_of(part));
     for (tree::Member& member : root.members) member.node.item = retagged(member.node.item);
-    reading(part.path(), [&] { dequantize(gathering, root); });
+    reading(part.path(), [&] { dequantize(builder, root); });
     return root;
   }
   return reading(part.path(), [&] {
     const torch::Archive archive(part, file);
-    Node root = torch::Unpickler(archive, gathering).node(archive.root());
+    Node root = torch::Unpickler(archive, builder).node(archive.root());
     find_tensors(root);
     if (root.form != Node::kDict) return root;
     join_parts(root);
@@ -105,8 +105,8 @@ Node read_file(Gathering& gathering, const SourceFile& part) {
   });
 }
 
-Node read_dict(Gathering& gathering, const SourceFile& part) {
-  Node root = read_file(gathering, part);
+Node read_dict(CheckpointBuilder& builder, const SourceFile& part) {
+  Node root = read_file(builder, part);
   if (root.form != Node::kDict)
     fail(Fault::kDamaged, "{} ({}) holds no state_dict", quote(part.path()), part.source.role);
   return root;

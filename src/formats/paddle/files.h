@@ -1,7 +1,7 @@
 // One file that Paddle wrote, as a nested state. Paddle has no uint16, and tags bfloat16 as that.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::paddle {
@@ -11,9 +11,9 @@ constexpr std::string_view kNameTable = "StructuredToParameterName@@";
 
 // A pickle of paddle.save, or safetensors. The `text` of a tensor's node is its static name, if the
 // file has that.
-tree::Node read_file(Gathering& gathering, const SourceFile& part);
+tree::Node read_file(CheckpointBuilder& builder, const SourceFile& part);
 
 // The same, but it fails unless the file holds a dict.
-tree::Node read_dict(Gathering& gathering, const SourceFile& part);
+tree::Node read_dict(CheckpointBuilder& builder, const SourceFile& part);
 
 }  // namespace shardkeep::paddle

@@ -1,8 +1,8 @@
 // The checkpoints of PaddlePaddle and PaddleNLP.
 #pragma once
 
+#include "export/conversion.h"
 #include "formats/hf/folder.h"
-#include "formats/writer.h"
 
 namespace shardkeep::paddle {
 

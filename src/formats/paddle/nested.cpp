@@ -64,9 +64,9 @@ Node assign(std::vector<Model>& models, const tree::Member& optimizer) {
   return models.back().training.add_optimizer(optimizer.node, {});
 }
 
-void mark_static_names(Gathering& gathering, const std::string& key) {
-  gathering.add(name_below(key, "@static_names"), value_item("true"));
-  gathering.note(
+void mark_static_names(CheckpointBuilder& builder, const std::string& key) {
+  builder.add(name_below(key, "@static_names"), value_item("true"));
+  builder.note(
       key, fmt::format("the files do not say to which weights the state of {} belongs. It is kept "
                        "under Paddle's static names, such as 'linear_0.w_0', which only a program "
                        "that builds the same layers in the same order has",
@@ -75,8 +75,8 @@ void mark_static_names(Gathering& gathering, const std::string& key) {
 
 }  // namespace
 
-void add_nested(Gathering& gathering, Node root, Record record) {
-  if (root.form != Node::kDict) return tree::add_state(gathering, std::move(root));
+void add_nested(CheckpointBuilder& builder, Node root, Record record) {
+  if (root.form != Node::kDict) return tree::add_state(builder, std::move(root));
   root = with_keys(std::move(root));
   std::vector<Model> models;
   std::vector<tree::Member> optimizers;
@@ -86,7 +86,7 @@ void add_nested(Gathering& gathering, Node root, Record record) {
     if (key.is_text && !is_optimizer && is_layer_state(node)) {
       Model& model =
           *models.insert(key.text == "model" ? models.begin() : models.end(), {key.text});
-      model.training.add_weights(gathering, node, model.owners);
+      model.training.add_weights(builder, node, model.owners);
     } else if (key.is_text && is_optimizer) {
       optimizers.push_back({key, std::move(node)});
     } else {
@@ -104,16 +104,16 @@ void add_nested(Gathering& gathering, Node root, Record record) {
   Node state;
   for (const Model& model : models) {
     const std::string& own = model.optimizer_key;
-    put_training(gathering, model.training, record.counter, state, model.key, own,
+    put_training(builder, model.training, record.counter, state, model.key, own,
                  optimizers.size() == 1 || own == "optimizer" ? "scheduler" : own + "_scheduler");
   }
   merge(state, std::move(rest));
   merge(state, std::move(record.companions));
   const bool is_sole = optimizers.size() == 1 && state.find("optimizer") == nullptr;
-  tree::add_state(gathering, std::move(state));
+  tree::add_state(builder, std::move(state));
   for (const Model& model : models) {
     if (model.training.by_static_name)
-      mark_static_names(gathering, is_sole ? "optimizer" : escape_key(model.optimizer_key));
+      mark_static_names(builder, is_sole ? "optimizer" : escape_key(model.optimizer_key));
   }
 }
 

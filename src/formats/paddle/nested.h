@@ -6,6 +6,6 @@
 namespace shardkeep::paddle {
 
 // Adds all of it, and what the trainer has recorded beside it, under their names in a catalog.
-void add_nested(Gathering& gathering, tree::Node root, Record record);
+void add_nested(CheckpointBuilder& builder, tree::Node root, Record record);
 
 }  // namespace shardkeep::paddle

@@ -6,13 +6,13 @@
 #include "base/json.h"
 #include "engine/derived.h"
 #include "engine/read.h"
+#include "formats/common/optimizer_names.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/config.h"
 #include "formats/hf/spelling.h"
 #include "formats/paddle/pickler.h"
 #include "formats/paddle/record.h"
 #include "formats/paddle/tensors.h"
-#include "formats/slots.h"
 #include "formats/tree/nesting.h"
 #include "formats/tree/optimizer.h"
 #include "guide/finder.h"
@@ -150,7 +150,7 @@ class Outliner {
           size_of(dtype) <= 8 ? dtype : DType::kFloat64, reinterpret_cast<std::byte*>(&bits));
       number = is_float(dtype) ? std::bit_cast<double>(bits) : static_cast<double>(bits);
     } else if (node.form == Node::kValue) {
-      quietly(
+      ignore_errors(
           [&] { number = interpreting("", [&] { return parse_json(node.text).get<double>(); }); });
     }
     constexpr double kMostSteps = 1e12;
@@ -215,8 +215,8 @@ class Outliner {
 
 Outline outline_of(const Conversion& conversion) { return Outliner(conversion).run(); }
 
-void publish(const Conversion& conversion, FolderDraft& draft, const Outline& outline,
-             const std::vector<Output>& files, const FolderDraft::Picker& is_old) {
+void publish(const Conversion& conversion, FolderOutput& draft, const Outline& outline,
+             const std::vector<Output>& files, const FolderOutput::Picker& is_old) {
   int64_t bytes = 0;
   for (const auto* some : {&outline.companions, &files}) {
     for (const Output& file : *some) bytes += file.size;

@@ -1,7 +1,7 @@
 // A catalog as Paddle would have stored it, for both writers.
 #pragma once
 
-#include "formats/draft.h"
+#include "export/atomic_output.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::paddle {
@@ -28,7 +28,7 @@ struct Outline {
 Outline outline_of(const Conversion& conversion);
 
 // Writes `files`, the last of which completes the checkpoint, in place of any that `is_old` picks.
-void publish(const Conversion& conversion, FolderDraft& draft, const Outline& outline,
-             const std::vector<Output>& files, const FolderDraft::Picker& is_old);
+void publish(const Conversion& conversion, FolderOutput& draft, const Outline& outline,
+             const std::vector<Output>& files, const FolderOutput::Picker& is_old);
 
 }  // namespace shardkeep::paddle

@@ -1,8 +1,8 @@
 // Writes what paddle.load reads.
 #pragma once
 
-#include "formats/draft.h"
-#include "formats/pickle/writer.h"
+#include "encoding/pickle/writer.h"
+#include "export/atomic_output.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::paddle {

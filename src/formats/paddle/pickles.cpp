@@ -2,12 +2,12 @@
 #include <set>
 
 #include "base/json.h"
+#include "catalog/spec_json.h"
 #include "engine/derived.h"
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/nested.h"
 #include "formats/paddle/ranks.h"
-#include "formats/spec_json.h"
 #include "formats/torch/archive.h"
 #include "formats/tree/naming.h"
 #include "formats/tree/shards.h"
@@ -33,23 +33,23 @@ class RankReader {
  public:
   RankReader(const std::shared_ptr<Store>& store, const std::string& folder, RankSet weights,
              RankSet optimizers)
-      : gathering_(store, "paddle", folder),
+      : builder_(store, "paddle", folder),
         folder_(folder),
         weights_(std::move(weights)),
         optimizers_(std::move(optimizers)),
-        record_(read_record(gathering_, folder)) {}
+        record_(read_record(builder_, folder)) {}
 
   // `others` are the files of weights of other kinds.
   Checkpoint read(const std::vector<std::string>& others) && {
-    gathering_.note_other_weights(others, weights_.names().begin()->second);
+    builder_.note_other_weights(others, weights_.names().begin()->second);
     read_meta();
     check_files();
     if (sizes_.stage * sizes_.ep * sizes_.tp == 1) {
-      tree::add_state(gathering_, state_of({}));
-      return std::move(gathering_).finish();
+      tree::add_state(builder_, state_of({}));
+      return std::move(builder_).finish();
     }
-    gathering_.checkpoint().sizes[kRanksSize] = sizes_.tp;
-    tree::ShardCollector collector(gathering_, static_cast<int>(sizes_.tp));
+    builder_.checkpoint().sizes[kRanksSize] = sizes_.tp;
+    tree::ShardCollector collector(builder_, static_cast<int>(sizes_.tp));
     for (const auto& [at, name] : weights_.names()) {
       if (at.shard > 0) continue;
       tree::Node state = state_of(at);
@@ -62,8 +62,8 @@ class RankReader {
  private:
   void read_meta() {
     const std::string path = join_path(folder_, kMetaFile);
-    if (!gathering_.store().status(path)) return;
-    const std::string text = read_small_file(gathering_.store(), path);
+    if (!builder_.store().status(path)) return;
+    const std::string text = read_small_file(builder_.store(), path);
     interpreting(path, [&] {
       meta_ = parse_json(text);
       const Json sizes = meta_.value("parallel_config", Json::object());
@@ -81,12 +81,12 @@ class RankReader {
     };
     const Place job = widest(widest(weights_.sizes(), optimizers_.sizes()),
                              {record_.pp, 1, record_.tp, record_.sharding});
-    gathering_.checkpoint().world_size =
+    builder_.checkpoint().world_size =
         static_cast<int>(std::max(weights_.names().size(), optimizers_.names().size()));
     sizes_ = {has("pp") ? job.stage : 1, has("moe") ? job.ep : 1, has("tp") ? job.tp : 1,
               has("shard") ? job.shard : 1};
     if (record_.tp == 0 && job != Place{1, 1, 1, 1}) {
-      gathering_.checkpoint().unchecked.emplace_back(
+      builder_.checkpoint().unchecked.emplace_back(
           "that the last ranks' files are there, as neither model_meta.json nor training_args.bin "
           "says how many there were");
     }
@@ -94,8 +94,8 @@ class RankReader {
       fail(Fault::kDamaged, "{} lacks {}", quote(folder_), quote_some(absent, absent.size()));
     // A trainer saves its scheduler only with its optimizer.
     if (optimizers_.empty() && record_.companions.find("scheduler") != nullptr) {
-      gathering_.note_gap("optimizer", fmt::format("{} has a scheduler, but lacks optimizer{}",
-                                                   quote(folder_), kOptimizerSuffix));
+      builder_.note_gap("optimizer", fmt::format("{} has a scheduler, but lacks optimizer{}",
+                                                 quote(folder_), kOptimizerSuffix));
     }
     if (optimizers_.empty()) return;
     std::string cause;
@@ -104,10 +104,10 @@ class RankReader {
     // With the masters, the model is lost too.
     if (!cause.empty() && sizes_.shard > 1) throw Error(Fault::kDamaged, cause);
     if (!cause.empty()) {
-      gathering_.note_gap("optimizer", cause + ", so the optimizer is left out");
-      gathering_.note("model", cause + ", so any master weights are left out");
+      builder_.note_gap("optimizer", cause + ", so the optimizer is left out");
+      builder_.note("model", cause + ", so any master weights are left out");
     } else if (job.tp > sizes_.tp || job.stage > sizes_.stage || job.ep > sizes_.ep) {
-      gathering_.note_unread_optimizer("the weights were merged over the ranks, and it was not");
+      builder_.note_unread_optimizer("the weights were merged over the ranks, and it was not");
     } else {
       has_optimizer_ = true;
     }
@@ -118,7 +118,7 @@ class RankReader {
     std::vector<tree::Node> dicts;
     for (at.shard = 0; set.names().contains(at); ++at.shard) {
       const std::string path = join_path(folder_, set.names().at(at));
-      dicts.push_back(read_dict(gathering_, gathering_.add_file(path, role)));
+      dicts.push_back(read_dict(builder_, builder_.add_file(path, role)));
     }
     return dicts;
   }
@@ -144,7 +144,7 @@ class RankReader {
 
   // A file that was copied over another rank's.
   void check_is_own(const Place& at, const Tensors& weights) {
-    const Deriver deriver(gathering_.checkpoint().sources);
+    const Deriver deriver(builder_.checkpoint().sources);
     for (const auto& [other, theirs] : seen_) {
       const auto is_same = [&](const auto& weight) {
         const Item* twin = theirs.find(weight.first);
@@ -167,7 +167,7 @@ class RankReader {
     Training training;
     Owners owners;
     for (const tree::Node& dict : read_group(weights_, at, "a rank's weights"))
-      training.add_weights(gathering_, dict, owners);
+      training.add_weights(builder_, dict, owners);
     check_is_own(at, training.weights);
     Shapes shapes;
     for (const auto& [name, item] : training.weights.all()) shapes[name] = item.spec->shape;
@@ -187,9 +187,9 @@ class RankReader {
            "alone, give a folder without the optimizer's files",
            quote(folder_));
     }
-    unshard(gathering_, ranks, shapes, training);
+    unshard(builder_, ranks, shapes, training);
     tree::Node root;
-    put_training(gathering_, training, record_.counter, root);
+    put_training(builder_, training, record_.counter, root);
     require_weights(root, shapes);
     merge(root, record_.companions);
     return root;
@@ -208,7 +208,7 @@ class RankReader {
          quote_some(absent), kMetaFile);
   }
 
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   std::string folder_;
   RankSet weights_;
   RankSet optimizers_;
@@ -235,22 +235,22 @@ std::optional<Checkpoint> open_file(const std::shared_ptr<Store>& store, const s
       !read_text(*file, 0, std::min<int64_t>(file->size(), 1)).starts_with('\x80') ||
       torch::Archive::is_one(*file))
     return std::nullopt;
-  Gathering gathering(store, "paddle", path);
-  const SourceFile part = gathering.add_file(path, "the checkpoint");
+  CheckpointBuilder builder(store, "paddle", path);
+  const SourceFile part = builder.add_file(path, "the checkpoint");
   tree::Node root;
-  const auto read = [&] { root = read_file(gathering, part); };
+  const auto read = [&] { root = read_file(builder, part); };
   is_named ? read() : static_cast<void>(holds(read));
   if (!is_named && !has_static_names(root)) return std::nullopt;
   const bool is_optimizer = has_slots(root) || Tensors(root).all().size() == root.members.size();
   const std::string weights = join_path(parent_of(path), name.substr(0, dot) += kWeightsSuffix);
   if (name.ends_with(kOptimizerSuffix) && is_optimizer && store->status(weights)) {
     tree::Node both;
-    both.add({"model"}, read_dict(gathering, gathering.add_file(weights, "the weights")));
+    both.add({"model"}, read_dict(builder, builder.add_file(weights, "the weights")));
     both.add({"optimizer"}, std::exchange(root, {}));
     root = std::move(both);
   }
-  reading(path, [&] { add_nested(gathering, std::move(root), {}); });
-  return std::move(gathering).finish();
+  reading(path, [&] { add_nested(builder, std::move(root), {}); });
+  return std::move(builder).finish();
 }
 
 // The optimizer's file of a folder that has just one, and its weights.

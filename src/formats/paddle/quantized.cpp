@@ -99,16 +99,16 @@ class MomentFile : public ReadFile {
   Quantized moment_;
 };
 
-Item moment_item(Gathering& gathering, const Quantized& moment) {
+Item moment_item(CheckpointBuilder& builder, const Quantized& moment) {
   moment.check();
-  return Deriver(gathering.checkpoint().sources)
+  return Deriver(builder.checkpoint().sources)
       .computed(tensor_spec(DType::kFloat32, moment.codes.spec->shape),
                 [moment](const Sources& all) { return std::make_unique<MomentFile>(all, moment); });
 }
 
 }  // namespace
 
-void dequantize(Gathering& gathering, tree::Node& file) {
+void dequantize(CheckpointBuilder& builder, tree::Node& file) {
   const std::string mark = fmt::format("/{}{}", kSecondMoment, kLeastSuffix);
   if (std::ranges::none_of(file.members, [&](const auto& m) { return m.key.text.ends_with(mark); }))
     return;
@@ -126,10 +126,10 @@ void dequantize(Gathering& gathering, tree::Node& file) {
     const std::string first = key.substr(0, key.size() - mark.size() + 1) += kFirstMoment;
     const Item codes = need(second);
     const bool packed = codes.spec->dtype == DType::kInt8;
-    plain.add(first, moment_item(gathering, {first, packed ? codes : need(first),
-                                             need(first + "@scales"), std::nullopt, packed}));
+    plain.add(first, moment_item(builder, {first, packed ? codes : need(first),
+                                           need(first + "@scales"), std::nullopt, packed}));
     plain.add(second,
-              moment_item(gathering, {second, codes, need(second + "@max_scales"), least, packed}));
+              moment_item(builder, {second, codes, need(second + "@max_scales"), least, packed}));
   }
   for (const auto& [key, item] : stored.all()) {
     if (key.find('@', key.rfind('/')) == std::string::npos) plain.add(key, item);
@@ -137,8 +137,8 @@ void dequantize(Gathering& gathering, tree::Node& file) {
   file = plain.node();
   const std::string notice =
       "Adam's moments were stored quantized, so they are only near those of the run";
-  if (std::ranges::count(gathering.checkpoint().notes, notice, &Note::text) == 0)
-    gathering.note("optimizer", notice);
+  if (std::ranges::count(builder.checkpoint().notes, notice, &Note::text) == 0)
+    builder.note("optimizer", notice);
 }
 
 }  // namespace shardkeep::paddle

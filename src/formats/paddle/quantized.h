@@ -1,12 +1,12 @@
 // Adam's moments as a Unified Checkpoint stores them under ckpt_quant_stage.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::paddle {
 
 // Replaces those in one file, and their scales, by float32 tensors that are computed when read.
-void dequantize(Gathering& gathering, tree::Node& file);
+void dequantize(CheckpointBuilder& builder, tree::Node& file);
 
 }  // namespace shardkeep::paddle

@@ -1,6 +1,6 @@
 #include "formats/paddle/ranks.h"
 
-#include "formats/slots.h"
+#include "formats/common/optimizer_names.h"
 #include "tensor/views.h"
 
 namespace shardkeep::paddle {
@@ -13,7 +13,8 @@ constexpr std::array<std::pair<std::string_view, int64_t Place::*>, 4> kAxes = {
 
 class Unsharder {
  public:
-  Unsharder(Gathering& gathering, const Shapes& shapes) : gathering_(gathering), shapes_(shapes) {}
+  Unsharder(CheckpointBuilder& builder, const Shapes& shapes)
+      : builder_(builder), shapes_(shapes) {}
 
   void add(const Tensors& tensors) {
     for (const auto& [key, item] : tensors.all()) {
@@ -40,7 +41,7 @@ class Unsharder {
   [[noreturn]] void refuse(const std::string& key, const std::string& why) const {
     fail(Fault::kDamaged,
          "in {}, {} {}. The file of a sharding rank is missing, or of another save",
-         quote(gathering_.checkpoint().path), quote(key), why);
+         quote(builder_.checkpoint().path), quote(key), why);
   }
 
   Item whole_of(const std::string& key, const std::vector<Item>& pieces, const Dims& shape) const {
@@ -64,7 +65,7 @@ class Unsharder {
     return reshaped(joined(slabs, 0), shape);
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const Shapes& shapes_;
   std::vector<std::string> keys_;
   std::unordered_map<std::string, std::vector<Item>> pieces_;
@@ -135,10 +136,10 @@ Place widest(const Place& a, const Place& b) {
   return sizes;
 }
 
-void unshard(Gathering& gathering, const std::vector<Training>& ranks, const Shapes& shapes,
+void unshard(CheckpointBuilder& builder, const std::vector<Training>& ranks, const Shapes& shapes,
              Training& whole) {
-  Unsharder masters(gathering, shapes);
-  Unsharder slots(gathering, shapes);
+  Unsharder masters(builder, shapes);
+  Unsharder slots(builder, shapes);
   for (const Training& rank : ranks) {
     masters.add(rank.masters);
     slots.add(rank.slots);

@@ -47,7 +47,7 @@ using Shapes = std::unordered_map<std::string, Dims>;
 
 // Adds to `whole` the masters and slots of the ranks of one sharding group, in their order. Each
 // parameter is one rank's, or under split_param is flat, padded and cut among several.
-void unshard(Gathering& gathering, const std::vector<Training>& ranks, const Shapes& shapes,
+void unshard(CheckpointBuilder& builder, const std::vector<Training>& ranks, const Shapes& shapes,
              Training& whole);
 
 }  // namespace shardkeep::paddle

@@ -1,9 +1,9 @@
 #include "formats/paddle/record.h"
 
+#include "catalog/limits.h"
+#include "encoding/pickle/reader.h"
 #include "formats/hf/companions.h"
-#include "formats/limits.h"
 #include "formats/paddle/files.h"
-#include "formats/pickle/reader.h"
 
 namespace shardkeep::paddle {
 namespace {
@@ -24,25 +24,24 @@ void read_arguments(Store& store, const std::string& path, Record& record) {
 
 }  // namespace
 
-Record read_record(Gathering& gathering, const std::string& folder) {
+Record read_record(CheckpointBuilder& builder, const std::string& folder) {
   Record record;
-  Store& store = gathering.store();
+  Store& store = builder.store();
   for (const auto& [name, key] : {std::pair<std::string, std::string>{kSchedulerFile, "scheduler"},
                                   {kScalerFile, "scaler"},
                                   {hf::kTrainerState, "trainer_state"}}) {
     const std::string path = join_path(folder, name);
     if (!store.status(path)) continue;
     try {
-      record.companions.add({key},
-                            name == hf::kTrainerState
-                                ? hf::read_trainer_state(gathering, path)
-                                : read_file(gathering, gathering.add_file(path, "the " + key)));
+      record.companions.add({key}, name == hf::kTrainerState
+                                       ? hf::read_trainer_state(builder, path)
+                                       : read_file(builder, builder.add_file(path, "the " + key)));
     } catch (const Error& error) {
       if (error.is_inconclusive()) throw;
-      gathering.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
+      builder.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
     }
   }
-  record.counter.recorded_step = gathering.checkpoint().step;
+  record.counter.recorded_step = builder.checkpoint().step;
   holds([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });
   return record;
 }

@@ -1,7 +1,7 @@
 // What PaddleNLP's trainers record beside the weights and the optimizer.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/paddle/steps.h"
 #include "formats/tree/node.h"
 
@@ -20,7 +20,7 @@ struct Record {
 };
 
 // The weights are of use without these, so one that cannot be read is only a gap.
-Record read_record(Gathering& gathering, const std::string& folder);
+Record read_record(CheckpointBuilder& builder, const std::string& folder);
 
 // Each member of `from` replaces that of `into` with its key, or is added.
 void merge(tree::Node& into, tree::Node from);

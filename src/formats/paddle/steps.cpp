@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "formats/slots.h"
+#include "formats/common/optimizer_names.h"
 
 namespace shardkeep::paddle {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "engine/derived.h"
-#include "formats/slots.h"
+#include "formats/common/optimizer_names.h"
 #include "formats/tree/optimizer.h"
 #include "tensor/items.h"
 #include "tensor/views.h"
@@ -72,12 +72,9 @@ std::optional<SlotKey> parse_slot_key(const std::string& key, const Owners& owne
 
 class Assembler {
  public:
-  Assembler(Gathering& gathering, const Training& training, StepCounter& counter,
+  Assembler(CheckpointBuilder& builder, const Training& training, StepCounter& counter,
             std::string optimizer_key)
-      : gathering_(gathering),
-        training_(training),
-        counter_(counter),
-        key_(std::move(optimizer_key)) {}
+      : builder_(builder), training_(training), counter_(counter), key_(std::move(optimizer_key)) {}
 
   // Each weight's master stands in its place.
   void put_model(Node& root, const std::string& key) {
@@ -104,10 +101,10 @@ class Assembler {
     }
     if (!model_.empty()) root.add({key}, model_.node());
     const auto is_derived = [&](const SecondCopy& c) {
-      return is_rounded(gathering_, c.item, c.copy);
+      return is_rounded(builder_, c.item, c.copy);
     };
     if (std::ranges::all_of(copies, is_derived)) {
-      std::ranges::move(copies, std::back_inserter(gathering_.checkpoint().replicas));
+      std::ranges::move(copies, std::back_inserter(builder_.checkpoint().replicas));
       return;
     }
     const std::string place = key == "model" ? "working" : key + "_working";
@@ -115,12 +112,12 @@ class Assembler {
     for (const auto& [name, weight] : training_.weights.all()) {
       if (masters.contains(weight.content.get())) working.add({name}, Node::tensor(weight));
     }
-    gathering_.note_risk(key,
-                         fmt::format("the weights in {} are not its master weights, rounded, so "
-                                     "the files may not be from one save. {} has the masters, and "
-                                     "{} the weights",
-                                     quote(gathering_.checkpoint().path), quote(key), quote(place)),
-                         Risk::kMixedSaves);
+    builder_.note_risk(key,
+                       fmt::format("the weights in {} are not its master weights, rounded, so "
+                                   "the files may not be from one save. {} has the masters, and "
+                                   "{} the weights",
+                                   quote(builder_.checkpoint().path), quote(key), quote(place)),
+                       Risk::kMixedSaves);
   }
 
   void put_optimizer(Node& root) {
@@ -159,7 +156,7 @@ class Assembler {
     fail(Fault::kDamaged,
          "in {}, {} has the shape {}, but its parameter {}. The files are not from one save, or "
          "are one rank's of several",
-         quote(gathering_.checkpoint().path), printable(what), to_string(item.spec->shape),
+         quote(builder_.checkpoint().path), printable(what), to_string(item.spec->shape),
          to_string(weight.spec->shape));
   }
 
@@ -181,8 +178,7 @@ class Assembler {
     const auto read = [&](const Node* slot, double& power) {
       if (slot == nullptr || !slot->item.spec->shape.empty() || !is_float(slot->item.spec->dtype))
         return;
-      std::memcpy(&power, gathering_.sample(slot->item, 0, 1, DType::kFloat64).data(),
-                  sizeof power);
+      std::memcpy(&power, builder_.sample(slot->item, 0, 1, DType::kFloat64).data(), sizeof power);
     };
     read(first, powers[0]);
     read(slots.find(kSecondPowerSlot), powers[1]);
@@ -191,10 +187,9 @@ class Assembler {
     if (!steps) return betas;
     most_steps_ = std::max<int64_t>(most_steps_, *steps);
     const auto number = static_cast<float>(*steps);
-    slots.add(
-        {std::string(kStepSlot)},
-        Node::tensor(gathering_.hold(tensor_spec(DType::kFloat32, {}), {},
-                                     {reinterpret_cast<const char*>(&number), sizeof number})));
+    slots.add({std::string(kStepSlot)},
+              Node::tensor(builder_.hold(tensor_spec(DType::kFloat32, {}), {},
+                                         {reinterpret_cast<const char*>(&number), sizeof number})));
     return betas;
   }
 
@@ -212,24 +207,24 @@ class Assembler {
       optimizer.groups[group->second].parameters.push_back(std::move(parameter));
     }
     if (lacks_steps_) {
-      gathering_.note(key_, fmt::format("nothing in {} tells how many steps {} has made, which "
-                                        "Paddle does not need, but PyTorch's optimizers do",
-                                        quote(gathering_.checkpoint().path), quote(key_)));
+      builder_.note(key_, fmt::format("nothing in {} tells how many steps {} has made, which "
+                                      "Paddle does not need, but PyTorch's optimizers do",
+                                      quote(builder_.checkpoint().path), quote(key_)));
     }
     // A loss scaler only makes them fewer.
-    if (const auto step = gathering_.checkpoint().step; step && most_steps_ > *step) {
-      gathering_.checkpoint().notes.push_back(
+    if (const auto step = builder_.checkpoint().step; step && most_steps_ > *step) {
+      builder_.checkpoint().notes.push_back(
           {.key = key_,
            .text = fmt::format(
                "{} is of step {}, but {} has made {} steps, so the files may not be from one save",
-               quote(gathering_.checkpoint().path), *step, quote(key_), most_steps_),
+               quote(builder_.checkpoint().path), *step, quote(key_), most_steps_),
            .is_gap = true,
            .risk = Risk::kMixedSaves});
     }
     return optimizer;
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const Training& training_;
   StepCounter& counter_;
   std::string key_;
@@ -247,7 +242,7 @@ std::pair<std::string, std::string> split_slot_key(const std::string& key) {
   return {key.substr(0, slash), uncounted(accumulator).value_or(accumulator)};
 }
 
-void Training::add_weights(Gathering& gathering, const Node& dict, Owners& owners) {
+void Training::add_weights(CheckpointBuilder& builder, const Node& dict, Owners& owners) {
   for (const auto& [key, node] : dict.members) {
     if (node.form != Node::kTensor) continue;
     Item item = node.item;
@@ -257,20 +252,20 @@ void Training::add_weights(Gathering& gathering, const Node& dict, Owners& owner
     // Two snapshots of one layer have the same static names, and may differ in a single row.
     const auto is_equal = [&] {
       return weights.find(key.text) != nullptr
-                 ? is_rounded(gathering, *twin, item)
-                 : Deriver(gathering.checkpoint().sources).are_equal({*twin, item});
+                 ? is_rounded(builder, *twin, item)
+                 : Deriver(builder.checkpoint().sources).are_equal({*twin, item});
     };
     const bool is_copy = twin != nullptr && same_form(*twin->spec, *item.spec) &&
                          (!is_float(item.spec->dtype) || is_equal());
     if (is_copy && is_float(item.spec->dtype)) {
-      gathering.checkpoint().replicas.push_back({key.text, *twin, item});
+      builder.checkpoint().replicas.push_back({key.text, *twin, item});
       item = *twin;
     }
     // Processes that build different layers give the same static names to them.
     if (twin != nullptr && !is_copy && first != key.text) owners[node.text].clear();
     if (!weights.add(key.text, item) && !is_copy && is_float(item.spec->dtype)) {
       fail(Fault::kDamaged, "in {}, several files have {}, and they differ",
-           quote(gathering.checkpoint().path), quote(key.text));
+           quote(builder.checkpoint().path), quote(key.text));
     }
   }
 }
@@ -317,16 +312,16 @@ bool has_slots(const Node& dict) {
          });
 }
 
-void put_training(Gathering& gathering, const Training& training, StepCounter& counter, Node& root,
-                  const std::string& model_key, const std::string& optimizer_key,
+void put_training(CheckpointBuilder& builder, const Training& training, StepCounter& counter,
+                  Node& root, const std::string& model_key, const std::string& optimizer_key,
                   const std::string& scheduler_key) {
-  Assembler assembler(gathering, training, counter, optimizer_key);
+  Assembler assembler(builder, training, counter, optimizer_key);
   assembler.put_model(root, model_key);
   assembler.put_optimizer(root);
   if (training.scheduler && root.find(scheduler_key) == nullptr)
     root.add({scheduler_key}, *training.scheduler);
   constexpr const char* kDoubt = "that no master weights are lost, as 16-bit weights have none";
-  std::vector<std::string>& unchecked = gathering.checkpoint().unchecked;
+  std::vector<std::string>& unchecked = builder.checkpoint().unchecked;
   const bool is_doubtful = std::ranges::any_of(training.slots.all(), [&](const auto& slot) {
     const Item* weight = training.weights.find(split_slot_key(slot.first).first);
     return training.masters.empty() && weight != nullptr && size_of(weight->spec->dtype) == 2;

@@ -1,7 +1,7 @@
 // A model and its optimizer as Paddle keeps them, and their names in a catalog.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/paddle/steps.h"
 #include "formats/paddle/tensors.h"
 
@@ -28,7 +28,7 @@ struct Training {
   bool by_static_name = false;  // Of the masters and slots.
 
   // Ties those with one static name, and adds them to `owners`.
-  void add_weights(Gathering& gathering, const tree::Node& dict, Owners& owners);
+  void add_weights(CheckpointBuilder& builder, const tree::Node& dict, Owners& owners);
   // From an optimizer's state_dict or sharded_state_dict. Returns what is no part of one.
   tree::Node add_optimizer(tree::Node dict, const Owners& owners);
 };
@@ -37,7 +37,7 @@ struct Training {
 bool has_slots(const tree::Node& dict);
 
 // Adds the model, the optimizer and the scheduler to `root`, as far as it has them.
-void put_training(Gathering& gathering, const Training& training, StepCounter& counter,
+void put_training(CheckpointBuilder& builder, const Training& training, StepCounter& counter,
                   tree::Node& root, const std::string& model_key = "model",
                   const std::string& optimizer_key = "optimizer",
                   const std::string& scheduler_key = "scheduler");

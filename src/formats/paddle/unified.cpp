@@ -2,13 +2,13 @@
 #include <set>
 
 #include "base/json.h"
+#include "encoding/safetensors_header.h"
 #include "engine/derived.h"
+#include "formats/common/optimizer_names.h"
 #include "formats/hf/config.h"
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/ranks.h"
-#include "formats/safetensors/header.h"
-#include "formats/slots.h"
 #include "formats/tree/naming.h"
 #include "formats/tree/shards.h"
 #include "tensor/items.h"
@@ -43,18 +43,18 @@ class UnifiedReader {
  public:
   UnifiedReader(const std::shared_ptr<Store>& store, const std::string& folder,
                 std::vector<std::string> names, const hf::Naming& naming)
-      : gathering_(store, naming.suffix == kWeights.suffix ? "paddle-unified" : "paddle", folder),
+      : builder_(store, naming.suffix == kWeights.suffix ? "paddle-unified" : "paddle", folder),
         folder_(folder),
         names_(std::move(names)),
         naming_(naming),
-        config_(*store, gathering_.checkpoint(), "") {}
+        config_(*store, builder_.checkpoint(), "") {}
 
   Checkpoint read(bool all) && {
     training_.weights = read_stem(naming_, "the weights", fatal_);
     if (all) {
       if (&naming_ != &kAdapter && has_any(kAdapter))
-        gathering_.note_other_weights({file_of(kAdapter)}, file_of(naming_));
-      record_ = read_record(gathering_, folder_);
+        builder_.note_other_weights({file_of(kAdapter)}, file_of(naming_));
+      record_ = read_record(builder_, folder_);
       read_optimizer();
     }
     if (!fatal_.empty()) {
@@ -62,13 +62,13 @@ class UnifiedReader {
            listed(lacks_));
     }
     for (const std::string& lack : lacks_)
-      gathering_.note_gap("optimizer", fmt::format("in {}, {}", quote(folder_), lack));
+      builder_.note_gap("optimizer", fmt::format("in {}, {}", quote(folder_), lack));
     if (!lacks_.empty()) training_.slots = {};
-    gathering_.checkpoint().drops_ties = true;
+    builder_.checkpoint().drops_ties = true;
     if (by_tp_.size() > 1) return join_ranks();
     tie_to_trained();
-    tree::add_state(gathering_, state_of(training_));
-    return std::move(gathering_).finish();
+    tree::add_state(builder_, state_of(training_));
+    return std::move(builder_).finish();
   }
 
  private:
@@ -85,12 +85,12 @@ class UnifiedReader {
   Json read_index(const hf::Naming& naming) {
     const std::string path = join_path(folder_, naming.index());
     if (!has(naming.index())) return Json::object();
-    const std::string text = read_small_file(gathering_.store(), path);
+    const std::string text = read_small_file(builder_.store(), path);
     return interpreting(path, [&] { return Json(parse_json(text).get<Json::object_t>()); });
   }
 
   Tensors read_part(const std::string& path, const std::string& role) {
-    return Tensors(read_dict(gathering_, gathering_.add_file(path, role)));
+    return Tensors(read_dict(builder_, builder_.add_file(path, role)));
   }
 
   // What the index lists, from the files where it puts it.
@@ -103,7 +103,7 @@ class UnifiedReader {
       lacks.push_back(fmt::format("{}, the index of {}, is missing", quote(naming.index()), role));
       return found;
     }
-    const std::string text = read_small_file(gathering_.store(), index);
+    const std::string text = read_small_file(builder_.store(), index);
     std::vector<std::pair<std::string, std::string>> homes;
     std::map<std::string, std::vector<std::string>> keys;
     interpreting(index, [&] {
@@ -113,7 +113,7 @@ class UnifiedReader {
     std::map<std::string, Tensors> files;
     for (const auto& [file, owed] : keys) {
       const std::string path = path_within(folder_, file, index);
-      if (!gathering_.store().status(path)) {
+      if (!builder_.store().status(path)) {
         lacks.push_back(fmt::format("{} is missing, with {}", quote(file), quote_some(owed, 3)));
         continue;
       }
@@ -167,7 +167,7 @@ class UnifiedReader {
     const Tensors stored = std::exchange(training_.weights, {});
     for (const auto& [name, item] : stored.all())
       training_.weights.add(name, trained_in(item, dtype.value_or(item.spec->dtype)));
-    gathering_.checkpoint().unchecked.emplace_back(
+    builder_.checkpoint().unchecked.emplace_back(
         "that no frozen weight or buffer is lost, as only the master weights were saved");
   }
 
@@ -206,7 +206,7 @@ class UnifiedReader {
     if (!lacks_.empty() && !masters.empty())
       std::ranges::move(std::exchange(lacks_, {}), std::back_inserter(fatal_));
     if (!lacks_.empty() || !fatal_.empty()) return;
-    gathering_.checkpoint().world_size = static_cast<int>(slots.names().size());
+    builder_.checkpoint().world_size = static_cast<int>(slots.names().size());
     by_tp_.resize(static_cast<size_t>(sizes.tp));
     for (const auto& [at, name] : slots.names()) {
       Training& rank = by_tp_[static_cast<size_t>(at.tp)].emplace_back();
@@ -219,7 +219,7 @@ class UnifiedReader {
     if (sizes.tp > 1 && has_flat_pieces())
       leave_ranks_out("was saved by each rank under both split_param and tensor parallelism");
     if (by_tp_.size() != 1) return;
-    unshard(gathering_, by_tp_[0], shapes(), training_);
+    unshard(builder_, by_tp_[0], shapes(), training_);
     check_slots();
   }
 
@@ -235,7 +235,7 @@ class UnifiedReader {
 
   void leave_ranks_out(std::string_view why) {
     by_tp_.clear();
-    gathering_.note_unread_optimizer(fmt::format("it {}", why));
+    builder_.note_unread_optimizer(fmt::format("it {}", why));
   }
 
   Shapes shapes() const {
@@ -246,8 +246,8 @@ class UnifiedReader {
 
   // The weights are whole, so on each rank a slot stands in for its shard of one.
   Checkpoint join_ranks() {
-    gathering_.checkpoint().sizes[kRanksSize] = std::ssize(by_tp_);
-    tree::ShardCollector collector(gathering_, static_cast<int>(by_tp_.size()));
+    builder_.checkpoint().sizes[kRanksSize] = std::ssize(by_tp_);
+    tree::ShardCollector collector(builder_, static_cast<int>(by_tp_.size()));
     Tensors masters;
     for (size_t tp = 0; tp < by_tp_.size(); ++tp) {
       Training rank;
@@ -277,7 +277,7 @@ class UnifiedReader {
     for (const auto& [name, item] : training_.masters.all()) trained.insert(name);
     for (const auto& [key, item] : training_.slots.all()) trained.insert(split_slot_key(key).first);
     if (config_.forbids_ties()) return;
-    const Deriver deriver(gathering_.checkpoint().sources);
+    const Deriver deriver(builder_.checkpoint().sources);
     const Tensors stored = std::exchange(training_.weights, {});
     const auto is_table = [&](const Item& item) {
       return item.spec->shape.size() == 2 && item.spec->shape[0] == config_.vocabulary();
@@ -295,12 +295,12 @@ class UnifiedReader {
 
   tree::Node state_of(const Training& training) {
     tree::Node root;
-    put_training(gathering_, training, record_.counter, root);
+    put_training(builder_, training, record_.counter, root);
     merge(root, record_.companions);
     return root;
   }
 
-  Gathering gathering_;
+  CheckpointBuilder builder_;
   std::string folder_;
   std::vector<std::string> names_;
   const hf::Naming& naming_;

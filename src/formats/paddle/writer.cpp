@@ -1,11 +1,11 @@
 // Writes a Unified Checkpoint, and what paddle.distributed.load_state_dict reads.
 #include "base/json.h"
+#include "encoding/safetensors_header.h"
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/outline.h"
 #include "formats/paddle/pickler.h"
 #include "formats/paddle/ranks.h"
-#include "formats/safetensors/header.h"
 
 namespace shardkeep::paddle {
 namespace {
@@ -170,7 +170,7 @@ class MetadataWriter {
 }  // namespace
 
 void write_unified(const Conversion& conversion) {
-  FolderDraft draft(conversion);
+  FolderOutput draft(conversion);
   Outline outline = outline_of(conversion);
   Json index = Json::object();
   // An adapter stays one.
@@ -198,7 +198,7 @@ void write_unified(const Conversion& conversion) {
 void write_distributed(const Conversion& conversion) {
   // Paddle reads a file whole, into memory.
   constexpr int64_t kUsualFileSize = 2'000'000'000;
-  FolderDraft draft(conversion);
+  FolderOutput draft(conversion);
   const Outline outline = outline_of(conversion);
   std::vector<Keyed> tensors = keyed_tensors(outline);
   const auto runs = runs_of(tensors, conversion.max_shard_size.value_or(kUsualFileSize));

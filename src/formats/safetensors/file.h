@@ -1,17 +1,12 @@
 // One safetensors file as a checkpoint: every tensor whole.
 #pragma once
 
-#include "formats/gathering.h"
-#include "formats/safetensors/header.h"
+#include "catalog/builder.h"
+#include "encoding/safetensors_header.h"
+#include "export/conversion.h"
 #include "formats/tree/node.h"
-#include "formats/writer.h"
 
 namespace shardkeep::safetensors {
-
-// The metadata key that marks a file as Shardkeep's, and its two values.
-constexpr const char* kRoleKey = "shardkeep";
-constexpr const char* kExportRole = "export";
-constexpr const char* kPiecesRole = "pieces";
 
 // The metadata key under which torch.distributed.checkpoint has the offsets of a rank's chunks.
 constexpr const char* kChunksKey = "DCP_SHARDING_INFO";

@@ -2,8 +2,8 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "catalog/spec_json.h"
 #include "formats/safetensors/file.h"
-#include "formats/spec_json.h"
 #include "formats/tree/naming.h"
 #include "tensor/items.h"
 
@@ -118,16 +118,16 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
          "the step's folder, with its manifest.json",
          quote(path));
   }
-  Gathering gathering(store, "safetensors", path);
-  const SourceFile part = gathering.add_file(path, "the checkpoint");
+  CheckpointBuilder builder(store, "safetensors", path);
+  const SourceFile part = builder.add_file(path, "the checkpoint");
   if (role != kExportRole) {
     tree::Node root;
     root.add({"model"}, weights_of(part, *header));
-    tree::add_state(gathering, std::move(root));
-    gathering.checkpoint().drops_ties = true;
-    return std::move(gathering).finish();
+    tree::add_state(builder, std::move(root));
+    builder.checkpoint().drops_ties = true;
+    return std::move(builder).finish();
   }
-  Checkpoint checkpoint = std::move(gathering).finish();
+  Checkpoint checkpoint = std::move(builder).finish();
   checkpoint.catalog = interpreting(path, [&] {
     const Json notes = parse_json(header->metadata["catalog"]);
     if (!notes.at("step").is_null()) checkpoint.step = json_int(notes.at("step"));

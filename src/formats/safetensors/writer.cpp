@@ -2,10 +2,10 @@
 #include <numeric>
 
 #include "base/json.h"
-#include "formats/draft.h"
+#include "catalog/spec_json.h"
+#include "encoding/safetensors_header.h"
+#include "export/atomic_output.h"
 #include "formats/safetensors/file.h"
-#include "formats/safetensors/header.h"
-#include "formats/spec_json.h"
 
 namespace shardkeep::safetensors {
 namespace {

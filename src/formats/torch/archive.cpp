@@ -3,9 +3,9 @@
 #include <array>
 #include <cstring>
 
-#include "formats/limits.h"
-#include "formats/zip/reader.h"
-#include "formats/zip/records.h"
+#include "catalog/limits.h"
+#include "encoding/zip/reader.h"
+#include "encoding/zip/records.h"
 #include "kernels/crc32.h"
 #include "tensor/items.h"
 
@@ -157,15 +157,15 @@ void Archive::read_zip(const SourceFile& part, int64_t begin, int64_t end) {
            "PyTorch and save it again",
            quote(name));
     }
-    const Seal seal{member.offset, member.offset + member.size, sealed ? member.crc : 0};
+    const CrcRange seal{member.offset, member.offset + member.size, sealed ? member.crc : 0};
     if (!members_.emplace(name, seal).second) {
       fail(Fault::kDamaged, "it has the member {} twice", quote(name));
     }
     if (!sealed) continue;
-    part.source.seals->add(seal);
+    part.source.crc_ranges->add(seal);
     if (name.starts_with("data")) fingerprint_ = mix(fingerprint_, seal.crc);
   }
-  const Seal& seal = members_.at("data.pkl");
+  const CrcRange& seal = members_.at("data.pkl");
   check(seal, "data.pkl");
   if (member("byteorder") == "big") refuse_big_endian();
   document_ = std::make_unique<pickle::Document>(file_, seal.begin, seal.end);
@@ -203,7 +203,7 @@ void Archive::read_legacy(int64_t begin, int64_t end) {
   }
 }
 
-void Archive::check(const Seal& seal, std::string_view name) const {
+void Archive::check(const CrcRange& seal, std::string_view name) const {
   if (fingerprint_ == 0) return;
   uint32_t crc = 0;
   for (int64_t at = seal.begin; at < seal.end; at += kMiB) {
@@ -217,7 +217,7 @@ void Archive::check(const Seal& seal, std::string_view name) const {
 std::optional<std::string> Archive::member(const std::string& name) const {
   const auto found = members_.find(name);
   if (found == members_.end()) return std::nullopt;
-  const Seal& seal = found->second;
+  const CrcRange& seal = found->second;
   if (seal.end - seal.begin > kLargestJsonFile)
     fail(Fault::kDamaged, "its {} is larger than the limit of 100 MB", name);
   check(seal, name);

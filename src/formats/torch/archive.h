@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
-#include "formats/gathering.h"
-#include "formats/pickle/reader.h"
+#include "catalog/builder.h"
+#include "encoding/pickle/reader.h"
 
 namespace shardkeep::torch {
 
@@ -15,7 +15,7 @@ struct View {
   Dims strides;
   uint32_t source = 0;
   int64_t offset = 0;
-  Seal storage;  // Its CRC is 0 where the archive has none.
+  CrcRange storage;  // Its CRC is 0 where the archive has none.
 
   // Its values are those in the file, with these signs changed.
   bool is_negated = false;
@@ -61,14 +61,14 @@ class Archive {
  private:
   void read_zip(const SourceFile& part, int64_t begin, int64_t end);
   void read_legacy(int64_t begin, int64_t end);
-  void check(const Seal& seal, std::string_view name) const;
+  void check(const CrcRange& seal, std::string_view name) const;
   std::optional<View> storage(const pickle::Object& object) const;
 
   std::string path_;
   uint32_t source_;
   std::shared_ptr<const ReadFile> file_;
   std::unique_ptr<pickle::Document> document_;
-  std::unordered_map<std::string, Seal> members_;
+  std::unordered_map<std::string, CrcRange> members_;
   uint64_t fingerprint_ = 0;
 };
 

@@ -1,6 +1,6 @@
 #include "formats/torch/file.h"
 
-#include "formats/draft.h"
+#include "export/atomic_output.h"
 #include "formats/torch/pickler.h"
 #include "formats/torch/unpickler.h"
 #include "formats/tree/nesting.h"
@@ -32,26 +32,26 @@ void refuse_piece(const pickle::Object& root) {
 
 }  // namespace
 
-tree::Node read_state(Gathering& gathering, const SourceFile& part) {
+tree::Node read_state(CheckpointBuilder& builder, const SourceFile& part) {
   const Archive archive = Archive::open(part);
-  return reading(part.path(), [&] { return Unpickler(archive, gathering).node(archive.root()); });
+  return reading(part.path(), [&] { return Unpickler(archive, builder).node(archive.root()); });
 }
 
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status) {
   if (status.is_folder || !Archive::is_one(*store->open(path))) return std::nullopt;
-  Gathering gathering(store, "torch", path);
-  const Archive archive = Archive::open(gathering.add_file(path, "the checkpoint"));
+  CheckpointBuilder builder(store, "torch", path);
+  const Archive archive = Archive::open(builder.add_file(path, "the checkpoint"));
   reading(path, [&] {
     refuse_piece(archive.root());
-    tree::Node root = Unpickler(archive, gathering).node(archive.root());
+    tree::Node root = Unpickler(archive, builder).node(archive.root());
     if (const auto notes = archive.member(kProvenanceName)) {
-      tree::add_state(gathering, std::move(root), tree::Provenance::decode(*notes));
+      tree::add_state(builder, std::move(root), tree::Provenance::decode(*notes));
     } else {
-      tree::add_state(gathering, std::move(root));
+      tree::add_state(builder, std::move(root));
     }
   });
-  return std::move(gathering).finish();
+  return std::move(builder).finish();
 }
 
 void convert(const Conversion& conversion) {

@@ -1,9 +1,9 @@
 // One file of torch.save as a checkpoint.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
+#include "export/conversion.h"
 #include "formats/tree/node.h"
-#include "formats/writer.h"
 
 namespace shardkeep::torch {
 
@@ -11,7 +11,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
                                const FileStatus& status);
 
 // All that a file of a larger checkpoint holds.
-tree::Node read_state(Gathering& gathering, const SourceFile& part);
+tree::Node read_state(CheckpointBuilder& builder, const SourceFile& part);
 
 void convert(const Conversion& conversion);
 

@@ -3,11 +3,11 @@
 
 #include <map>
 
-#include "formats/draft.h"
-#include "formats/pickle/writer.h"
+#include "encoding/pickle/writer.h"
+#include "encoding/zip/writer.h"
+#include "export/atomic_output.h"
+#include "export/conversion.h"
 #include "formats/tree/node.h"
-#include "formats/writer.h"
-#include "formats/zip/writer.h"
 
 namespace shardkeep::torch {
 
@@ -46,7 +46,7 @@ class ArchiveWriter {
   std::map<std::pair<const Content*, int64_t>, size_t> keys_;
 };
 
-// A file for a FolderDraft.
+// A file for a FolderOutput.
 Output archive_file(const Conversion& conversion, std::string name, const tree::Node& node,
                     ArchiveWriter::DTypeChoice dtype_of = {});
 

@@ -1,7 +1,7 @@
 #include "formats/torch/unpickler.h"
 
-#include "formats/limits.h"
-#include "formats/refusals.h"
+#include "catalog/limits.h"
+#include "catalog/refusals.h"
 #include "formats/torch/signs.h"
 #include "tensor/items.h"
 
@@ -63,9 +63,9 @@ bool is_module(const pickle::Object& object) {
 
 }  // namespace
 
-Unpickler::Unpickler(const Archive& archive, Gathering& gathering)
+Unpickler::Unpickler(const Archive& archive, CheckpointBuilder& builder)
     : archive_(archive),
-      gathering_(gathering),
+      builder_(builder),
       budget_(kLeastExpansionAllowed +
               (std::min(archive.document().size(), kLargestExpansion / kMostExpansion) *
                kMostExpansion)) {}
@@ -157,7 +157,7 @@ Node Unpickler::convert(const Object& object) {
 std::optional<Node> Unpickler::tensor(const View& view) {
   spend(kKiB);
   if (view.is_negated || view.is_conjugated) {
-    const auto item = with_signs_applied(view, gathering_.checkpoint().sources);
+    const auto item = with_signs_applied(view, builder_.checkpoint().sources);
     return item ? std::optional(Node::tensor(*item)) : std::nullopt;
   }
   if (volume(view.shape) == 0) return Node::tensor(view.item());
@@ -166,7 +166,7 @@ std::optional<Node> Unpickler::tensor(const View& view) {
   return Node::tensor(item);
 }
 
-Node Unpickler::sequence(Node::Form form, Object::Items items) {
+Node Unpickler::sequence(Node::LocalLayout form, Object::Items items) {
   // A long run of numbers, such as a sampler's indices, is not worth a node for each.
   constexpr size_t kMany = 1024;
   const auto is_number = [](const Object* o) {
@@ -306,7 +306,7 @@ std::optional<Node> Unpickler::array(const Object& record, const Object& data, c
          to_string(spec.shape));
   }
   return Node::tensor(arrays_[&record] =
-                          decoded ? gathering_.hold(spec, strides, *decoded)
+                          decoded ? builder_.hold(spec, strides, *decoded)
                                   : tensor_item(spec, archive_.source(), data.number, strides));
 }
 
@@ -386,9 +386,9 @@ Node Unpickler::record(const Object& object) {
       class_name.starts_with("torch.") &&
       (class_name.find("_rebuild") != std::string_view::npos || name.ends_with("Tensor"));
   if (is_tensor && noted_.insert(name).second) {
-    gathering_.note("", fmt::format("{} has tensors that are not plain dense ones ({}), and only "
-                                    "their parts are listed",
-                                    quote(archive_.path()), printable(name)));
+    builder_.note("", fmt::format("{} has tensors that are not plain dense ones ({}), and only "
+                                  "their parts are listed",
+                                  quote(archive_.path()), printable(name)));
   }
   return description(std::move(dict),
                      is_tensor ? fmt::format("a tensor that is not a plain dense one ({})", name)

@@ -14,7 +14,7 @@ namespace shardkeep::torch {
 // Errors do not name the file.
 class Unpickler {
  public:
-  Unpickler(const Archive& archive, Gathering& gathering);
+  Unpickler(const Archive& archive, CheckpointBuilder& builder);
 
   // Tensors that are the same view of one storage get the same item.
   tree::Node node(const pickle::Object& object);
@@ -28,7 +28,7 @@ class Unpickler {
   tree::Node description(tree::Node node, std::string what, std::string_view class_name = "");
   std::optional<tree::Node> tensor(const View& view);
   std::string hashable_json(const Object& object);
-  tree::Node sequence(tree::Node::Form form, Object::Items items);
+  tree::Node sequence(tree::Node::LocalLayout form, Object::Items items);
   void add_members(tree::Node& dict, Object::Items members);
   std::string set_json(std::string_view tag, Object::Items items);
   std::optional<std::string> bytes_of(const Object& object);
@@ -40,7 +40,7 @@ class Unpickler {
   tree::Node record(const Object& object);
 
   const Archive& archive_;
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   int64_t budget_;
   std::vector<const Object*> path_;
   std::map<std::tuple<int64_t, DType, Dims, Dims>, Item> tensors_;

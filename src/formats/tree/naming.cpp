@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "base/json.h"
-#include "formats/refusals.h"
+#include "catalog/refusals.h"
 #include "formats/tree/optimizer.h"
 #include "tensor/items.h"
 #include "tensor/names.h"
@@ -80,8 +80,8 @@ std::string nested_list(std::span<const int64_t> shape, const std::function<std:
 
 class Namer {
  public:
-  Namer(Gathering& gathering, const Provenance* provenance)
-      : gathering_(gathering), provenance_(provenance) {
+  Namer(CheckpointBuilder& builder, const Provenance* provenance)
+      : builder_(builder), provenance_(provenance) {
     if (provenance == nullptr) return;
     training_dtypes_.insert(provenance->training_dtypes.begin(), provenance->training_dtypes.end());
   }
@@ -119,7 +119,7 @@ class Namer {
       return add_optimizer(name, Optimizer::from_state_dict(std::move(node)));
     }
     if (!is_entered(name, node) && !node.has_tensors() && !has_optimizer(node)) {
-      return gathering_.add(name, value_or_description(to_json(node), node.described()));
+      return builder_.add(name, value_or_description(to_json(node), node.described()));
     }
     std::string type = node.form == Node::kList ? "list" : "tuple";
     if (node.form == Node::kDict) {
@@ -130,7 +130,7 @@ class Namer {
                          "a dict of tensors whose keys are not all text or all whole numbers");
       if (provenance_ == nullptr && name != "model" && is_weights(node)) unwrap(node);
     }
-    if (!type.empty()) gathering_.add(name, container_item(type));
+    if (!type.empty()) builder_.add(name, container_item(type));
     add_members(name, node);
   }
 
@@ -138,7 +138,7 @@ class Namer {
     if (const auto found = training_dtypes_.find(name); found != training_dtypes_.end()) {
       item = trained_in(item, found->second);
     }
-    gathering_.add(name, std::move(item));
+    builder_.add(name, std::move(item));
   }
 
   // A learning rate or a step may be a tensor. Nothing if it is too large, or of a rare dtype.
@@ -150,7 +150,7 @@ class Namer {
     const int64_t count = volume(spec.shape);
     if (count == 0 || count > kMostElements || (!is_real && !is_whole)) return std::nullopt;
     const std::string bytes =
-        gathering_.sample(item, 0, count, is_real ? DType::kFloat64 : spec.dtype);
+        builder_.sample(item, 0, count, is_real ? DType::kFloat64 : spec.dtype);
     const char* at = bytes.data();
     const auto take = [&](auto number) {
       std::memcpy(&number, std::exchange(at, at + sizeof number), sizeof number);
@@ -182,7 +182,7 @@ class Namer {
   }
 
   void add_optimizer(const std::string& name, Optimizer optimizer) {
-    gathering_.add(name, container_item(std::string(kOptimizerType) + ":"));
+    builder_.add(name, container_item(std::string(kOptimizerType) + ":"));
     std::vector<Key*> named;
     Node sizes{Node::kList};
     int64_t position = 0;
@@ -197,8 +197,8 @@ class Namer {
     }
     if (provenance_ == nullptr) unwrap(named, !has_own_module_);
     if (std::ssize(named) < position) {
-      gathering_.add(name_below(name, kPositionsPart), value_item(to_json(sizes)));
-      gathering_.note(
+      builder_.add(name_below(name, kPositionsPart), value_item(to_json(sizes)));
+      builder_.note(
           std::string(top_level_key(name)),
           fmt::format("the files do not say to which parameters the state of {} belongs ({} of "
                       "{}). It is kept by position, as {}, and loads by position, so the "
@@ -210,25 +210,25 @@ class Namer {
       Optimizer::Group& group = optimizer.groups[number];
       const Item settings = settings_of(group.settings);
       if (group.parameters.empty()) {
-        gathering_.add(fmt::format("{}/{}{}", name, kEmptyGroupPrefix, number), settings);
+        builder_.add(fmt::format("{}/{}{}", name, kEmptyGroupPrefix, number), settings);
       }
       for (auto& [key, slots] : group.parameters) {
         const std::string prefix = name_below(name, label_of(key));
-        gathering_.add(name_below(prefix, kSettingsPart), settings);
+        builder_.add(name_below(prefix, kSettingsPart), settings);
         add_members(prefix, slots);
       }
     }
     if (!optimizer.extras.members.empty()) add(name_below(name, kExtrasPart), optimizer.extras);
   }
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   const Provenance* provenance_;
   std::unordered_map<std::string, DType> training_dtypes_;
   bool has_own_module_ = false;
 };
 
 // Renames the first member that `suits`, unless the name is taken. Lightning keeps lists of one.
-void respell(Gathering& gathering, Node& root, const std::string& name,
+void respell(CheckpointBuilder& builder, Node& root, const std::string& name,
              const std::function<bool(const std::string&, const Node&)>& suits) {
   if (root.find(name) != nullptr) return;
   Member* found = nullptr;
@@ -246,7 +246,7 @@ void respell(Gathering& gathering, Node& root, const std::string& name,
     spelling += "/0";
   }
   found->key = {name};
-  gathering.checkpoint().spellings.emplace_back(name, spelling);
+  builder.checkpoint().spellings.emplace_back(name, spelling);
 }
 
 auto dict_named(std::vector<std::string_view> keys) {
@@ -329,28 +329,28 @@ Provenance Provenance::decode(std::string_view text) {
   return provenance;
 }
 
-void add_state(Gathering& gathering, Node root, const Provenance& provenance) {
-  gathering.checkpoint().step = provenance.step;
-  Namer(gathering, &provenance).add_root(std::move(root));
+void add_state(CheckpointBuilder& builder, Node root, const Provenance& provenance) {
+  builder.checkpoint().step = provenance.step;
+  Namer(builder, &provenance).add_root(std::move(root));
 }
 
-void add_state(Gathering& gathering, Node root) {
+void add_state(CheckpointBuilder& builder, Node root) {
   if (is_weights(root)) root = under("model", std::move(root));
   if (Optimizer::is_one(root)) root = under("optimizer", std::move(root));
   if (root.form != Node::kDict) root = under("data", std::move(root));
-  respell(gathering, root, "model",
+  respell(builder, root, "model",
           dict_named({"state_dict", "model_state_dict", "model_state", "module"}));
-  respell(gathering, root, "optimizer",
+  respell(builder, root, "optimizer",
           [](const std::string&, const Node& node) { return Optimizer::is_one(node); });
-  respell(gathering, root, "scheduler",
+  respell(builder, root, "scheduler",
           dict_named({"lr_scheduler", "lr_schedulers", "sched", "scheduler_state_dict",
                       "lr_scheduler_state_dict"}));
   gather_loose_weights(root);
-  std::optional<int64_t>& step = gathering.checkpoint().step;
+  std::optional<int64_t>& step = builder.checkpoint().step;
   for (const std::string_view key : {"global_step", "global_steps", "step", "iteration"}) {
     if (const Node* found = step ? nullptr : root.find(key)) step = found->integer();
   }
-  Namer(gathering, nullptr).add_root(std::move(root));
+  Namer(builder, nullptr).add_root(std::move(root));
 }
 
 }  // namespace shardkeep::tree

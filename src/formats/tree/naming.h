@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::tree {
@@ -27,10 +27,10 @@ std::string unwrapped(std::string key);
 Node flattened(Node weights);
 
 // Takes the state as it is.
-void add_state(Gathering& gathering, Node root, const Provenance& provenance);
+void add_state(CheckpointBuilder& builder, Node root, const Provenance& provenance);
 
 // Finds the model, the optimizer, the scheduler and the step under their usual spellings, and
 // drops the prefixes of wrappers.
-void add_state(Gathering& gathering, Node root);
+void add_state(CheckpointBuilder& builder, Node root);
 
 }  // namespace shardkeep::tree

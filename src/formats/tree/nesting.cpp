@@ -3,9 +3,9 @@
 #include <map>
 #include <unordered_set>
 
-#include "formats/limits.h"
-#include "formats/refusals.h"
-#include "formats/slots.h"
+#include "catalog/limits.h"
+#include "catalog/refusals.h"
+#include "formats/common/optimizer_names.h"
 #include "formats/tree/optimizer.h"
 #include "tensor/items.h"
 #include "tensor/names.h"

@@ -1,8 +1,8 @@
 // A catalog as a nested state, laid out as PyTorch's own checkpoints are.
 #pragma once
 
+#include "export/conversion.h"
 #include "formats/tree/naming.h"
-#include "formats/writer.h"
 
 namespace shardkeep::tree {
 

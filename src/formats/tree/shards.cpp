@@ -6,8 +6,8 @@
 namespace shardkeep::tree {
 
 void ShardCollector::add(int tp, int stage, int ep, Node root, std::string sameness) {
-  reading(gathering_.checkpoint().path, [&] { add_state(gathering_, std::move(root)); });
-  shards_.ranks.push_back({tp, stage, ep, gathering_.take_entries(), std::move(sameness)});
+  reading(builder_.checkpoint().path, [&] { add_state(builder_, std::move(root)); });
+  shards_.ranks.push_back({tp, stage, ep, builder_.take_entries(), std::move(sameness)});
 }
 
 // Each rank has its own copy of each group of the optimizer, and the groups of a stage may be
@@ -42,8 +42,8 @@ Checkpoint ShardCollector::finish() && {
   std::ranges::sort(shards_.ranks, {},
                     [](const Shards::Rank& r) { return std::tuple(r.stage, r.ep, r.tp); });
   merge_groups();
-  gathering_.checkpoint().shards = std::make_shared<Shards>(std::move(shards_));
-  return std::move(gathering_).finish();
+  builder_.checkpoint().shards = std::make_shared<Shards>(std::move(shards_));
+  return std::move(builder_).finish();
 }
 
 }  // namespace shardkeep::tree

@@ -1,14 +1,14 @@
 // Collects the nested state of each model-parallel rank, for a guide to join.
 #pragma once
 
-#include "formats/gathering.h"
+#include "catalog/builder.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::tree {
 
 class ShardCollector {
  public:
-  ShardCollector(Gathering& gathering, int tp) : gathering_(gathering) { shards_.tp = tp; }
+  ShardCollector(CheckpointBuilder& builder, int tp) : builder_(builder) { shards_.tp = tp; }
 
   // In any order. `sameness` is that of a Shards::Rank.
   void add(int tp, int stage, int ep, Node root, std::string sameness = "");
@@ -20,7 +20,7 @@ class ShardCollector {
  private:
   void merge_groups();
 
-  Gathering& gathering_;
+  CheckpointBuilder& builder_;
   Shards shards_;
 };
 

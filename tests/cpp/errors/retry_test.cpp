@@ -7,16 +7,16 @@ namespace {
 class Retries : public ::testing::Test {
  protected:
   // Two ranks save step 1 to memory and die. Their rescue meets `hook`, and fails.
-  std::vector<Sight> fail_rescue(double timeout, const FaultStore::Hook& hook) {
+  std::vector<SlotView> fail_rescue(double timeout, const FaultStore::Hook& hook) {
     run_ranks(2, [&](const std::shared_ptr<Group>& group) {
       Trainer trainer(store, group, {&machine, {}, timeout});
       trainer.save(1, 1, {kToMemory});
       on_first_rank(*group, [&] { store->set_hook(hook); });
     });
-    std::vector<Sight> sights{machine.slot_of(0, 1), machine.slot_of(1, 1)};
-    for (const Sight& sight : sights)
-      EXPECT_TRUE(eventually([&] { return sight.slot->status().outcome == Outcome::kFailed; }));
-    return sights;
+    std::vector<SlotView> views{machine.slot_of(0, 1), machine.slot_of(1, 1)};
+    for (const SlotView& view : views)
+      EXPECT_TRUE(eventually([&] { return view.slot->status().outcome == Outcome::kFailed; }));
+    return views;
   }
 
   void expect_rescue() {
@@ -32,7 +32,7 @@ class Retries : public ::testing::Test {
 
 TEST_F(Retries, ACleanUpThatHangsPastTheTimeoutDeletesNothingOfALaterTry) {
   const auto gate = std::make_shared<Gate>();
-  const auto sights = fail_rescue(2, [gate](std::string_view operation, const std::string& path) {
+  const auto views = fail_rescue(2, [gate](std::string_view operation, const std::string& path) {
     if (operation == "write" && path.ends_with(".safetensors") &&
         file_name_of(path).starts_with("rank-00001"))
       fail(Fault::kIo, "cannot write {}", path);
@@ -42,10 +42,10 @@ TEST_F(Retries, ACleanUpThatHangsPastTheTimeoutDeletesNothingOfALaterTry) {
   });
   EXPECT_TRUE(eventually([&] { return gate->was_reached(); }));
   store->set_hook({});
-  const auto is_tried_again = [](const Sight& sight) {
-    return sight.slot->request(sight.status.serial, {.awaited = true, .rescue = true});
+  const auto is_tried_again = [](const SlotView& view) {
+    return view.slot->request(view.status.serial, {.awaited = true, .rescue = true});
   };
-  if (std::ranges::all_of(sights, is_tried_again))
+  if (std::ranges::all_of(views, is_tried_again))
     eventually([&] { return native::has_manifest(*store, folder_of(1)); });
   gate->open();
   expect_rescue();
@@ -65,12 +65,12 @@ TEST_F(Retries, AWriteThatOutlastsItsAgentDeletesNothingOfTheNextAgent) {
 }
 
 TEST_F(Retries, FilesThatHaveGoneAreWrittenAgainThoughTheirReceiptIsThere) {
-  const auto sights = fail_rescue(60, [](std::string_view operation, const std::string& path) {
+  const auto views = fail_rescue(60, [](std::string_view operation, const std::string& path) {
     if (operation == "rename" && path.ends_with(native::kManifestName))
       fail(Fault::kIo, "cannot rename {}", path);
   });
   store->set_hook({});
-  const native::FileName data{native::Role::kData, 0, sights[0].attempt()};
+  const native::FileName data{native::Role::kData, 0, views[0].attempt()};
   ASSERT_TRUE(store->status(data.in(folder_of(1))));
   store->remove(data.in(folder_of(1)));
   expect_rescue();

@@ -4,7 +4,7 @@
 
 #include "../job.h"
 #include "agent/clean.h"
-#include "run/aside.h"
+#include "run/quarantine.h"
 #include "tools/prune.h"
 
 namespace shardkeep::testing {
@@ -66,7 +66,7 @@ struct Trial {
   }
   // Runs `work`. It may fail only if the errors last, and then as an error of storage.
   void attempt(const std::function<void()>& work) const {
-    const auto problem = problem_of(work);
+    const auto problem = capture_error(work);
     if (!problem) return;
     EXPECT_FALSE(must_succeed) << problem->what();
     EXPECT_TRUE(problem->is_inconclusive()) << problem->what();
@@ -80,7 +80,7 @@ struct Trial {
     // A dead job's snapshot is written under that job's timeout, which a busy machine can exceed.
     std::optional<Error> problem;
     retry_for(Seconds(60), [&] {
-      problem = problem_of([&] {
+      problem = capture_error([&] {
         Trainer trainer(store, lone_group(), {&machine, policy()});
         EXPECT_EQ(trainer.restore(), newest);
         trainer->close();
@@ -90,7 +90,7 @@ struct Trial {
     if (problem) ADD_FAILURE() << problem->what();
     const Steps kept = steps();
     for (const int32_t step : {1, 4, 6, newest}) EXPECT_TRUE(kept.contains(step)) << step;
-    EXPECT_THAT(list_aside(*store, kRun), IsEmpty());
+    EXPECT_THAT(list_quarantined(*store, kRun), IsEmpty());
   }
 };
 

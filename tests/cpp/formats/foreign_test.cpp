@@ -2,12 +2,12 @@
 // against the systems themselves.
 #include "../fault_store.h"
 #include "../support.h"
-#include "checkpoint/save.h"
-#include "engine/audit.h"
+#include "engine/crc_verifier.h"
 #include "engine/read.h"
 #include "formats/deepspeed/flat.h"
-#include "formats/formats.h"
 #include "kernels/crc32.h"
+#include "open/formats.h"
+#include "save/save.h"
 #include "tools/convert.h"
 #include "tools/diff.h"
 #include "tools/verify.h"
@@ -32,29 +32,29 @@ TEST(Crc32, IsZipsAndAddsUpFromPartsInAnyOrder) {
   }
 }
 
-TEST(Audit, FindsAFlippedBitWhicheverPartsWereReadAndReadsNoneOfThemAgain) {
+TEST(CrcVerifier, FindsAFlippedBitWhicheverPartsWereReadAndReadsNoneOfThemAgain) {
   constexpr int64_t kSize = 100'000;
   Random random(2);
   for (int round = 0; round < 50; ++round) {
     std::vector<std::byte> bytes = random.bytes(kSize);
-    const auto seals = std::make_shared<Seals>();
-    seals->add({0, kSize, crc32_of(bytes)});
+    const auto crc_ranges = std::make_shared<CrcRanges>();
+    crc_ranges->add({0, kSize, crc32_of(bytes)});
     const bool damaged = round % 2 == 0;
     if (damaged) bytes[random.below(kSize)] ^= std::byte{1};
     const auto store = std::make_shared<FaultStore>();
     write_text(*store, "/f", {reinterpret_cast<const char*>(bytes.data()), bytes.size()},
                Sync::kNo);
-    const Sources sources = Audit::of({store, {{"/f", "data", kSize, {}, seals}}});
+    const Sources sources = CrcVerifier::of({store, {{"/f", "data", kSize, {}, crc_ranges}}});
     std::vector<bool> seen(kSize);
     const std::string error = error_of([&] {
       for (int read = 0; read < 6; ++read) {
         const int64_t begin = random.between(0, kSize - 1);
         const int64_t count = random.between(1, std::min<int64_t>(30'000, kSize - begin));
         std::fill_n(seen.begin() + begin, count, true);
-        sources.audit->take(sources, 0, begin, {bytes.data() + begin, static_cast<size_t>(count)},
-                            "w");
+        sources.verifier->take(sources, 0, begin,
+                               {bytes.data() + begin, static_cast<size_t>(count)}, "w");
       }
-      sources.audit->complete(sources, {});
+      sources.verifier->complete(sources, {});
     });
     EXPECT_EQ(error.find("cannot read 'w'") == 0, damaged) << error;
     EXPECT_EQ(store->bytes_read(), std::ranges::count(seen, false));
@@ -107,7 +107,7 @@ TEST(FlatLayout, GivesAnyBoxOfAnyParameter) {
       const Box box = random.box_in(item.spec->shape);
       std::vector<int32_t> found(static_cast<size_t>(box.volume()));
       read_box(sources, "w", item, box, DType::kInt32, reinterpret_cast<std::byte*>(found.data()),
-               Engine::serial());
+               IoOptions::serial());
       std::vector<int32_t> expected;
       for (const int64_t position : positions_of(box, item.spec->shape))
         expected.push_back(static_cast<int32_t>(first + position));
@@ -139,7 +139,7 @@ class Exports : public ::testing::TestWithParam<const char*> {
   // Which of `sources` the output is, whole; -1 if it does not open.
   static int output_in(const std::shared_ptr<Store>& left, const std::vector<Checkpoint>& sources) {
     Checkpoint found;
-    if (!quietly([&] { found = open_checkpoint(left, "/to/out"); })) return -1;
+    if (!ignore_errors([&] { found = open_checkpoint(left, "/to/out"); })) return -1;
     EXPECT_THAT(verify(found, {}).damage, IsEmpty());
     for (size_t i = 0; i < sources.size(); ++i) {
       // Some formats add values of their own.

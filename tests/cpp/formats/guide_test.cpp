@@ -22,7 +22,7 @@ class Guides : public ::testing::Test {
                                  const Box& box) {
     std::vector<float> found(static_cast<size_t>(box.volume()));
     read_box(checkpoint.sources, name, checkpoint.catalog.find(name)->item, box, DType::kFloat32,
-             reinterpret_cast<std::byte*>(found.data()), Engine::serial());
+             reinterpret_cast<std::byte*>(found.data()), IoOptions::serial());
     return found;
   }
 

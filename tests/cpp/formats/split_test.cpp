@@ -3,8 +3,8 @@
 
 #include "../late_store.h"
 #include "../support.h"
-#include "checkpoint/save.h"
-#include "formats/native/names.h"
+#include "native/names.h"
+#include "save/save.h"
 #include "tools/convert.h"
 #include "tools/verify.h"
 
@@ -14,22 +14,24 @@ namespace {
 using Contents = std::map<std::string, std::string>;
 
 // Each rank's error. They are threads, each on a machine of its own.
-std::vector<std::string> run_crew(
+std::vector<std::string> run_split(
     LateFileSystem& shared, int size,
-    const std::function<void(const std::shared_ptr<Store>&, const std::shared_ptr<Crew>&)>& work) {
+    const std::function<void(const std::shared_ptr<Store>&,
+                             const std::shared_ptr<FileRendezvous>&)>& work) {
   std::vector<std::string> errors(static_cast<size_t>(size));
   std::vector<std::jthread> ranks;
   ranks.reserve(errors.size());
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&, rank] {
       const auto store = shared.mount(rank);
-      const auto crew = std::make_shared<Crew>(store, Muster{rank, size, "/meet", "task"});
+      const auto rendezvous =
+          std::make_shared<FileRendezvous>(store, RendezvousOptions{rank, size, "/meet", "task"});
       try {
-        crew->meet();
-        work(store, crew);
-        crew->leave();
+        rendezvous->meet();
+        work(store, rendezvous);
+        rendezvous->leave();
       } catch (const Error& error) {
-        crew->leave(errors[static_cast<size_t>(rank)] = error.what());
+        rendezvous->leave(errors[static_cast<size_t>(rank)] = error.what());
       }
     });
   }
@@ -55,15 +57,16 @@ class Drafts : public ::testing::TestWithParam<const char*> {
   }
 
   // In stints of 256 KiB. Returns what it logs.
-  static std::string write(const std::shared_ptr<Store>& to,
-                           const std::shared_ptr<Crew>& crew = std::make_shared<Crew>()) {
+  static std::string write(
+      const std::shared_ptr<Store>& to,
+      const std::shared_ptr<FileRendezvous>& rendezvous = std::make_shared<FileRendezvous>()) {
     const Checkpoint source = open_checkpoint(to, "/in");
     std::string log;
     Conversion conversion{&source, to, "/to/out"};
-    conversion.engine = crew->attach({1, kBlockSize});
+    conversion.io = rendezvous->attach({1, kBlockSize});
     conversion.log = [&](Level, const std::string& message) { log += message; };
     conversion.announce = [](int64_t) {};
-    conversion.crew = crew;
+    conversion.rendezvous = rendezvous;
     convert(conversion, GetParam());
     return log;
   }
@@ -82,7 +85,7 @@ class Drafts : public ::testing::TestWithParam<const char*> {
 
   static bool is_whole(const std::shared_ptr<Store>& in) {
     Checkpoint found;
-    if (!quietly([&] { found = open_checkpoint(in, "/to/out"); })) return false;
+    if (!ignore_errors([&] { found = open_checkpoint(in, "/to/out"); })) return false;
     EXPECT_THAT(verify(found, {}).damage, IsEmpty());
     return true;
   }
@@ -160,16 +163,17 @@ TEST_P(Drafts, AreWrittenAgainOnlyWhereTheyAreMissingOrDamaged) {
 }
 
 TEST_P(Drafts, AreSharedByRanksThatSeeEachOthersFilesLate) {
-  EXPECT_THAT(run_crew(shared, 3, [](const auto& own, const auto& crew) { write(own, crew); }),
-              ElementsAre("", "", ""));
+  EXPECT_THAT(
+      run_split(shared, 3, [](const auto& own, const auto& rendezvous) { write(own, rendezvous); }),
+      ElementsAre("", "", ""));
   EXPECT_GT(shared.stale_answers(), 0);
   EXPECT_TRUE(contents_of(*store) == expected);
   EXPECT_TRUE(is_whole(store->after_power_cut([] { return false; })));
 }
 
 TEST_P(Drafts, AreNotPublishedIfOneRankFailsAndAreResumedByFewer) {
-  const auto errors = run_crew(shared, 3, [&](const auto& own, const auto& crew) {
-    if (crew->rank() == 2) {
+  const auto errors = run_split(shared, 3, [&](const auto& own, const auto& rendezvous) {
+    if (rendezvous->rank() == 2) {
       store->set_hook([thread = std::this_thread::get_id()](std::string_view operation,
                                                             const std::string& path) {
         if (std::this_thread::get_id() == thread && operation == "sync" &&
@@ -177,13 +181,14 @@ TEST_P(Drafts, AreNotPublishedIfOneRankFailsAndAreResumedByFewer) {
           fail(Fault::kIo, "broken");
       });
     }
-    write(own, crew);
+    write(own, rendezvous);
   });
   store->set_hook({});
   EXPECT_THAT(errors, ElementsAre("rank 2 failed: broken", "rank 2 failed: broken", "broken"));
   EXPECT_FALSE(is_whole(store));
-  EXPECT_THAT(run_crew(shared, 2, [](const auto& own, const auto& crew) { write(own, crew); }),
-              ElementsAre("", ""));
+  EXPECT_THAT(
+      run_split(shared, 2, [](const auto& own, const auto& rendezvous) { write(own, rendezvous); }),
+      ElementsAre("", ""));
   EXPECT_TRUE(is_whole(store));
 }
 

@@ -1,0 +1,37 @@
+// Refuses a use of a checkpoint whose result would be wrong or incomplete. Each error names the
+// choice that lets the work go on.
+#pragma once
+
+#include "catalog/checkpoint.h"
+#include "tensor/state.h"
+
+namespace shardkeep {
+
+// Starts the type of a value that only describes what a pickle has; the rest says what that is.
+// An object with tensors in it is a dict of its attributes, with such a value under kClassKey.
+constexpr std::string_view kDescriptionType = "description of ";
+constexpr const char* kClassKey = "__class__";
+
+// "'args' is an object of the class argparse.Namespace", and the name by which to leave it out.
+struct DescribedEntry {
+  std::string name;
+  std::string text;
+};
+
+// Nothing unless the entry is such a value.
+std::optional<DescribedEntry> description_in(const Entry& entry);
+
+// "--only '!a' --only '!b'", or the same as an argument of a load.
+std::string how_to_leave_out(std::span<const std::string> names, Caller caller);
+
+// Before a load into `state`, whose top-level keys are `keys`.
+void check_loadable(const Checkpoint& checkpoint, const State& state,
+                    std::span<const std::string> keys, bool strict);
+
+// Before one tensor is read.
+void check_readable(const Checkpoint& checkpoint, std::string_view name);
+
+// Before what is under `keys` is converted.
+void check_convertible(const Checkpoint& checkpoint, std::span<const std::string> keys);
+
+}  // namespace shardkeep

@@ -1,0 +1,232 @@
+#include "load/load.h"
+
+#include <set>
+
+#include "base/text.h"
+#include "catalog/refusals.h"
+#include "commit/survey.h"
+#include "job/setup.h"
+#include "job/storage_domain.h"
+#include "load/baseline.h"
+#include "load/cooperative_load.h"
+#include "load/copy_view.h"
+#include "load/crc_check.h"
+#include "load/fill.h"
+#include "load/local_view.h"
+#include "load/match.h"
+#include "native/reader.h"
+#include "native/run.h"
+#include "open/formats.h"
+#include "save/first_save.h"
+#include "staging/locator.h"
+
+namespace shardkeep {
+namespace {
+
+void report(const Loaded& loaded, const Match& match, const Log& log) {
+  if (!match.narrowed.empty()) {
+    const size_t more = match.narrowed.size() - 1;
+    log(Level::kWarning, fmt::format("a narrowing cast loses precision in {}{}", match.narrowed[0],
+                                     more > 0 ? fmt::format(" and {} more", more) : ""));
+  }
+  if (!match.grown.empty()) {
+    log(Level::kWarning, "longer than in the checkpoint, and past its end left as they were: " +
+                             quote_some(match.grown));
+  }
+  if (!loaded.missing.empty()) {
+    log(Level::kWarning,
+        "not in the checkpoint, and left as they were: " + quote_some(loaded.missing));
+  }
+  if (!loaded.unused.empty()) {
+    log(Level::kWarning, "in the checkpoint, but not loaded: " + quote_some(loaded.unused));
+  }
+}
+
+// With those of which an adapter takes only some names, as of a DeepSpeed engine's counters.
+std::vector<std::string> keys_asked_for(const Request& request) {
+  std::set<std::string_view> keys(request.keys.begin(), request.keys.end());
+  for (const LiveEntry& entry : request.state->entries()) keys.insert(top_level_key(entry.name));
+  return {keys.begin(), keys.end()};
+}
+
+Checkpoint narrow(Checkpoint checkpoint, const LoadOptions& options) {
+  if (options.selecting && !options.selection.is_empty()) options.selecting(checkpoint.catalog);
+  return select(std::move(checkpoint), options.selection);
+}
+
+// Nothing if no folder has a native checkpoint.
+std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const std::string& path,
+                                      Group& group, const Receiver& receiver,
+                                      const LoadOptions& options, const std::string& phase) {
+  constexpr int64_t kItself = -1;
+  require_links(group, phase);
+  const auto list = [&] {
+    StepFolders folders = step_folders(*store, path);
+    folders[kItself] = path;
+    return folders;
+  };
+  bool is_folder = false;
+  run_collectively(group, phase,
+                   [&] { is_folder = store->status(path).value_or(FileStatus()).is_folder; });
+  const std::string run =
+      native::parse_step_folder_name(file_name_of(path)) ? parent_of(path) : path;
+  const Generation generation = find_latest_generation(*store, run, is_folder, group, phase).newest;
+  std::vector<StepState> step_states =
+      survey_steps(*store, is_folder, list, generation, group, phase).step_states;
+  std::erase_if(step_states,
+                [](const StepState& one) { return one.superseded && one.step != kItself; });
+  if (step_states.empty()) return std::nullopt;
+  const StepState& newest = step_states.back();
+  const std::string folder =
+      newest.step == kItself ? path : join_path(path, native::step_folder_name(newest.step));
+  const native::Manifest manifest = manifest_of(newest, *store, folder, group, phase);
+  const SnapshotLocator locator({manifest.attempt, {}, {}, store, folder, true}, group, phase);
+  Checkpoint checkpoint;
+  run_collectively(locator.group(), phase, [&] {
+    auto pin = native::has_manifest(*store, folder) ? native::pin(*store, folder) : nullptr;
+    checkpoint = native::open_with(locator.files(), folder, manifest);
+    checkpoint.pin = std::move(pin);
+    apply_guide(*store, checkpoint, options.guide_options);
+    checkpoint = narrow(std::move(checkpoint), options);
+  });
+  return load(checkpoint, locator.group(), receiver, options, phase);
+}
+
+}  // namespace
+
+std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, int rank,
+                             int world_size) {
+  if (!entry.of_rank) return entry.item;
+  std::optional<Item> own;
+  if (world_size == checkpoint.world_size) own = entry.of_rank(rank);
+  return own || entry.spec().scope == Scope::kPerRank ? own : entry.item;
+}
+
+Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
+                         const LoadOptions& options, Group& group, const std::string& phase) {
+  Checkpoint checkpoint;
+  const auto identity = [&] {
+    return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
+  };
+  const auto open_alike = [&](const std::string& where) {
+    const auto problem = capture_error([&] {
+      checkpoint = narrow(open_checkpoint(store, where, options.guide_options), options);
+    });
+    return agree(group, phase, problem, {sameness_vote(group, identity())})[0] == 0;
+  };
+  if (open_alike(path)) return checkpoint;
+  // A step may have been committed while the ranks were looking for the newest.
+  const std::string step = broadcast(group, file_name_of(checkpoint.path), phase);
+  if (native::parse_step_folder_name(step) &&
+      open_alike(store->status(join_path(path, step)) ? join_path(path, step) : path)) {
+    return checkpoint;
+  }
+  const auto opened = gather_distinct(group, identity(), phase);
+  fail(Fault::kInvalid,
+       "{} and {} have opened different checkpoints. Every rank must give the same path; a rank "
+       "that loads alone passes local=True",
+       format_ranks(opened.front().ranks), format_ranks(opened.back().ranks));
+}
+
+Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
+            const LoadOptions& options, const std::string& phase) {
+  Loaded loaded;
+  loaded.step = opened.step;
+  Match matched;
+  Request request;
+  std::optional<Checkpoint> respelled;
+  std::optional<LocalView> local;
+  const auto seen = [&](const Checkpoint& whole) -> const Checkpoint& {
+    return options.coordinates ? local.emplace(whole, options).checkpoint() : whole;
+  };
+  CopyView copies(opened, group, options.coordinates && options.coordinates->pp.size > 1);
+  const auto whole = [&]() -> const Checkpoint& {
+    return respelled ? *respelled : copies.checkpoint();
+  };
+  const auto named = [&]() -> const Checkpoint& { return local ? local->checkpoint() : whole(); };
+  const auto match_state = [&] {
+    if (options.coordinates && !options.grow.empty())
+      fail(Fault::kInvalid,
+           "grow= cannot be combined with coordinates=; grow the model in one process, and save "
+           "that");
+    request = receiver.request(seen(copies.checkpoint()));
+    respelled = spelled_as(copies.checkpoint(), request.keys);
+    if (respelled) request = receiver.request(seen(*respelled));
+    check_loadable(named(), *request.state, request.keys, options.strict);
+    matched = match(named(), request, group.size(), options);
+    if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
+  };
+  std::optional<Error> problem = capture_error(match_state);
+  if (copies.has_copies()) {
+    agree(group, phase, problem);
+    if (copies.settle(named(), *request.state, matched, options.io, phase))
+      problem = capture_error(match_state);
+  }
+  if (!problem) {
+    problem = capture_error([&] {
+      check_twins(named(), *request.state, matched, options.io);
+      for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
+    });
+  }
+  const Checkpoint& checkpoint = whole();
+  if (group.rank() == 0) checkpoint.log_notes(request.keys, options.log);
+  const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
+  const Sources& plain = named().sources;
+  const auto first_file = std::ranges::find_if(plain.files, &Source::is_file);
+  const bool is_far = group.has_links() && first_file != plain.files.end() &&
+                      plain.store->is_remote(first_file->path);
+  const Votes votes = agree(group, phase, problem,
+                            {request.keys.empty() ? 0U : 1U, options.strict ? 1U : 0U,
+                             sameness_vote(group, matched.uses), takes ? 1U : 0U, is_far});
+  if (votes[0] == 0) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
+  if (votes[3] == 0 && !options.selection.only.empty()) {
+    fail(Fault::kInvalid, "the state has none of the names that only= chooses, which are under {}",
+         quote_some(top_level_keys(checkpoint.catalog)));
+  }
+  loaded.missing = std::move(matched.missing);
+  loaded.unused =
+      unused_names(checkpoint.catalog, votes[2] == 0 ? std::vector<Collapsed>{{matched.uses, {}}}
+                                                     : gather_distinct(group, matched.uses, phase));
+  if (votes[1] != 0 && !loaded.unused.empty()) {
+    fail(Fault::kInvalid,
+         "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
+         quote(checkpoint.path), quote_some(loaded.unused));
+  }
+  const bool sealed =
+      std::ranges::any_of(plain.files, [](const Source& file) { return !!file.crc_ranges; });
+  const Sources verified = sealed ? CrcVerifier::of(plain) : Sources();
+  std::optional<CooperativeLoad> cooperative;
+  if (votes[4] != 0) cooperative.emplace(plain, *request.state, matched, group, phase);
+  run_collectively(group, phase, [&] {
+    fill(sealed ? verified : plain, *request.state, matched, options.io,
+         cooperative ? cooperative->portions() : Portions());
+  });
+  if (cooperative) cooperative->pass_on();
+  if (sealed) check_crcs_together(verified, group, options.io, phase);
+  const std::vector<std::string> asked = keys_asked_for(request);
+  run_collectively(group, phase, [&] { receiver.accept(loaded); });
+  if (group.size() > 1) note_known_differences(copies.loaded_names());
+  report(loaded, matched, options.log);
+  if (options.done) options.done(checkpoint, asked, loaded);
+  return loaded;
+}
+
+Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
+            const Receiver& receiver, LoadOptions options) {
+  const std::string phase = "sk.load";
+  std::optional<Catalog> stored;
+  options.selecting = [&](const Catalog& catalog) { stored = catalog; };
+  options.done = [&](const Checkpoint& checkpoint, const auto& keys, const Loaded& loaded) {
+    if (checkpoint.format != "shardkeep") return;
+    remember_load(baseline_of(checkpoint, keys, loaded, stored ? &*stored : nullptr));
+  };
+  share_cores(group, phase, options.io);
+  if (options.node_local && group.size() > 1) {
+    if (auto loaded = load_node_local(store, path, group, receiver, options, phase))
+      return std::move(*loaded);
+  }
+  const Checkpoint checkpoint = open_together(store, path, options, group, phase);
+  return load(checkpoint, group, receiver, options, phase);
+}
+
+}  // namespace shardkeep

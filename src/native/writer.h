@@ -1,0 +1,49 @@
+// Writes one rank's files of an attempt.
+#pragma once
+
+#include <variant>
+
+#include "engine/image.h"
+#include "engine/io_options.h"
+#include "native/manifest.h"
+
+namespace shardkeep::native {
+
+// A file's bytes, in aligned memory, with the checksums of its blocks.
+struct Snapped {
+  const std::byte* data = nullptr;
+  std::span<const uint64_t> checksums;
+};
+
+// A file that is already durable under its name.
+struct Present {
+  std::span<const uint64_t> checksums;
+};
+
+// What a rank writes. It only refers to its content.
+struct Payload {
+  struct File {
+    int number = 0;
+    int64_t size = 0;
+    int64_t header_size = 0;
+    std::variant<Snapped, Fill, Present> content;
+  };
+  int rank = 0;
+  std::vector<File> files;
+  std::string_view values;
+  std::string_view index;  // Only rank 0 writes it.
+
+  int64_t bytes() const;
+};
+
+// May make `path` a link to a file that has `content`, and says whether it did.
+using Linker = std::function<bool(const std::string& path, std::span<const std::byte> content,
+                                  uint64_t digest)>;
+
+// `folder` must be there. When it returns, the files and their names are durable. It may leave
+// files behind if it fails.
+// `link` is offered the files of frozen tensors.
+RankRecord write_rank(Store& store, const std::string& folder, const Attempt& attempt,
+                      const Payload& payload, const IoOptions& io, const Linker& link = {});
+
+}  // namespace shardkeep::native

@@ -1,0 +1,321 @@
+#include "open/apply_guide.h"
+
+#include "catalog/builder.h"
+#include "formats/hf/config.h"
+#include "guide/review.h"
+#include "guide/settle.h"
+#include "guide/subjects.h"
+#include "guide/translate.h"
+
+namespace shardkeep {
+namespace {
+
+bool was_saved_by_paddle(const Checkpoint& checkpoint) {
+  return checkpoint.format.starts_with("paddle") ||
+         std::ranges::any_of(checkpoint.catalog.entries(), [](const Entry& entry) {
+           return entry.spec().type.starts_with("paddle");
+         });
+}
+
+// A later conversion tells by this which way round the matrices are.
+void mark_as_paddles(std::vector<Entry>& entries, bool are_paddles) {
+  for (Entry& entry : entries) {
+    if (entry.spec().kind != Kind::kTensor ||
+        entry.spec().type.starts_with("paddle") == are_paddles)
+      continue;
+    const auto spec = std::make_shared<Spec>(entry.spec());
+    spec->type = are_paddles ? "paddle" : "";
+    entry.item.spec = spec;
+  }
+}
+
+class GuideApplier {
+ public:
+  GuideApplier(Store& store, Checkpoint& checkpoint, const GuideOptions& guide_options)
+      : checkpoint_(checkpoint),
+        guide_options_(guide_options),
+        given_(guide_options.guide),
+        config_(store, checkpoint, guide_options.config_path),
+        deriver_(checkpoint.sources) {}
+
+  void run() {
+    read_sizes();
+    choose_guide();
+    std::vector<Entry> entries = checkpoint_.catalog.entries();
+    const auto shards = std::exchange(checkpoint_.shards, nullptr);
+    std::vector<std::string> names = shards ? shards->parameters() : Subjects(entries).parameters();
+    if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.replicas);
+    // A trainer gets back all that it has saved.
+    if (checkpoint_.format != "shardkeep" ||
+        (given_ && guide_options_.aim != GuideOptions::kTrainer))
+      drop(entries, guide_, warnings_);
+    if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general) {
+      for (auto& text : find_contradictions(guide_, own_, Subjects(entries).parameters()))
+        distrust(std::move(text), Risk::kOtherGuide);
+    }
+    settle(entries, guide_, deriver_, warnings_);
+    add_aliases(guide_, names);
+    const auto direction = direction_for(entries);
+    if (direction) {
+      for (const std::string& name : Subjects(entries).parameters())
+        names.push_back(guide_.canonical(name));
+      require_all_parts();
+      check_model_type();
+      entries = translate(entries, guide_, *direction, deriver_, warnings_);
+      if (is_for_paddle()) mark_as_paddles(entries, direction == Direction::kBackward);
+      std::ranges::copy(Subjects(entries).parameters(), std::back_inserter(names));
+    }
+    const bool applies =
+        direction != Direction::kForward || guide_options_.aim == GuideOptions::kMegatron;
+    if (direction && applies) settle(entries, guide_, deriver_, warnings_, Padding::kUnexpected);
+    check_idle_rules(names);
+    find_ties(entries);
+    checkpoint_.catalog = Catalog(std::move(entries));
+    checkpoint_.is_translated = direction.has_value();
+    checkpoint_.drops_ties = checkpoint_.drops_ties || direction.has_value();
+    if (direction == Direction::kForward) guide_ = guide_.without_renames();
+    checkpoint_.guide = applies && !guide_.is_empty() ? std::make_shared<Guide>(guide_) : nullptr;
+    take_notes();
+  }
+
+ private:
+  // After this no tensor can be read, unless `risk` is allowed.
+  void distrust(std::string text, std::optional<Risk> risk = {}) {
+    checkpoint_.notes.push_back({.text = std::move(text), .is_gap = true, .risk = risk});
+  }
+
+  void check_idle_rules(const std::vector<std::string>& names) {
+    const std::vector<std::string> harmful = find_harmful_idle_rules(guide_, own_, names);
+    for (std::string& text : find_idle_rules(guide_, names)) {
+      if (std::ranges::count(harmful, text) == 0) {
+        warnings_.warnings.push_back(std::move(text));
+      } else {
+        distrust(text + ". Correct the rule, or end it with 'optional' if it need not apply");
+      }
+    }
+  }
+
+  // Models with the same names may differ in what their weights mean.
+  void check_model_type() {
+    const std::string type = config_.model_type();
+    if (type.empty() || guide_.namings().empty() || guide_.namings()[1] == type) return;
+    const auto builtin = builtin_guide(type);
+    // Any other word there is not a model_type.
+    if (!builtin_guide(guide_.namings()[1]) ||
+        (builtin && parse(*builtin).namings() == guide_.namings()))
+      return;
+    distrust(fmt::format("the config's model_type is {}, but the guide is for {}", quote(type),
+                         quote(guide_.namings()[1])),
+             Risk::kOtherModel);
+  }
+
+  void read_sizes() {
+    own_sizes_ = checkpoint_.sizes;
+    Sizes sizes = guide_options_.settings;
+    sizes.merge(Sizes(guide_options_.config));
+    if (guide_options_.config.empty() && config_.is_found())
+      sizes.merge(sizes_in(config_.text(), config_.path()));
+    sizes.merge(checkpoint_.sizes);
+    checkpoint_.sizes = std::move(sizes);
+  }
+
+  Guide parse(const GuideText& text) const {
+    return Guide(text, checkpoint_.sizes, guide_options_.settings);
+  }
+
+  bool is_paddles() const { return was_saved_by_paddle(checkpoint_); }
+
+  bool is_for_paddle() const {
+    return !guide_.namings().empty() && guide_.namings()[0] == "paddle";
+  }
+
+  // The system other than transformers, if the conversion leads from one's names to the other's.
+  std::string_view crossed_family() const {
+    const bool is_megatrons = checkpoint_.format == "megatron";
+    if (guide_options_.aim == GuideOptions::kMegatron) return is_megatrons ? "" : "Megatron";
+    if (guide_options_.aim == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
+    if (guide_options_.aim != GuideOptions::kHuggingFace) return "";
+    if (is_megatrons) return "Megatron";
+    return is_paddles() ? "Paddle" : "";
+  }
+
+  void choose_guide() {
+    if (checkpoint_.own_guide) own_ = parse(*checkpoint_.own_guide);
+    if (given_) {
+      const Guide given = parse(*given_);
+      checkpoint_.allowed.insert(given.allowed().begin(), given.allowed().end());
+      // One that only allows something stands in the way of no other.
+      if (given.is_empty() && !given.allowed().empty()) given_.reset();
+    }
+
+    const std::string_view family = crossed_family();
+    if (!given_ && !family.empty() && !own_.has(Verb::kRename))
+      given_ = builtin_guide((family == "Paddle" ? "paddle-" : "") + config_.model_type());
+    // Paddle's files tell nothing of how their shards fit, but the config may tell the model.
+    if (!given_ && checkpoint_.shards && is_paddles()) {
+      if (const auto text = builtin_guide("paddle-" + config_.model_type()))
+        own_ = parse(*text).without_renames();
+    }
+    if (given_) guide_ = parse(*given_);
+    guide_.fall_back_on(own_);
+    if (guide_options_.aim == GuideOptions::kMegatron)
+      guide_.fall_back_on(parse(builtin_guide("megatron").value_or(GuideText())));
+    check_crossing(family);
+    check_sizes();
+  }
+
+  void check_crossing(std::string_view family) {
+    if (guide_.has(Verb::kRename)) return;
+    if (family == "Paddle") {
+      warnings_.doubts.emplace_back(
+          Risk::kNoGuide,
+          "no name changes and nothing is transposed, though the weight of a linear layer is [in, "
+          "out] in Paddle and [out, in] in PyTorch. Pass a guide with --guide; `shardkeep guide` "
+          "lists the built-in ones");
+    } else if (family == "Megatron" && guide_options_.aim == GuideOptions::kHuggingFace) {
+      warnings_.doubts.emplace_back(
+          Risk::kNoGuide,
+          "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
+          "`shardkeep guide` lists the built-in ones");
+    }
+  }
+
+  void check_sizes() {
+    const std::set<std::string> used(guide_.used_sizes().begin(), guide_.used_sizes().end());
+    for (const auto& [name, value] : guide_options_.settings) {
+      if (!used.contains(name))
+        warnings_.warnings.push_back(fmt::format("{} is set, but no guide uses it", quote(name)));
+    }
+    for (const auto& [name, value] : own_sizes_) {
+      // A stored guide has its sizes built in, and does not tell which they were.
+      const bool is_built_in =
+          checkpoint_.own_guide && !checkpoint_.own_guide->is_general && own_.has(Verb::kRename);
+      if ((!used.contains(name) && !is_built_in) || checkpoint_.sizes.at(name) == value) continue;
+      std::string text = fmt::format("{} is given as {}, though the checkpoint says {}",
+                                     quote(name), checkpoint_.sizes.at(name), value);
+      if (used.contains(name) && !guide_options_.settings.contains(name)) {
+        distrust(text +
+                 ". Pass this model's config, or choose the value with --set or as a "
+                 "keyword of sk.Guide");
+      } else {
+        warnings_.warnings.push_back(std::move(text));
+      }
+    }
+  }
+
+  // Nothing if the names stay.
+  std::optional<Direction> direction_for(const std::vector<Entry>& entries) const {
+    const GuideOptions::TargetNaming aim = guide_options_.aim;
+    if (guide_options_.reverse && !guide_.has(Verb::kRename))
+      fail(Fault::kInvalid, "there is no guide with rename rules that could be reversed");
+    if (!guide_.has(Verb::kRename) || aim == GuideOptions::kOwnNames) return std::nullopt;
+    if (guide_options_.reverse) return Direction::kBackward;
+    if (!given_ && aim != GuideOptions::kHuggingFace) return std::nullopt;
+    int64_t leaning = leaning_left(entries, guide_);
+    // Paddle may have the very names of transformers.
+    if (leaning == 0 && is_for_paddle()) leaning = is_paddles() ? 1 : -1;
+    if (aim == GuideOptions::kTrainer) {
+      const bool left =
+          leaning > 0 || (checkpoint_.own_guide && (leaning == 0 || guide_.namings().empty()));
+      return left ? std::nullopt : std::optional(Direction::kBackward);
+    }
+    if (guide_.namings().empty()) return Direction::kForward;
+    const bool leftwards = aim == GuideOptions::kMegatron || aim == GuideOptions::kPaddle;
+    if (leaning == 0 && leftwards) return Direction::kBackward;
+    if (leaning < 0 && is_for_paddle() && is_paddles()) {
+      if (leftwards) return std::nullopt;
+      fail(Fault::kInvalid,
+           "{} has Paddle's weights under the names of transformers, so the guide for PaddleNLP's "
+           "names does not say which are transposed. Pass one that does, such as --guide "
+           "paddleformers",
+           quote(checkpoint_.path));
+    }
+    if (leaning < 0)
+      return aim == GuideOptions::kHuggingFace ? std::nullopt : std::optional(Direction::kBackward);
+    return leftwards ? std::nullopt : std::optional(Direction::kForward);
+  }
+
+  // What is missing would otherwise be told of under names that nobody has asked for.
+  void require_all_parts() {
+    const auto gap = std::ranges::find(warnings_.left_out, true, &LeftOut::is_gap);
+    if (gap == warnings_.left_out.end() || top_level_key(gap->name) != "model") return;
+    const size_t first = checkpoint_.notes.size();
+    warnings_.warnings.clear();
+    warnings_.doubts.clear();
+    std::erase_if(warnings_.left_out, [](const LeftOut& out) { return !out.is_gap; });
+    take_notes();
+    throw Error(Fault::kInvalid, checkpoint_.notes.at(first).text);
+  }
+
+  void take_notes() {
+    std::set<std::string> told;
+    for (const std::string& warning : warnings_.warnings) {
+      if (told.insert(warning).second) checkpoint_.notes.push_back({"", warning});
+    }
+    for (const auto& [risk, text] : warnings_.doubts) {
+      if (told.insert(text).second) checkpoint_.notes.push_back({.text = text, .risk = risk});
+    }
+    std::vector<Note> notes;
+    for (const LeftOut& out : warnings_.left_out) {
+      const Note cause{std::string(top_level_key(out.name)), out.why, out.is_gap};
+      auto note = std::ranges::find_if(notes, [&](const Note& other) {
+        return other.key == cause.key && other.text == cause.text;
+      });
+      if (note == notes.end()) note = notes.insert(note, cause);
+      note->names.push_back(out.name);
+      checkpoint_.left_out.push_back(out);
+    }
+    for (Note& note : notes) {
+      note.text = fmt::format("{} in {} {} left out, as {}", quote_some(note.names),
+                              quote(checkpoint_.path), note.names.size() == 1 ? "is" : "are each",
+                              note.text);
+      checkpoint_.notes.push_back(std::move(note));
+    }
+  }
+
+  Checkpoint& checkpoint_;
+  const GuideOptions& guide_options_;
+  std::optional<GuideText> given_;
+  hf::Config config_;
+  Deriver deriver_;
+  Sizes own_sizes_;
+  Guide own_;
+  Guide guide_;
+  GuideWarnings warnings_;
+};
+
+}  // namespace
+
+GuideText read_guide(Store& store, const std::string& name) {
+  const auto status = store.status(name);
+  auto builtin = builtin_guide(name);
+  if (builtin && status && !status->is_folder) {
+    fail(Fault::kInvalid, "{0} is both a built-in guide and a file; for the file, write './{1}'",
+         quote(name), name);
+  }
+  if (builtin) return std::move(*builtin);
+  if (!status || status->is_folder) {
+    const std::vector<std::string> names = builtin_guide_names();
+    fail(Fault::kNotFound, "{} is no file, and none of the built-in guides: {}", quote(name),
+         quote_some(names, names.size()));
+  }
+  return {read_small_file(store, name), quote(name)};
+}
+
+void apply_guide(Store& store, Checkpoint& checkpoint, const GuideOptions& guide_options) {
+  choose_copies(checkpoint, guide_options.copies);
+  checkpoint.allowed = guide_options.allowed;
+  if (checkpoint.shards || checkpoint.own_guide || guide_options.guide || guide_options.reverse ||
+      !guide_options.settings.empty() || guide_options.aim == GuideOptions::kMegatron ||
+      guide_options.aim == GuideOptions::kPaddle ||
+      (guide_options.aim == GuideOptions::kHuggingFace && was_saved_by_paddle(checkpoint))) {
+    GuideApplier(store, checkpoint, guide_options).run();
+  }
+  for (Note& note : checkpoint.notes) {
+    if (!note.risk || !checkpoint.allowed.contains(*note.risk)) continue;
+    note.risk.reset();
+    note.is_gap = false;
+  }
+}
+
+}  // namespace shardkeep

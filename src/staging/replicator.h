@@ -1,0 +1,70 @@
+// Copies a rank's snapshots into the memory of other machines, in the background, and keeps the
+// replicas that it is sent.
+#pragma once
+
+#include <future>
+
+#include "comm/group.h"
+#include "job/options.h"
+#include "node/node.h"
+
+namespace shardkeep {
+
+// No rank begins a snapshot before the one before has been copied everywhere, and each keeps two
+// replicas for each sender. So whenever machines are lost, the rest have a step in common.
+class Replicator {
+ public:
+  // Collective. Ranks share their memory if they give the same `memory`. The references must
+  // outlive it.
+  Replicator(Group& group, const CheckpointerOptions& options, std::string_view memory, int place,
+             const std::string& phase);
+  // Leaves the replicas as dying would.
+  ~Replicator() { disown(); }
+  Replicator(const Replicator&) = delete;
+  Replicator& operator=(const Replicator&) = delete;
+
+  // After each save's snapshot, on all ranks; with nothing if this rank's has failed. `slot` may
+  // still be being filled, and must not be reused meanwhile. With no `node`, this rank can keep no
+  // replica.
+  void start(std::optional<SlotView> slot, std::shared_ptr<Node> node);
+  bool is_copying() const;
+  // A copy that fails is only a warning, as the save itself is sound.
+  void await();
+  // Whether all ranks must call `catch_up` before the next snapshot.
+  bool is_behind();
+  void catch_up(const std::string& phase);
+
+  // In place of `start`, for a save that the other ranks may go on with alone.
+  void sit_out();
+
+  // With no copy in progress, these give up the replicas.
+  Slots hand_over();
+  void free_all();
+  // Does not wait long for a copy in progress.
+  void disown();
+
+ private:
+  struct Shelf {
+    int sender = 0;
+    std::array<std::shared_ptr<Slot>, 2> slots;  // The first is to be filled next.
+  };
+  std::vector<std::string> exchange_headers(const std::optional<SlotView>& slot);
+  SlotView make_room(Shelf& shelf, SlotHeader header) const;
+  void copy(const std::optional<SlotView>& slot);
+  bool try_sever() noexcept;
+
+  Group& group_;
+  const CheckpointerOptions& options_;
+  int place_;
+  std::vector<int> receivers_;
+  std::shared_ptr<Group> links_;  // Null if there is nothing to do.
+  std::future<void> work_;
+  // These belong to the work while it lasts.
+  std::vector<Shelf> shelves_;
+  std::shared_ptr<Node> node_;
+  std::string trouble_;
+  bool is_broken_ = false;
+  bool has_warned_ = false;
+};
+
+}  // namespace shardkeep

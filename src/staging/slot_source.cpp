@@ -1,0 +1,151 @@
+#include "staging/slot_source.h"
+
+#include "base/text.h"
+#include "run/events.h"
+#include "store/machine.h"
+#include "store/retrying.h"
+
+namespace shardkeep {
+namespace {
+
+// A folder that this user cannot have holds none of its slots. The first save says what is wrong.
+std::unique_ptr<SharedFolder> open_if_usable(const std::string& path) {
+  try {
+    return SharedFolder::open(path);
+  } catch (const TransientError&) {
+    throw;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+SlotSource::SlotSource(std::shared_ptr<Store> store, const CheckpointerOptions& options,
+                       Neighbours neighbours)
+    : store_(std::move(store)),
+      options_(options),
+      neighbours_(neighbours),
+      path_(Node::path_for(options.shared_memory, options.folder)),
+      shared_(static_cast<bool>(options.start_agent)) {}
+
+void SlotSource::join() {
+  if (!node_) node_ = std::make_shared<Node>(SharedFolder::join(path_));
+  if (link_) return;
+  auto link = std::make_unique<AgentLink>(
+      node_, [this] { options_.start_agent(options_.folder, options_.shared_memory); }, Seconds(30),
+      std::clamp(options_.policy.timeout / 2, Seconds(2), Seconds(15)),
+      [this](int process) {
+        record_event_briefly(
+            store_, options_.folder,
+            {EventKind::kAgent,
+             {},
+             fmt::format("the agent (process {}) has stopped answering, and is replaced",
+                         process)});
+      });
+  const std::scoped_lock lock(mutex_);
+  link_ = std::move(link);
+}
+
+Slots SlotSource::adopt(const Slots& own) {
+  Slots adopted;
+  retry_transient(options_.policy.timeout, [&] {
+    if (!shared_ || !open_if_usable(path_)) return;
+    join();
+    adopted = node_->adopt(neighbours_.place, neighbours_.count, own,
+                           grace_within(options_.policy.timeout));
+  });
+  return adopted;
+}
+
+Slots SlotSource::others(const Slots& own) const {
+  Slots slots;
+  retry_transient(options_.policy.timeout, [&] {
+    // Through a Node of its own, so that nothing stays mapped for longer than the caller needs it.
+    if (auto folder = open_if_usable(path_)) slots = Node(std::move(folder)).slots();
+  });
+  std::erase_if(slots,
+                [&](const std::shared_ptr<Slot>& slot) { return is_among(*slot->file(), own); });
+  return slots;
+}
+
+std::shared_ptr<Slot> SlotSource::allocate(int64_t size) {
+  std::shared_ptr<Slot> slot;
+  if (shared_) {
+    if (!posix_store()->status(options_.shared_memory))
+      fail(Fault::kIo, "{} does not exist", quote(options_.shared_memory));
+    const int64_t room = shared_room(options_.shared_memory);
+    if (room < size) {
+      fail(Fault::kIo, "{} has {} free", quote(options_.shared_memory), format_bytes(room));
+    }
+    join();
+    slot = node_->create(neighbours_.place, size);
+  } else {
+    slot = std::make_shared<Slot>(size);
+  }
+  fault_in(*slot, true);
+  if (!shared_) {
+    const auto list = [this] {
+      const std::scoped_lock lock(mutex_);
+      return own_;
+    };
+    if (!persister_) persister_.emplace(store_, list);
+    const std::scoped_lock lock(mutex_);
+    own_.push_back(slot);
+  }
+  return slot;
+}
+
+void SlotSource::fault_in(const Slot& slot, bool fresh) const {
+  constexpr int64_t kTaskBytes = 4 * kMiB;
+  const Memory& memory = slot.memory();
+  // The first block has the status, which others may be using.
+  run_tasks({}, ceil_div(memory.size() - kBlockSize, kTaskBytes), options_.io.threads,
+            [&](int64_t index, int) {
+              const int64_t offset = kBlockSize + (index * kTaskBytes);
+              const int64_t size = std::min(kTaskBytes, memory.size() - offset);
+              fresh ? memory.prefault(offset, size) : memory.prefault_for_reading(offset, size);
+            });
+}
+
+int64_t SlotSource::room() const {
+  return std::min(available_memory(), shared_ ? shared_room(options_.shared_memory) : INT64_MAX) /
+         neighbours_.count;
+}
+
+void SlotSource::release(const std::shared_ptr<Slot>& slot) {
+  if (slot->file() != nullptr) {
+    node_->remove(*slot);
+    poke();  // The memory is not free until the agent has unmapped it too.
+  } else {
+    const std::scoped_lock lock(mutex_);
+    std::erase(own_, slot);
+  }
+}
+
+void SlotSource::leave() {
+  std::unique_ptr<AgentLink> link;
+  {
+    const std::scoped_lock lock(mutex_);
+    link = std::move(link_);
+  }
+  link = nullptr;  // First, or it would start another agent.
+  if (node_) ignore_errors([&] { node_->dissolve(); });
+  node_ = nullptr;
+  persister_.reset();
+  own_.clear();
+}
+
+void SlotSource::poke() const {
+  if (link_) link_->poke();
+  if (persister_) persister_->poke();
+}
+
+WaitOptions SlotSource::wait_options() const {
+  return {options_.policy.timeout, options_.io.poll, [this] {
+            const std::scoped_lock lock(mutex_);
+            return link_ ? link_->trouble() : "";
+          }};
+}
+
+}  // namespace shardkeep
