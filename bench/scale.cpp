@@ -155,8 +155,8 @@ Json plan_load(const Checkpoint& checkpoint, const State& state, int ranks) {
   int64_t wanted = 0;
   int64_t spanned = 0;
   for (const auto& [entry, item] : matched.tensors) {
-    const LocalLayout& form = state.form_of(*entry);
-    for (const LocalRegion& holding : form.holdings) {
+    const LocalLayout& form = state.layout_of(*entry);
+    for (const LocalRegion& holding : form.local_regions) {
       for_each_box(holding.region, [&, entry = entry, item = item](const Box& box) {
         const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
         plan_copies(entry->name, item, box,

@@ -118,8 +118,8 @@ class Job {
     if (slots && !layout_.has_optimizer) return;
     const DType dtype = slots ? DType::kFloat32 : DType::kBFloat16;
     const uint32_t form =
-        state.add_form(weight.name, {Kind::kTensor, Scope::kShared, dtype, weight.shape, "torch"},
-                       sharding, local, dense_strides(local, size_of(dtype)));
+        state.add_layout(weight.name, {Kind::kTensor, Scope::kShared, dtype, weight.shape, "torch"},
+                         sharding, local, dense_strides(local, size_of(dtype)));
     const auto name = [&](std::string text) {
       state.add_tensor(std::move(text), form, zeros_.data() + (64 * state.entries().size()));
     };

@@ -36,7 +36,7 @@ void check_name(const std::string& name) {
   }
 }
 
-uint32_t add_form(core::State& state, const std::string& name, const Layout& layout) {
+uint32_t add_layout(core::State& state, const std::string& name, const Layout& layout) {
   const auto scope = layout.scope == Scope::kPerRank ? core::Scope::kPerRank : core::Scope::kShared;
   Spec spec{layout.kind, scope, {}, layout.shape};
   const core::Dims& local = layout.box ? layout.box->shape : layout.shape;
@@ -48,7 +48,7 @@ uint32_t add_form(core::State& state, const std::string& name, const Layout& lay
   }
   const core::Dims strides = dense_strides(local, core::size_of(spec.dtype));
   const Sharding sharding = layout.box ? Sharding(ByHand{{*layout.box}}) : Whole{};
-  return state.add_form(name, std::move(spec), sharding, local, strides);
+  return state.add_layout(name, std::move(spec), sharding, local, strides);
 }
 
 const std::string& text_to_save(const Added& value) {
@@ -97,14 +97,14 @@ void State::add_value(std::string name, std::string* json, Scope scope) {
 
 const core::State& Described::build(bool saving) {
   core::State& state = built_.emplace(rank_);
-  std::map<Layout, uint32_t> forms;
+  std::map<Layout, uint32_t> layouts;
   for (const Added& added : given_.entries) {
     check_name(added.name);
-    const auto [form, is_new] = forms.try_emplace(added.layout);
-    if (is_new) form->second = add_form(state, added.name, added.layout);
+    const auto [form, is_new] = layouts.try_emplace(added.layout);
+    if (is_new) form->second = add_layout(state, added.name, added.layout);
     if (added.layout.kind == Kind::kTensor) {
       // Where an empty shard points says nothing of ties.
-      const bool is_empty = state.forms()[form->second].holdings.empty();
+      const bool is_empty = state.layouts()[form->second].local_regions.empty();
       state.add_tensor(added.name, form->second, is_empty ? nullptr : added.data);
       continue;
     }

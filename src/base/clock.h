@@ -15,12 +15,12 @@ inline double seconds_since(Clock::time_point start) {
 }
 
 // Calls `succeeds` at once and then ever more rarely. Returns false if it has not after
-// `wait_options`.
+// `timeout`.
 template <typename Try>
-bool retry_for(Seconds wait_options, const Try& succeeds) {
+bool retry_for(Seconds timeout, const Try& succeeds) {
   for (const auto start = Clock::now(); !succeeds();) {
     const Seconds waited = Clock::now() - start;
-    if (waited > wait_options) return false;
+    if (waited > timeout) return false;
     std::this_thread::sleep_for(std::clamp(waited / 8, Seconds(0.001), Seconds(0.1)));
   }
   return true;

@@ -4,6 +4,8 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -39,8 +41,37 @@ template <typename... Args>
   throw Error(fault, fmt::format(format, std::forward<Args>(args)...));
 }
 
+// Returns the Error that `work` throws, if any, so that the caller can tell other ranks of it.
+// A cancellation, and an exception that is no Error, pass through to the user's program.
+template <typename Work>
+std::optional<Error> capture_error(const Work& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.fault() == Fault::kCancelled) throw;
+    return error;
+  } catch (const std::bad_alloc&) {
+    return Error(Fault::kIo, "out of memory");
+  }
+}
+
+// As capture_error, but lets nothing pass: for a background thread, which has no caller to throw
+// to.
+template <typename Work>
+std::optional<Error> capture_any_error(const Work& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::exception& error) {
+    return Error(Fault::kIo, error.what());
+  }
+}
+
 // Runs a step whose failure does no harm, such as a clean-up after another failure.
-// Returns whether it succeeded. No decision about what is stored may rest on that: see `holds`.
+// Returns whether it succeeded. No decision about what is stored may rest on that: see `passes`.
 template <typename Step>
 bool ignore_errors(const Step& step) {
   try {
@@ -54,7 +85,7 @@ bool ignore_errors(const Step& step) {
 // Runs a check of what is stored. Returns false if it finds something absent, damaged or unfit.
 // If storage gives no answer, this fails too.
 template <typename Check>
-bool holds(const Check& check) {
+bool passes(const Check& check) {
   try {
     check();
     return true;

@@ -16,9 +16,9 @@ nb::tuple tuple_of(const Dims& dims, int64_t unit = 1) {
 // shape, and the strides in items.
 nb::list list_of(std::span<const Device::Batch> batches) {
   nb::list all;
-  for (const auto& [host, bytes, strips] : batches) {
+  for (const auto& [host, bytes, views] : batches) {
     nb::list parts;
-    for (const StridedView& strip : strips) {
+    for (const StridedView& strip : views) {
       parts.append(nb::make_tuple(number_of(strip.data), strip.item, tuple_of(strip.shape),
                                   tuple_of(strip.strides, strip.item)));
     }

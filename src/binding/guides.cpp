@@ -3,9 +3,9 @@
 
 #include "binding/binding.h"
 #include "formats/hf/config.h"
+#include "guide/pads_and_ties.h"
 #include "guide/place.h"
 #include "guide/review.h"
-#include "guide/settle.h"
 #include "open/apply_guide.h"
 
 namespace shardkeep::binding {

@@ -45,7 +45,7 @@ void bind_operations(nb::module_& module) {
         const auto store = retrying_store(store_for(client), Seconds(timeout));
         Selection selection{only, {}};
         for (const auto& [from, to] : renames) selection.renames.push_back({from, to});
-        if (coordinates) guide_options.aim = GuideOptions::kTrainer;
+        if (coordinates) guide_options.target_naming = GuideOptions::kTrainer;
         const nb::gil_scoped_release released;
         const RetryScope attended(python_io_options(threads, max_memory).poll, log_to_python);
         return load(store, text, group, receiver_from(request, accept),

@@ -5,7 +5,7 @@
 namespace shardkeep::binding {
 
 void bind_slots(nb::module_& module) {
-  module.def("slot_name", slot_name);
+  module.def("slot_name", optimizer_state_name);
   module.def("accumulator_name", accumulator_name);
   module.def("beta_power", beta_power, nb::arg("beta"), nb::arg("steps"), nb::arg("wide") = false);
   module.def(

@@ -44,29 +44,30 @@ uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::
   } catch (const Error& error) {
     fail(error.fault(), "{}: {}", quote(name), error.what());
   }
-  return state.add_form(name, std::move(spec), std::move(sharding), Dims(local_shape),
-                        Dims(local_strides));
+  return state.add_layout(name, std::move(spec), std::move(sharding), Dims(local_shape),
+                          Dims(local_strides));
 }
 
-// The form of a tensor whose boxes lie apart in memory: those of `forms[i]`, which are ByHand and
+// The form of a tensor whose boxes lie apart in memory: those of `layouts[i]`, which are ByHand and
 // have one spec, start `offsets[i]` bytes from the tensor's address.
-uint32_t join_forms(State& state, const std::vector<uint32_t>& forms, const Numbers& offsets) {
-  LocalLayout joined{state.forms().at(forms.at(0)).spec, ByHand{}, {}};
-  for (size_t i = 0; i < forms.size(); ++i) {
-    for (LocalRegion holding : state.forms().at(forms[i]).holdings) {
+uint32_t join_forms(State& state, const std::vector<uint32_t>& layouts, const Numbers& offsets) {
+  LocalLayout joined{state.layouts().at(layouts.at(0)).spec, ByHand{}, {}};
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    for (LocalRegion holding : state.layouts().at(layouts[i]).local_regions) {
       holding.offset += offsets.at(i);
       std::get<ByHand>(joined.sharding).boxes.push_back(holding.region.box);
-      joined.holdings.push_back(std::move(holding));
+      joined.local_regions.push_back(std::move(holding));
     }
   }
-  return state.adopt_form(std::move(joined));
+  return state.adopt_layout(std::move(joined));
 }
 
-void add_tensors(State& state, const Names& names, const std::vector<uint32_t>& forms,
+void add_tensors(State& state, const Names& names, const std::vector<uint32_t>& layouts,
                  const std::vector<uintptr_t>& addresses) {
   for (size_t i = 0; i < names.size(); ++i) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
-    state.add_tensor(std::string(names[i]), forms.at(i), reinterpret_cast<void*>(addresses.at(i)));
+    state.add_tensor(std::string(names[i]), layouts.at(i),
+                     reinterpret_cast<void*>(addresses.at(i)));
   }
 }
 
@@ -93,7 +94,7 @@ void bind_state(nb::module_& module) {
       .def("join_forms", join_forms)
       .def("add_plain_form",
            [](State& state, Kind kind, Scope scope, std::string type) {
-             return state.add_form({kind, scope, DType::kUInt8, {}, std::move(type)});
+             return state.add_layout({kind, scope, DType::kUInt8, {}, std::move(type)});
            })
       .def("add_tensor",
            [](State& state, std::string name, uint32_t form, uintptr_t address) {
@@ -104,7 +105,7 @@ void bind_state(nb::module_& module) {
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
       .def("set_steady", [](State& state, const Names& names) { state.set_deferrable(names); })
       .def("set_models", &State::set_models)
-      .def("foresee_last", &State::foresee_last)
+      .def("foresee_last", &State::mark_last_as_future)
       .def("set_devices",
            [](State& state, nb::object devices) {
              state.set_device(device_for(std::move(devices)));

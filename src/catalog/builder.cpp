@@ -6,9 +6,9 @@
 
 namespace shardkeep {
 // The store, and one more file, with no name, in memory.
-class CheckpointBuilder::Held : public Files {
+class CheckpointBuilder::MemoryFiles : public Files {
  public:
-  explicit Held(std::shared_ptr<Files> store) : store_(std::move(store)) {}
+  explicit MemoryFiles(std::shared_ptr<Files> store) : store_(std::move(store)) {}
   std::unique_ptr<ReadFile> open(const std::string& path) override {
     return path.empty() ? file_in_memory(bytes) : store_->open(path);
   }
@@ -30,10 +30,10 @@ std::shared_ptr<const ReadFile> SourceFile::open() const {
 
 CheckpointBuilder::CheckpointBuilder(const std::shared_ptr<Store>& store, std::string format,
                                      std::string path)
-    : store_(store), held_(std::make_shared<Held>(store)) {
+    : store_(store), in_memory_(std::make_shared<MemoryFiles>(store)) {
   checkpoint_.format = std::move(format);
   checkpoint_.path = std::move(path);
-  checkpoint_.sources.store = held_;
+  checkpoint_.sources.store = in_memory_;
 }
 
 SourceFile CheckpointBuilder::add_file(const std::string& path, std::string role,
@@ -46,17 +46,17 @@ SourceFile CheckpointBuilder::add_file(const std::string& path, std::string role
   return {store_, files.back(), static_cast<uint32_t>(files.size() - 1)};
 }
 
-Item CheckpointBuilder::hold(Spec spec, Dims strides, std::string_view bytes) {
+Item CheckpointBuilder::add_in_memory(Spec spec, Dims strides, std::string_view bytes) {
   std::vector<Source>& files = checkpoint_.sources.files;
-  if (!held_number_) {
-    held_number_ = static_cast<uint32_t>(files.size());
+  if (!in_memory_source_) {
+    in_memory_source_ = static_cast<uint32_t>(files.size());
     files.push_back({"", "arrays that were decoded"});
   }
-  std::string& held = *held_->bytes;
+  std::string& held = *in_memory_->bytes;
   const int64_t offset = std::ssize(held);
   held += bytes;
-  files[*held_number_].size = std::ssize(held);
-  return tensor_item(std::move(spec), *held_number_, offset, std::move(strides));
+  files[*in_memory_source_].size = std::ssize(held);
+  return tensor_item(std::move(spec), *in_memory_source_, offset, std::move(strides));
 }
 
 void CheckpointBuilder::add(std::string name, Item item) {

@@ -30,7 +30,7 @@ class CheckpointBuilder {
   // `role` is for messages: "the data of rank 3". Fails if the file is missing.
   SourceFile add_file(const std::string& path, std::string role, std::optional<int64_t> rank = {});
   // A dense tensor whose bytes no file has as they are.
-  Item hold(Spec spec, Dims strides, std::string_view bytes);
+  Item add_in_memory(Spec spec, Dims strides, std::string_view bytes);
   void add(std::string name, Item item);
   // For a buffer that differs among the ranks, once it has been added.
   void add_copies(const Item& lowest, std::vector<Item> by_rank);
@@ -59,11 +59,11 @@ class CheckpointBuilder {
   Checkpoint finish() &&;
 
  private:
-  class Held;
+  class MemoryFiles;
 
   std::shared_ptr<Store> store_;
-  std::shared_ptr<Held> held_;
-  std::optional<uint32_t> held_number_;
+  std::shared_ptr<MemoryFiles> in_memory_;
+  std::optional<uint32_t> in_memory_source_;
   Checkpoint checkpoint_;
   std::vector<Entry> entries_;
   std::unordered_map<const Content*, std::vector<Item>> copies_;

@@ -41,7 +41,7 @@ struct Checkpoint {
   std::vector<Note> notes;
   Risks allowed;                       // By whoever opened it.
   std::vector<std::string> unchecked;  // What the format gives no means to verify, beyond the data.
-  std::vector<SecondCopy> replicas;
+  std::vector<SecondCopy> second_copies;
   // Top-level keys, and the names that the files have for them.
   std::vector<std::pair<std::string, std::string>> spellings;
   // Of tied tensors only one name may be stored, with no word of the others.

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "engine/copies.h"
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 #include "tensor/views.h"
 
 namespace shardkeep {
@@ -103,7 +103,7 @@ void choose_copies(Checkpoint& checkpoint, const CopyChoices& choices) {
     const auto found = numbers.find(entry.copies.get());
     if (found == numbers.end()) continue;
     entry.is_chosen = true;
-    entry.tell(fmt::format("copy {}", found->second));
+    entry.add_history(fmt::format("copy {}", found->second));
   }
   checkpoint.catalog = Catalog(std::move(entries));
   replace_copies(checkpoint, [&](const Entry& entry) -> std::optional<Item> {

@@ -48,7 +48,7 @@ void refuse_descriptions(const Checkpoint& checkpoint, const State& state) {
 void refuse_untransposed(const Checkpoint& checkpoint, const State& state) {
   if (checkpoint.is_translated || checkpoint.allowed.contains(Risk::kNoGuide)) return;
   for (const LiveEntry& live : state.entries()) {
-    const Spec& wanted = state.form_of(live).spec;
+    const Spec& wanted = state.layout_of(live).spec;
     const Dims& shape = wanted.shape;
     if (shape.size() != 2 || shape[0] != shape[1] || shape[0] < 2 ||
         top_level_key(live.name) != "model")
@@ -95,7 +95,7 @@ void refuse_unscaled(const Checkpoint& checkpoint, const State& state) {
     return;
   const auto cast = std::ranges::find_if(state.entries(), [&](const LiveEntry& live) {
     const Entry* stored = checkpoint.catalog.find(live.name);
-    const Spec& wanted = state.form_of(live).spec;
+    const Spec& wanted = state.layout_of(live).spec;
     return stored != nullptr && is_8_bit_float(stored->spec()) && wanted.kind == Kind::kTensor &&
            wanted.dtype != stored->spec().dtype;
   });

@@ -26,8 +26,8 @@ struct GuideArguments {
   std::vector<std::string> allowed;
 };
 
-GuideOptions guidance_of(const GuideArguments& arguments,
-                         GuideOptions::TargetNaming aim = GuideOptions::kOtherNames);
+GuideOptions guide_options_of(const GuideArguments& arguments,
+                              GuideOptions::TargetNaming target_naming = GuideOptions::kOtherNames);
 
 struct SplitArguments {
   bool is_on = false;

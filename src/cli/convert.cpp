@@ -21,13 +21,13 @@ std::string format_for(const std::string& destination) {
 OrderedJson dry_run_json(const std::vector<DryRunRow>& rows) {
   OrderedJson written = OrderedJson::array();
   OrderedJson left_out = OrderedJson::array();
-  for (const auto& [name, spec, story, is_gap] : rows) {
-    if (!spec) left_out.push_back({{"name", name}, {"why", story}, {"stops_conversion", is_gap}});
+  for (const auto& [name, spec, history, is_gap] : rows) {
+    if (!spec) left_out.push_back({{"name", name}, {"why", history}, {"stops_conversion", is_gap}});
     if (!spec) continue;
     written.push_back({{"name", name},
                        {"dtype", name_of(spec->dtype)},
                        {"shape", std::vector<int64_t>(spec->shape.begin(), spec->shape.end())},
-                       {"how", story}});
+                       {"how", history}});
   }
   return {{"tensors", std::move(written)}, {"left_out", std::move(left_out)}};
 }
@@ -35,9 +35,9 @@ OrderedJson dry_run_json(const std::vector<DryRunRow>& rows) {
 void print_dry_run(const std::vector<DryRunRow>& rows) {
   Table written({"tensor", "dtype", "shape", "how"});
   Table left_out({"left out", "because"});
-  for (const auto& [name, spec, story, is_gap] : rows) {
-    spec ? written.add({name, std::string(name_of(spec->dtype)), to_string(spec->shape), story})
-         : left_out.add({name, story.substr(0, story.find(". "))});
+  for (const auto& [name, spec, history, is_gap] : rows) {
+    spec ? written.add({name, std::string(name_of(spec->dtype)), to_string(spec->shape), history})
+         : left_out.add({name, history.substr(0, history.find(". "))});
   }
   fmt::print("a dry run: nothing is written\n");
   written.print();
@@ -92,7 +92,8 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   conversion.pp = static_cast<int>(arguments.pp);
   conversion.ep = static_cast<int>(arguments.ep);
   conversion.store = common.store;
-  GuideOptions guide_options = guidance_of(common.guide, writable_format(format).aim);
+  GuideOptions guide_options =
+      guide_options_of(common.guide, writable_format(format).target_naming);
   for (const std::string& text : arguments.copies)
     guide_options.copies.push_back(parse_copy_choice(text));
   const Checkpoint source =
@@ -109,7 +110,7 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
     fmt::print(stderr, "shardkeep: {}\n", message);
   };
   if (arguments.dry_run) {
-    const std::vector<DryRunRow> rows = expected_state(conversion, format);
+    const std::vector<DryRunRow> rows = shardkeep::dry_run(conversion, format);
     common.json ? print_json(dry_run_json(rows)) : print_dry_run(rows);
     return std::ranges::any_of(rows, &DryRunRow::is_gap) ? kTrouble : kSuccess;
   }

@@ -17,7 +17,7 @@ Status guide(const std::string& path, const Common& common) {
     text = builtin->text;
   } else {
     const Checkpoint checkpoint =
-        open_checkpoint(store, path, guidance_of(common.guide, GuideOptions::kOwnNames));
+        open_checkpoint(store, path, guide_options_of(common.guide, GuideOptions::kOwnNames));
     for (const Note& note : checkpoint.notes) {
       if (note.names.empty()) fmt::print(stderr, "shardkeep: {}\n", note.text);
     }

@@ -5,8 +5,9 @@
 
 namespace shardkeep::cli {
 
-GuideOptions guidance_of(const GuideArguments& arguments, GuideOptions::TargetNaming aim) {
-  GuideOptions guide_options{{}, arguments.config, {}, {}, arguments.reverse, aim};
+GuideOptions guide_options_of(const GuideArguments& arguments,
+                              GuideOptions::TargetNaming target_naming) {
+  GuideOptions guide_options{{}, arguments.config, {}, {}, arguments.reverse, target_naming};
   if (!arguments.guide.empty()) guide_options.guide = read_guide(*posix_store(), arguments.guide);
   for (const std::string& name : arguments.allowed) guide_options.allowed.insert(parse_risk(name));
   for (const std::string& setting : arguments.settings) {

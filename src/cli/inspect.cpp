@@ -15,7 +15,7 @@ namespace {
 // A damaged value is no reason to show nothing.
 std::optional<std::string> json_of(const Item& item) {
   std::string json;
-  return holds([&] { json = item.json(); }) ? std::optional(json) : std::nullopt;
+  return passes([&] { json = item.json(); }) ? std::optional(json) : std::nullopt;
 }
 
 OrderedJson checkpoint_json(const Checkpoint& checkpoint) {
@@ -151,7 +151,7 @@ Status inspect(const std::string& path, bool html, const Common& common) {
   const auto& store = common.store;
   Inspection found{path, survey_run(*store, path)};
   try {
-    GuideOptions guide_options = guidance_of(common.guide);
+    GuideOptions guide_options = guide_options_of(common.guide);
     guide_options.copies = {{"*", 0}};
     found.checkpoint = open_checkpoint(store, path, guide_options);
   } catch (const Error& error) {

@@ -24,7 +24,7 @@ void verify_newest(const std::shared_ptr<Store>& store, const std::string& run,
     const std::string& folder = decision.step.path;
     if (!decision.step.counts() || !decision.stays || decision.is_in_doubt) continue;
     const auto manifest = native::find_manifest(*store, folder);
-    if (!manifest || !holds([&] { native::check_sizes(*store, folder, *manifest); })) continue;
+    if (!manifest || !passes([&] { native::check_sizes(*store, folder, *manifest); })) continue;
     if (manifest->is_node_local()) return;  // The rest of it is on other machines.
     try {
       const Verdict verdict = shardkeep::verify(native::open_step(store, folder), io);

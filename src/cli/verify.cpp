@@ -41,7 +41,7 @@ Verified verify_one(const std::string& path, bool finite, const Common& common,
   checkpoint.path = path;
   Verdict verdict;
   const std::string unopened = damage_in(
-      [&] { checkpoint = open_checkpoint(common.store, path, guidance_of(common.guide)); });
+      [&] { checkpoint = open_checkpoint(common.store, path, guide_options_of(common.guide)); });
   for (const std::string& message : rendezvous->exchange(unopened)) {
     if (!message.empty() && verdict.damage.empty()) verdict.damage.push_back({message, {}});
   }

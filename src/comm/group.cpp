@@ -148,18 +148,6 @@ Votes agree(Group& group, const std::string& phase, const std::optional<Error>& 
   return sums;
 }
 
-std::optional<Error> capture_error(const std::function<void()>& work) {
-  try {
-    work();
-    return std::nullopt;
-  } catch (const Error& error) {
-    if (error.fault() == Fault::kCancelled) throw;
-    return error;
-  } catch (const std::bad_alloc&) {
-    return Error(Fault::kIo, "out of memory");
-  }
-}
-
 std::string run_on_root(Group& group, const std::string& phase,
                         const std::function<std::string()>& work) {
   std::string decision;

@@ -66,9 +66,6 @@ using Votes = std::array<uint64_t, 10>;
 Votes agree(Group& group, const std::string& phase, const std::optional<Error>& problem,
             const Votes& votes = {});
 
-// The Error that `work` throws, if any.
-std::optional<Error> capture_error(const std::function<void()>& work);
-
 // Runs `work` on each rank. If it fails on one, this fails on all.
 inline void run_collectively(Group& group, const std::string& phase,
                              const std::function<void()>& work) {

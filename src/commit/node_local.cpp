@@ -17,7 +17,7 @@ std::string step_in(const std::string& run, int64_t step) {
 void record_step(Store& store, const std::string& folder, const native::Manifest& manifest,
                  bool superseded, int rank) {
   std::optional<native::Attempt> there;
-  holds([&] { there = native::read_manifest(store, folder).attempt; });
+  passes([&] { there = native::read_manifest(store, folder).attempt; });
   const auto is_its = [&](const native::FileName& file) {
     return file.attempt == manifest.attempt;
   };

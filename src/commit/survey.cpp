@@ -24,7 +24,7 @@ void put_traces(WireWriter& out, Store& store, int64_t step, const std::string& 
   const auto trace_of = [&](const native::Attempt& attempt) -> Trace& {
     return traces.try_emplace(attempt.text(), Trace{attempt}).first->second;
   };
-  holds([&] {
+  passes([&] {
     const native::Manifest manifest = native::read_manifest(store, folder);
     Trace& trace = trace_of(manifest.attempt);
     trace.world_size = manifest.world_size;
@@ -36,13 +36,13 @@ void put_traces(WireWriter& out, Store& store, int64_t step, const std::string& 
   }
   for (const native::FileName& file : files) {
     if (file.role != native::Role::kReceipt || !generation.admits(file.attempt)) continue;
-    holds([&] {
+    passes([&] {
       std::string text = read_text(store, file.in(folder));
       const native::Manifest receipt = native::decode_manifest(text, file.in(folder));
       Trace& trace = trace_of(file.attempt);
       trace.receipts.push_back(std::move(text));
       // Now, since other folders will delete older steps on the strength of it.
-      if (!holds([&] { native::check_sizes(store, folder, receipt); }))
+      if (!passes([&] { native::check_sizes(store, folder, receipt); }))
         std::erase(trace.ranks, file.rank);
     });
   }

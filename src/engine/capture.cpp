@@ -8,29 +8,29 @@ namespace {
 
 constexpr int64_t kCaptureTaskBytes = 4 * kMiB;
 
-// Evenly spaced spots of a strand that lies in `strip`, one for every 128 KiB, and its very end.
-constexpr size_t kSamplesOfStrand = 2;
-void add_samples(const LiveFill::Strand& strand, const StridedView& strip,
+// Evenly spaced spots of a strand that lies in `view`, one for every 128 KiB, and its very end.
+constexpr size_t kSamplesPerSegment = 2;
+void add_samples(const LiveFill::Segment& segment, const StridedView& view,
                  std::vector<StridedView>& samples) {
-  const int64_t bytes = strip.bytes();
+  const int64_t bytes = view.bytes();
   const int64_t spots = std::clamp<int64_t>(bytes / (128 * kKiB), 8, 1024);
-  if (strand.is_dense()) {
+  if (segment.is_dense()) {
     const int64_t width = std::min<int64_t>(32, bytes);
-    samples.push_back({strip.data, {spots, width}, {(bytes - width) / spots, 1}, 1});
-    samples.push_back({strip.data + (bytes - width), {1, width}, {width, 1}, 1});
+    samples.push_back({view.data, {spots, width}, {(bytes - width) / spots, 1}, 1});
+    samples.push_back({view.data + (bytes - width), {1, width}, {width, 1}, 1});
     return;
   }
-  StridedView sample = strip;
+  StridedView sample = view;
   int64_t wanted = 4 * spots;
-  for (size_t d = 0; d < strip.shape.size(); ++d) {
-    const bool is_last = d + 1 == strip.shape.size();
-    const int64_t count = std::min(strip.shape[d], is_last ? wanted : std::min(wanted, spots));
-    if (count > 1) sample.strides[d] *= (strip.shape[d] - 1) / (count - 1);
+  for (size_t d = 0; d < view.shape.size(); ++d) {
+    const bool is_last = d + 1 == view.shape.size();
+    const int64_t count = std::min(view.shape[d], is_last ? wanted : std::min(wanted, spots));
+    if (count > 1) sample.strides[d] *= (view.shape[d] - 1) / (count - 1);
     sample.shape[d] = count;
     wanted = ceil_div(wanted, count);
   }
   samples.push_back(sample);
-  strip.cut(bytes - strip.item, bytes, [&](const StridedView& last) { samples.push_back(last); });
+  view.cut(bytes - view.item, bytes, [&](const StridedView& last) { samples.push_back(last); });
 }
 
 }  // namespace
@@ -46,16 +46,16 @@ bool Capture::copy_undeferrable(int threads) {
   for (const File& file : files_) {
     const int64_t size = file.fill.size();
     int64_t done = 0;
-    for (const LiveFill::Strand& strand : file.fill.strands()) {
-      if (strand.is_deferrable) {
-        sampled_.push_back({&file, &strand});
-        add_samples(strand, file.fill.strip_of(strand), samples_);
+    for (const LiveFill::Segment& segment : file.fill.segments()) {
+      if (segment.is_deferrable) {
+        sampled_.push_back({&file, &segment});
+        add_samples(segment, file.fill.view_of(segment), samples_);
         continue;
       }
-      const int64_t begin = round_down(strand.begin, kBlockSize);
+      const int64_t begin = round_down(segment.begin, kBlockSize);
       if (begin > done) left_.push_back({&file, done, begin});
       if (begin > done || done == 0) now.push_back({&file, begin, begin});
-      done = now.back().end = std::min(round_up(strand.end, kBlockSize), size);
+      done = now.back().end = std::min(round_up(segment.end, kBlockSize), size);
     }
     if (done < size) left_.push_back({&file, done, size});
   }
@@ -116,15 +116,15 @@ std::optional<uint32_t> Capture::find_changed() const {
   std::vector<StridedView> copied;
   copied.reserve(samples_.size());
   for (const Sampled& one : sampled_) {
-    StridedView strip = one.file->fill.strip_of(*one.strand);
-    strip.data = one.file->to + one.strand->begin;
-    strip.strides = dense_strides(strip.shape, strip.item);
-    add_samples(*one.strand, strip, copied);
+    StridedView view = one.file->fill.view_of(*one.segment);
+    view.data = one.file->to + one.segment->begin;
+    view.strides = dense_strides(view.shape, view.item);
+    add_samples(*one.segment, view, copied);
   }
   for (const Gathered& found : {Gathered(nullptr, copied), Gathered(device_, samples_)}) {
     for (size_t i = 0; i < samples_.size(); ++i) {
       if (!std::ranges::equal(found[i], (*fingerprints_)[i]))
-        return sampled_[i / kSamplesOfStrand].strand->id;
+        return sampled_[i / kSamplesPerSegment].segment->id;
     }
   }
   return std::nullopt;

@@ -38,7 +38,7 @@ class Capture {
   std::vector<Range> left_;
   struct Sampled {
     const File* file;
-    const LiveFill::Strand* strand;
+    const LiveFill::Segment* segment;
   };
   std::vector<Sampled> sampled_;
   std::vector<StridedView> samples_;  // Where they are in live memory.

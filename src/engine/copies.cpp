@@ -39,13 +39,13 @@ class AgreedContent : public Content {
   mutable Item first_;
 };
 
-int holder_at(const Held& held, size_t number) {
+int holder_at(const HeldRegion& held, size_t number) {
   return held.holders[std::min(number, held.holders.size() - 1)];
 }
 
 }  // namespace
 
-Copies::Copies(std::string name, std::shared_ptr<const std::vector<Held>> regions,
+Copies::Copies(std::string name, std::shared_ptr<const std::vector<HeldRegion>> regions,
                StoredBy stored_by, std::shared_ptr<const Sources> sources)
     : name_(std::move(name)),
       regions_(std::move(regions)),
@@ -55,9 +55,9 @@ Copies::Copies(std::string name, std::shared_ptr<const std::vector<Held>> region
 Copies::Copies(std::vector<std::string> names, std::vector<Item> items,
                std::shared_ptr<const Sources> sources)
     : name_(names.at(0)), tied_names_(std::move(names)), sources_(std::move(sources)) {
-  Held all{Region::of(Box::whole(items.at(0).spec->shape)), std::vector<int>(items.size())};
+  HeldRegion all{Region::of(Box::whole(items.at(0).spec->shape)), std::vector<int>(items.size())};
   std::iota(all.holders.begin(), all.holders.end(), 0);
-  regions_ = std::make_shared<std::vector<Held>>(1, std::move(all));
+  regions_ = std::make_shared<std::vector<HeldRegion>>(1, std::move(all));
   stored_by_ = [items = std::move(items)](int number) {
     return items[static_cast<size_t>(number)];
   };
@@ -74,19 +74,19 @@ std::shared_ptr<const Spec> Copies::spec() const {
 
 int Copies::count() const {
   size_t most = 0;
-  for (const Held& held : *regions_) most = std::max(most, held.holders.size());
+  for (const HeldRegion& held : *regions_) most = std::max(most, held.holders.size());
   return static_cast<int>(most);
 }
 
 int Copies::count_holders() const {
   std::set<int> ranks;
-  for (const Held& held : *regions_) ranks.insert(held.holders.begin(), held.holders.end());
+  for (const HeldRegion& held : *regions_) ranks.insert(held.holders.begin(), held.holders.end());
   return static_cast<int>(ranks.size());
 }
 
 std::vector<Region> Copies::regions_of(int rank) const {
   std::vector<Region> regions;
-  for (const Held& held : *regions_) {
+  for (const HeldRegion& held : *regions_) {
     if (!std::ranges::binary_search(held.holders, rank)) continue;
     regions.push_back(regions_->size() > 1 ? held.region
                                            : Region::of(Box::whole(stored_by_(rank).spec->shape)));
@@ -94,11 +94,11 @@ std::vector<Region> Copies::regions_of(int rank) const {
   return regions;
 }
 
-Item Copies::assemble(const std::function<int(const Held&)>& holder_of) const {
+Item Copies::assemble(const std::function<int(const HeldRegion&)>& holder_of) const {
   const Item first = stored_by_(holder_of(regions_->front()));
   if (regions_->size() == 1) return in_scope(first, Scope::kShared);
   std::vector<Patch> patches;
-  for (const Held& held : *regions_) {
+  for (const HeldRegion& held : *regions_) {
     const Item stored = stored_by_(holder_of(held));
     for_each_box(held.region,
                  [&](const Box& box) { patches.push_back({stored, box, box.offset}); });
@@ -107,28 +107,30 @@ Item Copies::assemble(const std::function<int(const Held&)>& holder_of) const {
 }
 
 Item Copies::numbered(int number) const {
-  return assemble([&](const Held& held) { return holder_at(held, static_cast<size_t>(number)); });
+  return assemble(
+      [&](const HeldRegion& held) { return holder_at(held, static_cast<size_t>(number)); });
 }
 
 std::optional<Item> Copies::of_rank(int rank) const {
-  const auto has_it = [&](const Held& held) {
+  const auto has_it = [&](const HeldRegion& held) {
     return std::ranges::binary_search(held.holders, rank);
   };
   const auto own = std::ranges::find_if(*regions_, has_it);
   if (own == regions_->end()) return std::nullopt;
   const auto number =
       static_cast<size_t>(std::ranges::find(own->holders, rank) - own->holders.begin());
-  return assemble([&](const Held& held) { return has_it(held) ? rank : holder_at(held, number); });
+  return assemble(
+      [&](const HeldRegion& held) { return has_it(held) ? rank : holder_at(held, number); });
 }
 
 std::optional<std::pair<int, int>> Copies::find_disagreement(const IoOptions& io) const {
-  for (const Held& held : *regions_) {
+  for (const HeldRegion& held : *regions_) {
     const Item first = stored_by_(held.holders[0]);
     const Spec& spec = *first.spec;
     for (const int rank : std::span(held.holders).subspan(1)) {
       const Item other = stored_by_(rank);
       const std::pair ranks(held.holders[0], rank);
-      if (!same_form(spec, *other.spec)) return ranks;
+      if (!same_kind_dtype_shape(spec, *other.spec)) return ranks;
       if (spec.kind == Kind::kValue && !values_are_close(first.json(), other.json())) return ranks;
       if (spec.kind != Kind::kTensor) continue;
       Closeness closeness(spec.dtype, rounding_of(spec.dtype));

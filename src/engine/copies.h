@@ -5,7 +5,7 @@
 
 #include "engine/io_options.h"
 #include "engine/source.h"
-#include "plan/held.h"
+#include "plan/held_region.h"
 #include "tensor/catalog.h"
 
 namespace shardkeep {
@@ -19,8 +19,8 @@ class Copies {
 
   // `regions` tile the tensor, and none is a run. If there is only one, each holder's copy may have
   // a shape of its own.
-  Copies(std::string name, std::shared_ptr<const std::vector<Held>> regions, StoredBy stored_by,
-         std::shared_ptr<const Sources> sources);
+  Copies(std::string name, std::shared_ptr<const std::vector<HeldRegion>> regions,
+         StoredBy stored_by, std::shared_ptr<const Sources> sources);
 
   // Of a tie that pipeline stages have stored under these names. Its copies go by name, not by
   // rank, and may well be equal.
@@ -47,14 +47,14 @@ class Copies {
   void check_agreement(const IoOptions& io) const;
 
  private:
-  Item assemble(const std::function<int(const Held&)>& holder_of) const;
+  Item assemble(const std::function<int(const HeldRegion&)>& holder_of) const;
   std::string describe_holder(int holder) const;
   // Two holders whose copies differ by more than rounding.
   std::optional<std::pair<int, int>> find_disagreement(const IoOptions& io) const;
 
   std::string name_;
   std::vector<std::string> tied_names_;
-  std::shared_ptr<const std::vector<Held>> regions_;
+  std::shared_ptr<const std::vector<HeldRegion>> regions_;
   StoredBy stored_by_;
   std::shared_ptr<const Sources> sources_;
   mutable std::mutex mutex_;

@@ -115,7 +115,8 @@ bool Deriver::are_equal(const std::vector<Item>& items) const {
   const Spec& spec = *items.at(0).spec;
   const Box whole = Box::whole(spec.shape);
   const int64_t start = std::min(kStart, whole.volume());
-  return std::ranges::all_of(items, [&](const Item& i) { return same_form(*i.spec, spec); }) &&
+  return std::ranges::all_of(items,
+                             [&](const Item& i) { return same_kind_dtype_shape(*i.spec, spec); }) &&
          agree_in(sources_, items, {whole, 0, start}) &&
          agree_in(sources_, items, {whole, start, whole.volume()});
 }

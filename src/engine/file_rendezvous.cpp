@@ -262,8 +262,8 @@ void FileRendezvous::leave(std::string_view failure) {
 }
 
 // The notes stay until those that are alive have read them.
-void FileRendezvous::close_meeting(Seconds wait_options) {
-  retry_for(std::min(wait_options, options_.timeout), [&] {
+void FileRendezvous::close_meeting(Seconds timeout) {
+  retry_for(std::min(timeout, options_.timeout), [&] {
     watch();
     return std::all_of(signs_.begin() + 1, signs_.end(), [&](const Sign& sign) {
       return sign.has_left || (sign.beats != 0 && watched_ - sign.seen > options_.timeout);

@@ -63,7 +63,7 @@ class FileRendezvous {
   std::string path_of(int rank, std::string_view what) const;
   void open_meeting();
   void join_meeting();
-  void close_meeting(Seconds wait_options);
+  void close_meeting(Seconds timeout);
   void pulse();
   void beat();
   void watch();

@@ -20,7 +20,7 @@ class LiveFill {
   LiveFill(const Image& image, Device* device, const std::function<View(const ImageBox&)>& locate);
 
   // The header, or one box.
-  struct Strand {
+  struct Segment {
     int64_t begin;  // In the file.
     int64_t end;
     std::byte* data;
@@ -30,9 +30,9 @@ class LiveFill {
 
     bool is_dense() const { return layout < 0; }
   };
-  const std::vector<Strand>& strands() const { return strands_; }
-  StridedView strip_of(const Strand& strand) const;
-  int64_t size() const { return strands_.back().end; }
+  const std::vector<Segment>& segments() const { return segments_; }
+  StridedView view_of(const Segment& segment) const;
+  int64_t size() const { return segments_.back().end; }
 
   // As a Fill.
   void operator()(int64_t offset, std::span<std::byte> out) const;
@@ -45,10 +45,10 @@ class LiveFill {
 
  private:
   struct Layout {
-    StridedView strip;
+    StridedView view;
     Walk walk;
   };
-  std::vector<Strand>::const_iterator strand_at(int64_t offset) const;
+  std::vector<Segment>::const_iterator segment_at(int64_t offset) const;
   template <typename Visit>
   void for_each_part(int64_t offset, int64_t size, const Visit& visit) const;
   void copy_from_host(int64_t offset, int64_t size, std::byte* to) const;
@@ -57,7 +57,7 @@ class LiveFill {
 
   Device* device_;
   bool uses_device_ = false;
-  std::vector<Strand> strands_;
+  std::vector<Segment> segments_;
   std::vector<Layout> layouts_;
 };
 

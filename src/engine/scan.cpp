@@ -53,7 +53,7 @@ void read_side(std::span<const Scanned> tensors, size_t side, const Batch& batch
 
 }  // namespace
 
-void scan(std::span<const Scanned> tensors, const IoOptions& io, const StretchVisitor& visit) {
+void scan(std::span<const Scanned> tensors, const IoOptions& io, const RangeVisitor& visit) {
   const auto workers =
       static_cast<int>(std::clamp<int64_t>(io.max_memory / (4 * kMiB), 1, io.threads + 1));
   const int64_t capacity =

@@ -21,10 +21,10 @@ struct Scanned {
 };
 
 // Gets a stretch of the region of `tensors[index]`, dense, for each side. Called on any thread.
-using StretchVisitor = std::function<void(size_t index, const Region& stretch,
-                                          std::span<const std::byte* const> data)>;
+using RangeVisitor = std::function<void(size_t index, const Region& stretch,
+                                        std::span<const std::byte* const> data)>;
 
 // All have as many sides, and the same sources on each side.
-void scan(std::span<const Scanned> tensors, const IoOptions& io, const StretchVisitor& visit);
+void scan(std::span<const Scanned> tensors, const IoOptions& io, const RangeVisitor& visit);
 
 }  // namespace shardkeep

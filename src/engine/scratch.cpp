@@ -25,7 +25,7 @@ void write_note(Store& store, const std::string& path, std::string_view text) {
 
 std::optional<std::string> read_note(Store& store, const std::string& path, int64_t most) {
   std::string note;
-  if (!holds([&] { note = read_text(store, path, most); }) || note.size() < kNoteHead)
+  if (!passes([&] { note = read_text(store, path, most); }) || note.size() < kNoteHead)
     return std::nullopt;
   std::string text = note.substr(kNoteHead);
   return note.starts_with(note_head(text)) ? std::optional(std::move(text)) : std::nullopt;

@@ -38,22 +38,22 @@ Transfer::~Transfer() {
   }
 }
 
-void Transfer::pack(const StridedView& strip, std::byte* host) {
+void Transfer::pack(const StridedView& view, std::byte* host) {
   if (!last_is_open_ || batches_.back().host + batches_.back().bytes != host ||
-      batches_.back().bytes + strip.bytes() > Device::kStagingBytes) {
+      batches_.back().bytes + view.bytes() > Device::kStagingBytes) {
     batches_.push_back({host});
   }
-  batches_.back().bytes += strip.bytes();
-  batches_.back().strips.push_back(strip);
+  batches_.back().bytes += view.bytes();
+  batches_.back().views.push_back(view);
   last_is_open_ = true;
 }
 
-void Transfer::add(const StridedView& strip, std::byte* host) {
-  const int64_t bytes = strip.bytes();
+void Transfer::add(const StridedView& view, std::byte* host) {
+  const int64_t bytes = view.bytes();
   // Rows of bytes stay rows, which the framework can join with others of their width.
-  if (strip.item == 1 && strip.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes)
-    return pack(strip, host);
-  const StridedView whole = strip.merged();
+  if (view.item == 1 && view.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes)
+    return pack(view, host);
+  const StridedView whole = view.merged();
   const bool is_direct = bytes >= kLeastDirectBytes && whole.is_dense();
   const int64_t most = is_direct ? kFlightBytes : Device::kStagingBytes;
   for (int64_t at = 0; at < bytes; at += most) {
@@ -93,12 +93,12 @@ void Transfer::finish(const std::function<void(const std::byte*)>& landed) {
   started_ = 0;
 }
 
-Gathered::Gathered(Device* device, std::span<const StridedView> strips) {
+Gathered::Gathered(Device* device, std::span<const StridedView> views) {
   int64_t size = 0;
   bool needs_device = false;
-  for (const StridedView& strip : strips) {
-    size = round_up(size, strip.item) + strip.bytes();
-    needs_device = needs_device || is_on_device(strip.data);
+  for (const StridedView& view : views) {
+    size = round_up(size, view.item) + view.bytes();
+    needs_device = needs_device || is_on_device(view.data);
   }
   if (needs_device) {
     memory_ = device->allocate(size);
@@ -107,22 +107,22 @@ Gathered::Gathered(Device* device, std::span<const StridedView> strips) {
     memory_ = {owner, owner.get()};
   }
   Transfer transfer(device, Device::Way::kDown);
-  parts_.reserve(strips.size());
+  parts_.reserve(views.size());
   int64_t at = 0;
-  for (const StridedView& strip : strips) {
-    at = round_up(at, strip.item);
+  for (const StridedView& view : views) {
+    at = round_up(at, view.item);
     std::byte* const to = memory_.get() + at;
-    is_on_device(strip.data) ? transfer.add(strip, to) : copy_densely(strip, to);
-    parts_.emplace_back(to, static_cast<size_t>(strip.bytes()));
-    at += strip.bytes();
+    is_on_device(view.data) ? transfer.add(view, to) : copy_densely(view, to);
+    parts_.emplace_back(to, static_cast<size_t>(view.bytes()));
+    at += view.bytes();
   }
   transfer.finish();
 }
 
-void copy_densely(const StridedView& strip, std::byte* to) {
-  const DType dtype = any_dtype_of_size(strip.item);
-  const Walk walk(strip.shape, dense_strides(strip.shape, strip.item), dtype, strip.strides, dtype);
-  walk.copy(to, strip.data, 0, walk.size());
+void copy_densely(const StridedView& view, std::byte* to) {
+  const DType dtype = any_dtype_of_size(view.item);
+  const Walk walk(view.shape, dense_strides(view.shape, view.item), dtype, view.strides, dtype);
+  walk.copy(to, view.data, 0, walk.size());
 }
 
 }  // namespace shardkeep

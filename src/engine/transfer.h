@@ -16,9 +16,9 @@ class Transfer {
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
 
-  // `strip` is on a device, and lies densely at `host`, which is aligned to its item. Nothing moves
+  // `view` is on a device, and lies densely at `host`, which is aligned to its item. Nothing moves
   // yet. Small strips that follow each other on the host travel together.
-  void add(const StridedView& strip, std::byte* host);
+  void add(const StridedView& view, std::byte* host);
 
   // Starts the first copies, and returns.
   void start();
@@ -31,7 +31,7 @@ class Transfer {
     Device::Landing landing;
     const std::byte* first;
   };
-  void pack(const StridedView& strip, std::byte* host);
+  void pack(const StridedView& view, std::byte* host);
 
   Device* device_;
   Device::Way way_;
@@ -44,8 +44,8 @@ class Transfer {
 // Strips of the host or of a device, copied end to end into the host's memory.
 class Gathered {
  public:
-  Gathered(Device* device, std::span<const StridedView> strips);
-  std::span<const std::byte> operator[](size_t strip) const { return parts_[strip]; }
+  Gathered(Device* device, std::span<const StridedView> views);
+  std::span<const std::byte> operator[](size_t view) const { return parts_[view]; }
 
  private:
   std::shared_ptr<std::byte> memory_;
@@ -53,6 +53,6 @@ class Gathered {
 };
 
 // Copies a strip of the host's to `to`, densely.
-void copy_densely(const StridedView& strip, std::byte* to);
+void copy_densely(const StridedView& view, std::byte* to);
 
 }  // namespace shardkeep

@@ -28,7 +28,7 @@ uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> ou
   for (const Entry& entry : source.catalog.entries()) {
     out.put_text(entry.name);
     out.put_text(entry.tied_to);
-    out.put_text(entry.story);
+    out.put_text(entry.history);
     out.put_list(entry.spec().shape);
     out.put(static_cast<int>(entry.spec().dtype));
   }

@@ -25,26 +25,26 @@ LocalLayout form_of_copy(Spec spec, const std::vector<Region>& regions) {
   const bool is_full = regions == std::vector{Region::of(Box::whole(spec.shape))};
   spec.scope = Scope::kCopies;
   LocalLayout form{std::move(spec), is_full ? Sharding(Whole{}) : Sharding(ByHand{}), {}};
-  for (const Region& region : regions) form.holdings.push_back({region});
+  for (const Region& region : regions) form.local_regions.push_back({region});
   return form;
 }
 
 // What a rank would say if it had its items in memory. Ties have the same stand-in address.
 Description describe_rank(const Conversion& conversion, int rank) {
   State state(rank);
-  std::map<const void*, uint32_t> forms;
+  std::map<const void*, uint32_t> layouts;
   std::map<std::pair<const void*, int64_t>, std::byte> addresses;
   for (const Entry& entry : conversion.source->catalog.entries()) {
     const auto item = item_for(entry, rank);
     if (!item) continue;
     const Copies* copies = keeps_copies(entry) ? entry.copies.get() : nullptr;
     const void* maker = copies != nullptr ? static_cast<const void*>(copies) : item->spec.get();
-    const auto [form, added] = forms.try_emplace(maker);
+    const auto [form, added] = layouts.try_emplace(maker);
     if (added) {
       const Spec spec = conversion.spec_of(*item->spec);
       form->second = copies != nullptr
-                         ? state.adopt_form(form_of_copy(spec, copies->regions_of(rank)))
-                         : state.add_form(spec);
+                         ? state.adopt_layout(form_of_copy(spec, copies->regions_of(rank)))
+                         : state.add_layout(spec);
     }
     state.add_tensor(entry.name, form->second,
                      &addresses[{copies != nullptr ? maker : item->content.get(), item->key}]);

@@ -240,7 +240,8 @@ class Joiner {
     Entry entry{held.name, held.holders[0].second->item};
     if (!held.subject) return entry;
     const std::string& parameter = held.subject->parameter;
-    if (guide_.find({Verb::kDrop}, parameter)) return entry;  // For `settle` to drop and to tell.
+    if (guide_.find({Verb::kDrop}, parameter))
+      return entry;  // For `apply_pads_and_ties` to drop and to tell.
     if (const auto found = withheld_.find(parameter); found != withheld_.end()) {
       warnings_.left_out.push_back(found->second);
       warnings_.left_out.back().name = held.name;
@@ -257,7 +258,7 @@ class Joiner {
     const auto [known, added] = joined_.try_emplace({identity_of(entry.item), rule});
     if (added) known->second = whole_of(held, parameter, rule);
     entry.item = known->second.item;
-    entry.story = known->second.story;
+    entry.history = known->second.history;
     return entry;
   }
 
@@ -270,7 +271,7 @@ class Joiner {
     if (staged && tie && tie.rule->right.empty()) sets.resize(1);
     std::vector<Item> wholes;
     for (const std::vector<Item>& shards : sets) {
-      whole.story.clear();
+      whole.history.clear();
       wholes.push_back(join_set(whole, rule, shards));
     }
     // Two expert-parallel ranks are enough to show that a rule is missing.
@@ -283,14 +284,14 @@ class Joiner {
                       : "expert-parallel ranks. If they number their experts from 0, the "
                         "guide needs an experts rule");
     if (wholes.size() > 1)
-      whole.tell(staged ? "equal on its stages" : "equal across experts' ranks");
+      whole.add_history(staged ? "equal on its stages" : "equal across experts' ranks");
     return whole;
   }
 
   Item one_of(const std::string& name, const std::vector<Item>& copies, std::string_view among) {
     const std::string complaint = fmt::format("{} differs between the {}", quote(name), among);
     for (const Item& copy : copies) {
-      if (same_form(*copy.spec, *copies[0].spec)) continue;
+      if (same_kind_dtype_shape(*copy.spec, *copies[0].spec)) continue;
       fail(Fault::kInvalid, "{}. It is {} and {}", complaint, to_string(*copies[0].spec),
            to_string(*copy.spec));
     }
@@ -307,7 +308,7 @@ class Joiner {
     const Spec& spec = *shards[0].spec;
     if (rule == nullptr || rule->verb == Verb::kReplicate ||
         (rule->is_default && spec.shape.empty())) {
-      whole.tell(fmt::format("{} equal copies", shards.size()));
+      whole.add_history(fmt::format("{} equal copies", shards.size()));
       return check(shards);
     }
     if (std::ssize(shards) != shards_.tp) {
@@ -316,19 +317,20 @@ class Joiner {
     }
     return applying(*rule, whole.name, [&] {
       for (const Item& shard : shards) {
-        if (rule->verb == Verb::kSplit ? shard.spec->dtype == spec.dtype
-                                       : same_form(*shard.spec, spec) && is_float(spec.dtype)) {
+        if (rule->verb == Verb::kSplit
+                ? shard.spec->dtype == spec.dtype
+                : same_kind_dtype_shape(*shard.spec, spec) && is_float(spec.dtype)) {
           continue;
         }
         fail(Fault::kInvalid, "ranks have {} and {}", to_string(spec), to_string(*shard.spec));
       }
       if (rule->verb == Verb::kAverage) {
-        whole.tell(fmt::format("the average of {} copies", shards.size()));
+        whole.add_history(fmt::format("the average of {} copies", shards.size()));
         return deriver_.average(whole.name, shards);
       }
 
-      whole.tell(fmt::format("{} shards of {}, by {}", shards.size(), to_string(spec.shape),
-                             rule->is_default ? "default" : rule->where));
+      whole.add_history(fmt::format("{} shards of {}, by {}", shards.size(), to_string(spec.shape),
+                                    rule->is_default ? "default" : rule->where));
       return splice(*rule, shards, check);
     });
   }

@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 #include "guide/splice.h"
 #include "tensor/views.h"
 

@@ -2,7 +2,7 @@
 
 #include "guide/cuts.h"
 #include "guide/finder.h"
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 
 namespace shardkeep {
 namespace {
@@ -10,9 +10,9 @@ namespace {
 Subjects subjects_in(const State& state) {
   Subjects subjects;
   for (const LiveEntry& entry : state.entries())
-    subjects.add(entry.name, state.form_of(entry).spec);
+    subjects.add(entry.name, state.layout_of(entry).spec);
   for (const LiveEntry& entry : state.entries())
-    subjects.add_shape(entry.name, state.form_of(entry).spec);
+    subjects.add_shape(entry.name, state.layout_of(entry).spec);
   return subjects;
 }
 
@@ -35,7 +35,7 @@ LocalLayout split_form(const LocalLayout& form, const Rule& rule, Coordinates::A
     fail(Fault::kInvalid, "tensor-parallel rank {} has {} along dimension {}, and should have {}",
          tp.rank, local, dim, size_of(spans));
   }
-  for (const LocalRegion& holding : form.holdings) {
+  for (const LocalRegion& holding : form.local_regions) {
     for_each_box(holding.region, [&](const Box& box) {
       Box window = Box::whole(form.spec.shape);
       for (const Span& span : spans) {
@@ -44,7 +44,8 @@ LocalLayout split_form(const LocalLayout& form, const Rule& rule, Coordinates::A
           const int64_t offset =
               offset_of(part->offset, holding.region.box.offset, holding.strides);
           part->offset[dim] += span.begin - window.offset[dim];
-          placed.holdings.push_back({Region::of(*part), holding.offset + offset, holding.strides});
+          placed.local_regions.push_back(
+              {Region::of(*part), holding.offset + offset, holding.strides});
         }
         window.offset[dim] += span.size;
       }
@@ -63,11 +64,11 @@ LocalLayout stacked_form(const LocalLayout& form, Coordinates::Axis tp) {
   if (!is_float(form.spec.dtype)) fail(Fault::kInvalid, "it is {}", to_string(form.spec));
   LocalLayout placed = by_hand(form);
   placed.spec.shape = after(tp.size, form.spec.shape);
-  for (LocalRegion holding : form.holdings) {
+  for (LocalRegion holding : form.local_regions) {
     Box& box = holding.region.box;
     box = {after(tp.rank, box.offset), after(1, box.shape)};
     holding.strides = after(0, holding.strides);
-    placed.holdings.push_back(std::move(holding));
+    placed.local_regions.push_back(std::move(holding));
   }
   return placed;
 }
@@ -84,16 +85,16 @@ class Placer {
         placed_(state.rank()) {}
 
   State run() && {
-    for (const LocalLayout& form : state_.forms()) placed_.adopt_form(form);
+    for (const LocalLayout& form : state_.layouts()) placed_.adopt_layout(form);
     for (const LiveEntry& entry : state_.entries()) {
-      const Spec& spec = state_.form_of(entry).spec;
+      const Spec& spec = state_.layout_of(entry).spec;
       const auto subject =
           spec.kind == Kind::kTensor ? subjects_.of(entry.name, spec) : std::nullopt;
       if (!subject || subject->is_slot()) continue;
       const std::string& parameter = global(subject->parameter);
-      layouts_.meet(parameter, {entry.data, entry.form});
-      tensors_.emplace(parameter, Identity{entry.data, entry.form});
-      const auto* hand = std::get_if<ByHand>(&state_.form_of(entry).sharding);
+      layouts_.meet(parameter, {entry.data, entry.layout});
+      tensors_.emplace(parameter, Identity{entry.data, entry.layout});
+      const auto* hand = std::get_if<ByHand>(&state_.layout_of(entry).sharding);
       if (hand != nullptr && hand->flat_start) in_ranges_.insert(parameter);
       if (const Rule* pad = guide_.find({Verb::kPad}, parameter).rule)
         applying(*pad, entry.name, [&] { return pad->dim_in(spec.shape); });
@@ -127,9 +128,9 @@ class Placer {
   }
 
   void add(const LiveEntry& entry) {
-    const LocalLayout& form = state_.form_of(entry);
+    const LocalLayout& form = state_.layout_of(entry);
     const auto subject = subjects_.of(entry.name, form.spec);
-    if (!subject || subject->is_unnamed()) return add_as(entry, entry.name, entry.form);
+    if (!subject || subject->is_unnamed()) return add_as(entry, entry.name, entry.layout);
     const std::string& parameter = global(subject->parameter);
     const std::string stored = stored_name(parameter);
     std::string name = subject->name_for(stored);
@@ -137,7 +138,7 @@ class Placer {
     const bool is_spare = tie && tie.rule->right.empty() && place_.pp.rank > 0;
     const Subjects::Relation relation = subjects_.relation(*subject, form.spec);
     if (relation == Subjects::kApart) {
-      if (!is_spare) add_as(entry, std::move(name), entry.form);
+      if (!is_spare) add_as(entry, std::move(name), entry.layout);
       return;
     }
     const Rule* rule = place_.tp.size > 1 ? layouts_.find(stored) : nullptr;
@@ -151,11 +152,12 @@ class Placer {
     if (rule != nullptr && rule->verb == Verb::kAverage) name += kByRankSuffix;
     const bool is_buffer = form.spec.scope == Scope::kBuffer || form.spec.scope == Scope::kCopies;
     const bool is_shared = is_buffer && !may_differ(parameter, rule);
-    const auto [known, added] = forms_.try_emplace({entry.form, rule, is_spare, is_shared});
+    const auto [known, added] =
+        placed_layouts_.try_emplace({entry.layout, rule, is_spare, is_shared});
     if (added) {
       LocalLayout placed = form_for(entry, rule, is_spare);
       if (is_shared) placed.spec.scope = Scope::kShared;
-      known->second = placed_.adopt_form(std::move(placed));
+      known->second = placed_.adopt_layout(std::move(placed));
     }
     add_as(entry, std::move(name), known->second);
   }
@@ -169,7 +171,7 @@ class Placer {
   }
 
   LocalLayout form_for(const LiveEntry& entry, const Rule* rule, bool is_spare) const {
-    LocalLayout form = state_.form_of(entry);
+    LocalLayout form = state_.layout_of(entry);
     if (rule != nullptr && rule->verb != Verb::kReplicate &&
         !(rule->is_default && form.spec.shape.empty())) {
       form = applying(*rule, entry.name, [&] {
@@ -182,7 +184,7 @@ class Placer {
   }
 
   void add_as(const LiveEntry& entry, std::string name, uint32_t form) {
-    if (state_.form_of(entry).spec.kind == Kind::kTensor)
+    if (state_.layout_of(entry).spec.kind == Kind::kTensor)
       return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen,
                                 entry.is_deferrable);
     const std::string& json = state_.json_of(entry);
@@ -201,7 +203,7 @@ class Placer {
   std::unordered_map<std::string, std::string> globals_;
   std::unordered_map<std::string, Identity> tensors_;
   std::set<std::string> in_ranges_;
-  std::map<std::tuple<uint32_t, const Rule*, bool, bool>, uint32_t> forms_;
+  std::map<std::tuple<uint32_t, const Rule*, bool, bool>, uint32_t> placed_layouts_;
   std::unordered_map<const std::string*, int32_t> values_;  // By the text that they share.
   State placed_;
 };

@@ -185,7 +185,7 @@ Catalog Selection::apply(const Catalog& catalog, std::string_view source,
       fail(Fault::kInvalid, "{} and {} would both be named {}; leave one out, or rename it first",
            quote(chosen[other->second].name), quote(chosen[i].name), quote(entries[i].name));
     }
-    if (entries[i].name != chosen[i].name) entries[i].tell("from " + chosen[i].name);
+    if (entries[i].name != chosen[i].name) entries[i].add_history("from " + chosen[i].name);
     kept.push_back(std::move(entries[i]));
   }
   find_ties(kept);

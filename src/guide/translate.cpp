@@ -185,7 +185,7 @@ class Translator {
 
   static void require_one_form(const std::vector<Item>& items) {
     for (const Item& item : items) {
-      if (same_form(*item.spec, *items[0].spec)) continue;
+      if (same_kind_dtype_shape(*item.spec, *items[0].spec)) continue;
       fail(Fault::kInvalid, "{} and {} cannot become one", to_string(*items[0].spec),
            to_string(*item.spec));
     }
@@ -227,7 +227,7 @@ class Translator {
         // Each parameter counts its own steps.
         const bool counts =
             job.relation == Subjects::kApart && items[part].spec->kind == Kind::kTensor;
-        add(job, {"", counts ? untied(items[part]) : items[part], "", {}, {}, job.first->story},
+        add(job, {"", counts ? untied(items[part]) : items[part], "", {}, {}, job.first->history},
             to[part].fill(captures));
       }
     }
@@ -252,7 +252,7 @@ class Translator {
     entry.name = job.subject.name_for(parameter);
     const size_t others = (job.inputs.size() * job.inputs.begin()->second.size()) - 1;
     if (entry.name != job.first->name || !only_renames(*job.rule)) {
-      entry.tell(fmt::format(
+      entry.add_history(fmt::format(
           "from {}{}{}", job.first->name, others > 0 ? fmt::format(" and {} more", others) : "",
           job.rule->transpose && entry.spec().shape.size() > 1 ? ", transposed" : ""));
     }

@@ -26,7 +26,7 @@ StorageDomain find_storage_domain(Store& store, const std::string& folder, bool 
   require_links(group, phase);
   const native::Attempt attempt = begin_job(group, phase, [] {});
   const std::string probe =
-      native::FileName{native::Role::kDraft, group.rank(), attempt}.in(folder);
+      native::FileName{native::Role::kTemporary, group.rank(), attempt}.in(folder);
   run_collectively(group, phase, [&] {
     if (store.is_remote(folder)) {
       fail(Fault::kInvalid,
@@ -77,7 +77,7 @@ LatestGeneration find_latest_generation(Store& store, const std::string& run, bo
 
 void check_shared_folder(Store& store, const std::string& folder, const native::Attempt& attempt,
                          Group& group, const std::string& phase) {
-  const std::string probe = native::FileName{native::Role::kDraft, 0, attempt}.in(folder);
+  const std::string probe = native::FileName{native::Role::kTemporary, 0, attempt}.in(folder);
   const auto problem = capture_error([&] {
     run_collectively(group, phase, [&] {
       if (group.rank() != 0) return;

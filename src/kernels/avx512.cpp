@@ -22,7 +22,7 @@ struct Avx512 {
     _mm512_store_si512(stage, line);
   }
   static void copy_through_cache(std::byte* to, std::byte* stage, const std::byte* from) {
-    __builtin_prefetch(to + (kStretchBytes / 2), 1);
+    __builtin_prefetch(to + (kRoundBytes / 2), 1);
     const __m512i line = _mm512_loadu_si512(from);
     _mm512_store_si512(to, line);
     _mm512_store_si512(stage, line);

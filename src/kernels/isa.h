@@ -10,7 +10,7 @@ namespace shardkeep {
 // Converts `count` adjacent elements. Neither side needs any alignment.
 using CastKernel = void (*)(std::byte* to, const std::byte* from, int64_t count);
 
-constexpr int64_t kStretchBytes = 1024;
+constexpr int64_t kRoundBytes = 1024;
 constexpr int64_t kBlocksAtOnce = 4;
 
 // Every set gives the same results, bit for bit.
@@ -23,7 +23,7 @@ struct Kernels {
   // to 64 bytes, and for a multiple of kBlocksAtOnce.
   void (*copy_and_checksum)(std::byte* to, const std::byte* from, int64_t size, int64_t count,
                             uint64_t* checksums);
-  // The same from stretches of kStretchBytes that lie anywhere. `to` and `size` must be so aligned.
+  // The same from stretches of kRoundBytes that lie anywhere. `to` and `size` must be so aligned.
   void (*gather_and_checksum)(std::byte* to, const std::byte* const* from, int64_t size,
                               int64_t count, uint64_t* checksums);
   CastKernel float32_to_bfloat16;

@@ -27,7 +27,7 @@ static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t round
   constexpr int64_t kLine = XXH_STRIPE_LEN;
   constexpr int64_t kSecretEnd = XXH_SECRET_DEFAULT_SIZE - kLine;
   constexpr int64_t kLinesPerRound = kSecretEnd / XXH_SECRET_CONSUME_RATE;
-  static_assert(kLinesPerRound * kLine == kStretchBytes);
+  static_assert(kLinesPerRound * kLine == kRoundBytes);
   // The processor's own prefetching stops at the end of a page. The far one looks that page up.
   constexpr int64_t kNear = Ways == 1 ? 2 : 1;
   constexpr int64_t kFar = 16;
@@ -35,8 +35,8 @@ static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t round
     uint64_t lanes[XXH_ACC_NB] = XXH3_INIT_ACC;
   };
   Sums sums[Ways];
-  const int64_t size = rounds * kStretchBytes;
-  for (int64_t round = 0;; ++round, to += kStretchBytes) {
+  const int64_t size = rounds * kRoundBytes;
+  for (int64_t round = 0;; ++round, to += kRoundBytes) {
     const std::byte* from[Ways];
     const std::byte* ahead[Ways];
     for (int way = 0; way < Ways; ++way) {
@@ -74,7 +74,7 @@ static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t round
 template <typename Line, int Ways, typename Stretch>
 static void stream_blocks(std::byte* to, const Stretch& stretch, int64_t size, int64_t count,
                           uint64_t* checksums) {
-  const int64_t rounds = size / kStretchBytes;
+  const int64_t rounds = size / kRoundBytes;
   for (int64_t block = 0; block < count;) {
     const auto from = [&stretch, first = block * rounds](int64_t i) { return stretch(first + i); };
     if (Ways == 1 || block + Ways <= count) {
@@ -90,7 +90,7 @@ static void stream_blocks(std::byte* to, const Stretch& stretch, int64_t size, i
 template <typename Line, int Ways = 1>
 static void copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size, int64_t count,
                           uint64_t* checksums) {
-  if (size == 0 || size % kStretchBytes != 0 ||
+  if (size == 0 || size % kRoundBytes != 0 ||
       reinterpret_cast<uintptr_t>(to) % XXH_STRIPE_LEN != 0) {
     for (int64_t block = 0; block < count; ++block, to += size, from += size) {
       std::memcpy(to, from, static_cast<size_t>(size));
@@ -98,15 +98,15 @@ static void copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size, in
     }
     return;
   }
-  const auto stretch = [from](int64_t i) { return from + (i * kStretchBytes); };
+  const auto stretch = [from](int64_t i) { return from + (i * kRoundBytes); };
   stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
 }
 
 template <typename Line, int Ways = 1>
 static void gather_and_xxh3(std::byte* to, const std::byte* const* from, int64_t size,
                             int64_t count, uint64_t* checksums) {
-  const auto stretch = [from, last = (count * size / kStretchBytes) - 1](int64_t i) {
-    return i <= last ? from[i] : from[last] + ((i - last) * kStretchBytes);
+  const auto stretch = [from, last = (count * size / kRoundBytes) - 1](int64_t i) {
+    return i <= last ? from[i] : from[last] + ((i - last) * kRoundBytes);
   };
   stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
 }

@@ -57,12 +57,12 @@ CooperativeLoad::CooperativeLoad(const Sources& sources, const State& state, con
     const std::vector<bool> overlapping = find_overlapping(state, match);
     for (size_t id = 0; id < match.tensors.size(); ++id) {
       const auto& [entry, item] = match.tensors[id];
-      const LocalLayout& form = state.form_of(*entry);
+      const LocalLayout& form = state.layout_of(*entry);
       const int64_t size = size_of(form.spec.dtype);
       if (overlapping[id] || item.spec->scope != Scope::kShared ||
           item.spec->shape != form.spec.shape)
         continue;
-      for (const LocalRegion& holding : form.holdings) {
+      for (const LocalRegion& holding : form.local_regions) {
         const Region& region = holding.region;
         if (holding.strides != dense_strides(region.box.shape, size)) continue;
         const auto origin = origin_of(sources, item, region, form.spec.dtype);

@@ -11,7 +11,7 @@ namespace {
 bool is_all_its_own(const Sources& sources, const Item& item, const LocalLayout& form, int rank,
                     int64_t held) {
   bool is_own = true;
-  for (const LocalRegion& holding : form.holdings) {
+  for (const LocalRegion& holding : form.local_regions) {
     for_each_box(holding.region, [&](const Box& box) {
       const auto stored = intersect(box, Box::whole(item.spec->shape));
       if (!stored) return;
@@ -74,11 +74,11 @@ std::vector<CopyView::Demand> CopyView::demands_of(const Checkpoint& named, cons
     const Copies& copies = *stored->copies;
     if (by_stage_.contains(&copies)) continue;
     const size_t number = numbers_.at(&copies);
-    const LocalLayout& form = state.form_of(*live);
+    const LocalLayout& form = state.layout_of(*live);
     const bool is_tensor = form.spec.kind == Kind::kTensor;
     if (copies.tied_names().empty())
       loaded_names_.insert(loaded_names_.end(), {live->name, copies.name()});
-    if (is_tensor && form.holdings.empty() && volume(form.spec.shape) > 0) continue;
+    if (is_tensor && form.local_regions.empty() && volume(form.spec.shape) > 0) continue;
     Demand& demand = demands[number];
     const bool is_strict = !stored->is_chosen && form.spec.scope != Scope::kBuffer;
     if (is_strict) demand.strict = 1;

@@ -56,7 +56,7 @@ void for_each_destination(const Match::Tensor& tensor, DType dtype, const LocalR
 // Reads the tensor again, and fails unless memory still holds just that.
 void check_survived(const Sources& sources, const State& state, const Match::Tensor& tensor,
                     const IoOptions& io) {
-  const LocalLayout& form = state.form_of(*tensor.entry);
+  const LocalLayout& form = state.layout_of(*tensor.entry);
   const DType dtype = form.spec.dtype;
   const int64_t step = std::min(8 * kMiB, io.max_memory / 4) / size_of(dtype);
   const auto compare_box = [&](const Box& box, const Destination& live) {
@@ -69,7 +69,7 @@ void check_survived(const Sources& sources, const State& state, const Match::Ten
          "gives other values; give each tensor memory of its own",
          quote(tensor.entry->name));
   };
-  for (const LocalRegion& holding : form.holdings) {
+  for (const LocalRegion& holding : form.local_regions) {
     const Region& all = holding.region;
     for (int64_t at = all.begin; at < all.end; at += step) {
       for_each_destination(tensor, dtype, holding, {all.box, at, std::min(at + step, all.end)},
@@ -99,8 +99,8 @@ int64_t bytes_on_device(const State& state, const Match& match) {
   int64_t bytes = 0;
   for (const Match::Tensor& tensor : match.tensors) {
     if (!is_on_device(tensor.entry->data)) continue;
-    const LocalLayout& form = state.form_of(*tensor.entry);
-    for (const LocalRegion& holding : form.holdings)
+    const LocalLayout& form = state.layout_of(*tensor.entry);
+    for (const LocalRegion& holding : form.local_regions)
       bytes += holding.region.size() * size_of(form.spec.dtype);
   }
   return bytes;
@@ -112,7 +112,7 @@ void check_twins(const Checkpoint& checkpoint, const State& state, const Match& 
                  const IoOptions& io) {
   for (const Match::Twin& twin : match.twins) {
     std::vector<Pair> pairs;
-    for (const LocalRegion& holding : state.form_of(*twin.alias).holdings) {
+    for (const LocalRegion& holding : state.layout_of(*twin.alias).local_regions) {
       for_each_stored_box(twin.alias_item, holding.region, [&](const Box& box) {
         pairs.push_back({twin.alias->name,
                          {&checkpoint.sources, &twin.alias_item},
@@ -133,8 +133,8 @@ std::vector<bool> find_overlapping(const State& state, const Match& match) {
   std::vector<Extent> extents;
   extents.reserve(match.tensors.size());
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
-    const LocalLayout& form = state.form_of(*match.tensors[id].entry);
-    for (const LocalRegion& holding : form.holdings) {
+    const LocalLayout& form = state.layout_of(*match.tensors[id].entry);
+    for (const LocalRegion& holding : form.local_regions) {
       for_each_destination(match.tensors[id], form.spec.dtype, holding, holding.region,
                            [&](const Box& box, const Destination& to) {
                              extents.push_back(extent_of(box, to, id));
@@ -158,8 +158,8 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
   }
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
     const Match::Tensor& tensor = match.tensors[id];
-    const LocalLayout& form = state.form_of(*tensor.entry);
-    for (const LocalRegion& holding : form.holdings) {
+    const LocalLayout& form = state.layout_of(*tensor.entry);
+    for (const LocalRegion& holding : form.local_regions) {
       const auto portion = portions.find({id, &holding});
       const Region& region = portion == portions.end() ? holding.region : portion->second;
       if (region.size() == 0) continue;

@@ -50,7 +50,7 @@ void check_fillable(const LiveEntry& entry, const LocalRegion& holding) {
 
 bool is_held_in_full(const LocalLayout& form) {
   int64_t held = 0;
-  for (const LocalRegion& holding : form.holdings) held += holding.region.size();
+  for (const LocalRegion& holding : form.local_regions) held += holding.region.size();
   return form.spec.kind != Kind::kTensor || held == volume(form.spec.shape);
 }
 
@@ -120,7 +120,7 @@ class Matcher {
       item = item_for(checkpoint_, *stored, state_.rank(), world_size_);
       if (stored->copies) match_.copies.emplace_back(&entry, stored);
       // Shards that came from different ranks' buffers would make a tensor that no rank had.
-      if (stored->spec().scope == Scope::kBuffer && !is_held_in_full(state_.form_of(entry)))
+      if (stored->spec().scope == Scope::kBuffer && !is_held_in_full(state_.layout_of(entry)))
         item = stored->item;
       if (!item && strict_ && world_size_ != checkpoint_.world_size) {
         fail(Fault::kInvalid,
@@ -135,7 +135,7 @@ class Matcher {
   }
 
   void add(const LiveEntry& entry, const Item& item) {
-    const LocalLayout& form = state_.form_of(entry);
+    const LocalLayout& form = state_.layout_of(entry);
     const bool grows =
         !growing_.only.empty() && extends(form.spec.shape, item.spec->shape) && may_grow(entry);
     check_suits(entry, form.spec, *item.spec, grows);
@@ -164,7 +164,7 @@ class Matcher {
       match_.narrowed.push_back(fmt::format("{} ({} to {})", quote(entry.name),
                                             name_of(item.spec->dtype), name_of(form.spec.dtype)));
     }
-    for (const LocalRegion& holding : form.holdings) check_fillable(entry, holding);
+    for (const LocalRegion& holding : form.local_regions) check_fillable(entry, holding);
     match_.tensors.push_back({&entry, item});
   }
 

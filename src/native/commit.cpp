@@ -14,9 +14,9 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
   const std::vector<FileName> files = list_files(store, folder);
   std::optional<Attempt> replaced;
   const bool damaged = replace == Replace::kYes && has_manifest(store, folder) &&
-                       !holds([&] { replaced = read_manifest(store, folder).attempt; });
+                       !passes([&] { replaced = read_manifest(store, folder).attempt; });
   try {
-    const auto is_there = [&] { return holds([&] { check_sizes(store, folder, manifest); }); };
+    const auto is_there = [&] { return passes([&] { check_sizes(store, folder, manifest); }); };
     if (!comes_into_view(store, folder, is_there)) check_sizes(store, folder, manifest);
   } catch (const Error& error) {
     fail(error.fault(),
@@ -30,9 +30,9 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
     store.sync_folder(folder);
   }
   store.sync_folder(parent_of(folder));
-  Placing how{folder, rank, manifest.attempt, Sync::kYes, replace};
+  PutOptions how{folder, rank, manifest.attempt, Sync::kYes, replace};
   if (fence) {
-    how.drafts = parent_of(folder);
+    how.temporary_folder = parent_of(folder);
     how.last_check = [&](const std::string&) { fence(); };
   }
   const bool won = put(store, join_path(folder, kManifestName), encode_manifest(manifest), how);

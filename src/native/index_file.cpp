@@ -2,14 +2,14 @@
 
 #include "base/numbers.h"
 #include "catalog/spec_json.h"
-#include "plan/held.h"
+#include "plan/held_region.h"
 
 namespace shardkeep::native {
 namespace {
 
 constexpr int kVersionWithCopies = 2;
 
-Json encode_run(const Run& run) {
+Json encode_run(const PartRun& run) {
   const Region& region = run.first.region;
   Json json = {{"offset", dims_to_json(region.box.offset)},
                {"shape", dims_to_json(region.box.shape)},
@@ -18,26 +18,27 @@ Json encode_run(const Run& run) {
   if (run.count == 1) return json;
   json["count"] = run.count;
   json["rank_step"] = run.rank_step;
-  if (run.axis != Run::kSame)
-    json["along"] = run.axis == Run::kFlat ? Json("range") : Json(run.axis);
+  if (run.axis != PartRun::kSame)
+    json["along"] = run.axis == PartRun::kFlat ? Json("range") : Json(run.axis);
   return json;
 }
 
 // Fails unless every part of the run lies in a tensor of `shape`.
-void check_extent(const Run& run, const Dims& shape) {
+void check_extent(const PartRun& run, const Dims& shape) {
   Region all = run.first.region;
-  if (run.axis == Run::kFlat) all.end = checked_add(all.begin, checked_mul(all.size(), run.count));
+  if (run.axis == PartRun::kFlat)
+    all.end = checked_add(all.begin, checked_mul(all.size(), run.count));
   if (all.end > all.box.volume()) fail(Fault::kDamaged, "a range lies outside its box");
   if (run.axis >= 0) {
     int64_t& size = all.box.shape[static_cast<size_t>(run.axis)];
     size = checked_mul(size, run.count);
   }
   if (!lies_within(all.box, shape)) fail(Fault::kDamaged, "a run lies outside its tensor");
-  if (run.axis != Run::kSame && all.size() == 0) fail(Fault::kDamaged, "a run is empty");
+  if (run.axis != PartRun::kSame && all.size() == 0) fail(Fault::kDamaged, "a run is empty");
 }
 
-Run decode_run(const Json& json, const Spec& spec, int world_size) {
-  Run run;
+PartRun decode_run(const Json& json, const Spec& spec, int world_size) {
+  PartRun run;
   const Box box{dims_from_json(json.at("offset")), dims_from_json(json.at("shape"))};
   if (!lies_within(box, spec.shape)) fail(Fault::kDamaged, "a box lies outside its tensor");
   run.first = {Region::of(box), static_cast<int>(json_int(json.at("rank"), 0, world_size - 1))};
@@ -54,7 +55,7 @@ Run decode_run(const Json& json, const Spec& spec, int world_size) {
   }
   if (json.contains("along")) {
     run.axis = json["along"] == "range"
-                   ? Run::kFlat
+                   ? PartRun::kFlat
                    : static_cast<int>(json_int(json["along"], 0, std::ssize(spec.shape) - 1));
   }
   check_extent(run, spec.shape);
@@ -68,8 +69,8 @@ void check_parts(const Family& family, std::string_view name) {
   if (family.spec.scope == Scope::kCopies && volume(family.spec.shape) > 0)
     return check_tiling(name, family.spec.shape, holders_of(family.runs));
   const Region whole = Region::of(Box::whole(family.spec.shape));
-  for (const Run& run : family.runs) {
-    if (run.first.region != whole || run.axis != Run::kSame)
+  for (const PartRun& run : family.runs) {
+    if (run.first.region != whole || run.axis != PartRun::kSame)
       fail(Fault::kDamaged, "a rank has only a part of its own {}", quote(name));
   }
 }
@@ -125,7 +126,7 @@ std::string encode_index(const Index& index) {
     json["file"] = family.file;
     json["members"] = family.members;
     json["runs"] = Json::array();
-    for (const Run& run : family.runs) json["runs"].push_back(encode_run(run));
+    for (const PartRun& run : family.runs) json["runs"].push_back(encode_run(run));
   }
   Json ties = Json::array();
   for (const Tie& tie : index.ties) ties.push_back({tie.alias, tie.owner});

@@ -59,7 +59,7 @@ std::optional<FileName> FileName::parse(std::string_view text) {
 }
 
 std::string FileName::text() const {
-  const bool numbered = role == Role::kData || role == Role::kDraft;
+  const bool numbered = role == Role::kData || role == Role::kTemporary;
   std::string text =
       role == Role::kIndex ? "index." : fmt::format(FMT_COMPILE("rank-{:05}."), rank);
   text.append(attempt.text()).append(numbered ? "." + std::to_string(number) + "." : ".");

@@ -26,13 +26,13 @@ struct Attempt {
 };
 
 enum class Role : uint8_t {
-  kData,     // A safetensors file with pieces.
-  kMeta,     // The checksums of a rank's data files, and its values.
-  kIndex,    // Written by rank 0.
-  kDraft,    // A receipt, marker or manifest that is still to be renamed.
-  kReceipt,  // The rank's files are durable.
-  kVoid,     // The rank failed before its receipt, so the attempt can never be committed.
-  kFailed,   // The rank failed later, perhaps even after the commit.
+  kData,       // A safetensors file with pieces.
+  kMeta,       // The checksums of a rank's data files, and its values.
+  kIndex,      // Written by rank 0.
+  kTemporary,  // A receipt, marker or manifest that is still to be renamed.
+  kReceipt,    // The rank's files are durable.
+  kVoid,       // The rank failed before its receipt, so the attempt can never be committed.
+  kFailed,     // The rank failed later, perhaps even after the commit.
 };
 
 struct FileName {

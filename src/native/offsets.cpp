@@ -7,9 +7,9 @@ namespace shardkeep::native {
 namespace {
 
 // If not, a rank may have several parts.
-bool has_ranks_apart(const std::vector<Run>& runs) {
+bool has_ranks_apart(const std::vector<PartRun>& runs) {
   std::vector<std::pair<int, int>> spans;
-  for (const Run& run : runs) {
+  for (const PartRun& run : runs) {
     if (run.count > 1 && run.rank_step == 0) return false;
     spans.emplace_back(std::minmax({run.rank(0), run.rank(run.count - 1)}));
   }
@@ -21,7 +21,7 @@ bool has_ranks_apart(const std::vector<Run>& runs) {
 }  // namespace
 
 // The usual case, in which it takes one quick pass.
-std::vector<Offsets::Stretch> Offsets::place_alone(const Family& family, const Run& run,
+std::vector<Offsets::Stretch> Offsets::place_alone(const Family& family, const PartRun& run,
                                                    std::vector<int64_t>& ends) {
   const int64_t item = size_of(family.spec.dtype);
   const int64_t bytes = run.first.region.size() * item;
@@ -52,18 +52,18 @@ Offsets::Offsets(const Index& index) {
     if (family.spec.kind != Kind::kTensor) continue;
     std::vector<int64_t>& ends = data_sizes_.try_emplace(family.file, ranks).first->second;
     if (has_ranks_apart(family.runs)) {
-      for (const Run& run : family.runs) runs.push_back(place_alone(family, run, ends));
+      for (const PartRun& run : family.runs) runs.push_back(place_alone(family, run, ends));
       continue;
     }
     const int64_t item = size_of(family.spec.dtype);
-    for (const Run& run : family.runs) {
+    for (const PartRun& run : family.runs) {
       const int64_t bytes = run.first.region.size() * item;
       for (int i = 0; i < run.count; ++i) {
         int64_t& stride = strides[static_cast<size_t>(run.rank(i))];
         stride = checked_add(stride, bytes);
       }
     }
-    for (const Run& run : family.runs) {
+    for (const PartRun& run : family.runs) {
       const int64_t bytes = run.first.region.size() * item;
       std::vector<Stretch>& stretches = runs.emplace_back();
       for (int i = 0; i < run.count; ++i) {

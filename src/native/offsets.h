@@ -31,7 +31,7 @@ class Offsets {
     int first_part;
     PartOffset at;
   };
-  static std::vector<Stretch> place_alone(const Family& family, const Run& run,
+  static std::vector<Stretch> place_alone(const Family& family, const PartRun& run,
                                           std::vector<int64_t>& ends);
 
   std::vector<std::vector<std::vector<Stretch>>> stretches_;  // By family and run.

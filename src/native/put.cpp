@@ -2,12 +2,13 @@
 
 namespace shardkeep::native {
 
-bool put(Store& store, const std::string& path, std::string_view text, const Placing& how) {
+bool put(Store& store, const std::string& path, std::string_view text, const PutOptions& how) {
   const auto number = static_cast<int>(Attempt::first().job % INT32_MAX);
-  const std::string draft = FileName{Role::kDraft, how.rank, how.attempt, number}.in(how.drafts);
-  Arrival arrival{draft, how.sync, how.replace};
-  if (how.last_check) arrival.last_check = [&] { how.last_check(draft); };
-  return store.place(path, text, arrival);
+  const std::string temporary =
+      FileName{Role::kTemporary, how.rank, how.attempt, number}.in(how.temporary_folder);
+  PlaceOptions place_options{temporary, how.sync, how.replace};
+  if (how.last_check) place_options.last_check = [&] { how.last_check(temporary); };
+  return store.place(path, text, place_options);
 }
 
 void publish(Store& store, const std::string& folder, const FileName& name, std::string_view text) {

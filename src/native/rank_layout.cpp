@@ -12,7 +12,7 @@ std::string key_of(const std::string& name, const Box& box, const Dims& shape) {
   return name + "/@" + to_string(box);
 }
 
-struct DraftFile {
+struct TemporaryFile {
   safetensors::HeaderWriter header{{{safetensors::kRoleKey, safetensors::kPiecesRole}}};
   std::vector<ImageBox> boxes;
 };
@@ -23,7 +23,7 @@ int64_t first_boxes(const Index& index, const Offsets& offsets, size_t f, int ra
   const Family& family = index.families[f];
   int64_t stride = 0;
   for (size_t r = 0; r < family.runs.size(); ++r) {
-    const Run& run = family.runs[r];
+    const PartRun& run = family.runs[r];
     for (int i = run.part_of(rank).value_or(run.count); i < run.count && run.rank(i) == rank; ++i) {
       PartOffset at = offsets.of(f, r, i);
       stride = at.stride;
@@ -37,14 +37,14 @@ int64_t first_boxes(const Index& index, const Offsets& offsets, size_t f, int ra
 
 bool has_part(const Family& family, int rank) {
   return std::ranges::any_of(family.runs,
-                             [&](const Run& run) { return run.part_of(rank).has_value(); });
+                             [&](const PartRun& run) { return run.part_of(rank).has_value(); });
 }
 
 }  // namespace
 
 RankLayout layout_of(const Index& index, const Offsets& offsets, int rank) {
   RankLayout layout;
-  std::map<int, DraftFile> drafts;
+  std::map<int, TemporaryFile> temporary_folder;
   for (size_t f = 0; f < index.families.size(); ++f) {
     const Family& family = index.families[f];
     if (family.spec.kind == Kind::kValue && has_part(family, rank)) {
@@ -55,17 +55,17 @@ RankLayout layout_of(const Index& index, const Offsets& offsets, int rank) {
     const int64_t stride = first_boxes(index, offsets, f, rank, boxes);
     for (const uint32_t member : family.members) {
       for (ImageBox& box : boxes) {
-        DraftFile& draft = drafts[family.file];
+        TemporaryFile& temporary = temporary_folder[family.file];
         box.id = member;
-        draft.header.add(key_of(index.names[member], box.box, family.spec.shape), box.dtype,
-                         box.box.shape);
-        draft.boxes.push_back(box);
+        temporary.header.add(key_of(index.names[member], box.box, family.spec.shape), box.dtype,
+                             box.box.shape);
+        temporary.boxes.push_back(box);
         box.offset += stride;
       }
     }
   }
-  for (auto& [number, draft] : drafts) {
-    layout.files.push_back({number, {draft.header.finish(), std::move(draft.boxes)}});
+  for (auto& [number, temporary] : temporary_folder) {
+    layout.files.push_back({number, {temporary.header.finish(), std::move(temporary.boxes)}});
   }
   return layout;
 }

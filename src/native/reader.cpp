@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "engine/copies.h"
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 #include "kernels/checksum.h"
 #include "native/index_file.h"
 #include "native/offsets.h"
@@ -144,14 +144,14 @@ class FamilyContent : public Content {
   const Family& family() const { return family_; }
 
   // Of a family that is not shared.
-  const std::shared_ptr<const std::vector<Held>>& holders() const {
+  const std::shared_ptr<const std::vector<HeldRegion>>& holders() const {
     return holders_.get(
-        [&] { return std::make_shared<std::vector<Held>>(holders_of(family_.runs)); });
+        [&] { return std::make_shared<std::vector<HeldRegion>>(holders_of(family_.runs)); });
   }
 
   void pieces(int64_t key, const Box& wanted, const PieceVisitor& visit) const override {
     for (size_t r = 0; r < family_.runs.size(); ++r) {
-      const Run& run = family_.runs[r];
+      const PartRun& run = family_.runs[r];
       if (family_.spec.scope == Scope::kShared) {
         const auto [first, last] = run.touching(wanted);
         for (int i = first; i < last; ++i) visit_part(key, r, i, visit);
@@ -176,7 +176,7 @@ class FamilyContent : public Content {
   static int64_t member_in(int64_t key) { return static_cast<uint32_t>(key); }
 
   void visit_part(int64_t key, size_t r, int i, const PieceVisitor& visit) const {
-    const Run& run = family_.runs[r];
+    const PartRun& run = family_.runs[r];
     if (run.first.region.size() == 0) return;
     const int64_t item = size_of(family_.spec.dtype);
     const auto [source, header] = opened_->file(run.rank(i), family_.file);
@@ -191,7 +191,7 @@ class FamilyContent : public Content {
   std::shared_ptr<const Opened> opened_;
   size_t number_;
   const Family& family_;
-  Lazy<std::shared_ptr<const std::vector<Held>>> holders_;
+  Lazy<std::shared_ptr<const std::vector<HeldRegion>>> holders_;
 };
 
 // The files must hold just what the index puts in them.
@@ -225,7 +225,7 @@ struct Membership {
 
 std::optional<Item> item_stored_by(const std::vector<Membership>& memberships, int rank) {
   for (const Membership& membership : memberships) {
-    for (const Run& run : membership.content->family().runs) {
+    for (const PartRun& run : membership.content->family().runs) {
       if (run.part_of(rank)) return membership.item(rank);
     }
   }
@@ -235,7 +235,7 @@ std::optional<Item> item_stored_by(const std::vector<Membership>& memberships, i
 void set_own_items(Entry& entry, std::vector<Membership> memberships) {
   int lowest = INT32_MAX;
   for (const Membership& membership : memberships) {
-    for (const Run& run : membership.content->family().runs) {
+    for (const PartRun& run : membership.content->family().runs) {
       const int rank = std::min(run.rank(0), run.rank(run.count - 1));
       if (rank < lowest) entry.item = membership.item(lowest = rank);
     }
@@ -244,11 +244,12 @@ void set_own_items(Entry& entry, std::vector<Membership> memberships) {
 }
 
 // Copies of different shapes are in several families, and each of them is a full one.
-std::shared_ptr<const std::vector<Held>> holders_in(const std::vector<Membership>& memberships) {
+std::shared_ptr<const std::vector<HeldRegion>> holders_in(
+    const std::vector<Membership>& memberships) {
   if (memberships.size() == 1) return memberships[0].content->holders();
-  Held all;
+  HeldRegion all;
   for (const Membership& membership : memberships) {
-    const std::vector<Held>& held = *membership.content->holders();
+    const std::vector<HeldRegion>& held = *membership.content->holders();
     if (held.size() > 1) fail(Fault::kDamaged, "a sharded tensor is stored in several shapes");
     if (all.holders.empty() || held[0].holders[0] < std::ranges::min(all.holders))
       all.region = held[0].region;
@@ -257,7 +258,7 @@ std::shared_ptr<const std::vector<Held>> holders_in(const std::vector<Membership
   std::ranges::sort(all.holders);
   if (std::ranges::adjacent_find(all.holders) != all.holders.end())
     fail(Fault::kDamaged, "a rank has two copies of one tensor");
-  return std::make_shared<std::vector<Held>>(1, std::move(all));
+  return std::make_shared<std::vector<HeldRegion>>(1, std::move(all));
 }
 
 void set_copies(Entry& entry, const std::string& name, const std::vector<Membership>& memberships,
@@ -311,7 +312,7 @@ void apply_own_guide(Checkpoint& checkpoint, std::vector<Entry>& entries, const 
   GuideWarnings unheeded;
   average_saved_copies(entries, deriver);
   join_stage_ties(entries, *checkpoint.guide, checkpoint.sources);
-  settle(entries, *checkpoint.guide, deriver, unheeded);
+  apply_pads_and_ties(entries, *checkpoint.guide, deriver, unheeded);
   find_ties(entries);
 }
 
@@ -417,7 +418,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   }
   // First, as a large job's folder takes long to list.
   bool is_step = false;
-  holds([&] { is_step = has_our_manifest(*store, folder); });
+  passes([&] { is_step = has_our_manifest(*store, folder); });
   if (is_step) return open_step(store, folder);
   // A run's folder may hold a stray file of ours, but never a manifest.
   const bool is_run =

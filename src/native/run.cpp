@@ -73,7 +73,7 @@ std::unique_ptr<Lock> pin(Store& store, const std::string& folder) {
 
 std::optional<Manifest> find_manifest(Store& store, const std::string& folder) {
   std::optional<Manifest> manifest;
-  holds([&] { manifest = read_manifest(store, folder); });
+  passes([&] { manifest = read_manifest(store, folder); });
   return manifest;
 }
 

@@ -1,7 +1,7 @@
 #include "native/stage_ties.h"
 
 #include "engine/copies.h"
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 #include "guide/subjects.h"
 
 namespace shardkeep::native {
@@ -23,7 +23,8 @@ void join_stage_ties(std::vector<Entry>& entries, const Guide& guide, const Sour
     std::vector<Item> items = {owner.item};
     for (const std::string& alias : aliases_of(guide, subject->parameter)) {
       const auto found = by_name.find(subject->name_for(alias));
-      if (found == by_name.end() || !same_form(found->second->spec(), owner.spec())) continue;
+      if (found == by_name.end() || !same_kind_dtype_shape(found->second->spec(), owner.spec()))
+        continue;
       names.push_back(found->second->name);
       items.push_back(found->second->item);
     }

@@ -19,9 +19,9 @@ std::string write_data(Store& store, const std::string& path, const Payload::Fil
     return stored_form(present->checksums);
   const auto out = store.create(path, file.size, FileUse::kBulk);
   std::string checksums;
-  if (const auto* snapped = std::get_if<Snapped>(&file.content)) {
-    write_from_memory(*out, snapped->data, file.size, io);
-    checksums = stored_form(snapped->checksums);
+  if (const auto* in_memory = std::get_if<InMemory>(&file.content)) {
+    write_from_memory(*out, in_memory->data, file.size, io);
+    checksums = stored_form(in_memory->checksums);
   } else {
     checksums = stored_form(write_from_fill(*out, std::get<Fill>(file.content), file.size, io));
   }
@@ -32,10 +32,10 @@ std::string write_data(Store& store, const std::string& path, const Payload::Fil
 // The same if it was linked, and else nothing.
 std::optional<std::string> link_data(const std::string& path, const Payload::File& file,
                                      const Linker& link) {
-  const auto* snapped = std::get_if<Snapped>(&file.content);
-  if (!link || snapped == nullptr || file.number < kFirstFrozenFile) return std::nullopt;
-  std::string checksums = stored_form(snapped->checksums);
-  if (!link(path, {snapped->data, static_cast<size_t>(file.size)}, checksum(checksums)))
+  const auto* in_memory = std::get_if<InMemory>(&file.content);
+  if (!link || in_memory == nullptr || file.number < kFirstFrozenFile) return std::nullopt;
+  std::string checksums = stored_form(in_memory->checksums);
+  if (!link(path, {in_memory->data, static_cast<size_t>(file.size)}, checksum(checksums)))
     return std::nullopt;
   return checksums;
 }

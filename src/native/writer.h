@@ -10,7 +10,7 @@
 namespace shardkeep::native {
 
 // A file's bytes, in aligned memory, with the checksums of its blocks.
-struct Snapped {
+struct InMemory {
   const std::byte* data = nullptr;
   std::span<const uint64_t> checksums;
 };
@@ -26,7 +26,7 @@ struct Payload {
     int number = 0;
     int64_t size = 0;
     int64_t header_size = 0;
-    std::variant<Snapped, Fill, Present> content;
+    std::variant<InMemory, Fill, Present> content;
   };
   int rank = 0;
   std::vector<File> files;

@@ -9,21 +9,6 @@
 #include "store/retrying.h"
 
 namespace shardkeep {
-namespace {
-
-std::optional<Error> failure_of(const std::function<void()>& work) {
-  try {
-    work();
-    return std::nullopt;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::exception& error) {
-    return Error(Fault::kIo, error.what());
-  }
-}
-
-}  // namespace
-
 std::shared_ptr<PersistTask> PersistTask::start(std::shared_ptr<Store> store,
                                                 const std::vector<SlotView>& slots,
                                                 std::shared_ptr<const SharedFile> lock,
@@ -110,7 +95,7 @@ void PersistTask::remove_files(const std::function<void()>& work) {
   if (over_) return;
   removing_ = true;
   lock.unlock();
-  failure_of(work);  // What is left only takes up room, until retention finds it.
+  capture_any_error(work);  // What is left only takes up room, until retention finds it.
   lock.lock();
   removing_ = false;
   for (Part& part : parts_) release(part);
@@ -168,7 +153,7 @@ void PersistTask::write(Part& part) {
     guard();
     return non_finite_weight(view);
   };
-  auto failure = failure_of([&] {
+  auto failure = capture_any_error([&] {
     if (view.status.copy == CopyState::kTorn) {
       std::string cause = view.slot->report().message;
       if (cause.empty()) cause = "its snapshot was not finished";
@@ -192,7 +177,7 @@ void PersistTask::write_parts() {
   while (!over_) {
     for (Part& part : parts_) {
       if (part.started) continue;
-      part.failure = failure_of([&] {
+      part.failure = capture_any_error([&] {
         std::thread([self = shared_from_this(), &part] { self->write(part); }).detach();
         part.writing = true;
       });
@@ -296,7 +281,7 @@ PersistTask::Verdict PersistTask::pursue() {
 // Losing the run shows in many ways, such as a folder or a draft that has gone.
 PersistTask::Verdict PersistTask::explain(const Error& error) {
   const SaveAttempt& target = header_.target;
-  const auto displaced = failure_of([&] { check_admitted(*store_, target); });
+  const auto displaced = capture_any_error([&] { check_admitted(*store_, target); });
   if (!displaced || displaced->fault() != Fault::kDisplaced) {
     // Another node may have committed a later step, and removed this one as abandoned.
     std::optional<Verdict> needless;
@@ -319,7 +304,7 @@ void PersistTask::record_failure(const Verdict& verdict) {
 
 void PersistTask::run() {
   Verdict verdict;
-  if (const auto failure = failure_of([&] { verdict = pursue(); })) {
+  if (const auto failure = capture_any_error([&] { verdict = pursue(); })) {
     verdict = explain(*failure);
     record_failure(verdict);
   }
@@ -332,7 +317,7 @@ void PersistTask::run() {
     publish(Stage::kDecided, verdict);
     moved();
     lock.unlock();
-    const auto failure = failure_of([&] {
+    const auto failure = capture_any_error([&] {
       if (own_commit_) record_commit(*store_, header_.target.run, *own_commit_);
       verdict.message = prune(*store_, header_.target, header_.policy.retention);
     });

@@ -227,7 +227,7 @@ native::Payload Slot::payload(const SlotHeader& header) const {
   for (size_t i = 0; i < header.files.size(); ++i) {
     const native::DataRecord& file = header.files[i];
     const auto blocks = static_cast<size_t>(ceil_div(file.size, kBlockSize));
-    const native::Snapped snapped{memory_.data() + map.files[i], {checksums, blocks}};
+    const native::InMemory snapped{memory_.data() + map.files[i], {checksums, blocks}};
     payload.files.push_back({file.number, file.size, file.header_size, snapped});
     checksums += blocks;
   }

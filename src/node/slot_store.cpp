@@ -121,7 +121,7 @@ native::RankRecord record_of(const SlotView& view) {
   native::RankRecord record{header.rank, header.files, header.values, header.index};
   const native::Payload payload = view.slot->payload(header);
   for (size_t i = 0; i < record.data.size(); ++i) {
-    const auto& snapped = std::get<native::Snapped>(payload.files[i].content);
+    const auto& snapped = std::get<native::InMemory>(payload.files[i].content);
     record.data[i].digest = checksum(std::as_bytes(snapped.checksums));
   }
   return record;
@@ -133,7 +133,7 @@ void verify_slot(const SlotView& view, const IoOptions& io) {
   bool sound = checksum(payload.values) == header.values.digest &&
                checksum(payload.index) == header.index.digest;
   for (const native::Payload::File& file : payload.files) {
-    const auto& snapped = std::get<native::Snapped>(file.content);
+    const auto& snapped = std::get<native::InMemory>(file.content);
     for (int64_t at = 0; sound && at < file.size; at += kBlockSize) {
       const int64_t size = std::min(kBlockSize, file.size - at);
       sound = checksum({snapped.data + at, static_cast<size_t>(size)}) ==

@@ -26,7 +26,7 @@ WeightScan::WeightScan(SlotView view) : view_(std::move(view)) {
 // Finds the tensor to which it belongs.
 void WeightScan::note_non_finite(const WeightRange& chunk, const std::byte* file) const {
   // A damaged index is left for the verification of the slot to find.
-  holds([&] {
+  passes([&] {
     const Index index = index_in(view_);
     const auto layout = native::layout_of(index, native::Offsets(index), view_.header.rank);
     const Image& image = layout.files.at(chunk.file).image;

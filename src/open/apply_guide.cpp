@@ -2,8 +2,8 @@
 
 #include "catalog/builder.h"
 #include "formats/hf/config.h"
+#include "guide/pads_and_ties.h"
 #include "guide/review.h"
-#include "guide/settle.h"
 #include "guide/subjects.h"
 #include "guide/translate.h"
 
@@ -44,16 +44,16 @@ class GuideApplier {
     std::vector<Entry> entries = checkpoint_.catalog.entries();
     const auto shards = std::exchange(checkpoint_.shards, nullptr);
     std::vector<std::string> names = shards ? shards->parameters() : Subjects(entries).parameters();
-    if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.replicas);
+    if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.second_copies);
     // A trainer gets back all that it has saved.
     if (checkpoint_.format != "shardkeep" ||
-        (given_ && guide_options_.aim != GuideOptions::kTrainer))
+        (given_ && guide_options_.target_naming != GuideOptions::kTrainer))
       drop(entries, guide_, warnings_);
     if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general) {
       for (auto& text : find_contradictions(guide_, own_, Subjects(entries).parameters()))
         distrust(std::move(text), Risk::kOtherGuide);
     }
-    settle(entries, guide_, deriver_, warnings_);
+    apply_pads_and_ties(entries, guide_, deriver_, warnings_);
     add_aliases(guide_, names);
     const auto direction = direction_for(entries);
     if (direction) {
@@ -66,8 +66,9 @@ class GuideApplier {
       std::ranges::copy(Subjects(entries).parameters(), std::back_inserter(names));
     }
     const bool applies =
-        direction != Direction::kForward || guide_options_.aim == GuideOptions::kMegatron;
-    if (direction && applies) settle(entries, guide_, deriver_, warnings_, Padding::kUnexpected);
+        direction != Direction::kForward || guide_options_.target_naming == GuideOptions::kMegatron;
+    if (direction && applies)
+      apply_pads_and_ties(entries, guide_, deriver_, warnings_, Padding::kUnexpected);
     check_idle_rules(names);
     find_ties(entries);
     checkpoint_.catalog = Catalog(std::move(entries));
@@ -132,9 +133,10 @@ class GuideApplier {
   // The system other than transformers, if the conversion leads from one's names to the other's.
   std::string_view crossed_family() const {
     const bool is_megatrons = checkpoint_.format == "megatron";
-    if (guide_options_.aim == GuideOptions::kMegatron) return is_megatrons ? "" : "Megatron";
-    if (guide_options_.aim == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
-    if (guide_options_.aim != GuideOptions::kHuggingFace) return "";
+    if (guide_options_.target_naming == GuideOptions::kMegatron)
+      return is_megatrons ? "" : "Megatron";
+    if (guide_options_.target_naming == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
+    if (guide_options_.target_naming != GuideOptions::kHuggingFace) return "";
     if (is_megatrons) return "Megatron";
     return is_paddles() ? "Paddle" : "";
   }
@@ -158,7 +160,7 @@ class GuideApplier {
     }
     if (given_) guide_ = parse(*given_);
     guide_.fall_back_on(own_);
-    if (guide_options_.aim == GuideOptions::kMegatron)
+    if (guide_options_.target_naming == GuideOptions::kMegatron)
       guide_.fall_back_on(parse(builtin_guide("megatron").value_or(GuideText())));
     check_crossing(family);
     check_sizes();
@@ -172,7 +174,7 @@ class GuideApplier {
           "no name changes and nothing is transposed, though the weight of a linear layer is [in, "
           "out] in Paddle and [out, in] in PyTorch. Pass a guide with --guide; `shardkeep guide` "
           "lists the built-in ones");
-    } else if (family == "Megatron" && guide_options_.aim == GuideOptions::kHuggingFace) {
+    } else if (family == "Megatron" && guide_options_.target_naming == GuideOptions::kHuggingFace) {
       warnings_.doubts.emplace_back(
           Risk::kNoGuide,
           "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
@@ -205,22 +207,23 @@ class GuideApplier {
 
   // Nothing if the names stay.
   std::optional<Direction> direction_for(const std::vector<Entry>& entries) const {
-    const GuideOptions::TargetNaming aim = guide_options_.aim;
+    const GuideOptions::TargetNaming target_naming = guide_options_.target_naming;
     if (guide_options_.reverse && !guide_.has(Verb::kRename))
       fail(Fault::kInvalid, "there is no guide with rename rules that could be reversed");
-    if (!guide_.has(Verb::kRename) || aim == GuideOptions::kOwnNames) return std::nullopt;
+    if (!guide_.has(Verb::kRename) || target_naming == GuideOptions::kOwnNames) return std::nullopt;
     if (guide_options_.reverse) return Direction::kBackward;
-    if (!given_ && aim != GuideOptions::kHuggingFace) return std::nullopt;
+    if (!given_ && target_naming != GuideOptions::kHuggingFace) return std::nullopt;
     int64_t leaning = leaning_left(entries, guide_);
     // Paddle may have the very names of transformers.
     if (leaning == 0 && is_for_paddle()) leaning = is_paddles() ? 1 : -1;
-    if (aim == GuideOptions::kTrainer) {
+    if (target_naming == GuideOptions::kTrainer) {
       const bool left =
           leaning > 0 || (checkpoint_.own_guide && (leaning == 0 || guide_.namings().empty()));
       return left ? std::nullopt : std::optional(Direction::kBackward);
     }
     if (guide_.namings().empty()) return Direction::kForward;
-    const bool leftwards = aim == GuideOptions::kMegatron || aim == GuideOptions::kPaddle;
+    const bool leftwards =
+        target_naming == GuideOptions::kMegatron || target_naming == GuideOptions::kPaddle;
     if (leaning == 0 && leftwards) return Direction::kBackward;
     if (leaning < 0 && is_for_paddle() && is_paddles()) {
       if (leftwards) return std::nullopt;
@@ -231,7 +234,8 @@ class GuideApplier {
            quote(checkpoint_.path));
     }
     if (leaning < 0)
-      return aim == GuideOptions::kHuggingFace ? std::nullopt : std::optional(Direction::kBackward);
+      return target_naming == GuideOptions::kHuggingFace ? std::nullopt
+                                                         : std::optional(Direction::kBackward);
     return leftwards ? std::nullopt : std::optional(Direction::kForward);
   }
 
@@ -306,9 +310,10 @@ void apply_guide(Store& store, Checkpoint& checkpoint, const GuideOptions& guide
   choose_copies(checkpoint, guide_options.copies);
   checkpoint.allowed = guide_options.allowed;
   if (checkpoint.shards || checkpoint.own_guide || guide_options.guide || guide_options.reverse ||
-      !guide_options.settings.empty() || guide_options.aim == GuideOptions::kMegatron ||
-      guide_options.aim == GuideOptions::kPaddle ||
-      (guide_options.aim == GuideOptions::kHuggingFace && was_saved_by_paddle(checkpoint))) {
+      !guide_options.settings.empty() || guide_options.target_naming == GuideOptions::kMegatron ||
+      guide_options.target_naming == GuideOptions::kPaddle ||
+      (guide_options.target_naming == GuideOptions::kHuggingFace &&
+       was_saved_by_paddle(checkpoint))) {
     GuideApplier(store, checkpoint, guide_options).run();
   }
   for (Note& note : checkpoint.notes) {

@@ -21,7 +21,7 @@ struct GuideOptions {
   Sizes config;                    // In place of such a file.
   Sizes settings;
   bool reverse = false;
-  TargetNaming aim = kOtherNames;
+  TargetNaming target_naming = kOtherNames;
   CopyChoices copies;  // Applied first, to the stored names.
   Risks allowed;       // Beside those that the guide allows.
 };

@@ -13,13 +13,13 @@ struct Format {
                                     const FileStatus& status);
   // Null if it is only read. The output appears whole or not at all.
   void (*write)(const Conversion& conversion);
-  enum LocalRegion : uint8_t {
+  enum Contents : uint8_t {
     kAll,
     kWeights,         // Only the model's, and those in the dtype of training.
     kMixedPrecision,  // Those, and in at least 32 bits their masters and slots.
   };
-  LocalRegion holds = kAll;
-  GuideOptions::TargetNaming aim = GuideOptions::kOtherNames;
+  Contents contents = kAll;
+  GuideOptions::TargetNaming target_naming = GuideOptions::kOtherNames;
   bool has_shards = false;  // Whether --max-shard-size applies.
   bool nests = false;       // Whether it replaces a folder in the one that it is given.
   // For a dry run, if the writer does more than copy: tells where each name would go.

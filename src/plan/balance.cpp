@@ -28,14 +28,14 @@ struct Demand {
   const std::vector<int>* pool = nullptr;  // Its holders.
 };
 
-bool is_replicated(const ShardGroup& shard_group, const Held& held) {
+bool is_replicated(const ShardGroup& shard_group, const HeldRegion& held) {
   return shard_group.spec.kind == Kind::kTensor && shard_group.spec.scope == Scope::kShared &&
          held.holders.size() > 1;
 }
 
 Demand demand_of(const ShardGroup& shard_group) {
   Demand demand{&shard_group};
-  for (const Held& held : shard_group.regions) {
+  for (const HeldRegion& held : shard_group.regions) {
     if (!is_replicated(shard_group, held)) continue;
     demand.choices = std::max(demand.choices, held.holders.size());
     const int64_t bytes = held.region.size() * size_of(shard_group.spec.dtype);
@@ -92,14 +92,14 @@ class Balancer {
   std::vector<Family> take() { return std::move(families_); }
 
  private:
-  static int holder(const Held& held, size_t choice) {
+  static int holder(const HeldRegion& held, size_t choice) {
     return held.holders[choice % held.holders.size()];
   }
 
   // For each choice, the load of the busiest rank that it would add to.
   std::vector<int64_t> levels_of(const Demand& demand) const {
     std::vector<int64_t> levels(demand.choices);
-    for (const Held& held : demand.shard_group->regions) {
+    for (const HeldRegion& held : demand.shard_group->regions) {
       if (!is_replicated(*demand.shard_group, held)) continue;
       for (size_t choice = 0; choice < levels.size(); ++choice) {
         const int first = holder(held, choice);
@@ -127,9 +127,9 @@ class Balancer {
   void add_family(const Demand& demand, const std::vector<Share>& shares,
                   std::vector<uint32_t> members) {
     const ShardGroup& shard_group = *demand.shard_group;
-    std::vector<Run> runs;
+    std::vector<PartRun> runs;
     std::vector<Part> parts;
-    for (const Held& held : shard_group.regions) {
+    for (const HeldRegion& held : shard_group.regions) {
       const auto add = [&](const Region& region, int rank) {
         held.count > 1 ? runs.push_back(held.run({region, rank})) : parts.push_back({region, rank});
       };
@@ -146,7 +146,7 @@ class Balancer {
       }
     }
     std::ranges::move(compress(std::move(parts)), std::back_inserter(runs));
-    for (const Run& run : runs) {
+    for (const PartRun& run : runs) {
       const int64_t bytes =
           run.first.region.size() * size_of(shard_group.spec.dtype) * std::ssize(members);
       for (int i = 0; i < run.count; ++i) loads_[static_cast<size_t>(run.rank(i))] += bytes;

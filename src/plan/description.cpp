@@ -56,8 +56,8 @@ std::string encode_declaration(const LocalLayout& form, bool is_frozen) {
   return out.take();
 }
 
-Claim decode_declaration(WireReader in) {
-  Claim claim;
+EntryLayout decode_declaration(WireReader in) {
+  EntryLayout claim;
   claim.is_frozen = in.get<bool>();
   Spec& spec = claim.spec = Spec{in.get<Kind>(), in.get<Scope>(), in.get<DType>(),
                                  in.get_list<Dims>(), std::string(in.get_text())};
@@ -78,7 +78,7 @@ std::string encode_regions(const LocalLayout& form, Section section) {
   const auto* hand = std::get_if<ByHand>(&form.sharding);
   if (hand == nullptr || hand->flat_start.has_value() != (section == kFlatRanges)) return {};
   WireWriter out;
-  for (const LocalRegion& holding : form.holdings) {
+  for (const LocalRegion& holding : form.local_regions) {
     out.put_list(holding.region.box.offset);
     out.put_list(holding.region.box.shape);
     out.put(holding.region.begin);
@@ -93,15 +93,15 @@ std::string encode_regions(const LocalLayout& form, Section section) {
 std::string encode(const State& state, Section section) {
   constexpr int64_t kUnseen = -1;
   constexpr int64_t kSilent = -2;
-  std::vector<int64_t> claim_of(2 * state.forms().size(), kUnseen);
+  std::vector<int64_t> claim_of(2 * state.layouts().size(), kUnseen);
   std::unordered_map<std::string, int64_t> claims;
   WireWriter out;
   const LiveEntry* previous = state.entries().data();
   for (const LiveEntry& entry : state.entries()) {
-    int64_t& claim = claim_of[(size_t{2} * entry.form) + (entry.is_frozen ? 1 : 0)];
+    int64_t& claim = claim_of[(size_t{2} * entry.layout) + (entry.is_frozen ? 1 : 0)];
     std::string fresh;
     if (claim == kUnseen) {
-      const LocalLayout& form = state.form_of(entry);
+      const LocalLayout& form = state.layout_of(entry);
       fresh = section == kEntries ? encode_declaration(form, entry.is_frozen)
                                   : encode_regions(form, section);
       claim = kSilent;
@@ -136,8 +136,8 @@ Description describe(const State& state) {
   return description;
 }
 
-Statement decode_statement(std::string_view bytes) {
-  Statement statement;
+DecodedEntries decode_entries(std::string_view bytes) {
+  DecodedEntries statement;
   for (WireReader in(bytes); !in.done();) {
     const std::string_view name = in.get_text();
     const auto claim = in.get<uint32_t>();
@@ -148,8 +148,8 @@ Statement decode_statement(std::string_view bytes) {
   return statement;
 }
 
-Supplement decode_supplement(std::string_view bytes) {
-  Supplement supplement;
+DecodedRegions decode_region_section(std::string_view bytes) {
+  DecodedRegions supplement;
   WireReader in(bytes);
   if (!in.done()) in.get();
   for (uint32_t entry = 0; !in.done();) {

@@ -28,28 +28,28 @@ using Descriptions = std::array<std::vector<Collapsed>, kSections>;
 
 // What some ranks say about an entry: its spec, and whether they hold all of it, a part by a mesh,
 // or a part by hand, whose regions are in another section.
-struct Claim {
+struct EntryLayout {
   Spec spec;
   Sharding sharding = ByHand{};
   bool is_frozen = false;
 };
 
 // The first section, decoded. Its views point into the message.
-struct Statement {
+struct DecodedEntries {
   struct Line {
     std::string_view name;
     uint32_t claim;
     int32_t tied_to;  // A line, or LiveEntry::kUntied.
   };
-  std::vector<Claim> claims;
+  std::vector<EntryLayout> claims;
   std::vector<Line> lines;
 };
 
-Statement decode_statement(std::string_view bytes);
+DecodedEntries decode_entries(std::string_view bytes);
 
 // One of the other sections. It names no entry, and leaves the regions encoded, as every rank of a
 // job may send its own. Its views point into the message.
-struct Supplement {
+struct DecodedRegions {
   struct Line {
     uint32_t entry;  // A line of the statement of the same ranks.
     uint32_t regions;
@@ -58,7 +58,7 @@ struct Supplement {
   std::vector<Line> lines;
 };
 
-Supplement decode_supplement(std::string_view bytes);
+DecodedRegions decode_region_section(std::string_view bytes);
 std::vector<Region> decode_regions(std::string_view bytes);
 
 }  // namespace shardkeep

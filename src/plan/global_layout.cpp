@@ -13,7 +13,7 @@ namespace {
 // A claim or some regions, and the ranks that sent it, linked to what was said before about the
 // same names. Names about which the same was said end at the same link.
 struct Link {
-  const Claim* claim;
+  const EntryLayout* claim;
   std::string_view regions;
   const std::vector<int>* ranks;
   const Link* previous;
@@ -27,11 +27,11 @@ struct Name {
 
 class Merger {
  public:
-  void add_statement(const Collapsed& message) {
-    const Statement& statement = statements_.emplace_back(decode_statement(message.bytes));
+  void add_entries(const Collapsed& message) {
+    const DecodedEntries& statement = decoded_entries_.emplace_back(decode_entries(message.bytes));
     std::vector<uint32_t>& ids = line_ids_.emplace_back();
     Made made;
-    for (const Statement::Line& line : statement.lines) {
+    for (const DecodedEntries::Line& line : statement.lines) {
       const auto [found, added] = ids_.try_emplace(line.name, names_.size());
       if (added) names_.push_back({line.name, nullptr, std::nullopt});
       Name& name = names_[ids.emplace_back(found->second)];
@@ -46,8 +46,8 @@ class Merger {
     for (const int rank : message.ranks) ids_by_rank_[rank] = &ids;
   }
 
-  void add_supplement(const Collapsed& message) {
-    const Supplement supplement = decode_supplement(message.bytes);
+  void add_region_section(const Collapsed& message) {
+    const DecodedRegions supplement = decode_region_section(message.bytes);
     Made made;
     for (const auto& [entry, regions] : supplement.lines) {
       Name& name = names_[ids_by_rank_.at(message.ranks[0])->at(entry)];
@@ -69,7 +69,7 @@ class Merger {
     name.last = known;
   }
 
-  std::deque<Statement> statements_;
+  std::deque<DecodedEntries> decoded_entries_;
   std::deque<std::vector<uint32_t>> line_ids_;
   std::unordered_map<int, const std::vector<uint32_t>*> ids_by_rank_;
   std::deque<Link> links_;
@@ -94,7 +94,7 @@ std::vector<Declaration> declarations_of(const Name& name) {
 }
 
 ShardGroup tiled_shard_group(const Name& name, const Spec& spec, Scope scope, bool may_differ) {
-  std::vector<Held> held;
+  std::vector<HeldRegion> held;
   for (const Link* link = name.last; link != nullptr; link = link->previous) {
     if (link->claim == nullptr) {
       for (Region& region : decode_regions(link->regions))
@@ -141,7 +141,7 @@ std::vector<ShardGroup> shard_groups_of(const Name& name, bool differs) {
   Scope least = first.scope;
   for (const Declaration& d : declarations) least = std::min(least, d.spec->scope);
   const auto odd = std::ranges::find_if(declarations, [&](const Declaration& d) {
-    return !same_form(*d.spec, first) ||
+    return !same_kind_dtype_shape(*d.spec, first) ||
            (d.spec->scope == Scope::kPerRank) != (first.scope == Scope::kPerRank);
   });
   const bool mixes_in_per_rank = std::ranges::any_of(
@@ -171,9 +171,9 @@ std::vector<ShardGroup> shard_groups_of(const Name& name, bool differs) {
 
 GlobalLayout merge_descriptions(const Descriptions& descriptions, const NameSet& differing) {
   Merger merger;
-  for (const Collapsed& message : descriptions[kEntries]) merger.add_statement(message);
+  for (const Collapsed& message : descriptions[kEntries]) merger.add_entries(message);
   for (const Section section : {kBoxes, kFlatRanges}) {
-    for (const Collapsed& message : descriptions.at(section)) merger.add_supplement(message);
+    for (const Collapsed& message : descriptions.at(section)) merger.add_region_section(message);
   }
   GlobalLayout layout;
   std::map<std::pair<const Link*, bool>, std::pair<size_t, size_t>> shard_group_ranges;

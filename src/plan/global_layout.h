@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "plan/description.h"
-#include "plan/held.h"
+#include "plan/held_region.h"
 
 namespace shardkeep {
 
@@ -18,7 +18,7 @@ struct ShardGroup {
   Spec spec;
   bool may_differ = false;  // It is expected to, but is stored once until it is seen to.
   std::vector<uint32_t> members;
-  std::vector<Held> regions;
+  std::vector<HeldRegion> regions;
   bool is_frozen = false;  // On every rank.
 };
 

@@ -25,12 +25,12 @@ bool comes_first(const Part& a, const Part& b, int axis) {
   return x.box.offset[along] < y.box.offset[along];
 }
 
-std::vector<Run> runs_along(std::vector<Part>& parts, int axis) {
+std::vector<PartRun> runs_along(std::vector<Part>& parts, int axis) {
   const auto order = [axis](const Part& a, const Part& b) { return comes_first(a, b, axis); };
   if (!std::ranges::is_sorted(parts, order)) std::ranges::sort(parts, order);
-  std::vector<Run> runs;
+  std::vector<PartRun> runs;
   for (const Part& part : parts) {
-    Run* last = runs.empty() ? nullptr : &runs.back();
+    PartRun* last = runs.empty() ? nullptr : &runs.back();
     if (last != nullptr && last->region(last->count) == part.region &&
         (last->count == 1 || last->rank(last->count) == part.rank)) {
       if (last->count++ == 1) last->rank_step = part.rank - last->first.rank;
@@ -42,20 +42,20 @@ std::vector<Run> runs_along(std::vector<Part>& parts, int axis) {
 }
 
 // The one region that the parts make up, if there is such.
-std::optional<Region> hull_of(const Run& run) {
+std::optional<Region> hull_of(const PartRun& run) {
   Region hull = run.first.region;
-  if (run.axis == Run::kFlat) {
+  if (run.axis == PartRun::kFlat) {
     hull.end = hull.begin + (hull.size() * run.count);
     return hull;
   }
-  if (run.axis == Run::kSame || !hull.is_box()) return std::nullopt;
+  if (run.axis == PartRun::kSame || !hull.is_box()) return std::nullopt;
   hull.box.shape[static_cast<size_t>(run.axis)] *= run.count;
   return Region::of(hull.box);
 }
 
 }  // namespace
 
-Region Run::region(int i) const {
+Region PartRun::region(int i) const {
   Region region = first.region;
   if (axis == kFlat) {
     region.begin += i * first.region.size();
@@ -67,12 +67,12 @@ Region Run::region(int i) const {
   return region;
 }
 
-std::optional<int> Run::part_of(int rank) const {
+std::optional<int> PartRun::part_of(int rank) const {
   const int i = rank_step == 0 ? 0 : (rank - first.rank) / rank_step;
   return i >= 0 && i < count && this->rank(i) == rank ? std::optional(i) : std::nullopt;
 }
 
-std::pair<int, int> Run::touching(const Box& wanted) const {
+std::pair<int, int> PartRun::touching(const Box& wanted) const {
   if (count == 1 || axis == kSame) return {0, count};
   const Box& box = first.region.box;
   const auto range = [&](int64_t begin, int64_t end, int64_t step) {
@@ -91,33 +91,33 @@ std::pair<int, int> Run::touching(const Box& wanted) const {
                count_before(box, last) + 1 - first.region.begin, first.region.size());
 }
 
-std::vector<Run> compress(std::vector<Part> parts) {
+std::vector<PartRun> compress(std::vector<Part> parts) {
   if (parts.empty()) return {};
   const Region some = parts[0].region;
-  std::vector<Run> best;
-  for (int axis = Run::kSame; axis < std::ssize(some.box.shape); ++axis) {
+  std::vector<PartRun> best;
+  for (int axis = PartRun::kSame; axis < std::ssize(some.box.shape); ++axis) {
     const auto varies = [&](const Part& part) {
-      if (axis == Run::kFlat) return !part.region.is_box();
+      if (axis == PartRun::kFlat) return !part.region.is_box();
       const auto d = static_cast<size_t>(axis);
       return part.region.box.offset[d] != some.box.offset[d];
     };
     const bool promising =
-        axis == Run::kSame
+        axis == PartRun::kSame
             ? std::ranges::all_of(parts, [&](const Part& part) { return part.region == some; })
             : std::ranges::any_of(parts, varies);
     if (!promising) continue;
-    std::vector<Run> runs = runs_along(parts, axis);
+    std::vector<PartRun> runs = runs_along(parts, axis);
     if (best.empty() || runs.size() < best.size()) best = std::move(runs);
     // Ranges that line up this well will not do better across their boxes.
-    if (axis == Run::kFlat && best.size() * 16 <= parts.size()) break;
+    if (axis == PartRun::kFlat && best.size() * 16 <= parts.size()) break;
   }
-  return best.empty() ? runs_along(parts, Run::kSame) : best;
+  return best.empty() ? runs_along(parts, PartRun::kSame) : best;
 }
 
-bool tiles(const Dims& shape, std::span<const Run> runs) {
+bool tiles(const Dims& shape, std::span<const PartRun> runs) {
   std::vector<Box> boxes;
   const auto add = [&](const Box& box) { boxes.push_back(box); };
-  for (const Run& run : runs) {
+  for (const PartRun& run : runs) {
     const auto hull = hull_of(run);
     if (hull) for_each_box(*hull, add);
     for (int i = 0; !hull && i < run.count; ++i) for_each_box(run.region(i), add);
@@ -125,11 +125,11 @@ bool tiles(const Dims& shape, std::span<const Run> runs) {
   return !find_tiling_flaw(shape, boxes);
 }
 
-void check_tiling(std::string_view name, const Dims& shape, std::span<const Run> runs) {
+void check_tiling(std::string_view name, const Dims& shape, std::span<const PartRun> runs) {
   if (tiles(shape, runs)) return;
   std::vector<Box> boxes;
   std::vector<int> ranks;
-  for (const Run& run : runs) {
+  for (const PartRun& run : runs) {
     for (int i = 0; i < run.count; ++i) {
       for_each_box(run.region(i), [&](const Box& box) {
         boxes.push_back(box);

@@ -19,7 +19,7 @@ struct Part {
 };
 
 // `count` equal parts side by side, stored by evenly spaced ranks.
-struct Run {
+struct PartRun {
   static constexpr int kFlat = -1;  // Each part is the next flat range of one box.
   static constexpr int kSame = -2;  // Each part is the same region: a rank's own copy.
 
@@ -37,7 +37,7 @@ struct Run {
 };
 
 // The parts as few runs.
-std::vector<Run> compress(std::vector<Part> parts);
+std::vector<PartRun> compress(std::vector<Part> parts);
 
 // Data files from this number on have only frozen tensors, so later steps may be able to share
 // them.
@@ -48,7 +48,7 @@ struct Family {
   Spec spec;
   int file = 0;                   // The number of the data file, on each rank.
   std::vector<uint32_t> members;  // Positions in `Index::names`.
-  std::vector<Run> runs;
+  std::vector<PartRun> runs;
   bool is_cut = false;  // Several holders each write a part of one replicated region. Not stored.
 };
 
@@ -66,9 +66,9 @@ struct Index {
 };
 
 // Whether the parts of `runs` tile a tensor of `shape`. A run usually costs as much as one part.
-bool tiles(const Dims& shape, std::span<const Run> runs);
+bool tiles(const Dims& shape, std::span<const PartRun> runs);
 
 // Fails unless they do, naming an element and the ranks that hold it.
-void check_tiling(std::string_view name, const Dims& shape, std::span<const Run> runs);
+void check_tiling(std::string_view name, const Dims& shape, std::span<const PartRun> runs);
 
 }  // namespace shardkeep

@@ -13,12 +13,12 @@ namespace {
 int64_t most_boxes(const Family& family, std::vector<int64_t>& boxes) {
   if (family.spec.kind != Kind::kTensor) return 0;
   int64_t most = 0;
-  for (const Run& run : family.runs) {
+  for (const PartRun& run : family.runs) {
     const int64_t each = run.first.region.is_box() ? 1 : 2 * std::ssize(family.spec.shape);
     for (int i = 0; i < run.count; ++i)
       most = std::max(most, boxes[static_cast<size_t>(run.rank(i))] += each);
   }
-  for (const Run& run : family.runs) {
+  for (const PartRun& run : family.runs) {
     for (int i = 0; i < run.count; ++i) boxes[static_cast<size_t>(run.rank(i))] = 0;
   }
   return most;
@@ -79,27 +79,28 @@ std::vector<std::vector<ShardGroup>> groups_of(std::vector<ShardGroup> shard_gro
   return groups;
 }
 
-std::vector<Replica> replicas_of(const std::vector<ShardGroup>& shard_groups, int rank) {
-  std::vector<Replica> replicas;
+std::vector<ReplicatedRegion> replicated_regions_of(const std::vector<ShardGroup>& shard_groups,
+                                                    int rank) {
+  std::vector<ReplicatedRegion> replicated;
   for (const ShardGroup& shard_group : shard_groups) {
     const bool is_kept_apart = shard_group.spec.scope == Scope::kCopies;
     if (shard_group.spec.kind == Kind::kContainer ||
         (shard_group.spec.scope != Scope::kShared && !is_kept_apart))
       continue;
-    for (const Held& held : shard_group.regions) {
+    for (const HeldRegion& held : shard_group.regions) {
       const std::vector<int>& holders = held.holders;
-      Run run = held.run({held.region, 0});
+      PartRun run = held.run({held.region, 0});
       for (size_t k = 0; holders.size() > 1 && k < holders.size(); ++k) {
         run.first.rank = holders[k];
         const auto i = run.part_of(rank);
         if (!i) continue;
         const int next = holders[(k + 1) % holders.size()] + (*i * held.rank_step);
-        replicas.push_back(
+        replicated.push_back(
             {shard_group.members, run.region(*i), next, shard_group.may_differ, is_kept_apart});
       }
     }
   }
-  return replicas;
+  return replicated;
 }
 
 // The names that are expected to differ, and the smallest of the others, up to `bytes` on a rank.
@@ -109,7 +110,7 @@ std::vector<bool> worth_comparing(const GlobalLayout& layout, int64_t bytes) {
   for (const ShardGroup& shard_group : layout.shard_groups) {
     if (shard_group.spec.scope != Scope::kShared) continue;
     int64_t largest = 0;
-    for (const Held& held : shard_group.regions) {
+    for (const HeldRegion& held : shard_group.regions) {
       if (held.holders.size() > 1) largest = std::max(largest, held.region.size());
     }
     by_size.emplace(shard_group.may_differ ? 0 : largest * size_of(shard_group.spec.dtype),
@@ -130,7 +131,7 @@ std::vector<bool> worth_comparing(const GlobalLayout& layout, int64_t bytes) {
 WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing, int world_size,
                       int rank, const PlanLimits& limits) {
   GlobalLayout layout = merge_descriptions(descriptions, differing);
-  std::vector<Replica> replicas = replicas_of(layout.shard_groups, rank);
+  std::vector<ReplicatedRegion> replicated = replicated_regions_of(layout.shard_groups, rank);
   std::vector<bool> always_compared = worth_comparing(layout, limits.compared_bytes);
   std::vector<Family> families;
   int file = 0;
@@ -152,7 +153,7 @@ WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing
     for (const uint32_t member : family.members) always_compared[member] = true;
   }
   return {{world_size, std::move(layout.names), std::move(families), std::move(layout.ties)},
-          std::move(replicas),
+          std::move(replicated),
           std::move(always_compared)};
 }
 

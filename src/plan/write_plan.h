@@ -7,7 +7,7 @@
 namespace shardkeep {
 
 // A region that this rank shares with others, of each of some entries.
-struct Replica {
+struct ReplicatedRegion {
   std::vector<uint32_t> members;
   Region region;
   int next_holder = 0;  // The holders form a ring, so that each compares itself with one other.
@@ -17,7 +17,7 @@ struct Replica {
 
 struct WritePlan {
   Index index;
-  std::vector<Replica> replicas;  // Those of the rank that asked.
+  std::vector<ReplicatedRegion> replicated;  // Those of the rank that asked.
   // By position in the index: whether even a save to memory compares its copies in full.
   std::vector<bool> always_compared;
 };

@@ -100,7 +100,7 @@ std::optional<Candidate> choose_among(Store& store, const std::vector<StepFolder
 bool is_non_finite_in(const std::shared_ptr<Store>& store, const std::string& folder,
                       const std::string& weight) {
   bool found = false;
-  holds([&] {
+  passes([&] {
     const Checkpoint checkpoint = native::open_step(store, folder);
     const Entry* const entry = checkpoint.catalog.find(weight);
     if (entry == nullptr || !may_be_non_finite(entry->spec().dtype)) return;

@@ -31,7 +31,7 @@ std::string describe_newest(Store& store, const std::string& run) {
     const auto manifest = native::find_manifest(store, step.path);
     native::Keys keys;
     const bool is_finite = manifest &&
-                           holds([&] { keys = native::read_keys(store, step.path, *manifest); }) &&
+                           passes([&] { keys = native::read_keys(store, step.path, *manifest); }) &&
                            manifest->non_finite.empty();
     out.put(step.step);
     out.put_text(manifest ? manifest->attempt.text() : "");
@@ -123,7 +123,7 @@ void Continuity::check_unrestored(std::set<std::string> keys) const {
   const std::vector<native::StepFolder> steps = native::list_steps(store_, run);
   for (const native::StepFolder& step : std::views::reverse(steps)) {
     if (!step.counts() || step.step >= known_.step) continue;
-    holds([&] {
+    passes([&] {
       const native::Manifest manifest = native::read_manifest(store_, step.path);
       if (!seen.insert(manifest.ranks[0].index.digest).second) return;
       Baseline read{manifest.attempt.text(), {}};

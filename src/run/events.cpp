@@ -100,7 +100,7 @@ std::vector<LoggedEvent> read_events(Store& store, const std::string& run) {
     if (!store.status(path)) continue;
     std::istringstream lines(read_text(store, path, kLargestLog));
     for (std::string line; std::getline(lines, line);) {
-      holds([&] { events.push_back(interpreting(path, [&] { return decode_event(line); })); });
+      passes([&] { events.push_back(interpreting(path, [&] { return decode_event(line); })); });
     }
   }
   return events;

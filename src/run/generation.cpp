@@ -88,7 +88,7 @@ void check_admitted(Store& store, const std::string& run, const std::string& mou
 
 void stop_other_commits(Store& store, const std::string& run, const Generation& generation) {
   for (const native::FileName& file : native::list_files(store, run)) {
-    if (file.role == native::Role::kDraft && !generation.admits(file.attempt)) {
+    if (file.role == native::Role::kTemporary && !generation.admits(file.attempt)) {
       store.remove(file.in(run));
     }
   }
@@ -144,7 +144,7 @@ void RunLock::begin(const Generation& generation) {
   made_folder_ = made_folder_ || !store_->status(run_);
   make_folders(*store_, run_);
   std::unique_ptr<Lock> next;
-  native::Placing how{run_, 0, {generation.job, 0}, Sync::kYes};
+  native::PutOptions how{run_, 0, {generation.job, 0}, Sync::kYes};
   how.replace = lock_ ? Replace::kYes : Replace::kNo;
   how.last_check = [&](const std::string& draft) {
     next = store_->try_lock(draft, Locking::kExclusive);

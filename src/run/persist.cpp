@@ -74,7 +74,7 @@ bool is_written(Store& store, const SaveAttempt& target, int rank) {
     for (native::RankRecord& own : receipt.ranks) own.host.clear();  // Its files must be here.
     native::check_sizes(store, target.folder(), receipt);
   };
-  return holds(check) || is_committed(store, target);
+  return passes(check) || is_committed(store, target);
 }
 
 // With overwrite=True.

@@ -93,7 +93,7 @@ class Ruler {
   bool is_valid(Known& known) const {
     const std::string& folder = folder_of(known);
     if (!known.is_valid) {
-      known.is_valid = holds(
+      known.is_valid = passes(
           [&] { native::check_sizes(store_, folder, native::read_manifest(store_, folder)); });
     }
     return *known.is_valid;
@@ -116,7 +116,7 @@ class Ruler {
     const bool is_new = (known.is_finite ? finite_ : all_).has_room_for(*manifest);
     if (is_new) {
       known.is_valid = !retention_.has_rule() ||
-                       holds([&] { native::check_sizes(store_, step.path, *manifest); });
+                       passes([&] { native::check_sizes(store_, step.path, *manifest); });
     }
     known_.push_back(known);
     if (known.is_valid == false) return {step, true, "damaged, and so not counted"};
@@ -201,7 +201,7 @@ class Ruler {
     native::Keys left = keys_of(known);
     for (Known& other : later) {
       if (left.empty()) break;
-      holds([&] {
+      passes([&] {
         if (!stands_in(other)) return;
         for (const auto& [key, has_tensor] : keys_of(other)) {
           const auto found = left.find(key);

@@ -65,7 +65,7 @@ bool Pruner::remove(const native::StepFolder& step,
         !store_.status(join_path(folder, native::kSupersededName))) {
       return false;
     }
-    holds([&] { committed = native::read_manifest(store_, folder).attempt; });
+    passes([&] { committed = native::read_manifest(store_, folder).attempt; });
     check_generation();
     store_.remove(manifest);
   } else {

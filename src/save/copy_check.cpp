@@ -15,9 +15,9 @@ constexpr int64_t kTaskBytes = 4 * kMiB;
 
 // The same for the same elements, however they lie in the host's memory.
 uint64_t digest_of(const State& state, const LiveEntry& entry, const Region& region) {
-  const Spec& spec = state.form_of(entry).spec;
+  const Spec& spec = state.layout_of(entry).spec;
   if (spec.kind == Kind::kValue) return checksum(state.json_of(entry));
-  const LocalRegion& holding = state.holding_with(entry, region);
+  const LocalRegion& holding = state.local_region_with(entry, region);
   const int64_t item = size_of(spec.dtype);
   const Walk walk(region.box.shape, dense_strides(region.box.shape, item), spec.dtype,
                   holding.strides, spec.dtype);
@@ -49,23 +49,23 @@ struct Probe {
 
 // Those on a device come down together.
 void take_digests(const State& state, std::span<Probe> probes) {
-  std::vector<StridedView> strips;
+  std::vector<StridedView> views;
   std::vector<std::pair<Probe*, size_t>> distant;  // Each with its first strip.
   for (Probe& probe : probes) {
     if (!is_on_device(probe.entry->data)) {
       probe.digest = digest_of(state, *probe.entry, probe.region);
       continue;
     }
-    distant.emplace_back(&probe, strips.size());
-    const LocalRegion& holding = state.holding_with(*probe.entry, probe.region);
+    distant.emplace_back(&probe, views.size());
+    const LocalRegion& holding = state.local_region_with(*probe.entry, probe.region);
     for_each_box(probe.region, [&](const Box& box) {
-      strips.push_back(state.strip_of(*probe.entry, holding, box));
+      views.push_back(state.view_of(*probe.entry, holding, box));
     });
   }
   if (distant.empty()) return;
-  const Gathered gathered(state.device().get(), strips);
+  const Gathered gathered(state.device().get(), views);
   for (const auto& [probe, first] : distant) {
-    const int64_t size = probe->region.size() * strips[first].item;
+    const int64_t size = probe->region.size() * views[first].item;
     for (int64_t at = 0; at < size; at += kBlockSize) {
       probe->digest = mix(probe->digest, kernels().checksum(gathered[first].data() + at,
                                                             std::min(kBlockSize, size - at)));
@@ -87,10 +87,10 @@ std::vector<uint64_t> terms_of(const BoundPlan& bound, const State& state, Sampl
   std::vector<Probe> probes;
   std::vector<size_t> starts;  // Of the tasks.
   int64_t bytes = kTaskBytes;  // In the last.
-  for (const Replica& replica : bound.plan.replicas) {
+  for (const ReplicatedRegion& replica : bound.plan.replicated) {
     if (replica.is_kept_apart != kept_apart) continue;
     const LiveEntry& some = state.entries()[bound.entry_of[replica.members[0]]];
-    const int64_t item = size_of(state.form_of(some).spec.dtype);
+    const int64_t item = size_of(state.layout_of(some).spec.dtype);
     const std::pair all(replica.region.begin, replica.region.end);
     const auto window = sampling.full ? all : window_of(replica.region, item, sampling.round);
     for (const uint32_t id : replica.members) {
@@ -137,7 +137,7 @@ NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
   const std::vector<std::string>& names = bound.plan.index.names;
   const size_t count = terms.size();
   terms.resize(2 * count);
-  for (const Replica& replica : bound.plan.replicas) {
+  for (const ReplicatedRegion& replica : bound.plan.replicated) {
     for (const uint32_t id : replica.members)
       terms[count + id] = !is_first_save || replica.may_differ || is_known_difference(names[id]);
   }

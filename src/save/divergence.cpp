@@ -38,11 +38,11 @@ std::vector<WeightRange> weight_ranges(const LocalSavePlan& local_plan, const St
   const std::set<std::string, std::less<>> extras(state.extras().begin(), state.extras().end());
   std::vector<bool> is_weight(entries.size());
   const bool has_model = std::ranges::any_of(entries, [&](const LiveEntry& entry) {
-    return state.form_of(entry).spec.kind == Kind::kTensor && is_under_any(entry.name, models);
+    return state.layout_of(entry).spec.kind == Kind::kTensor && is_under_any(entry.name, models);
   });
   for (size_t id = 0; id < entries.size(); ++id) {
     const std::string& name = entries[id].name;
-    const Spec& spec = state.form_of(entries[id]).spec;
+    const Spec& spec = state.layout_of(entries[id]).spec;
     if ((spec.scope == Scope::kShared || spec.scope == Scope::kPerRank) &&
         (has_model ? is_under_any(name, models) : is_named_like_weight(name, spec)) &&
         !is_under_any(name, extras))

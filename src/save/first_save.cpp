@@ -69,7 +69,7 @@ class CopyInspector {
 
   void add_tensor(uint32_t id, const Family& family) {
     const int64_t step = kRoundBytes / size_of(family.spec.dtype);
-    for (const Run& run : family.runs) {
+    for (const PartRun& run : family.runs) {
       for (int i = 0; i < run.count; ++i) {
         const Region part = run.region(i);
         for (int64_t at = part.begin; at < part.end; at += step) {
@@ -118,13 +118,13 @@ class CopyInspector {
     const LiveEntry* entry = entry_for(exhibit.id);
     if (entry == nullptr) return;
     const Region& region = exhibit.region;
-    for (const LocalRegion& holding : state_.form_of(*entry).holdings) {
+    for (const LocalRegion& holding : state_.layout_of(*entry).local_regions) {
       const Region& held = holding.region;
       if (held.box != region.box || region.begin < held.begin || held.end < region.end) continue;
-      std::vector<StridedView> strips;
-      for_each_box(
-          region, [&](const Box& box) { strips.push_back(state_.strip_of(*entry, holding, box)); });
-      const Gathered gathered(state_.device().get(), strips);
+      std::vector<StridedView> views;
+      for_each_box(region,
+                   [&](const Box& box) { views.push_back(state_.view_of(*entry, holding, box)); });
+      const Gathered gathered(state_.device().get(), views);
       visit({gathered[0].data(), exhibit.bytes()});
     }
   }

@@ -28,8 +28,8 @@ BoundPlan bind(WritePlan plan, const State& state) {
 
 // The holding that has `box`, one of the boxes of some region of the entry.
 const LocalRegion& holding_of(const LocalLayout& form, const Box& box) {
-  if (form.holdings.size() == 1) return form.holdings[0];
-  return *std::ranges::find_if(form.holdings, [&](const LocalRegion& holding) {
+  if (form.local_regions.size() == 1) return form.local_regions[0];
+  return *std::ranges::find_if(form.local_regions, [&](const LocalRegion& holding) {
     return intersect(holding.region.box, box) == box;
   });
 }
@@ -39,7 +39,7 @@ const LocalRegion& holding_of(const LocalLayout& form, const Box& box) {
 LiveFill LocalSavePlan::fill_of(const Image& image, const State& state) const {
   return {image, state.device().get(), [&](const ImageBox& part) {
             const LiveEntry& entry = state.entries()[bound.entry_of[part.id]];
-            const LocalRegion& holding = holding_of(state.form_of(entry), part.box);
+            const LocalRegion& holding = holding_of(state.layout_of(entry), part.box);
             const int64_t offset =
                 offset_of(part.box.offset, holding.region.box.offset, holding.strides);
             return View{entry.data + (holding.offset + offset), &holding.strides,

@@ -30,7 +30,7 @@ std::string encode_views(std::vector<SlotView> views) {
     out.put(static_cast<int>(status.outcome));
     out.put(view.finding().is_non_finite() ? 1 : 0);
     std::string weight;
-    holds([&] { weight = non_finite_weight(view); });
+    passes([&] { weight = non_finite_weight(view); });
     out.put_text(weight);
   }
   return out.take();

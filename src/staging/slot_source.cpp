@@ -74,7 +74,7 @@ std::shared_ptr<Slot> SlotSource::allocate(int64_t size) {
   if (shared_) {
     if (!posix_store()->status(options_.shared_memory))
       fail(Fault::kIo, "{} does not exist", quote(options_.shared_memory));
-    const int64_t room = shared_room(options_.shared_memory);
+    const int64_t room = free_shared_memory(options_.shared_memory);
     if (room < size) {
       fail(Fault::kIo, "{} has {} free", quote(options_.shared_memory), format_bytes(room));
     }
@@ -109,7 +109,8 @@ void SlotSource::fault_in(const Slot& slot, bool fresh) const {
 }
 
 int64_t SlotSource::room() const {
-  return std::min(available_memory(), shared_ ? shared_room(options_.shared_memory) : INT64_MAX) /
+  return std::min(available_memory(),
+                  shared_ ? free_shared_memory(options_.shared_memory) : INT64_MAX) /
          neighbours_.count;
 }
 

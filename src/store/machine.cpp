@@ -18,8 +18,8 @@ namespace shardkeep {
 namespace {
 
 // What a cgroup has left. Its usage counts cached files, which give way.
-int64_t cgroup_room(const std::string& folder, const char* limit_file, const char* usage_file,
-                    const char* cache_key) {
+int64_t free_cgroup_memory(const std::string& folder, const char* limit_file,
+                           const char* usage_file, const char* cache_key) {
   const auto limit = kernel_number(folder + limit_file);
   const auto usage = limit ? kernel_number(folder + usage_file) : std::nullopt;
   if (!limit || !usage) return INT64_MAX;
@@ -32,14 +32,15 @@ int64_t cgroup_room(const std::string& folder, const char* limit_file, const cha
 int64_t available_memory() {
   int64_t room = kernel_number("/proc/meminfo", "MemAvailable:").value_or(0) * kKiB;
   for (const std::string& folder : cgroup_folders("memory")) {
-    room = std::min({room, cgroup_room(folder, "/memory.max", "/memory.current", "inactive_file"),
-                     cgroup_room(folder, "/memory.limit_in_bytes", "/memory.usage_in_bytes",
-                                 "total_inactive_file")});
+    room = std::min({room,
+                     free_cgroup_memory(folder, "/memory.max", "/memory.current", "inactive_file"),
+                     free_cgroup_memory(folder, "/memory.limit_in_bytes", "/memory.usage_in_bytes",
+                                        "total_inactive_file")});
   }
   return room;
 }
 
-int64_t shared_room(const std::string& folder) {
+int64_t free_shared_memory(const std::string& folder) {
   struct statvfs status{};
   if (::statvfs(folder.c_str(), &status) != 0) return 0;
   if (status.f_blocks == 0) return INT64_MAX;  // Mounted with no limit.

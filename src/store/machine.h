@@ -10,7 +10,7 @@ namespace shardkeep {
 int64_t available_memory();
 
 // The free bytes of the tmpfs at `folder`; 0 if there is none.
-int64_t shared_room(const std::string& folder);
+int64_t free_shared_memory(const std::string& folder);
 
 // The same for all processes on one machine.
 std::string host_name();

@@ -90,18 +90,18 @@ class ObjectStore : public Store {
   }
 
   // The draft is an upload to `path` that is not yet complete, so removing it aborts that.
-  bool place(const std::string& path, std::string_view text, const Arrival& how) override {
+  bool place(const std::string& path, std::string_view text, const PlaceOptions& how) override {
     const std::string url = normal_url(path);
     if (!client_->has_parts(url)) return Store::place(url, text, how);
     const auto bytes = std::as_bytes(std::span(text));
     // Some servers ignore the condition of a write.
     if (how.replace == Replace::kNo && client_->size_of(url)) return false;
-    if (!how.last_check) return client_->put(url, bytes, how.replace) || holds(url, text);
-    NotedUpload upload(client_, url, normal_url(how.draft), 1);
+    if (!how.last_check) return client_->put(url, bytes, how.replace) || has_text(url, text);
+    NotedUpload upload(client_, url, normal_url(how.temporary), 1);
     upload.put(0, bytes);
     how.last_check();
     const Client::Completion completion = upload.complete(how.replace);
-    if (completion == Client::Completion::kDone || holds(url, text)) return true;
+    if (completion == Client::Completion::kDone || has_text(url, text)) return true;
     if (completion == Client::Completion::kGone) upload.fail_aborted();
     return false;
   }
@@ -161,7 +161,7 @@ class ObjectStore : public Store {
 
  private:
   // A write whose answer was lost is tried again, and then finds itself in the way.
-  bool holds(const std::string& url, std::string_view text) {
+  bool has_text(const std::string& url, std::string_view text) {
     return client_->size_of(url) == std::ssize(text) && read_text(*this, url) == text;
   }
 

@@ -160,7 +160,7 @@ class RetryingStore : public Store {
   bool rename(const std::string& from, const std::string& to, Replace replace) override {
     return changing([&] { return store_->rename(from, to, replace); });
   }
-  bool place(const std::string& path, std::string_view text, const Arrival& how) override {
+  bool place(const std::string& path, std::string_view text, const PlaceOptions& how) override {
     return is_url(path) ? store_->place(path, text, how) : Store::place(path, text, how);
   }
   void remove(const std::string& path) override {

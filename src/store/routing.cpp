@@ -25,7 +25,7 @@ class RoutingStore : public Store {
     }
     return at(from).rename(from, to, replace);
   }
-  bool place(const std::string& path, std::string_view text, const Arrival& how) override {
+  bool place(const std::string& path, std::string_view text, const PlaceOptions& how) override {
     return at(path).place(path, text, how);
   }
   int64_t append(const std::string& path, std::string_view text) override {

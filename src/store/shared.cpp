@@ -130,8 +130,8 @@ std::unique_ptr<SharedFile> SharedFolder::touch(const std::string& name) const {
 }
 
 std::unique_ptr<SharedFile> SharedFolder::create(const std::string& name, int64_t size) const {
-  const std::string draft = name + std::string(kUnfinished);
-  Descriptor fd = open_at(draft, O_CREAT | O_EXCL);
+  const std::string temporary = name + std::string(kUnfinished);
+  Descriptor fd = open_at(temporary, O_CREAT | O_EXCL);
   bool made = fd && try_flock(fd, LOCK_EX);
   if (made) try_huge_pages(fd, size);
   // In steps, because a signal undoes the whole of the call that it interrupts.
@@ -140,11 +140,11 @@ std::unique_ptr<SharedFile> SharedFolder::create(const std::string& name, int64_
     const int64_t step = std::min(kStep, size - done);
     made = uninterrupted([&] { return ::fallocate(fd.get(), 0, done, step); }) == 0;
   }
-  if (made && ::renameat(fd_.get(), draft.c_str(), fd_.get(), name.c_str()) == 0) {
+  if (made && ::renameat(fd_.get(), temporary.c_str(), fd_.get(), name.c_str()) == 0) {
     return std::make_unique<SharedFile>(name, std::move(fd));
   }
   const int cause = errno;
-  remove(draft);
+  remove(temporary);
   errno = cause;
   fail_errno(fmt::format("reserve {} in", format_bytes(size)), path_);
 }

@@ -55,22 +55,22 @@ void write_text(Store& store, const std::string& path, std::string_view text, Sy
   if (sync == Sync::kYes) file->finish();
 }
 
-bool Store::place(const std::string& path, std::string_view text, const Arrival& how) {
+bool Store::place(const std::string& path, std::string_view text, const PlaceOptions& how) {
   try {
-    write_text(*this, how.draft, text, how.sync);
+    write_text(*this, how.temporary, text, how.sync);
     if (how.last_check) how.last_check();
-    if (rename(how.draft, path, how.replace)) return true;
+    if (rename(how.temporary, path, how.replace)) return true;
   } catch (const Error&) {
-    ignore_errors([&] { remove(how.draft); });
+    ignore_errors([&] { remove(how.temporary); });
     throw;
   }
-  ignore_errors([&] { remove(how.draft); });
+  ignore_errors([&] { remove(how.temporary); });
   return false;
 }
 
 int64_t Store::append(const std::string& path, std::string_view text) {
   std::string whole;
-  holds([&] { whole = read_text(*this, path); });
+  passes([&] { whole = read_text(*this, path); });
   whole += text;
   place(path, whole, {path + ".draft", Sync::kNo, Replace::kYes});
   return std::ssize(whole);

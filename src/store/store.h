@@ -60,8 +60,8 @@ enum class Replace : uint8_t { kNo, kYes };
 
 enum class Sync : uint8_t { kNo, kYes };
 
-struct Arrival {
-  std::string draft;  // A free name, in the file's folder or one above it.
+struct PlaceOptions {
+  std::string temporary;  // A free name, in the file's folder or one above it.
   Sync sync = Sync::kYes;
   Replace replace = Replace::kNo;
   // Called while the draft is listed. Nothing is placed if it fails, or if the draft is removed.
@@ -110,7 +110,7 @@ class Store : public Files {
   virtual bool rename(const std::string& from, const std::string& to, Replace replace) = 0;
   // Makes a small file appear whole, by default by renaming its draft. Returns false if it is
   // there, and is not to be replaced.
-  virtual bool place(const std::string& path, std::string_view text, const Arrival& how);
+  virtual bool place(const std::string& path, std::string_view text, const PlaceOptions& how);
   // Adds to the end of a small file, and makes the file, but no folder, if it is not there.
   // Returns the new size. It is not durable, and may be lost if another machine appends at once.
   virtual int64_t append(const std::string& path, std::string_view text);

@@ -72,14 +72,14 @@ struct Entry {
   std::function<std::optional<Item>(int rank)> of_rank;
   // If a guide has dropped its padding or averaged it: with that padding, or stacked by rank.
   std::optional<Item> as_saved;
-  std::string story;  // What has been done to it since it was opened, for people.
+  std::string history;  // What has been done to it since it was opened, for people.
   // Set if it is one for the whole job, but was stored by each holder, as their copies differed.
   // Unless a copy is chosen, `item` can then be read only if they agree within rounding.
   std::shared_ptr<const Copies> copies;
   bool is_chosen = false;  // `item` is the copy that the user has asked for.
 
   const Spec& spec() const { return *item.spec; }
-  void tell(const std::string& event) { story += story.empty() ? event : "; " + event; }
+  void add_history(const std::string& event) { history += history.empty() ? event : "; " + event; }
 };
 
 class Catalog {

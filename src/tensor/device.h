@@ -55,7 +55,7 @@ class Device {
   struct Batch {
     std::byte* host = nullptr;
     int64_t bytes = 0;
-    std::vector<StridedView> strips;
+    std::vector<StridedView> views;
   };
   // The one buffer that is taken on each device.
   static constexpr int64_t kStagingBytes = int64_t{16} << 20U;

@@ -139,7 +139,7 @@ std::vector<size_t> positions_along(const OnMesh& mesh, const Picker& varies) {
 }
 
 // Cuts the one box of `line` into `chunks`.
-void append_stripes(Stripe line, int64_t chunks, std::vector<Stripe>& stripes) {
+void append_box_rows(BoxRow line, int64_t chunks, std::vector<BoxRow>& stripes) {
   const int64_t size = line.first.shape[line.dim];
   const int64_t chunk = ceil_div(size, chunks);
   line.first.shape[line.dim] = chunk;
@@ -201,25 +201,26 @@ Shard joined_shard(const ByHand& hand, const Dims& shape) {
   return shard;
 }
 
-std::vector<LocalRegion> box_holdings(const Shard& shard, const Dims& local_shape,
-                                      const Dims& local_strides) {
+std::vector<LocalRegion> box_regions(const Shard& shard, const Dims& local_shape,
+                                     const Dims& local_strides) {
   if (shard.segments.empty() && volume(local_shape) == 0) return {};
   if (local_shape != shard.shape) {
     fail(Fault::kInvalid, "the local tensor has shape {}, but its sharding gives this rank {}",
          to_string(local_shape), to_string(shard.shape));
   }
   const Dims origin = Dims::filled(local_shape.size(), 0);
-  std::vector<LocalRegion> holdings;
-  holdings.reserve(shard.segments.size());
+  std::vector<LocalRegion> local_regions;
+  local_regions.reserve(shard.segments.size());
   for (const Segment& segment : shard.segments) {
-    holdings.push_back({Region::of(segment.box),
-                        offset_of(segment.local_offset, origin, local_strides), local_strides});
+    local_regions.push_back({Region::of(segment.box),
+                             offset_of(segment.local_offset, origin, local_strides),
+                             local_strides});
   }
-  return holdings;
+  return local_regions;
 }
 
-std::vector<LocalRegion> flat_holdings(const Shard& shard, int64_t start, const Dims& local_shape,
-                                       const Dims& local_strides) {
+std::vector<LocalRegion> flat_regions(const Shard& shard, int64_t start, const Dims& local_shape,
+                                      const Dims& local_strides) {
   if (local_shape.size() != 1) {
     fail(Fault::kInvalid, "a flat shard must have one dimension, not the shape {}",
          to_string(local_shape));
@@ -229,7 +230,7 @@ std::vector<LocalRegion> flat_holdings(const Shard& shard, int64_t start, const 
   const int64_t end = std::min(checked_add(start, local_shape[0]), all.volume());
   if (start >= end) return {};
   const Dims strides = dense_strides(shard.shape, local_strides[0]);
-  std::vector<LocalRegion> holdings;
+  std::vector<LocalRegion> local_regions;
   for (const Segment& segment : shard.segments) {
     const Box local{segment.local_offset, segment.box.shape};
     const auto count = [&](int64_t position) {
@@ -244,9 +245,9 @@ std::vector<LocalRegion> flat_holdings(const Shard& shard, int64_t start, const 
       holding.offset += holding.region.begin * strides[0];
       holding.region = Region::of(boxes_of(holding.region)[0]);
     }
-    holdings.push_back(std::move(holding));
+    local_regions.push_back(std::move(holding));
   }
-  return holdings;
+  return local_regions;
 }
 
 }  // namespace
@@ -267,19 +268,19 @@ std::vector<Box> mesh_boxes(const OnMesh& mesh, const Dims& shape, size_t positi
   return boxes;
 }
 
-std::vector<Stripe> mesh_stripes(const OnMesh& mesh, const Dims& shape) {
+std::vector<BoxRow> mesh_box_rows(const OnMesh& mesh, const Dims& shape) {
   const std::optional<size_t> finest = finest_axis(mesh, shape.size());
   const int64_t length = finest ? mesh.mesh_shape[*finest] : 1;
   const auto step = static_cast<size_t>(finest ? dense_strides(mesh.mesh_shape, 1)[*finest] : 0);
   const auto cuts_coarsely = [&](size_t axis) {
     return axis != finest && mesh.placements[axis].dim != Placement::kReplicate;
   };
-  std::vector<Stripe> stripes;
+  std::vector<BoxRow> stripes;
   for (const size_t start : positions_along(mesh, cuts_coarsely)) {
     const Shard line = mesh_shard(mesh, shape, start, finest);
     if (finest && line.segments.size() == 1) {
       const auto dim = static_cast<size_t>(mesh.placements[*finest].dim);
-      append_stripes({line.segments[0].box, start, 1, dim, step}, length, stripes);
+      append_box_rows({line.segments[0].box, start, 1, dim, step}, length, stripes);
       continue;
     }
     for (size_t i = 0; !line.segments.empty() && i < static_cast<size_t>(length); ++i) {
@@ -290,27 +291,27 @@ std::vector<Stripe> mesh_stripes(const OnMesh& mesh, const Dims& shape) {
   return stripes;
 }
 
-std::vector<size_t> replica_offsets(const OnMesh& mesh) {
+std::vector<size_t> copy_offsets(const OnMesh& mesh) {
   return positions_along(
       mesh, [&](size_t axis) { return mesh.placements[axis].dim == Placement::kReplicate; });
 }
 
-std::vector<LocalRegion> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
-                                     const Dims& local_shape, const Dims& local_strides) {
+std::vector<LocalRegion> local_regions_of(const Sharding& sharding, const Dims& shape, int rank,
+                                          const Dims& local_shape, const Dims& local_strides) {
   check_shape(shape);
   if (const auto* mesh = std::get_if<OnMesh>(&sharding)) {
     check_mesh(*mesh, shape);
     const auto position = std::ranges::find(mesh->ranks, rank) - mesh->ranks.begin();
     if (position == std::ssize(mesh->ranks)) return {};
-    return box_holdings(mesh_shard(*mesh, shape, static_cast<size_t>(position)), local_shape,
-                        local_strides);
+    return box_regions(mesh_shard(*mesh, shape, static_cast<size_t>(position)), local_shape,
+                       local_strides);
   }
   const auto* hand = std::get_if<ByHand>(&sharding);
   const Shard shard = joined_shard(hand != nullptr ? *hand : ByHand{{Box::whole(shape)}}, shape);
   if (hand != nullptr && hand->flat_start) {
-    return flat_holdings(shard, *hand->flat_start, local_shape, local_strides);
+    return flat_regions(shard, *hand->flat_start, local_shape, local_strides);
   }
-  return box_holdings(shard, local_shape, local_strides);
+  return box_regions(shard, local_shape, local_strides);
 }
 
 }  // namespace shardkeep

@@ -66,7 +66,7 @@ struct LocalRegion {
 std::vector<Box> mesh_boxes(const OnMesh& mesh, const Dims& shape, size_t position);
 
 // `count` equal boxes side by side along `dim`, of the positions `position + i * step`.
-struct Stripe {
+struct BoxRow {
   Box first;
   size_t position = 0;
   size_t count = 1;
@@ -76,14 +76,14 @@ struct Stripe {
 
 // The boxes of all positions that come first on every replicating axis. An axis of any length
 // usually takes two stripes.
-std::vector<Stripe> mesh_stripes(const OnMesh& mesh, const Dims& shape);
+std::vector<BoxRow> mesh_box_rows(const OnMesh& mesh, const Dims& shape);
 
 // What to add to such a position to get each that has the same boxes, itself included.
-std::vector<size_t> replica_offsets(const OnMesh& mesh);
+std::vector<size_t> copy_offsets(const OnMesh& mesh);
 
 // What `rank` holds of a tensor of `shape`, given its local tensor. No region is empty.
 // Fails if the local tensor is not what the sharding says.
-std::vector<LocalRegion> holdings_of(const Sharding& sharding, const Dims& shape, int rank,
-                                     const Dims& local_shape, const Dims& local_strides);
+std::vector<LocalRegion> local_regions_of(const Sharding& sharding, const Dims& shape, int rank,
+                                          const Dims& local_shape, const Dims& local_strides);
 
 }  // namespace shardkeep

@@ -44,7 +44,7 @@ struct Spec {
 std::string to_string(const Spec& spec);
 
 // Whether the two agree in kind, dtype and shape.
-inline bool same_form(const Spec& a, const Spec& b) {
+inline bool same_kind_dtype_shape(const Spec& a, const Spec& b) {
   return a.kind == b.kind && a.dtype == b.dtype && a.shape == b.shape;
 }
 

@@ -7,37 +7,38 @@
 
 namespace shardkeep {
 
-uint32_t State::add_form(std::string_view name, Spec spec, Sharding sharding,
-                         const Dims& local_shape, const Dims& local_strides) {
-  LocalLayout form{std::move(spec), std::move(sharding), {}};
+uint32_t State::add_layout(std::string_view name, Spec spec, Sharding sharding,
+                           const Dims& local_shape, const Dims& local_strides) {
+  LocalLayout layout{std::move(spec), std::move(sharding), {}};
   try {
-    if (form.spec.scope == Scope::kPerRank && !std::holds_alternative<Whole>(form.sharding)) {
+    if (layout.spec.scope == Scope::kPerRank && !std::holds_alternative<Whole>(layout.sharding)) {
       fail(Fault::kInvalid, "a sharded tensor cannot be in a PerRank; give its local tensor");
     }
-    form.holdings = holdings_of(form.sharding, form.spec.shape, rank_, local_shape, local_strides);
+    layout.local_regions =
+        local_regions_of(layout.sharding, layout.spec.shape, rank_, local_shape, local_strides);
   } catch (const Error& error) {
     fail(error.fault(), "{}: {}", quote(name), error.what());
   }
-  return adopt_form(std::move(form));
+  return adopt_layout(std::move(layout));
 }
 
-uint32_t State::adopt_form(LocalLayout form) {
+uint32_t State::adopt_layout(LocalLayout layout) {
   // Shards of a buffer are parts of one tensor, like those of any other.
-  if (!std::holds_alternative<Whole>(form.sharding)) form.spec.scope = Scope::kShared;
-  forms_.push_back(std::move(form));
-  return static_cast<uint32_t>(forms_.size() - 1);
+  if (!std::holds_alternative<Whole>(layout.sharding)) layout.spec.scope = Scope::kShared;
+  layouts_.push_back(std::move(layout));
+  return static_cast<uint32_t>(layouts_.size() - 1);
 }
 
-uint32_t State::add_form(const Spec& spec) {
-  return add_form("", spec, Whole{}, spec.shape, dense_strides(spec.shape, size_of(spec.dtype)));
+uint32_t State::add_layout(const Spec& spec) {
+  return add_layout("", spec, Whole{}, spec.shape, dense_strides(spec.shape, size_of(spec.dtype)));
 }
 
-void State::add_tensor(std::string name, uint32_t form, void* data, bool is_frozen,
+void State::add_tensor(std::string name, uint32_t layout, void* data, bool is_frozen,
                        bool is_deferrable) {
-  if (data == nullptr && !forms_.at(form).holdings.empty()) {
+  if (data == nullptr && !layouts_.at(layout).local_regions.empty()) {
     fail(Fault::kInvalid, "{} has no memory behind it; was its storage freed?", quote(name));
   }
-  entries_.push_back({std::move(name), form, LiveEntry::kUntied, is_frozen, is_deferrable,
+  entries_.push_back({std::move(name), layout, LiveEntry::kUntied, is_frozen, is_deferrable,
                       static_cast<std::byte*>(data)});
 }
 
@@ -58,21 +59,22 @@ void State::set_deferrable(std::span<const std::string_view> names) {
   mark(names, &LiveEntry::is_deferrable);
 }
 
-void State::foresee_last() {
+void State::mark_last_as_future() {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): any address will do that no other tensor has.
   entries_.back().data = reinterpret_cast<std::byte*>(kDeviceAddresses - entries_.size());
 }
 
-void State::add_value(std::span<const std::string> names, uint32_t form, std::string json) {
+void State::add_value(std::span<const std::string> names, uint32_t layout, std::string json) {
   if (names.empty()) return;
   const auto first = static_cast<int32_t>(entries_.size());
-  entries_.push_back({names[0], form, LiveEntry::kUntied, false, false, nullptr, std::move(json)});
+  entries_.push_back(
+      {names[0], layout, LiveEntry::kUntied, false, false, nullptr, std::move(json)});
   for (const std::string& name : names.subspan(1)) add_alias(name, first);
 }
 
 void State::add_alias(std::string name, int32_t owner) {
-  const uint32_t form = entries_.at(static_cast<size_t>(owner)).form;
-  entries_.push_back({std::move(name), form, owner, false, false, nullptr, {}});
+  const uint32_t layout = entries_.at(static_cast<size_t>(owner)).layout;
+  entries_.push_back({std::move(name), layout, owner, false, false, nullptr, {}});
 }
 
 void State::finish() {
@@ -86,8 +88,8 @@ void State::finish() {
     }
     if (entry.data == nullptr) continue;
     const uint32_t first = by_memory.insert(
-        mix(reinterpret_cast<uintptr_t>(entry.data), entry.form), id, [&](uint32_t other) {
-          return entries_[other].data == entry.data && entries_[other].form == entry.form;
+        mix(reinterpret_cast<uintptr_t>(entry.data), entry.layout), id, [&](uint32_t other) {
+          return entries_[other].data == entry.data && entries_[other].layout == entry.layout;
         });
     if (first == id) continue;
     entry.tied_to = static_cast<int32_t>(first);
@@ -101,22 +103,21 @@ const std::string& State::json_of(const LiveEntry& entry) const {
                                              : entries_[static_cast<size_t>(entry.tied_to)].json;
 }
 
-const LocalRegion& State::holding_with(const LiveEntry& entry, const Region& region) const {
-  for (const LocalRegion& holding : form_of(entry).holdings) {
-    const Region& held = holding.region;
+const LocalRegion& State::local_region_with(const LiveEntry& entry, const Region& region) const {
+  for (const LocalRegion& local : layout_of(entry).local_regions) {
+    const Region& held = local.region;
     if (held.begin <= region.begin && region.end <= held.end && held.box == region.box) {
-      return holding;
+      return local;
     }
   }
   fail(Fault::kInvalid, "rank {} does not hold {} of {}", rank_, to_string(region.box),
        quote(entry.name));
 }
 
-StridedView State::strip_of(const LiveEntry& entry, const LocalRegion& holding,
-                            const Box& box) const {
-  const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
-  return {entry.data + (holding.offset + offset), box.shape, holding.strides,
-          size_of(form_of(entry).spec.dtype)};
+StridedView State::view_of(const LiveEntry& entry, const LocalRegion& local, const Box& box) const {
+  const int64_t offset = offset_of(box.offset, local.region.box.offset, local.strides);
+  return {entry.data + (local.offset + offset), box.shape, local.strides,
+          size_of(layout_of(entry).spec.dtype)};
 }
 
 }  // namespace shardkeep

@@ -16,14 +16,14 @@ namespace shardkeep {
 struct LocalLayout {
   Spec spec;
   Sharding sharding;
-  std::vector<LocalRegion> holdings;
+  std::vector<LocalRegion> local_regions;
 };
 
 struct LiveEntry {
   static constexpr int32_t kUntied = -1;
 
   std::string name;
-  uint32_t form = 0;
+  uint32_t layout = 0;
   int32_t tied_to = kUntied;   // An earlier, untied entry that is the very same tensor or value.
   bool is_frozen = false;      // It is not expected to change. Nothing relies on that.
   bool is_deferrable = false;  // It will not change until the program has waited for the snapshot.
@@ -37,17 +37,17 @@ class State {
   explicit State(int rank) : rank_(rank) {}
 
   // Fails, naming `name`, if the local tensor is not what the sharding says. Strides are in bytes.
-  uint32_t add_form(std::string_view name, Spec spec, Sharding sharding, const Dims& local_shape,
-                    const Dims& local_strides);
+  uint32_t add_layout(std::string_view name, Spec spec, Sharding sharding, const Dims& local_shape,
+                      const Dims& local_strides);
   // The form of a dense row-major tensor that this rank holds whole, or of a value or container.
-  uint32_t add_form(const Spec& spec);
+  uint32_t add_layout(const Spec& spec);
 
   // One whose holdings have been worked out.
-  uint32_t adopt_form(LocalLayout form);
+  uint32_t adopt_layout(LocalLayout layout);
 
   // Entries with one form and one `data` are tied. Where the rank holds no element, `data` is
   // never read, and should still be an address that only the same tensor has.
-  void add_tensor(std::string name, uint32_t form, void* data, bool is_frozen = false,
+  void add_tensor(std::string name, uint32_t layout, void* data, bool is_frozen = false,
                   bool is_deferrable = false);
   // Marks the entries of these names. A tie is steady only if all of its names are.
   void freeze(std::span<const std::string_view> names);
@@ -60,11 +60,11 @@ class State {
   }
   // For a state that is only to be planned: the last entry is a tensor yet to be made, like the one
   // whose address it was given.
-  void foresee_last();
+  void mark_last_as_future();
   // The way to the tensors that are on a device.
   void set_device(std::shared_ptr<Device> device) { device_ = std::move(device); }
   // One value or container under each of `names`, stored once.
-  void add_value(std::span<const std::string> names, uint32_t form, std::string json);
+  void add_value(std::span<const std::string> names, uint32_t layout, std::string json);
 
   // Another name for the value or container that was added as entry `owner`.
   void add_alias(std::string name, int32_t owner);
@@ -76,14 +76,14 @@ class State {
   const std::shared_ptr<Device>& device() const { return device_; }
   const std::vector<std::string>& models() const { return models_; }
   const std::vector<std::string>& extras() const { return extras_; }
-  const std::vector<LocalLayout>& forms() const { return forms_; }
+  const std::vector<LocalLayout>& layouts() const { return layouts_; }
   const std::vector<LiveEntry>& entries() const { return entries_; }
-  const LocalLayout& form_of(const LiveEntry& entry) const { return forms_[entry.form]; }
+  const LocalLayout& layout_of(const LiveEntry& entry) const { return layouts_[entry.layout]; }
   const std::string& json_of(const LiveEntry& entry) const;
   // The holding of `entry` of which `region` is a part.
-  const LocalRegion& holding_with(const LiveEntry& entry, const Region& region) const;
-  // Where `box`, a part of `holding`, lies in memory.
-  StridedView strip_of(const LiveEntry& entry, const LocalRegion& holding, const Box& box) const;
+  const LocalRegion& local_region_with(const LiveEntry& entry, const Region& region) const;
+  // Where `box`, a part of `local`, lies in memory.
+  StridedView view_of(const LiveEntry& entry, const LocalRegion& local, const Box& box) const;
 
  private:
   void mark(std::span<const std::string_view> names, bool LiveEntry::* flag);
@@ -92,7 +92,7 @@ class State {
   std::shared_ptr<Device> device_;
   std::vector<std::string> models_;
   std::vector<std::string> extras_;
-  std::vector<LocalLayout> forms_;
+  std::vector<LocalLayout> layouts_;
   std::vector<LiveEntry> entries_;
 };
 

@@ -18,14 +18,14 @@ void check_copies(const Conversion& conversion, const Format& format,
     if (!entry.copies || entry.is_chosen || (format.name == "shardkeep" && keeps_copies(entry)))
       continue;
     const bool is_written = std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
-                            (entry.spec().kind == Kind::kTensor || format.holds == Format::kAll);
+                            (entry.spec().kind == Kind::kTensor || format.contents == Format::kAll);
     if (is_written) entry.copies->check_agreement(conversion.io);
   }
 }
 
 DType written_dtype(const Conversion& conversion, const Format& format, const Entry& entry) {
   const Spec& spec = entry.spec();
-  if (format.holds == Format::kAll) return conversion.dtype_of(spec);
+  if (format.contents == Format::kAll) return conversion.dtype_of(spec);
   if (top_level_key(entry.name) == "model") return conversion.weight_dtype_of(spec);
   return is_float(spec.dtype) && size_of(spec.dtype) < 4 ? DType::kFloat32 : spec.dtype;
 }
@@ -79,7 +79,7 @@ void check_request(const Conversion& conversion, const Format& format) {
   }
   if (!format.has_shards && conversion.max_shard_size)
     fail(Fault::kInvalid, "--max-shard-size is only for --to hf, paddle-unified and paddle-dist");
-  if (format.aim != GuideOptions::kMegatron &&
+  if (format.target_naming != GuideOptions::kMegatron &&
       std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
     fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to megatron");
   if (!conversion.rendezvous->leads()) return;
@@ -104,7 +104,7 @@ bool transposes(const Catalog& catalog) {
 }
 
 std::vector<std::string> keys_for(const Checkpoint& source, const Format& format) {
-  if (format.holds == Format::kWeights) return {"model"};
+  if (format.contents == Format::kWeights) return {"model"};
   std::vector<std::string> keys = top_level_keys(source.catalog);
   // A key may have lost all of its names.
   for (const Note& note : source.notes) {
@@ -122,7 +122,7 @@ const Format& writable_format(std::string_view name) {
   return *found;
 }
 
-std::vector<DryRunRow> expected_state(const Conversion& conversion, std::string_view name) {
+std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view name) {
   const Format& format = writable_format(name);
   const Checkpoint source = as_source_for(*conversion.source, format);
   check_request(conversion, format);
@@ -149,9 +149,9 @@ std::vector<DryRunRow> expected_state(const Conversion& conversion, std::string_
     Spec spec = entry.spec();
     spec.dtype = written_dtype(conversion, format, entry);
     if (spec.dtype != entry.spec().dtype)
-      entry.tell(fmt::format("cast from {}", name_of(entry.spec().dtype)));
-    if (!entry.tied_to.empty()) entry.tell("tied to " + entry.tied_to);
-    rows.push_back({entry.name, spec, entry.story.empty() ? "as it is" : entry.story});
+      entry.add_history(fmt::format("cast from {}", name_of(entry.spec().dtype)));
+    if (!entry.tied_to.empty()) entry.add_history("tied to " + entry.tied_to);
+    rows.push_back({entry.name, spec, entry.history.empty() ? "as it is" : entry.history});
   }
   for (const Entry& entry : source.catalog.entries()) {
     if (entry.spec().kind == Kind::kTensor && !is_wanted(entry.name))

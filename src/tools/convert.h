@@ -16,11 +16,11 @@ void convert(Conversion conversion, std::string_view format);
 struct DryRunRow {
   std::string name;
   std::optional<Spec> spec;  // Unset if it is left out.
-  std::string story;         // How it comes about, or why it does not.
+  std::string history;       // How it comes about, or why it does not.
   bool is_gap = false;       // It is missing, so the conversion would fail.
 };
 
 // Writes nothing, and logs what `convert` would about the source.
-std::vector<DryRunRow> expected_state(const Conversion& conversion, std::string_view format);
+std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view format);
 
 }  // namespace shardkeep

@@ -128,7 +128,7 @@ void check_no_other_format(const Conversion& conversion, const Format& wanted) {
   for (const Format& format : formats()) {
     if (format.open == wanted.open && &format < &wanted && !has_tag) continue;
     bool is_there = true;  // A damaged one counts too.
-    holds([&] { is_there = format.open(conversion.store, conversion.path, *status).has_value(); });
+    passes([&] { is_there = format.open(conversion.store, conversion.path, *status).has_value(); });
     if (!is_there) continue;
     if (&format == &wanted) return;
     fail(Fault::kInvalid,

@@ -12,7 +12,7 @@ void check_metric(Store& store, const std::string& run,
                   const std::vector<RetentionDecision>& decisions, const std::string& metric) {
   std::vector<std::string> known;
   for (const RetentionDecision& decision : decisions) {
-    holds([&] {
+    passes([&] {
       for (const auto& [name, value] : native::read_manifest(store, decision.step.path).metrics) {
         if (std::ranges::find(known, name) == known.end()) known.push_back(name);
       }

@@ -102,7 +102,7 @@ class Verifier {
     });
     int64_t bytes = stored_bytes(checkpoint_);
     for (const Listed& tensor : floats) bytes += tensor.item.spec->bytes();
-    for (const SecondCopy& replica : checkpoint_.replicas) bytes += replica.item.spec->bytes();
+    for (const SecondCopy& second : checkpoint_.second_copies) bytes += second.item.spec->bytes();
     if (options.announce) options.announce(bytes / rendezvous_.size());
 
     rendezvous_.check_same(
@@ -121,7 +121,7 @@ class Verifier {
     if (!wounds_.empty()) name_tensors();
     list_unchecked();
     if (verdict_.damage.empty()) {
-      attempt([&] { compare_replicas(); });
+      attempt([&] { compare_second_copies(); });
       attempt([&] { check_finite(own_share(floats)); });
       pool_damage();
     } else if (options.finite) {
@@ -278,7 +278,7 @@ class Verifier {
   void name_tensors() {
     for (const Listed& tensor : tensors_) {
       const Spec& spec = *tensor.item.spec;
-      holds([&] {
+      passes([&] {
         tensor.item.pieces(Box::whole(spec.shape), [&](const Piece& piece) {
           const auto wound = wounds_.find(piece.source);
           if (wound != wounds_.end() && wound->second.reaches(piece, size_of(spec.dtype))) {
@@ -305,11 +305,11 @@ class Verifier {
     std::ranges::copy(checkpoint_.unchecked, std::back_inserter(verdict_.unchecked));
   }
 
-  void compare_replicas() {
+  void compare_second_copies() {
     std::vector<Pair> pairs;
     std::vector<std::string> unequal;
-    const std::vector<SecondCopy> replicas = own_share(checkpoint_.replicas);
-    for (const auto& [name, item, copy] : replicas) {
+    const std::vector<SecondCopy> second_copies = own_share(checkpoint_.second_copies);
+    for (const auto& [name, item, copy] : second_copies) {
       const DType dtype = copy.spec->dtype;
       const bool castable =
           dtype == item.spec->dtype || (is_float(dtype) && is_float(item.spec->dtype));

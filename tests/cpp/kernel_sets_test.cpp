@@ -77,9 +77,9 @@ TEST_P(KernelSet, GathersStretchesFromAnywhere) {
       std::memset(room.data(), 0x5a, room.size());
       std::vector<const std::byte*> stretches;
       std::vector<std::byte> joined;
-      for (int64_t i = 0; i < count * size / kStretchBytes; ++i) {
+      for (int64_t i = 0; i < count * size / kRoundBytes; ++i) {
         stretches.push_back(from.data() + (i * 77'773 % (2 << 16)));
-        joined.insert(joined.end(), stretches.back(), stretches.back() + kStretchBytes);
+        joined.insert(joined.end(), stretches.back(), stretches.back() + kRoundBytes);
       }
       std::vector<uint64_t> found(static_cast<size_t>(count));
       GetParam()->gather_and_checksum(to, stretches.data(), size, count, found.data());

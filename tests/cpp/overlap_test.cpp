@@ -28,10 +28,10 @@ class SlowDevice : public Device {
   Landing start(Way way, std::span<const Batch> given) override {
     return [this, way, batches = std::vector(given.begin(), given.end())] {
       for (const Batch& batch : batches) {
-        const bool is_direct = batch.strips.size() == 1 && batch.strips[0].is_dense();
+        const bool is_direct = batch.views.size() == 1 && batch.views[0].is_dense();
         EXPECT_TRUE(is_direct || batch.bytes <= kStagingBytes);
         std::byte* host = batch.host;
-        for (const StridedView& strip : batch.strips) host = move(way, strip, host);
+        for (const StridedView& strip : batch.views) host = move(way, strip, host);
         EXPECT_EQ(host - batch.host, batch.bytes);
       }
     };
@@ -156,7 +156,8 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
   const auto device = std::make_shared<SlowDevice>(random.bytes(6 * kMiB));
   const std::vector<std::byte> saved = device->memory;
   State state(0);
-  const uint32_t form = state.add_form({Kind::kTensor, Scope::kShared, DType::kInt32, {768, 1024}});
+  const uint32_t form =
+      state.add_layout({Kind::kTensor, Scope::kShared, DType::kInt32, {768, 1024}});
   state.add_tensor("steady", form, SlowDevice::base(), false, true);
   state.add_tensor("buffer", form, SlowDevice::base() + (3 * kMiB));
   state.set_device(device);
@@ -195,7 +196,7 @@ TEST(Upload, RanksPassOnWhatTheyHaveInCommonBetweenDevicesAndHosts) {
   for (int64_t at = 0; at < kSize; at += 997) numbers.data()[at] = static_cast<std::byte>(at % 251);
   const auto state_at = [](int rank, std::byte* data) {
     State state(rank);
-    state.add_tensor("w", state.add_form({Kind::kTensor, Scope::kShared, DType::kUInt8, {kSize}}),
+    state.add_tensor("w", state.add_layout({Kind::kTensor, Scope::kShared, DType::kUInt8, {kSize}}),
                      data);
     state.finish();
     return state;

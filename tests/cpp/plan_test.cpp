@@ -14,8 +14,8 @@ class Sketch {
   void add(const std::string& name, const Dims& shape, const Sharding& sharding, const Dims& local,
            int count = 1) {
     const uint32_t form =
-        state_.add_form(name, {Kind::kTensor, Scope::kShared, DType::kFloat32, shape, ""}, sharding,
-                        local, dense_strides(local, 4));
+        state_.add_layout(name, {Kind::kTensor, Scope::kShared, DType::kFloat32, shape, ""},
+                          sharding, local, dense_strides(local, 4));
     for (int i = 0; i < count; ++i) {
       state_.add_tensor(name + std::to_string(i), form, &addresses_.emplace_back());
     }
@@ -168,7 +168,7 @@ TEST(Runs, StandForTheirPartsAndFindAllThatABoxMeets) {
     }
     const Box wanted = random.box_in(shape);
     std::vector<std::pair<Region, int>> found;
-    for (const shardkeep::Run& run : compress(parts)) {
+    for (const shardkeep::PartRun& run : compress(parts)) {
       const auto [first, last] = run.touching(wanted);
       for (int i = 0; i < run.count; ++i) {
         found.emplace_back(run.region(i), run.rank(i));

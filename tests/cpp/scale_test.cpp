@@ -79,7 +79,7 @@ OnMesh random_mesh(Random& random, const Dims& shape) {
   return mesh;
 }
 
-TEST(Held, RunsStandForWhatEachRankOfAMeshHolds) {
+TEST(HeldRegion, RunsStandForWhatEachRankOfAMeshHolds) {
   Random random(8);
   for (int round = 0; round < 3000; ++round) {
     const Dims shape = random.shape(3, 13);
@@ -88,7 +88,7 @@ TEST(Held, RunsStandForWhatEachRankOfAMeshHolds) {
     std::array<std::vector<int>, 2> senders;
     const bool differ = random.chance(3);
     std::set<std::pair<Region, int>> expected;
-    std::vector<Held> held;
+    std::vector<HeldRegion> held;
     for (size_t at = 0; at < mesh.ranks.size(); ++at) {
       senders.at(differ ? random.below(2) : 0).push_back(mesh.ranks[at]);
       for (const Box& box : mesh_boxes(mesh, shape, at)) {
@@ -102,10 +102,10 @@ TEST(Held, RunsStandForWhatEachRankOfAMeshHolds) {
       if (!ranks.empty()) append_held(mesh, shape, ranks, held);
     }
     std::multiset<std::pair<Region, int>> found;
-    for (const Held& one : tiling_of("w", shape, held)) {
+    for (const HeldRegion& one : tiling_of("w", shape, held)) {
       ASSERT_TRUE(std::ranges::is_sorted(one.holders));
       for (const int holder : one.holders) {
-        const shardkeep::Run run = one.run({one.region, holder});
+        const shardkeep::PartRun run = one.run({one.region, holder});
         for (int i = 0; i < run.count; ++i) found.emplace(run.region(i), run.rank(i));
       }
     }
@@ -113,12 +113,12 @@ TEST(Held, RunsStandForWhatEachRankOfAMeshHolds) {
   }
 }
 
-TEST(Held, AGapInALongRunIsFoundAndNamed) {
+TEST(HeldRegion, AGapInALongRunIsFoundAndNamed) {
   std::vector<int> present(4096);
   std::iota(present.begin(), present.end(), 0);
   const OnMesh mesh{{4096}, present, {{0}}};
   std::erase(present, 3001);
-  std::vector<Held> held;
+  std::vector<HeldRegion> held;
   append_held(mesh, {8192, 3}, present, held);
   EXPECT_THAT(error_of([&] { tiling_of("w", {8192, 3}, held); }),
               HasSubstr("no rank holds element [6002, 0]"));

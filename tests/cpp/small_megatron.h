@@ -45,7 +45,7 @@ inline void write_small_megatron(const std::shared_ptr<Store>& store) {
   for (const auto& [name, shape] : shapes) {
     const Spec spec{Kind::kTensor, Scope::kShared, DType::kFloat32, shape, ""};
     state.add_tensor("model/" + name,
-                     state.add_form(name, spec, Whole{}, shape, dense_strides(shape, 4)), next);
+                     state.add_layout(name, spec, Whole{}, shape, dense_strides(shape, 4)), next);
     next += volume(shape);
   }
   state.finish();

@@ -188,8 +188,8 @@ std::vector<int32_t>& OwnedState::add(const std::string& name, const Dims& shape
                                       const Sharding& sharding, const Dims& local_shape,
                                       int32_t fill, Scope scope) {
   std::vector<int32_t>& tensor = tensors_.emplace_back(volume(local_shape), fill);
-  const uint32_t form = state_.add_form(name, {Kind::kTensor, scope, DType::kInt32, shape, ""},
-                                        sharding, local_shape, dense_strides(local_shape, 4));
+  const uint32_t form = state_.add_layout(name, {Kind::kTensor, scope, DType::kInt32, shape, ""},
+                                          sharding, local_shape, dense_strides(local_shape, 4));
   state_.add_tensor(name, form, tensor.data(), name == "frozen");
   return tensor;
 }

@@ -29,7 +29,7 @@ double multiplied(Real beta, int64_t steps) {
 
 }  // namespace
 
-std::string_view slot_name(std::string_view accumulator) {
+std::string_view optimizer_state_name(std::string_view accumulator) {
   const auto* found = std::ranges::find(kSlotSpellings, accumulator, &SlotSpelling::accumulator);
   return found == kSlotSpellings.end() ? accumulator : found->slot;
 }

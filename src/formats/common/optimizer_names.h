@@ -9,7 +9,7 @@
 namespace shardkeep {
 
 // A catalog has PyTorch's names. These two give any other name back as it is.
-std::string_view slot_name(std::string_view accumulator);
+std::string_view optimizer_state_name(std::string_view accumulator);
 std::string_view accumulator_name(std::string_view slot);
 
 constexpr std::string_view kStepSlot = "step";

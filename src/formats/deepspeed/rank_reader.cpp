@@ -140,7 +140,7 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
     by_copy[copy->content.get()] = by_name[name];
     // The file of a tied module may be another stage's, and only some of its weights are shared.
     if (!has_only_shards_ && (files_.mp_rank == 0 || !name.starts_with(kTiedPrefix)))
-      builder_.checkpoint().replicas.push_back({name, master, *copy});
+      builder_.checkpoint().second_copies.push_back({name, master, *copy});
   }
   Node all;
   std::vector<std::string> lost;

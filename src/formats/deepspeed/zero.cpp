@@ -98,7 +98,7 @@ class ZeroReader {
     for (const bool data_first : {false, true}) {
       std::vector<Holders> all = holders_of(model_, group, size, data_first);
       bool suits = false;
-      holds([&] {
+      passes([&] {
         suits = std::ranges::all_of(all, [&](const Holders& h) { return agrees(flat, h); });
       });
       if (suits) return all;

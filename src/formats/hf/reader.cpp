@@ -63,7 +63,7 @@ class FolderReader {
         if (file.empty() || (&naming == &naming_ && sharded == is_sharded)) continue;
         FolderReader other(store_, folder_, {names_.begin(), names_.end()}, naming);
         Node theirs;
-        if (!holds([&] { theirs = other.read_set(sharded); })) {
+        if (!passes([&] { theirs = other.read_set(sharded); })) {
           builder_.note(
               "", fmt::format("{} also has {}, which is damaged or incomplete, and is not read",
                               quote(folder_), quote(file)));
@@ -197,7 +197,7 @@ class FolderReader {
         fail(Fault::kDamaged, "in {}, several shards have {}", quote(folder_), quote(key));
       }
       if (copy.spec && seen[key].spec)
-        builder_.checkpoint().replicas.push_back({key, seen[key], copy});
+        builder_.checkpoint().second_copies.push_back({key, seen[key], copy});
     }
     return weights;
   }

@@ -140,7 +140,7 @@ class DistributedReader {
       for (const char* spelling : kMasterKeys) {
         const auto master = slots->second.take(spelling);
         if (!master) continue;
-        builder_.checkpoint().replicas.push_back({key.text, master->item, weight.item});
+        builder_.checkpoint().second_copies.push_back({key.text, master->item, weight.item});
         weight.item = trained_in(master->item, weight.item.spec->dtype);
       }
       add_step(slots->second, counter);

@@ -15,7 +15,7 @@ std::string backend_in(Store& store, const std::string& folder) {
   const auto status = store.status(path);
   std::string backend;
   if (!status || status->is_folder || status->size > 4 * kKiB) return backend;
-  holds([&] {
+  passes([&] {
     const std::string text = read_small_file(store, path);
     backend = interpreting(path, [&] { return parse_json(text).value("sharded_backend", ""); });
   });

@@ -3,7 +3,7 @@
 #include "formats/megatron/folder.h"
 #include "formats/torch/pickler.h"
 #include "guide/localize.h"
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 
 namespace shardkeep::megatron {
 namespace {
@@ -63,7 +63,7 @@ class Sharder {
       }
     }
     for (size_t at = 0; at < told.size(); ++at)
-      weights_[at].tell(told[at].empty() ? "tied, and so not written" : "to " + told[at]);
+      weights_[at].add_history(told[at].empty() ? "tied, and so not written" : "to " + told[at]);
     return std::move(weights_);
   }
 

@@ -148,7 +148,7 @@ class RankReader {
     for (const auto& [other, theirs] : seen_) {
       const auto is_same = [&](const auto& weight) {
         const Item* twin = theirs.find(weight.first);
-        return twin != nullptr && same_form(*twin->spec, *weight.second.spec) &&
+        return twin != nullptr && same_kind_dtype_shape(*twin->spec, *weight.second.spec) &&
                deriver.are_equal({*twin, weight.second});
       };
       if (other.ep != at.ep || weights.empty() || theirs.all().size() != weights.all().size() ||
@@ -239,7 +239,7 @@ std::optional<Checkpoint> open_file(const std::shared_ptr<Store>& store, const s
   const SourceFile part = builder.add_file(path, "the checkpoint");
   tree::Node root;
   const auto read = [&] { root = read_file(builder, part); };
-  is_named ? read() : static_cast<void>(holds(read));
+  is_named ? read() : static_cast<void>(passes(read));
   if (!is_named && !has_static_names(root)) return std::nullopt;
   const bool is_optimizer = has_slots(root) || Tensors(root).all().size() == root.members.size();
   const std::string weights = join_path(parent_of(path), name.substr(0, dot) += kWeightsSuffix);

@@ -45,7 +45,7 @@ struct Quantized {
                              : volume(scales) == 1 || (!shape.empty() && scales.size() == 1 &&
                                                        scales[0] == shape[shape.size() - 1]);
     if (!fits || size_of(codes.spec->dtype) != 1 || !is_float(most.spec->dtype) ||
-        (least && !same_form(*least->spec, *most.spec)))
+        (least && !same_kind_dtype_shape(*least->spec, *most.spec)))
       fail(Fault::kDamaged, "the scales of {} do not suit it", quote(name));
   }
 };

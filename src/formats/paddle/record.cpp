@@ -42,7 +42,7 @@ Record read_record(CheckpointBuilder& builder, const std::string& folder) {
     }
   }
   record.counter.recorded_step = builder.checkpoint().step;
-  holds([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });
+  passes([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });
   return record;
 }
 

@@ -104,7 +104,7 @@ class Assembler {
       return is_rounded(builder_, c.item, c.copy);
     };
     if (std::ranges::all_of(copies, is_derived)) {
-      std::ranges::move(copies, std::back_inserter(builder_.checkpoint().replicas));
+      std::ranges::move(copies, std::back_inserter(builder_.checkpoint().second_copies));
       return;
     }
     const std::string place = key == "model" ? "working" : key + "_working";
@@ -136,7 +136,7 @@ class Assembler {
     }
     for (const auto& [key, item] : training_.slots.all()) {
       const auto [name, accumulator] = split_slot_key(key);
-      slots_of(name).add({std::string(slot_name(accumulator))},
+      slots_of(name).add({std::string(optimizer_state_name(accumulator))},
                          Node::tensor(shaped(key, item, model_.find(name))));
     }
     if (training_.by_static_name) {
@@ -163,7 +163,7 @@ class Assembler {
   // Paddle keeps one number in the shape [1].
   Item shaped(const std::string& key, const Item& item, const Item* weight) const {
     const std::string accumulator = split_slot_key(key).second;
-    const bool is_moment = slot_name(accumulator) != accumulator;
+    const bool is_moment = optimizer_state_name(accumulator) != accumulator;
     if (is_moment && weight != nullptr) require_shape(key, item, *weight);
     const bool follows = weight != nullptr && weight->spec->shape == item.spec->shape;
     const bool is_number = is_power_slot(accumulator) || (!is_moment && !follows);
@@ -188,7 +188,8 @@ class Assembler {
     most_steps_ = std::max<int64_t>(most_steps_, *steps);
     const auto number = static_cast<float>(*steps);
     slots.add({std::string(kStepSlot)},
-              Node::tensor(builder_.hold(tensor_spec(DType::kFloat32, {}), {},
+              Node::tensor(
+                  builder_.add_in_memory(tensor_spec(DType::kFloat32, {}), {},
                                          {reinterpret_cast<const char*>(&number), sizeof number})));
     return betas;
   }
@@ -255,10 +256,10 @@ void Training::add_weights(CheckpointBuilder& builder, const Node& dict, Owners&
                  ? is_rounded(builder, *twin, item)
                  : Deriver(builder.checkpoint().sources).are_equal({*twin, item});
     };
-    const bool is_copy = twin != nullptr && same_form(*twin->spec, *item.spec) &&
+    const bool is_copy = twin != nullptr && same_kind_dtype_shape(*twin->spec, *item.spec) &&
                          (!is_float(item.spec->dtype) || is_equal());
     if (is_copy && is_float(item.spec->dtype)) {
-      builder.checkpoint().replicas.push_back({key.text, *twin, item});
+      builder.checkpoint().second_copies.push_back({key.text, *twin, item});
       item = *twin;
     }
     // Processes that build different layers give the same static names to them.

@@ -319,7 +319,7 @@ std::string maker_of(Store& store, const std::string& folder,
   for (const std::string& name : names) {
     if (!maker.empty() || !kWeights.has(name) || name == kWeights.index()) continue;
     const std::string path = join_path(folder, name);
-    holds([&] {
+    passes([&] {
       if (auto header = safetensors::read_header(*store.open(path), path))
         maker = header->metadata.contains(kOwnMark) ? kOwnMark : header->metadata["format"];
     });

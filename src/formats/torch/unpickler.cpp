@@ -166,7 +166,7 @@ std::optional<Node> Unpickler::tensor(const View& view) {
   return Node::tensor(item);
 }
 
-Node Unpickler::sequence(Node::LocalLayout form, Object::Items items) {
+Node Unpickler::sequence(Node::Form form, Object::Items items) {
   // A long run of numbers, such as a sampler's indices, is not worth a node for each.
   constexpr size_t kMany = 1024;
   const auto is_number = [](const Object* o) {
@@ -306,7 +306,7 @@ std::optional<Node> Unpickler::array(const Object& record, const Object& data, c
          to_string(spec.shape));
   }
   return Node::tensor(arrays_[&record] =
-                          decoded ? builder_.hold(spec, strides, *decoded)
+                          decoded ? builder_.add_in_memory(spec, strides, *decoded)
                                   : tensor_item(spec, archive_.source(), data.number, strides));
 }
 

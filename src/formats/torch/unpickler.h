@@ -28,7 +28,7 @@ class Unpickler {
   tree::Node description(tree::Node node, std::string what, std::string_view class_name = "");
   std::optional<tree::Node> tensor(const View& view);
   std::string hashable_json(const Object& object);
-  tree::Node sequence(tree::Node::LocalLayout form, Object::Items items);
+  tree::Node sequence(tree::Node::Form form, Object::Items items);
   void add_members(tree::Node& dict, Object::Items members);
   std::string set_json(std::string_view tag, Object::Items items);
   std::optional<std::string> bytes_of(const Object& object);

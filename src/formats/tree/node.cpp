@@ -17,7 +17,7 @@ std::string key_json(const Key& key) {
 
 Node node_of(const OrderedJson& json);
 
-Node sequence_of(Node::LocalLayout form, const OrderedJson& items) {
+Node sequence_of(Node::Form form, const OrderedJson& items) {
   Node node{form};
   for (const OrderedJson& item : items) node.add({}, node_of(item));
   return node;

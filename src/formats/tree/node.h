@@ -16,9 +16,9 @@ struct Key {
 struct Member;
 
 struct Node {
-  enum LocalLayout : uint8_t { kValue, kTensor, kDict, kList, kTuple };
+  enum Form : uint8_t { kValue, kTensor, kDict, kList, kTuple };
 
-  LocalLayout form = kDict;
+  Form form = kDict;
   // Of a value, its JSON. Of a dict, its class if that is OrderedDict or Counter; for a writer,
   // also "<module>.<class>" of an object with these attributes. Of a tensor to be written, its
   // name.

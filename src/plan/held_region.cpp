@@ -1,4 +1,4 @@
-#include "plan/held.h"
+#include "plan/held_region.h"
 
 #include <tuple>
 
@@ -13,9 +13,9 @@ bool is_among(const std::vector<int>& ranks, int rank) {
 }
 
 // Whether the stripe's positions are all among `ranks`, `step` apart, in each of its replicas.
-bool is_regular(const OnMesh& mesh, const Stripe& stripe, const std::vector<size_t>& replicas,
+bool is_regular(const OnMesh& mesh, const BoxRow& stripe, const std::vector<size_t>& replicated,
                 const std::vector<int>& ranks, int step) {
-  for (const size_t replica : replicas) {
+  for (const size_t replica : replicated) {
     const int* rank = &mesh.ranks[stripe.position + replica];
     for (size_t i = 0; i < stripe.count; ++i) {
       if (!is_among(ranks, rank[i * stripe.step]) ||
@@ -26,48 +26,48 @@ bool is_regular(const OnMesh& mesh, const Stripe& stripe, const std::vector<size
   return true;
 }
 
-std::vector<Held> merge_equal(std::vector<Held> held) {
-  const auto key = [](const Held* h) {
+std::vector<HeldRegion> merge_equal(std::vector<HeldRegion> held) {
+  const auto key = [](const HeldRegion* h) {
     return std::tie(h->region, h->count, h->axis, h->rank_step);
   };
-  std::vector<Held*> ordered;
+  std::vector<HeldRegion*> ordered;
   ordered.reserve(held.size());
-  for (Held& one : held) ordered.push_back(&one);
+  for (HeldRegion& one : held) ordered.push_back(&one);
   std::ranges::sort(ordered, {}, key);
-  std::vector<Held> merged;
+  std::vector<HeldRegion> merged;
   merged.reserve(held.size());
-  for (Held* one : ordered) {
+  for (HeldRegion* one : ordered) {
     if (merged.empty() || key(&merged.back()) != key(one)) {
       merged.push_back(std::move(*one));
     } else {
       std::ranges::copy(one->holders, std::back_inserter(merged.back().holders));
     }
   }
-  for (Held& one : merged) {
+  for (HeldRegion& one : merged) {
     if (!std::ranges::is_sorted(one.holders)) std::ranges::sort(one.holders);
   }
   return merged;
 }
 
 // Makes runs of the single regions that have one holder.
-std::vector<Held> line_up(std::vector<Held> held) {
-  std::vector<Held> lined;
+std::vector<HeldRegion> line_up(std::vector<HeldRegion> held) {
+  std::vector<HeldRegion> lined;
   std::vector<Part> parts;
   parts.reserve(held.size());
-  for (Held& one : held) {
+  for (HeldRegion& one : held) {
     one.count == 1 && one.holders.size() == 1
         ? parts.push_back({std::move(one.region), one.holders[0]})
         : lined.push_back(std::move(one));
   }
-  for (const Run& run : compress(std::move(parts)))
+  for (const PartRun& run : compress(std::move(parts)))
     lined.push_back({run.first.region, {run.first.rank}, run.count, run.axis, run.rank_step});
   return lined;
 }
 
-std::vector<Held> take_apart(const std::vector<Held>& held) {
-  std::vector<Held> singles;
-  for (const Held& one : held) {
-    const Run run = one.run({one.region, 0});
+std::vector<HeldRegion> take_apart(const std::vector<HeldRegion>& held) {
+  std::vector<HeldRegion> singles;
+  for (const HeldRegion& one : held) {
+    const PartRun run = one.run({one.region, 0});
     for (int i = 0; i < run.count; ++i) {
       singles.push_back({run.region(i), one.holders});
       for (int& holder : singles.back().holders) holder += run.rank(i);
@@ -77,9 +77,9 @@ std::vector<Held> take_apart(const std::vector<Held>& held) {
 }
 
 // A region that one rank holds twice is there twice, for the tiling check to report.
-std::vector<Run> first_copies(const std::vector<Held>& held) {
-  std::vector<Run> runs;
-  for (const Held& one : held) {
+std::vector<PartRun> first_copies(const std::vector<HeldRegion>& held) {
+  std::vector<PartRun> runs;
+  for (const HeldRegion& one : held) {
     runs.push_back(one.run({one.region, one.holders[0]}));
     if (const auto twice = std::ranges::adjacent_find(one.holders); twice != one.holders.end())
       runs.push_back(one.run({one.region, *twice}));
@@ -90,22 +90,22 @@ std::vector<Run> first_copies(const std::vector<Held>& held) {
 }  // namespace
 
 void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& ranks,
-                 std::vector<Held>& held) {
-  const std::vector<size_t> replicas = replica_offsets(mesh);
-  const auto append = [&](Held one, size_t position) {
-    for (const size_t replica : replicas) {
+                 std::vector<HeldRegion>& held) {
+  const std::vector<size_t> replicated = copy_offsets(mesh);
+  const auto append = [&](HeldRegion one, size_t position) {
+    for (const size_t replica : replicated) {
       const int rank = mesh.ranks[position + replica];
       if (is_among(ranks, rank)) one.holders.push_back(rank);
     }
     if (!one.holders.empty()) held.push_back(std::move(one));
   };
-  for (const Stripe& stripe : mesh_stripes(mesh, shape)) {
+  for (const BoxRow& stripe : mesh_box_rows(mesh, shape)) {
     const int* first = &mesh.ranks[stripe.position];
-    const Run run{{Region::of(stripe.first), 0},
-                  static_cast<int>(stripe.count),
-                  stripe.count > 1 ? static_cast<int>(stripe.dim) : Run::kSame,
-                  stripe.count > 1 ? first[stripe.step] - first[0] : 0};
-    if (run.rank_step != 0 && is_regular(mesh, stripe, replicas, ranks, run.rank_step)) {
+    const PartRun run{{Region::of(stripe.first), 0},
+                      static_cast<int>(stripe.count),
+                      stripe.count > 1 ? static_cast<int>(stripe.dim) : PartRun::kSame,
+                      stripe.count > 1 ? first[stripe.step] - first[0] : 0};
+    if (run.rank_step != 0 && is_regular(mesh, stripe, replicated, ranks, run.rank_step)) {
       append({run.first.region, {}, run.count, run.axis, run.rank_step}, stripe.position);
       continue;
     }
@@ -114,19 +114,20 @@ void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& 
   }
 }
 
-std::vector<Held> holders_of(std::span<const Run> runs) {
-  std::vector<Held> held;
-  for (const Run& run : runs) {
+std::vector<HeldRegion> holders_of(std::span<const PartRun> runs) {
+  std::vector<HeldRegion> held;
+  for (const PartRun& run : runs) {
     for (int i = 0; i < run.count; ++i) held.push_back({run.region(i), {run.rank(i)}});
   }
   return merge_equal(std::move(held));
 }
 
-void check_tiling(std::string_view name, const Dims& shape, const std::vector<Held>& held) {
+void check_tiling(std::string_view name, const Dims& shape, const std::vector<HeldRegion>& held) {
   check_tiling(name, shape, first_copies(held));
 }
 
-std::vector<Held> tiling_of(std::string_view name, const Dims& shape, std::vector<Held> held) {
+std::vector<HeldRegion> tiling_of(std::string_view name, const Dims& shape,
+                                  std::vector<HeldRegion> held) {
   held = line_up(merge_equal(std::move(held)));
   if (tiles(shape, first_copies(held))) return held;
   // Ranks with different meshes may hold the same regions in different runs.

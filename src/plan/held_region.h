@@ -9,27 +9,28 @@ namespace shardkeep {
 // A region, and the ranks, ascending, that hold it. It may be the first of a run of regions, in
 // which each further one has holders that are `rank_step` higher. Only a run that has one holder
 // goes along a flat range.
-struct Held {
+struct HeldRegion {
   Region region;
   std::vector<int> holders;
   int count = 1;
-  int axis = Run::kSame;
+  int axis = PartRun::kSame;
   int rank_step = 0;
 
-  Run run(Part first) const { return {std::move(first), count, axis, rank_step}; }
+  PartRun run(Part first) const { return {std::move(first), count, axis, rank_step}; }
 };
 
 // Appends what those of `ranks`, ascending, that are in the mesh hold.
 void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& ranks,
-                 std::vector<Held>& held);
+                 std::vector<HeldRegion>& held);
 
 // Each distinct region of the runs' parts, in order, with the ranks that have it. None is a run.
-std::vector<Held> holders_of(std::span<const Run> runs);
+std::vector<HeldRegion> holders_of(std::span<const PartRun> runs);
 
 // Fails unless the regions tile the tensor, and no rank has one twice.
-void check_tiling(std::string_view name, const Dims& shape, const std::vector<Held>& held);
+void check_tiling(std::string_view name, const Dims& shape, const std::vector<HeldRegion>& held);
 
 // Each region once, with all of its holders. Fails unless they tile the tensor.
-std::vector<Held> tiling_of(std::string_view name, const Dims& shape, std::vector<Held> held);
+std::vector<HeldRegion> tiling_of(std::string_view name, const Dims& shape,
+                                  std::vector<HeldRegion> held);
 
 }  // namespace shardkeep

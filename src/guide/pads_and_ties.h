@@ -19,8 +19,8 @@ void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnin
 enum class Padding : uint8_t { kExpected, kUnexpected };
 
 // Cuts the padding off, and makes each tie one tensor under both of its names.
-void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
-            GuideWarnings& warnings, Padding padding = Padding::kExpected);
+void apply_pads_and_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
+                         GuideWarnings& warnings, Padding padding = Padding::kExpected);
 
 // The other names that tie rules give `owner`.
 std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner);

@@ -1,4 +1,4 @@
-#include "guide/settle.h"
+#include "guide/pads_and_ties.h"
 
 #include "guide/finder.h"
 #include "tensor/views.h"
@@ -29,7 +29,7 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, GuideWarnings
                       "tokens were added, the config is out of date: correct it",
                       quote(entry.name), shape[dim], *rule->size, rule->where));
     }
-    entry.tell(fmt::format("{} of padding dropped", shape[dim] - *rule->size));
+    entry.add_history(fmt::format("{} of padding dropped", shape[dim] - *rule->size));
     const auto [known, added] = trimmed.try_emplace(identity_of(entry.item));
     if (added) known->second = joined({{entry.item, 0, *rule->size}}, dim);
     entry.as_saved = std::exchange(entry.item, known->second);
@@ -70,7 +70,7 @@ void make_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver
       const std::string complaint = fmt::format(
           "{} and {} differ, but the guide ties them. Is the config that of this model?",
           quote(twin.name), quote(entries[at].name));
-      if (!same_form(*other.spec, twin.spec())) throw Error(Fault::kInvalid, complaint);
+      if (!same_kind_dtype_shape(*other.spec, twin.spec())) throw Error(Fault::kInvalid, complaint);
       // One rank's copy must not take the place of the comparison.
       if (!other.same_as(twin.item)) entries[at].copies = twin.copies = nullptr;
       entries[at].item = twin.item = deriver.checked({twin.item, other}, complaint);
@@ -96,7 +96,7 @@ void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver) {
     for (int64_t rank = 0; added && rank < spec.shape[0]; ++rank)
       copies.push_back(unstacked(entry.item, rank));
     if (added) known->second = deriver.average(entry.name, copies);
-    entry.tell(fmt::format("the average of {} copies", spec.shape[0]));
+    entry.add_history(fmt::format("the average of {} copies", spec.shape[0]));
     entry.as_saved = std::exchange(entry.item, known->second);
   }
 }
@@ -114,8 +114,8 @@ void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnin
   });
 }
 
-void settle(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
-            GuideWarnings& warnings, Padding padding) {
+void apply_pads_and_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,
+                         GuideWarnings& warnings, Padding padding) {
   if (guide.has(Verb::kPad)) trim_padding(entries, guide, warnings, padding);
   if (guide.has(Verb::kTie)) make_ties(entries, guide, deriver);
 }
