@@ -169,7 +169,7 @@ TEST_F(OneSave, VerifyNoticesAnyFlippedBitInAnyFile) {
 TEST_F(OneSave, ConvertsToEveryFormatAndBack) {
   const Checkpoint source = open_checkpoint(store, "/run");
   for (const Format& format : formats()) {
-    const bool needs_model = format.holds != Format::kAll || format.name == "deepspeed-universal";
+    const bool needs_model = format.contents != Format::kAll || format.name == "deepspeed-universal";
     if (format.write == nullptr || needs_model) continue;
     IoOptions io;
     io.max_memory = 2 * kMiB;
