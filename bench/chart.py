@@ -17,7 +17,7 @@ OURS, THEIRS = "#1f6feb", "#9aa4af"
 
 
 def tables_in(text: str) -> dict[str, dict[tuple[str, str], float]]:
-    """What bench/run.py has printed: by title, the seconds of each contender and column."""
+    """Parses the output of bench/run.py: for each title, the seconds by contender and column."""
     tables = {}
     for title, header, rows in re.findall(r"(.*) Seconds, medians.\n\n(.*)\n((?:.+\n)+)", text):
         ends = {found[0]: found.end() for found in re.finditer(r"\S+(?: \S+)*", header)}

@@ -23,7 +23,7 @@ def fetch_model() -> str:
         config = huggingface_hub.hf_hub_download(MODEL, "config.json")
         for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
             huggingface_hub.hf_hub_download(MODEL, file)
-    except Exception as error:  # The client has many ways to say that it got nothing.
+    except Exception as error:  # The hub's client raises many kinds of error when it is offline.
         print(
             f"No model hub is in reach ({type(error).__name__}): "
             "a small model is trained from scratch."
@@ -34,7 +34,7 @@ def fetch_model() -> str:
 
 
 def train(ranks: int, folder: Path, *options: object, restarts: int = 0) -> dict[str, Any]:
-    """Runs train.py under torchrun. All meet through files, so that no port is open to others."""
+    """Runs train.py under torchrun. The ranks meet through files, so no port is public."""
     with tempfile.TemporaryDirectory() as scratch:
         report, log = Path(scratch, "report.json"), Path(scratch, "log")
         environment = os.environ | {
@@ -48,7 +48,7 @@ def train(ranks: int, folder: Path, *options: object, restarts: int = 0) -> dict
         command += ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
         command += [Path(__file__).with_name("train.py"), folder, *options]
         command += ["--report", report, "--rendezvous", Path(scratch, "ranks")]
-        with log.open("w") as errors:  # A crash makes every process write a page.
+        with log.open("w") as errors:  # After a crash, every process prints a long traceback.
             done = subprocess.run([*map(str, command)], env=environment, stderr=errors, check=False)
         if done.returncode:
             raise SystemExit(log.read_text())

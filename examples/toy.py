@@ -1,4 +1,4 @@
-"""What the examples of trainers share: a model, its data, and a way to crash."""
+"""The parts that the trainers' examples share: a model, its data, and a way to crash."""
 
 import argparse
 import os
@@ -23,7 +23,7 @@ def small_gpt2() -> Any:
 
 
 def sequences() -> Any:
-    """120 runs of consecutive tokens."""
+    """Returns 120 sequences of consecutive tokens."""
     return (torch.arange(120)[:, None] + torch.arange(16)) % 64
 
 

@@ -25,7 +25,7 @@ from torch.distributed.rendezvous import rendezvous
 import shardkeep as sk
 
 MODEL = "distilbert/distilgpt2"
-BATCH = 6  # Over all ranks, so that a step is the same step on 1, 2, 3 or 6 of them.
+BATCH = 6  # The global batch. It divides evenly among 1, 2, 3 or 6 ranks.
 LENGTH = 64
 
 
@@ -39,13 +39,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stop", type=int, help="end early, after this step")
     parser.add_argument("--persist-every", type=int, default=2, help="0 for no saves at all")
     parser.add_argument("--crash-after", type=int, help="the last rank kills itself, once")
-    parser.add_argument("--rendezvous", help="a file through which the ranks meet, not a port")
+    parser.add_argument("--rendezvous", help="let the ranks meet through this file, not a port")
     parser.add_argument("--report", type=Path, help="write the losses and timings here, as JSON")
     return parser.parse_args()
 
 
 def model_and_text(name: str) -> tuple[Any, torch.Tensor]:
-    """The text is the Python language reference, which comes with Python."""
+    """Returns the model, and the tokens of the language reference that comes with Python."""
     text = "\n".join(pydoc_data.topics.topics.values())
     # With dropout, runs on different numbers of ranks could not be compared.
     options: dict[str, Any] = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -73,11 +73,11 @@ def train_one_step(state: dict[str, Any], tokens: torch.Tensor, step: int) -> fl
 
 
 def digest_of(state: dict[str, Any]) -> str:
-    """Of this rank's shards of the weights and of the optimizer's moments."""
+    """Returns a hash of this rank's shards of the weights and of the optimizer's moments."""
     digest = hashlib.sha256()
     for parameter in state["model"].parameters():
-        slots = state["optimizer"].state[parameter]
-        for tensor in (parameter, slots["exp_avg"], slots["exp_avg_sq"]):
+        moments = state["optimizer"].state[parameter]
+        for tensor in (parameter, moments["exp_avg"], moments["exp_avg_sq"]):
             digest.update(tensor.detach().to_local().contiguous().numpy())
     return digest.hexdigest()
 
@@ -92,11 +92,11 @@ def write_report(path: Path, state: Any, losses: Any, saves: list[sk.SaveHandle]
 
 
 def join_ranks(file: str | None) -> int:
-    """Returns how often torchrun has restarted the job."""
+    """Starts the process group, and returns how often torchrun has restarted the job."""
     restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = c10d.FileStore(file) if file else next(rendezvous("env://"))[0]
-    # The store still has the addresses of the ranks before a restart.
+    # After a restart the store still has the old ranks' addresses, so each restart gets a prefix.
     store = c10d.PrefixStore(str(restarts), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     return restarts
@@ -138,8 +138,8 @@ def main() -> None:
     if arguments.report:
         write_report(arguments.report, state, losses, [s for s in saves if s.commit_seconds])
     dist.destroy_process_group()
-    # FSDP2 keeps gloo's threads alive, and one that has yet to free the last collective's tensors
-    # aborts an interpreter that is ending.
+    # Skip Python's shutdown. FSDP2 keeps gloo's threads alive, and a thread that is still freeing
+    # the last collective's tensors would abort the process during that shutdown.
     os._exit(0)
 
 

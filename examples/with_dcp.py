@@ -25,8 +25,8 @@ def main(path: Path) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
 
     def state_at(step: int) -> dict[str, Any]:
-        weights, slots = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": slots, "step": step}
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "step": step}
 
     state = state_at(0)
     if path.exists():

@@ -1,6 +1,7 @@
-"""Every block of the README and the docs runs in some test. pages.py says how a test takes one.
+"""The examples of the README and the docs run, and the docs agree with the product.
 
-Here are the checks on all pages, and the blocks that need no more than PyTorch and transformers.
+pages.py says how the examples of a page are run. An example that needs a kill, several ranks or a
+stand-in has a test of its own here.
 """
 
 import contextlib
@@ -8,7 +9,6 @@ import functools
 import importlib.metadata
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -17,19 +17,24 @@ from pathlib import Path
 import numpy as np
 import pages
 import pytest
+import scenes
 import torch
 import torch.distributed.checkpoint as dcp
-import transformers
-from by_hand import Layout, numbered, weights_in, write_deepspeed, write_megatron
-from families import CONFIGS, TOKENS, changed, saved_model
-from foreign import contents, fresh, snapshot, trained
+from by_hand import Layout, numbered, weights_in, write_megatron
+from families import TOKENS
+from foreign import contents, snapshot
 from helpers import ROOT, agent_of, bits, cli, eventually, run_ranks, steps_of
 from paddle_ranks import in_own_network
-from pages import block
+from scenes import training
 
 import shardkeep as sk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+TUTORIAL = "docs/tutorial.md"
+# The examples of these pages build on each other or need a framework, so other tests run them.
+RUN_ELSEWHERE = {TUTORIAL, "docs/adapters.md", "docs/trainers.md"}
+MANUAL = [page for page in pages.PAGES if page == "README.md" or page.startswith("docs/")]
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +42,29 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def example(link):
+    """The first block of a section."""
+    return pages.section(link).shown[0]
+
+
 # All pages
 
 
-def test_a_test_takes_every_block():
-    assert not pages.untaken_blocks()
+@pytest.mark.parametrize(
+    "section",
+    [
+        pytest.param(section, id=section.name, marks=[pytest.mark.heavy] * section.is_heavy)
+        for page in MANUAL
+        for section in pages.sections_of(page)
+        if section.has_examples and page not in RUN_ELSEWHERE
+    ],
+)
+def test_the_examples_run(section, monkeypatch):
+    section.run(scenes.all_names() | {"setenv": monkeypatch.setenv})
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", pages.prose_of(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(pages.anchor_of, re.findall(r"^#+ (.*)", pages.prose_of(page), re.MULTILINE)))
 
 
 def test_links_and_paths_lead_somewhere():
@@ -58,15 +76,12 @@ def test_links_and_paths_lead_somewhere():
             if not (ROOT / target).exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append((page, file, anchor))
         paths = re.findall(r"[` ]((?:bench|examples|scripts|src|tests)/[\w./-]+)[` ]", prose)
-        broken += [(page, path) for path in paths if not (ROOT / path).exists()]
+        broken += [(page, path) for path in paths if page in MANUAL and not (ROOT / path).exists()]
     assert not broken
-    assert set(re.findall(r"\((docs/[\w-]+\.md)", pages.prose_of("README.md"))) == {
-        *pages.PAGES[1:]
-    }
 
 
 def test_the_make_targets_are_the_makefiles():
-    text = "".join((ROOT / page).read_text() for page in pages.PAGES)
+    text = "".join((ROOT / page).read_text() for page in MANUAL)
     named = set(re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.MULTILINE))
     targets = re.findall(r"^([a-z0-9-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert "test" in named and named <= set(targets)
@@ -77,54 +92,52 @@ def test_the_programs_page_has_its_commands_and_options():
     commands = re.findall(r"^  ([a-z]+) ", cli("--help").partition("ommands:")[2], re.MULTILINE)
     assert "convert" in commands and all(f"`{command} " in page for command in commands)
     helps = "".join(cli(command, "--help") for command in commands)
-    of_others = {"--build", "--install", "--nproc-per-node", "--no-python", "--nodes"}
+    of_others = {"--nproc-per-node", "--no-python", "--nodes"}
     options = functools.partial(re.findall, r"--[a-z][a-z-]*")
     assert set(options(page)) - of_others == set(options(helps))
 
 
-# Commands that take minutes are run by tests of their own.
-
-
-def is_in_a_test(pattern):
-    files = set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)}
-    return any(re.search(pattern, file.read_text()) for file in files)
-
-
-def test_the_first_commands():
-    demo, test, install = (
-        line.split("#")[0].strip() for line in block("README.md", "make demo").lines
-    )
-    assert "python examples/demo.py" in pages.shell(f"cd {ROOT}; {demo} --dry-run")
-    assert is_in_a_test("examples/demo.py")
-    assert "pytest" in pages.shell(f"cd {ROOT}; {test} --dry-run")
-    assert install == "pip install ." and is_in_a_test("def test_pip_installs")
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs/api/shardkeep.md").read_text()
+    shown = re.findall(r"^::: shardkeep\.(\w+)", page, re.MULTILINE)
+    assert set(shown) == set(sk.__all__) - {"__version__", "adapters"}
 
 
 def test_the_extra_for_s3_has_its_client():
-    extra = re.fullmatch(
-        r"pip install '\.\[(\w+)\]'\n", block("docs/object-stores.md", "pip install").text
-    )[1]
+    extra = re.fullmatch(r"pip install '\.\[(\w+)\]'\n", example("docs/object-stores.md").text)[1]
     requirements = "\n".join(importlib.metadata.requires("shardkeep"))
     assert re.search(rf"^s3fs\b.*extra == .{extra}.$", requirements, re.MULTILINE)
 
 
+# The tutorial
+
+
+def away_from_the_network():
+    """torchrun's store listens on every interface, so it gets its own network where that works."""
+    prefix = in_own_network()
+    trial = subprocess.run([*prefix, "true"], capture_output=True, check=False)
+    return [] if trial.returncode else prefix
+
+
+def test_the_tutorial():
+    """The page's marks compare the losses and the logits. This compares all that was saved."""
+    names, prefix = scenes.all_names(), away_from_the_network()
+    for section in pages.sections_of(TUTORIAL):
+        names = section.run(names, prefix)
+
+    unbroken, resumed = sk.open("runs/unbroken"), sk.open("runs/demo")
+    assert [(run.step, run.world_size) for run in (unbroken, resumed)] == [(12, 2), (12, 3)]
+    assert resumed.plain_values() == unbroken.plain_values()
+    assert resumed.keys() == unbroken.keys()
+    for name, tensor in unbroken.items():
+        error = np.linalg.norm(resumed[name][...] - tensor[...])
+        assert error <= 1e-3 * np.linalg.norm(tensor[...]), name
+    assert contents("exported") == {
+        name: value for name, value in contents("runs/demo").items() if name.startswith("model/")
+    }
+
+
 # Training loops
-
-
-def training(before_step=lambda step: None):
-    """The names that the manual's loops take for granted. Every run of them is the same."""
-    torch.manual_seed(0)
-    state = fresh()
-    model, optimizer, scheduler = state.values()
-
-    def train_one_step():
-        before_step(scheduler.last_epoch + 1)
-        optimizer.zero_grad()
-        model(torch.randint(37, (5,))).backward()
-        optimizer.step()
-        scheduler.step()
-
-    return state | {"sk": sk, "state": state | {"rng": sk.RNG()}, "train_one_step": train_one_step}
 
 
 def after_steps(steps):
@@ -138,13 +151,9 @@ def signal_at(fatal, number):
     return lambda step: step == fatal and os.kill(os.getpid(), number)
 
 
-@pytest.mark.parametrize("page", ["README", "usage", "crashes"])
-def test_the_loop_loses_no_step_to_a_kill(page):
-    loop = {
-        "README": block("README.md", "train_one_step"),
-        "usage": block("docs/usage.md", '"runs/gpt2", keep=3)'),
-        "crashes": block("docs/crashes.md", '"runs/gpt2", keep=3)'),
-    }[page]
+@pytest.mark.parametrize("link", ["README.md#in-a-training-loop", "docs/usage.md"])
+def test_the_loop_loses_no_step_to_a_kill(link):
+    loop = example(link)
     run_ranks(1, lambda _: loop.run(steps=7, **training(signal_at(5, signal.SIGKILL))), may_die=[0])
     names = loop.run(steps=7, **training())
     assert (names["done"], names["ckpt"].restored_from) == (4, "memory")
@@ -158,7 +167,7 @@ def test_overlap():
         names["state"]["model"] = model
         return names
 
-    loop = block("docs/overlap.md", "overlap=True")
+    loop = example("docs/overlap.md")
     loop.run(steps=3, **large(training()))
     names = loop.run(steps=5, **large(training()))
     plain = large(training())
@@ -166,13 +175,18 @@ def test_overlap():
         plain["train_one_step"]()
     assert snapshot(names["state"]) == snapshot(plain["state"])
     with sk.Checkpointer("runs/gpt2", overlap=True) as ckpt:
-        block("docs/overlap.md", "clamp_").run(**names | {"ckpt": ckpt, "step": 6, "torch": torch})
+        example("docs/overlap.md#the-contract").run(
+            **names | {"ckpt": ckpt, "step": 6, "torch": torch}
+        )
     assert bits(sk.open("runs/gpt2")["model/1.weight"][...]) == bits(plain["model"][1].weight)
     assert bits(names["model"][1].weight) == bits(plain["model"][1].weight.clamp(-0.01, 0.01))
 
 
-def test_preemption():
-    loop = block("docs/crashes.md", "preempt=True")
+@pytest.mark.parametrize(
+    "link", ["docs/crashes.md#preemption", "docs/recipes.md#survive-preemption"]
+)
+def test_preemption(link):
+    loop = example(link)
 
     def work(_):
         with pytest.raises(sk.Preempted) as raised:
@@ -185,7 +199,7 @@ def test_preemption():
 
 
 def test_an_agent_of_ones_own_serves_job_after_job():
-    command = block("docs/crashes.md", "shardkeep agent").text
+    command = example("docs/crashes.md#the-agent").text
     with subprocess.Popen(command.split(), env=pages.environment()) as agent:
         try:
             eventually(lambda: agent_of("runs/gpt2") == agent.pid, "the agent")
@@ -199,7 +213,7 @@ def test_an_agent_of_ones_own_serves_job_after_job():
 
 
 def test_the_loop_over_data_sees_each_sample_once_in_an_epoch():
-    loop = block("docs/data.md", "sk.Sampler")
+    loop = example("docs/data.md")
 
     def job(batches):
         names, seen = training(), []
@@ -221,7 +235,7 @@ def test_the_loop_over_data_sees_each_sample_once_in_an_epoch():
 
 
 def test_machines_with_their_own_disks():
-    loop = block("docs/nodes.md", "node_local=True")
+    loop = example("docs/nodes.md")
 
     def work(rank, memory):
         """A machine is a folder on disk, and one in shared memory."""
@@ -241,23 +255,40 @@ def test_machines_with_their_own_disks():
     cli("verify", "node-1/runs/local", status=1)
     # There is no other host to copy from.
     rsync = 'rsync() { mkdir -p "$3"; cp "$1" "${2/://}" "$3"; }'
-    assert "is whole" in block("docs/nodes.md", "rsync").shell(before=rsync)[-1]
+    pages.shell(example("docs/nodes.md#node-local-folders").text, before=rsync)
     assert sk.open("gathered")["w"][...].tolist() == [1200, 1200, 1201, 1201, 1202, 1202]
+
+
+@pytest.mark.heavy
+def test_a_deepspeed_engine_resumes_at_another_stage():
+    import with_deepspeed
+
+    def work(_, stage, steps):
+        model, config = scenes.gpt2().eval(), with_deepspeed.config_for(stage, "fp32")
+        engine = with_deepspeed.start(model, [{"params": [*model.parameters()]}], config)
+        losses = []
+
+        def train_one_step():
+            engine.backward(loss := engine(TOKENS, labels=TOKENS).loss)
+            engine.step()
+            losses.append(loss.item())
+
+        loop = example("docs/deepspeed.md")
+        loop.run(sk=sk, engine=engine, steps=steps, train_one_step=train_one_step)
+        return losses
+
+    scenes.gpt2()  # Before the fork, so that each rank need not import the model's class.
+    resumed = run_ranks(2, work, 3, 2)[0] + run_ranks(2, work, 1, 4)[0]
+    Path("runs").rename("resumed")
+    assert resumed == pytest.approx(run_ranks(2, work, 3, 4)[0], rel=1e-5)
+    assert resumed[2] != pytest.approx(resumed[0], rel=1e-3)
 
 
 # The Python API
 
 
-def save_run(steps=(1,), **others):
-    state = trained() | others
-    with sk.Checkpointer("runs/gpt2") as ckpt:
-        for step, loss in zip(steps, (0.5, 0.1, 0.9, 0.2, 0.8, 0.7, 0.6), strict=False):
-            ckpt.save(step, state, metrics={"val_loss": loss})
-    return state
-
-
 def test_retention():
-    save = block("docs/usage.md", "keep_best=best")
+    save = example("docs/retention.md")
     losses = {999: 0.1, 1000: 0.9, 1001: 0.3, 1002: 0.2, 1003: 0.4, 1004: 0.5, 1005: 0.6}
     state = {"w": np.ones(2)}
     for step, loss in losses.items():
@@ -265,16 +296,10 @@ def test_retention():
     assert steps_of("runs/tuned") == [999, 1000, 1002, 1003, 1004, 1005]
 
 
-def test_opening():
-    state = save_run()
-    names = block("docs/usage.md", "plain_values()").run(sk=sk)
-    assert (bits(names["rows"]), names["epoch"]) == (bits(state["model"].embed.weight[2:4]), 3)
-
-
 def test_the_wrappers_name_the_parts_that_their_comments_say():
     whole, tall = numbered(8, 4), numbered(16, 4)
     parts = [whole[4:], tall[[0, 1, 2, 3, 8, 9]], whole.ravel()[16:], whole[4:].ravel()[6:11]]
-    *shards, per_rank = block("docs/usage.md", "sk.FlatShard(").lines
+    *shards, per_rank = example("docs/ranks.md#shards-made-by-hand").lines
     for number, (line, part) in enumerate(zip(shards, parts, strict=True)):
         shard = eval(line, {"sk": sk, "rank": 1, "local": np.zeros_like(part)})
         sk.save(str(number), {"w": numbered(*shard.global_shape)})
@@ -285,21 +310,16 @@ def test_the_wrappers_name_the_parts_that_their_comments_say():
     assert own.value == {"position": 17}
 
 
-def test_moving_falls_back_on_the_old_run_once():
-    old, fallback = trained(named=True), block("docs/moving.md", "runs/old")
-    Path("runs/old").mkdir(parents=True)
-    torch.save({key: part.state_dict() for key, part in old.items()} | {"step": 3}, "runs/old/a.pt")
-    state = fresh()
-    assert fallback.run(sk=sk, state=state)["done"] == 3
-    assert snapshot(state) == snapshot(old)
+def test_moving_falls_back_on_the_old_run_only_once():
+    state = pages.section("docs/moving.md").run(scenes.all_names())["state"]
     with sk.Checkpointer("runs/new") as ckpt:
         ckpt.save(4, state)
-    assert fallback.run(sk=sk, state=fresh())["done"] == 4
+    assert example("docs/moving.md").run(sk=sk, state=scenes.fresh())["done"] == 4
 
 
 @pytest.mark.parametrize(("sign", "format_"), [("-", "dcp"), ("+", "shardkeep")])
 def test_moving_from_dcp(path, sign, format_):
-    *save, load = block("docs/moving.md", "StorageWriter").side(sign).lines
+    *save, load = example("docs/moving.md#torchdistributedcheckpoint").side(sign).lines
     names = {"dcp": dcp, "path": path, "state": {"w": torch.arange(3)}}
     exec("\n".join(save), names)
     exec(load, names | {"state": (state := {"w": torch.zeros(3, dtype=torch.int64)})})
@@ -307,24 +327,6 @@ def test_moving_from_dcp(path, sign, format_):
 
 
 # The program
-
-
-def test_convert():
-    state = save_run(ema=(ema := fresh()["model"]))
-    block("docs/program.md", "--only ema").shell()
-    weights = state["model"].bfloat16().state_dict()
-    assert contents("weights.safetensors") == {f"model/{k}": bits(v) for k, v in weights.items()}
-    assert sk.open("ema-hf").format == "hf"
-    assert contents("ema-hf")["model/up.weight"] == bits(ema.up.weight)
-
-
-def test_prune():
-    steps = [999, 1000, 1001, 1002, 1003, 1004, 1005]
-    save_run(steps)
-    [command] = block("docs/program.md", "shardkeep prune").lines
-    assert "step-000001001" in pages.shell(command) and steps_of("runs/gpt2") == steps
-    pages.shell(command.replace("--dry-run", ""))
-    assert steps_of("runs/gpt2") == [1000, 1003, 1004, 1005]
 
 
 SRUN = """srun() {
@@ -338,76 +340,22 @@ SRUN = """srun() {
 
 @pytest.mark.heavy
 def test_splitting_the_work():
-    """The real torchrun, whose store listens on every interface. srun is a stand-in."""
-    save_run()
-    converted, verified = block("docs/program.md", "--split").shell(
-        before=SRUN, prefix=in_own_network()
-    )
-    assert (converted.count("wrote"), verified.count("is whole")) == (1, 1)
+    """torchrun is the real one, and srun is a stand-in."""
+    scenes.save_run()
+    commands = example("docs/program.md#splitting-the-work").text
+    output = pages.shell(commands, before=SRUN, prefix=away_from_the_network())
+    assert (output.count("gpt2-hf (hf)"), output.count("step-000000001 is")) == (1, 1)
     cli("convert", "runs/gpt2", "alone", "--to", "hf")
     assert contents("gpt2-hf") == contents("alone")
-
-
-def save_zero_3():
-    """Leaves runs/zero3 and base/config.json, and returns the weights."""
-    import with_deepspeed
-
-    def work(_):
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]())
-        weights = {name: bits(tensor) for name, tensor in model.state_dict().items()}
-        config = with_deepspeed.config_for(3, "fp32")
-        engine = with_deepspeed.start(model, [{"params": [*model.parameters()], "lr": 0}], config)
-        engine.backward(engine(TOKENS, labels=TOKENS).loss)
-        engine.step()
-        engine.save_checkpoint("runs/zero3")
-        return weights
-
-    CONFIGS["gpt2"]().save_pretrained("base")
-    return run_ranks(2, work)[0]
-
-
-@pytest.mark.heavy
-def test_the_commands_on_other_systems_files():
-    def exported():
-        model = transformers.AutoModelForCausalLM.from_pretrained("gpt2-hf")
-        return {name: bits(tensor) for name, tensor in model.state_dict().items()}
-
-    saved_model("llama", "llama-hf")
-    saved_model("gpt2", "imported")  # Here, so that each rank need not import it.
-    weights = save_zero_3()
-    assert "deepspeed" in block("docs/foreign.md", "runs/zero3").shell()[0]
-    assert exported() == weights
-
-    shutil.rmtree("gpt2-hf")
-    save_run()
-    inspected, verified, *_ = block("README.md", "shardkeep inspect").shell()
-    assert "model/embed.weight" in inspected and "is whole" in verified
-    assert exported() == weights
-    assert len(list(Path("llama-megatron").glob("*/mp_rank_*"))) == 4 * 2
-    cli("diff", "llama-megatron", "llama-hf", "--guide", "llama")
 
 
 # Guides
 
 
-def test_the_commands_with_guides():
-    saved_model("llama", "llama-hf")
-    cli("convert", "llama-hf", "runs/megatron", *Layout(2, 2).options())
-    shards = [{"w": numbered(2, 3, start=6 * rank), "norm": numbered(3)} for rank in range(2)]
-    write_deepspeed(Path("runs/custom"), shards)
-    editor = "EDITOR=edit; edit() { sed -i 's/^# split w dim=?/split w dim=0/' $1; }"
-    *_, planned = block("docs/guides.md", "shardkeep guide").shell(before=editor)
-    assert len(list(Path("llama-mg").glob("*/mp_rank_*"))) == 4 * 2
-    assert not changed("llama-hf", "llama-out")
-    assert "model/w" in planned and not Path("whole").exists()
-    assert np.array_equal(weights_in("runs/custom", "my.guide")["w"], numbered(4, 3))
-
-
 def test_the_example_of_a_guide():
     config = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
     config |= {"vocab_size": 13, "tie_word_embeddings": True}
-    guide = sk.Guide(block("docs/guides.md", "let kv").text, config=config)
+    guide = sk.Guide(example("docs/guides.md#the-format").text, config=config)
     whole = {"embed.weight": numbered(13, 4), "norm.weight": numbered(4)}
     whole["head.weight"] = whole["embed.weight"]
     shapes = {"qkv": (8, 4), "gate_up": (4, 4), "out": (4, 4), "down": (4, 2), "norm": (4,)}
@@ -442,50 +390,8 @@ def test_a_guide_in_a_trainer():
             model[f"blocks.{n}.qkv.weight"] = qkv[[2 * tp, 2 * tp + 1, 4 + tp, 6 + tp]]
             model[f"blocks.{n}.down.weight"] = down[:, tp : tp + 1]
         names = {"tp_rank": tp, "tp_size": 2, "stage": stage, "stages": 2}
-        save = block("docs/guides.md", "sk.Coordinates")
+        save = example("docs/guides.md#in-a-trainer")
         return [save.run(sk=sk, state={"model": model}, **names)["done"] for _ in range(2)]
 
     assert run_ranks(4, work) == [[0, 1]] * 4
     np.testing.assert_equal(weights_in("runs/sharded"), whole)
-
-
-def test_to_and_from_paddles_files():
-    """test_paddle_trainer_files.py has PaddleNLP itself write and read such folders."""
-    model = saved_model("llama", "base")
-    old = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
-    model(TOKENS, labels=TOKENS).loss.backward()
-    old["optimizer"].step()
-    sk.save("old", old)
-    cli("convert", "old", "output/checkpoint-500", "--to", "paddle-unified", "--config", "base")
-
-    assert "is whole" in block("docs/paddle-files.md", "shardkeep verify").shell()[0]
-    assert contents("llama-hf") == {f"model/{k}": bits(v) for k, v in model.state_dict().items()}
-    assert contents("llama-paddle").items() < contents("output/checkpoint-500").items()
-
-    model = transformers.AutoModelForCausalLM.from_config(model.config)
-    new = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
-    block("docs/paddle-files.md", "sk.load").run(sk=sk, **new)
-    assert snapshot(new) == snapshot(old)
-
-
-# Output
-
-
-def test_the_benchmarks_output_is_what_it_prints_for_those_times(capsys):
-    import chart
-    import run as bench
-
-    shown = block("docs/benchmarks.md", "Seconds, medians.").text
-    for title, table in chart.tables_in(shown).items():
-        samples = {key: [seconds] for key, seconds in table.items()}
-        workload = next(name for name, kind in bench.WORKLOADS.items() if kind.__doc__ == title)
-        bench.report(workload, samples, 0)
-
-    def without_ratios(text):
-        """They come from the rounds, and from more digits than the table has."""
-        return re.sub(
-            r"[\d.]+x (?=the|faster)|rounds .*? to \S+|\d+ MiB a|met|MISSED", "", text
-        ).split()
-
-    assert without_ratios(capsys.readouterr().out) == without_ratios(shown)
-    assert chart.CHART.read_text() == chart.draw(chart.PAGE.read_text()), "run bench/chart.py"

@@ -1,4 +1,4 @@
-"""The examples of the integrations, with the commands that they give."""
+"""The scripts in examples/ run with the commands that their docstrings give."""
 
 import contextlib
 import io
@@ -24,7 +24,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def run(_, words):
-    """As torchrun would, but forked, which saves importing the frameworks again."""
+    """Runs a script as one rank. The rank is forked, so it need not import the frameworks again."""
     sys.argv = [str(ROOT / words[0]), *words[1:]]
     sys.path.insert(0, str(ROOT / "examples"))
     dist.init_process_group = lambda *_, **__: None
@@ -50,7 +50,7 @@ def test_dcp(tmp_path):
     lines = "".join(follow("with_dcp.py")).splitlines()
     losses = [float(line.split()[-1]) for line in lines]
     assert lines[5].startswith("step  6") and losses == sorted(losses, reverse=True)
-    # get_state_dict has a fresh optimizer take a step, to make its slots.
+    # get_state_dict has a fresh optimizer take a step, to create its state.
     assert sk.open(tmp_path / "runs/dcp")["optimizer/weight/step"][...] == 11
 
 
