@@ -1,5 +1,6 @@
 """Checkpoints for large-model training: saved without stopping, loaded under any layout."""
 
+from shardkeep import _builtin, adapters  # noqa: F401  (The first registers the frameworks.)
 from shardkeep._api.checkpointer import Checkpointer
 from shardkeep._api.guide import Guide
 from shardkeep._api.handle import SaveHandle
@@ -21,6 +22,7 @@ from shardkeep._core import version as __version__
 from shardkeep._data.batches import Batches
 from shardkeep._data.sampler import Sampler
 from shardkeep._protocols.shards import FlatShard, PerRank, Shard
+from shardkeep._state.registered import register
 from shardkeep._state.rng import RNG
 
 __all__ = [
@@ -47,7 +49,9 @@ __all__ = [
     "StorageError",
     "TimedOutError",
     "__version__",
+    "adapters",
     "load",
     "open",
+    "register",
     "save",
 ]

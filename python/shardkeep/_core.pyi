@@ -4,16 +4,13 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, overload
 
-from ._ranks import Ranks
-
 version: str
 
 def kernels() -> str: ...
 def step_folder_name(step: int, /) -> str: ...
 def parse_step_folder_name(name: str, /) -> int | None: ...
 def parse_bytes(text: str, /) -> int: ...
-def slot_name(accumulator: str, /) -> str: ...
-def accumulator_name(slot: str, /) -> str: ...
+def optimizer_state_name(key: str, /) -> str: ...
 def beta_power(beta: float, steps: int, wide: bool = False) -> float: ...
 def steps_of_powers(powers: Sequence[tuple[float, float]], recorded: int | None) -> int | None: ...
 
@@ -23,11 +20,29 @@ device_addresses: int
 staging_bytes: int
 
 class Kind(enum.IntEnum):
+    """What a name of a checkpoint stands for.
+
+    Attributes:
+        TENSOR: A tensor.
+        VALUE: A plain value.
+        CONTAINER: No content. It says what the names below it form, such as a list.
+    """
+
     TENSOR = 0
     VALUE = 1
     CONTAINER = 2
 
 class Scope(enum.IntEnum):
+    """What it means if ranks give different data under one name. Later members allow more.
+
+    Attributes:
+        SHARED: It is the same on all ranks. A plain difference at the first save is an error.
+        COPIES: It may differ. Another layout gets a copy only if all agree, or by `copies=`.
+        OPAQUE: As COPIES, for bytes that only their owner can read, whatever a guide says.
+        BUFFER: It may differ, and the lowest rank's serves a job of another size.
+        PER_RANK: Each rank has its own, and a job of another size cannot load it.
+    """
+
     SHARED = 0
     COPIES = 1
     OPAQUE = 2
@@ -38,7 +53,7 @@ class Whole: ...
 
 class OnMesh:
     def __init__(
-        self, shape: Sequence[int], ranks: Sequence[int], placements: Sequence[tuple[int, int]], /
+        self, shape: Sequence[int], ranks: Sequence[int], placements: Sequence[tuple[int, int]]
     ) -> None: ...
 
 class ByHand:
@@ -51,9 +66,10 @@ class ByHand:
 
 class State:
     def __init__(self, rank: int, /) -> None: ...
-    def add_tensor_form(
+    def add_tensor_layout(
         self,
         name: str,
+        *,
         scope: Scope,
         type: str,
         dtype: str,
@@ -62,20 +78,18 @@ class State:
         local_shape: Sequence[int],
         local_strides: Sequence[int],
         training_dtype: str,
-        /,
     ) -> int: ...
-    def join_forms(self, forms: Sequence[int], offsets: Sequence[int], /) -> int: ...
-    def add_plain_form(self, kind: Kind, scope: Scope, type: str, /) -> int: ...
-    def add_tensor(self, name: str, form: int, address: int, /) -> None: ...
+    def join_layouts(self, layouts: Sequence[int], offsets: Sequence[int], /) -> int: ...
+    def add_plain_layout(self, kind: Kind, scope: Scope, type: str) -> int: ...
     def add_tensors(
-        self, names: Sequence[str], forms: Sequence[int], addresses: Sequence[int], /
+        self, names: Sequence[str], layouts: Sequence[int], addresses: Sequence[int]
     ) -> None: ...
     def freeze(self, names: Sequence[str], /) -> None: ...
-    def set_steady(self, names: Sequence[str], /) -> None: ...
-    def set_models(self, names: Sequence[str], extras: Sequence[str]) -> None: ...
-    def foresee_last(self) -> None: ...
-    def set_devices(self, devices: object, /) -> None: ...
-    def add_value(self, names: Sequence[str], form: int, json: str, /) -> None: ...
+    def set_deferrable(self, names: Sequence[str], /) -> None: ...
+    def set_models(self, names: Sequence[str], extras: Sequence[str], /) -> None: ...
+    def mark_last_as_future(self) -> None: ...
+    def set_device(self, device: object, /) -> None: ...
+    def add_value(self, names: Sequence[str], layout: int, json: str) -> None: ...
     def finish(self) -> None: ...
 
 class GuideText:
@@ -87,18 +101,19 @@ def read_guide(name: bytes, /) -> GuideText: ...
 def sizes_in(json: str, /) -> dict[str, int]: ...
 def read_sizes(path: bytes, /) -> dict[str, int]: ...
 
-class Guidance:
+class GuideOptions:
     copies: list[tuple[str, int]]
     @overload
     def __init__(self) -> None: ...
     @overload
     def __init__(
-        self, guide: GuideText, config: dict[str, int], settings: dict[str, int], reverse: bool, /
+        self, guide: GuideText, *, config: dict[str, int], settings: dict[str, int], reverse: bool
     ) -> None: ...
 
 class Coordinates:
     def __init__(
         self,
+        *,
         tp: tuple[int, int],
         pp: tuple[int, int],
         ep: tuple[int, int],
@@ -107,7 +122,7 @@ class Coordinates:
     ) -> None: ...
 
 class Guide:
-    def __init__(self, guidance: Guidance, /) -> None: ...
+    def __init__(self, guide_options: GuideOptions, /) -> None: ...
     def text(self) -> str: ...
     def place(self, state: State, where: Coordinates, /) -> State: ...
     def complaints(self, state: State, /) -> tuple[list[str], list[str]]: ...
@@ -131,9 +146,9 @@ class Checkpoint:
     def names(self) -> list[str]: ...
     def items(self) -> list[Found]: ...
     def left_out(self) -> dict[str, str]: ...
-    def find(self, name: str, rank: int, world_size: int, /) -> Found | None: ...
+    def find(self, name: str, rank: int, world_size: int) -> Found | None: ...
     def read(
-        self, found: Found, offset: Sequence[int], shape: Sequence[int], address: int, /
+        self, found: Found, *, offset: Sequence[int], shape: Sequence[int], address: int
     ) -> None: ...
 
 class Loaded:
@@ -182,8 +197,9 @@ class Checkpointer:
     def __init__(
         self,
         folder: bytes,
+        *,
         client: _Client | None,
-        ranks: Ranks,
+        group: object,
         keep: int | None,
         keep_every: int | None,
         best: tuple[str, int, bool] | None,
@@ -203,19 +219,25 @@ class Checkpointer:
         copies: list[tuple[str, int]],
     ) -> None: ...
     def restore(
-        self, request: _Request, accept: _Accept, foresee: _Describe, strict: bool, step: int | None
+        self,
+        *,
+        request: _Request,
+        accept: _Accept,
+        dry_run: _Describe,
+        strict: bool,
+        step: int | None,
     ) -> Restored | None: ...
     def save(
         self,
         step: int,
         describe: _Describe,
+        *,
         persist: bool,
         overwrite: bool,
         skip_if_busy: bool,
         stop: bool,
         metrics: dict[str, float],
         changed: Callable[[], str | None] | None,
-        /,
     ) -> Saved: ...
     def vouch_for(self, step: int | None) -> None: ...
     def has_turned_non_finite(self) -> bool: ...
@@ -227,12 +249,15 @@ class Checkpointer:
     def close(self) -> None: ...
     def abandon(self) -> None: ...
 
-def together(ranks: Ranks, phase: str, timeout: float, check: Callable[[], None], /) -> None: ...
-def open(path: bytes, client: _Client | None, guidance: Guidance, /) -> Checkpoint: ...
+def run_collectively(
+    group: object, work: Callable[[], None], *, phase: str, timeout: float
+) -> None: ...
+def open(path: bytes, *, client: _Client | None, guide_options: GuideOptions) -> Checkpoint: ...
 def save(
     path: bytes,
+    *,
     client: _Client | None,
-    ranks: Ranks,
+    group: object,
     describe: _Describe,
     overwrite: bool,
     guide: str,
@@ -241,23 +266,22 @@ def save(
     timeout: float,
     threads: int,
     max_memory: int,
-    /,
 ) -> None: ...
 def load(
     path: bytes,
+    *,
     client: _Client | None,
-    ranks: Ranks,
+    group: object,
     request: _Request,
     accept: _Accept,
     strict: bool,
     only: list[str],
     renames: list[tuple[str, str]],
     grow: list[str],
-    guidance: Guidance,
+    guide_options: GuideOptions,
     coordinates: Coordinates | None,
     node_local: bool,
     timeout: float,
     threads: int,
     max_memory: int,
-    /,
 ) -> Loaded: ...

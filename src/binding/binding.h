@@ -19,12 +19,13 @@ namespace shardkeep::binding {
 
 namespace nb = nanobind;
 
+using nb::arg;
 using Numbers = std::vector<int64_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_state(nb::module_& module);
 void bind_guides(nb::module_& module);
-void bind_slots(nb::module_& module);
+void bind_optimizers(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
@@ -33,8 +34,8 @@ void bind_remote(nb::module_& module);
 // `client` is a shardkeep._storage.client.Client, or None where no path is a URL.
 std::shared_ptr<Store> store_for(nb::handle client);
 
-// `devices` is a shardkeep._frameworks.torch.devices.Devices.
-std::shared_ptr<Device> device_for(nb::object devices);
+// `device` is a shardkeep.adapters.Device.
+std::shared_ptr<Device> device_for(nb::object device);
 
 // Keeps `object` alive, and may be dropped on any thread.
 std::shared_ptr<nb::object> share(nb::object object);
@@ -42,13 +43,13 @@ std::shared_ptr<nb::object> share(nb::object object);
 // The class sk.Error.
 nb::handle error_class();
 
-// What the class of an sk.Error stands for.
+// The Fault that the class of an sk.Error stands for.
 Fault fault_of(const nb::python_error& error);
 
 // Logs to the "shardkeep" logger.
 void log_to_python(Level level, const std::string& message);
 
-// An engine that Ctrl-C cancels.
+// Options under which Ctrl-C cancels the reads and writes.
 IoOptions python_io_options(int threads, std::optional<int64_t> max_memory);
 
 inline std::string path_from(const nb::bytes& path) { return {path.c_str(), path.size()}; }

@@ -9,18 +9,20 @@
 
 namespace shardkeep::binding {
 
-// A `Ranks` of the package. It has links if it has `exchange`, `twin` and `sever`.
+// A shardkeep.adapters.ProcessGroup, or one of its Channels.
 class PythonGroup : public Group {
  public:
-  PythonGroup(nb::object ranks, double timeout)
-      : ranks_(std::move(ranks)),
-        rank_(nb::cast<int>(ranks_.attr("rank"))),
-        size_(nb::cast<int>(ranks_.attr("size"))),
-        has_links_(size_ > 1 && nb::hasattr(ranks_, "exchange")),
+  PythonGroup(const nb::object& group, double timeout) : PythonGroup(group, group, timeout) {}
+  // `object` takes the calls. It is `group` itself, or a channel among the same ranks.
+  PythonGroup(nb::object object, nb::handle group, double timeout)
+      : object_(std::move(object)),
+        rank_(nb::cast<int>(group.attr("rank"))),
+        size_(nb::cast<int>(group.attr("size"))),
+        has_links_(size_ > 1 && nb::cast<bool>(group.attr("can_exchange"))),
         timeout_(timeout) {}
   ~PythonGroup() override {
     const nb::gil_scoped_acquire gil;
-    ranks_.reset();
+    object_.reset();
   }
   PythonGroup(const PythonGroup&) = delete;
   PythonGroup& operator=(const PythonGroup&) = delete;
@@ -33,7 +35,8 @@ class PythonGroup : public Group {
     call_python(Fault::kTimeout, [&] {
       // A copy, because a collective that has timed out may still write to it.
       nb::bytearray buffer(words.data(), words.size_bytes());
-      ranks_.attr("sum")(buffer, phase, timeout_);
+      object_.attr("_phase") = phase;
+      object_.attr("sum")(buffer, phase, timeout_);
       std::memcpy(words.data(), buffer.data(), words.size_bytes());
     });
   }
@@ -44,19 +47,20 @@ class PythonGroup : public Group {
                 const std::string& phase) override {
     if (sent.empty() && received.empty()) return;
     call_python(Fault::kTimeout, [&] {
-      ranks_.attr("exchange")(views_of(sent), views_of(received), phase, timeout_);
+      object_.attr("exchange")(views_of(sent), views_of(received), phase, timeout_);
     });
   }
 
   std::shared_ptr<Group> twin(const std::string& phase) override {
     require_links(*this, phase);
     return call_python(Fault::kTimeout, [&] {
-      return std::make_shared<PythonGroup>(ranks_.attr("twin")(phase, timeout_), timeout_);
+      return std::make_shared<PythonGroup>(object_.attr("open_channel")(phase, timeout_), object_,
+                                           timeout_);
     });
   }
 
   void sever() override {
-    call_python(Fault::kTimeout, [&] { ranks_.attr("sever")(); });
+    call_python(Fault::kTimeout, [&] { object_.attr("close")(); });
   }
 
  private:
@@ -71,7 +75,7 @@ class PythonGroup : public Group {
     return views;
   }
 
-  nb::object ranks_;
+  nb::object object_;
   int rank_;
   int size_;
   bool has_links_;

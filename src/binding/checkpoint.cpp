@@ -76,8 +76,9 @@ void bind_checkpoint(nb::module_& module) {
              for (const LeftOut& out : checkpoint.left_out) reasons[nb::cast(out.name)] = out.why;
              return reasons;
            })
-      .def("find", find)
-      .def("read", read, WithoutGil());
+      .def("find", find, arg("name"), arg("rank"), arg("world_size"))
+      .def("read", read, arg("found"), nb::kw_only(), arg("offset"), arg("shape"), arg("address"),
+           WithoutGil());
 
   module.def(
       "open",
@@ -89,7 +90,7 @@ void bind_checkpoint(nb::module_& module) {
         for (const Note& note : checkpoint.notes) log_to_python(Level::kWarning, note.text);
         return checkpoint;
       },
-      nb::arg(), nb::arg().none(), nb::arg());
+      arg("path"), nb::kw_only(), arg("client").none(), arg("guide_options"));
 }
 
 }  // namespace shardkeep::binding

@@ -12,7 +12,7 @@ namespace {
 
 using BestTuple = std::tuple<std::string, int64_t, bool>;
 
-// Nothing until the save is committed.
+// Reads a figure that is None until the save is committed.
 auto committed_figure(double PersistFuture::Result::* figure) {
   return [figure](const Saved& saved) {
     const auto result = saved.future ? saved.future->result() : std::nullopt;
@@ -20,14 +20,14 @@ auto committed_figure(double PersistFuture::Result::* figure) {
   };
 }
 
-// With the time for which training has waited for the copy since.
+// Reads a figure, and adds the time for which training has since waited for an overlapped copy.
 auto with_overlap(double Saved::* figure) {
   return [figure](const Saved& saved) {
     return saved.*figure + (saved.overlap ? saved.overlap->stall_seconds() : 0);
   };
 }
 
-// `changed` is None, or what keeps the state alive and gives the name of a tensor that has changed.
+// `changed` is None, or a callable that names a tensor which has changed. It keeps the state alive.
 Watch watch_from(nb::handle changed) {
   const nb::gil_scoped_acquire gil;
   if (changed.is_none()) return {};
@@ -60,7 +60,7 @@ void bind_results(nb::module_& module) {
 }
 
 std::shared_ptr<Checkpointer> construct(
-    const nb::bytes& folder, nb::handle client, const nb::object& ranks,
+    const nb::bytes& folder, nb::handle client, const nb::object& process_group,
     std::optional<int64_t> keep, std::optional<int64_t> keep_every,
     const std::optional<BestTuple>& best, double timeout, double linger, int threads,
     std::optional<int> slots, const nb::bytes& shared_memory, const std::vector<nb::bytes>& program,
@@ -68,7 +68,7 @@ std::shared_ptr<Checkpointer> construct(
     const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
     int64_t write_rate, const std::optional<std::vector<std::string>>& fresh,
     const CopyChoices& copies) {
-  const auto group = std::make_shared<PythonGroup>(ranks, timeout);
+  const auto group = std::make_shared<PythonGroup>(process_group, timeout);
   CheckpointerOptions options{path_from(folder),
                               {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
   if (best) options.policy.retention.best = Best{get<0>(*best), get<1>(*best), get<2>(*best)};
@@ -89,7 +89,7 @@ std::shared_ptr<Checkpointer> construct(
   const auto store = store_for(client);
   const nb::gil_scoped_release released;
   if (const uint64_t access = store->access_digest()) {
-    // What is wrong with shared memory or with the agent, the first save says.
+    // The first save reports any fault of shared memory or of the agent.
     ignore_errors([&] { renew_agent(launcher, access, options.folder, options.shared_memory); });
   }
   return Checkpointer::open(store, group, std::move(options));
@@ -98,10 +98,9 @@ std::shared_ptr<Checkpointer> construct(
 }  // namespace
 
 void bind_checkpointer(nb::module_& module) {
-  using nb::arg;
   bind_results(module);
   nb::class_<Checkpointer>(module, "Checkpointer")
-      .def(nb::new_(&construct), arg("folder"), arg("client").none(), arg("ranks"),
+      .def(nb::new_(&construct), arg("folder"), nb::kw_only(), arg("client").none(), arg("group"),
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
@@ -113,8 +112,8 @@ void bind_checkpointer(nb::module_& module) {
             return self.restore(receiver_from(request, accept), {strict, step},
                                 source_from(expected_state));
           },
-          arg("request"), arg("accept"), arg("foresee"), arg("strict"), arg("step").none(),
-          WithoutGil())
+          nb::kw_only(), arg("request"), arg("accept"), arg("dry_run"), arg("strict"),
+          arg("step").none(), WithoutGil())
       .def(
           "save",
           [](Checkpointer& self, int64_t step, nb::handle describe, bool persist, bool overwrite,
@@ -123,7 +122,8 @@ void bind_checkpointer(nb::module_& module) {
                              {persist, replace_if(overwrite), skip_if_busy, stop,
                               std::move(metrics), watch_from(changed)});
           },
-          arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), WithoutGil())
+          arg("step"), arg("describe"), nb::kw_only(), arg("persist"), arg("overwrite"),
+          arg("skip_if_busy"), arg("stop"), arg("metrics"), arg("changed").none(), WithoutGil())
       .def("vouch_for", &Checkpointer::vouch_for, arg("step").none())
       .def("has_turned_non_finite", &Checkpointer::has_turned_non_finite, WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())

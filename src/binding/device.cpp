@@ -12,8 +12,7 @@ nb::tuple tuple_of(const Dims& dims, int64_t unit = 1) {
   return nb::tuple(numbers);
 }
 
-// Each is its address on the host, its size, and of each strip: the address, the item's size, the
-// shape, and the strides in items.
+// The batches as a list of shardkeep.adapters.DeviceCopy.
 nb::list list_of(std::span<const Device::Batch> batches) {
   nb::list all;
   for (const auto& [host, bytes, views] : batches) {
@@ -29,18 +28,18 @@ nb::list list_of(std::span<const Device::Batch> batches) {
 
 class PythonDevice : public Device {
  public:
-  explicit PythonDevice(nb::object devices) : devices_(share(std::move(devices))) {}
+  explicit PythonDevice(nb::object device) : device_(share(std::move(device))) {}
 
   Landing start(Way way, std::span<const Batch> batches) override {
     const auto landing = call_python(Fault::kIo, [&] {
-      return share(devices_->attr("start")(way == Way::kUp, list_of(batches)));
+      return share(device_->attr("start")(way == Way::kUp, list_of(batches)));
     });
     return [landing] { call_python(Fault::kIo, [&] { (*landing)(); }); };
   }
 
   std::shared_ptr<std::byte> allocate(int64_t size) override {
     return call_python(Fault::kIo, [&] {
-      const nb::object found = devices_->attr("allocate")(size);  // Its owner and its address.
+      const nb::object found = device_->attr("allocate")(size);  // (owner, address)
       // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
       auto* const data = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(found[1]));
       return std::shared_ptr<std::byte>(share(found[0]), data);
@@ -48,7 +47,7 @@ class PythonDevice : public Device {
   }
 
   Pinner pinner() override {
-    const auto pin = call_python(Fault::kIo, [&] { return share(devices_->attr("pinner")()); });
+    const auto pin = call_python(Fault::kIo, [&] { return share(device_->attr("pinner")()); });
     return [pin](std::span<std::byte> memory) -> std::shared_ptr<void> {
       return call_python(Fault::kIo, [&] {
         nb::object pinned = (*pin)(number_of(memory.data()), memory.size());
@@ -58,13 +57,13 @@ class PythonDevice : public Device {
   }
 
  private:
-  std::shared_ptr<nb::object> devices_;
+  std::shared_ptr<nb::object> device_;
 };
 
 }  // namespace
 
-std::shared_ptr<Device> device_for(nb::object devices) {
-  return std::make_shared<PythonDevice>(std::move(devices));
+std::shared_ptr<Device> device_for(nb::object device) {
+  return std::make_shared<PythonDevice>(std::move(device));
 }
 
 }  // namespace shardkeep::binding

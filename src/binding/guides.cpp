@@ -25,8 +25,8 @@ void bind_texts(nb::module_& module) {
       .def_ro("origin", &GuideText::origin);
   module.def("read_guide", [](const nb::bytes& name) {
     const GuideText found = read_guide(*posix_store(), path_from(name));
-    static_cast<void>(Guide(found));  // Refuses what is no text, before Python decodes it.
-    // Only through `include` are the rules of a built-in guide told from those that are added.
+    static_cast<void>(Guide(found));  // Refuses a binary file before Python decodes it.
+    // An `include` line keeps a built-in guide's rules apart from those that the user adds.
     return found.is_general ? GuideText{"include " + path_from(name), "the guide"} : found;
   });
   module.def("sizes_in", [](std::string_view json) { return sizes_in(json, "the config"); });
@@ -34,12 +34,14 @@ void bind_texts(nb::module_& module) {
     const hf::Config config(*posix_store(), {}, path_from(path));
     return sizes_in(config.text(), config.path());
   });
-  nb::class_<GuideOptions>(module, "Guidance")
+  nb::class_<GuideOptions>(module, "GuideOptions")
       .def(nb::init<>())
       .def_rw("copies", &GuideOptions::copies)
-      .def("__init__",
-           [](GuideOptions* self, const GuideText& text, const Sizes& config, const Sizes& settings,
-              bool reverse) { new (self) GuideOptions{text, "", config, settings, reverse}; });
+      .def(
+          "__init__",
+          [](GuideOptions* self, const GuideText& text, const Sizes& config, const Sizes& settings,
+             bool reverse) { new (self) GuideOptions{text, "", config, settings, reverse}; },
+          arg("guide"), nb::kw_only(), arg("config"), arg("settings"), arg("reverse"));
 }
 
 }  // namespace
@@ -57,8 +59,8 @@ void bind_guides(nb::module_& module) {
                                    layers,
                                    experts};
           },
-          nb::arg("tp"), nb::arg("pp"), nb::arg("ep"), nb::arg("layers").none(),
-          nb::arg("experts").none());
+          nb::kw_only(), arg("tp"), arg("pp"), arg("ep"), arg("layers").none(),
+          arg("experts").none());
   nb::class_<Guide>(module, "Guide")
       .def("__init__",
            [](Guide* self, const GuideOptions& guide_options) {
@@ -73,7 +75,7 @@ void bind_guides(nb::module_& module) {
           WithoutGil())
       .def("complaints", [](const Guide& guide, const State& state) {
         std::vector<std::string> names = parameters_in(state);
-        add_aliases(guide, names);  // A tied weight may have its second name only among stages.
+        add_aliases(guide, names);  // A tied weight's second name may be on another stage.
         return std::pair(find_idle_rules(guide, names),
                          find_harmful_idle_rules(guide, Guide(), names));
       });

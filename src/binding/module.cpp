@@ -11,7 +11,7 @@ namespace shardkeep::binding {
 
 namespace {
 
-// Fault::kCancelled is the program's alone: Python is interrupted by a KeyboardInterrupt.
+// Fault::kCancelled is missing: only the command line has it, and Python raises KeyboardInterrupt.
 constexpr std::array<std::pair<Fault, const char*>, 6> kErrorClasses = {{
     {Fault::kInvalid, "InvalidError"},
     {Fault::kNotFound, "NotFoundError"},
@@ -61,7 +61,7 @@ IoOptions python_io_options(int threads, std::optional<int64_t> max_memory) {
   io.threads = threads;
   io.max_memory = max_memory.value_or(io.max_memory);
   io.poll = [] {
-    // Seldom, since another thread may hold the GIL for milliseconds.
+    // Signals are checked rarely, since another thread may hold the GIL for milliseconds.
     thread_local Clock::time_point last;
     if (seconds_since(last) < 0.1) return;
     last = Clock::now();
@@ -102,7 +102,7 @@ NB_MODULE(_core, module) {
   module.def("parse_bytes", parse_bytes);
   bind_state(module);
   bind_guides(module);
-  bind_slots(module);
+  bind_optimizers(module);
   bind_checkpoint(module);
   bind_operations(module);
   bind_checkpointer(module);

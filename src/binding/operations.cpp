@@ -11,12 +11,14 @@ void bind_operations(nb::module_& module) {
       .def_ro("step", &Loaded::step)
       .def_ro("missing", &Loaded::missing)
       .def_ro("unused", &Loaded::unused);
-  module.def("together", [](const nb::object& ranks, const std::string& phase, double timeout,
-                            nb::handle check) {
-    PythonGroup group(ranks, timeout);
-    const nb::gil_scoped_release released;
-    run_collectively(group, phase, [&] { call_python(std::nullopt, [&] { check(); }); });
-  });
+  module.def(
+      "run_collectively",
+      [](const nb::object& ranks, nb::handle work, const std::string& phase, double timeout) {
+        PythonGroup group(ranks, timeout);
+        const nb::gil_scoped_release released;
+        run_collectively(group, phase, [&] { call_python(std::nullopt, [&] { work(); }); });
+      },
+      arg("group"), arg("work"), nb::kw_only(), arg("phase"), arg("timeout"));
   module.def(
       "save",
       [](const nb::bytes& path, nb::handle client, const nb::object& ranks, nb::handle describe,
@@ -30,8 +32,9 @@ void bind_operations(nb::module_& module) {
         save(store, text, group, source_from(describe), replace_if(overwrite),
              python_io_options(threads, max_memory), guide, coordinates, node_local);
       },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-      nb::arg(), nb::arg(), nb::arg(), nb::arg());
+      arg("path"), nb::kw_only(), arg("client").none(), arg("group"), arg("describe"),
+      arg("overwrite"), arg("guide"), arg("coordinates").none(), arg("node_local"), arg("timeout"),
+      arg("threads"), arg("max_memory"));
   module.def(
       "load",
       [](const nb::bytes& path, nb::handle client, const nb::object& ranks, nb::handle request,
@@ -52,8 +55,10 @@ void bind_operations(nb::module_& module) {
                     {strict, python_io_options(threads, max_memory), log_to_python, selection,
                      guide_options, coordinates, grow, node_local});
       },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+      arg("path"), nb::kw_only(), arg("client").none(), arg("group"), arg("request"), arg("accept"),
+      arg("strict"), arg("only"), arg("renames"), arg("grow"), arg("guide_options"),
+      arg("coordinates").none(), arg("node_local"), arg("timeout"), arg("threads"),
+      arg("max_memory"));
 }
 
 }  // namespace shardkeep::binding

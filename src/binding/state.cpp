@@ -15,11 +15,14 @@ using Names = std::vector<std::string_view>;
 void bind_shardings(nb::module_& module) {
   nb::class_<Whole>(module, "Whole").def(nb::init<>());
   nb::class_<OnMesh>(module, "OnMesh")
-      .def("__init__", [](OnMesh* self, const Numbers& shape, std::vector<int> ranks,
-                          const std::vector<std::pair<int, int64_t>>& placements) {
-        new (self) OnMesh{Dims(shape), std::move(ranks), {}};
-        for (const auto& [dim, split] : placements) self->placements.push_back({dim, split});
-      });
+      .def(
+          "__init__",
+          [](OnMesh* self, const Numbers& shape, std::vector<int> ranks,
+             const std::vector<std::pair<int, int64_t>>& placements) {
+            new (self) OnMesh{Dims(shape), std::move(ranks), {}};
+            for (const auto& [dim, split] : placements) self->placements.push_back({dim, split});
+          },
+          arg("shape"), arg("ranks"), arg("placements"));
   nb::class_<ByHand>(module, "ByHand")
       .def(
           "__init__",
@@ -29,13 +32,13 @@ void bind_shardings(nb::module_& module) {
             for (const auto& [offset, shape] : boxes)
               self->boxes.push_back({Dims(offset), Dims(shape)});
           },
-          nb::arg("boxes"), nb::arg("join_dim"), nb::arg("flat_start").none());
+          arg("boxes"), arg("join_dim"), arg("flat_start").none());
 }
 
-uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::string type,
-                         std::string_view dtype, const Numbers& shape, Sharding sharding,
-                         const Numbers& local_shape, const Numbers& local_strides,
-                         std::string_view training_dtype) {
+uint32_t add_tensor_layout(State& state, std::string_view name, Scope scope, std::string type,
+                           std::string_view dtype, const Numbers& shape, Sharding sharding,
+                           const Numbers& local_shape, const Numbers& local_strides,
+                           std::string_view training_dtype) {
   Spec spec{Kind::kTensor, scope, {}, Dims(shape), std::move(type)};
   try {
     spec.dtype = parse_dtype(dtype);
@@ -48,9 +51,9 @@ uint32_t add_tensor_form(State& state, std::string_view name, Scope scope, std::
                           Dims(local_strides));
 }
 
-// The form of a tensor whose boxes lie apart in memory: those of `layouts[i]`, which are ByHand and
-// have one spec, start `offsets[i]` bytes from the tensor's address.
-uint32_t join_forms(State& state, const std::vector<uint32_t>& layouts, const Numbers& offsets) {
+// The layout of a tensor whose boxes lie apart in memory: those of `layouts[i]`, which are ByHand
+// and have one spec, start `offsets[i]` bytes from the tensor's address.
+uint32_t join_layouts(State& state, const std::vector<uint32_t>& layouts, const Numbers& offsets) {
   LocalLayout joined{state.layouts().at(layouts.at(0)).spec, ByHand{}, {}};
   for (size_t i = 0; i < layouts.size(); ++i) {
     for (LocalRegion holding : state.layouts().at(layouts[i]).local_regions) {
@@ -90,28 +93,28 @@ void bind_state(nb::module_& module) {
   bind_shardings(module);
   nb::class_<State>(module, "State")
       .def(nb::init<int>())
-      .def("add_tensor_form", add_tensor_form)
-      .def("join_forms", join_forms)
-      .def("add_plain_form",
-           [](State& state, Kind kind, Scope scope, std::string type) {
-             return state.add_layout({kind, scope, DType::kUInt8, {}, std::move(type)});
-           })
-      .def("add_tensor",
-           [](State& state, std::string name, uint32_t form, uintptr_t address) {
-             // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
-             state.add_tensor(std::move(name), form, reinterpret_cast<void*>(address));
-           })
-      .def("add_tensors", add_tensors)
+      .def("add_tensor_layout", add_tensor_layout, arg("name"), nb::kw_only(), arg("scope"),
+           arg("type"), arg("dtype"), arg("shape"), arg("sharding"), arg("local_shape"),
+           arg("local_strides"), arg("training_dtype"))
+      .def("join_layouts", join_layouts)
+      .def(
+          "add_plain_layout",
+          [](State& state, Kind kind, Scope scope, std::string type) {
+            return state.add_layout({kind, scope, DType::kUInt8, {}, std::move(type)});
+          },
+          arg("kind"), arg("scope"), arg("type"))
+      .def("add_tensors", add_tensors, arg("names"), arg("layouts"), arg("addresses"))
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
-      .def("set_steady", [](State& state, const Names& names) { state.set_deferrable(names); })
+      .def("set_deferrable", [](State& state, const Names& names) { state.set_deferrable(names); })
       .def("set_models", &State::set_models)
-      .def("foresee_last", &State::mark_last_as_future)
-      .def("set_devices",
-           [](State& state, nb::object devices) {
-             state.set_device(device_for(std::move(devices)));
-           })
-      .def("add_value", [](State& state, const std::vector<std::string>& names, uint32_t form,
-                           std::string json) { state.add_value(names, form, std::move(json)); })
+      .def("mark_last_as_future", &State::mark_last_as_future)
+      .def("set_device",
+           [](State& state, nb::object device) { state.set_device(device_for(std::move(device))); })
+      .def(
+          "add_value",
+          [](State& state, const std::vector<std::string>& names, uint32_t layout,
+             std::string json) { state.add_value(names, layout, std::move(json)); },
+          arg("names"), arg("layout"), arg("json"))
       .def("finish", &State::finish);
 }
 

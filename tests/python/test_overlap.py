@@ -15,19 +15,19 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep as sk
-from shardkeep._api.overlap import Copy
+from shardkeep._api.overlap import OverlappedSave
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """While it is clear, no copy in the background ends."""
-    gate, look = threading.Event(), Copy.__call__
+    gate, look = threading.Event(), OverlappedSave.__call__
 
     def look_late(copy):
         assert gate.wait(60)
         return look(copy)
 
-    monkeypatch.setattr(Copy, "__call__", look_late)
+    monkeypatch.setattr(OverlappedSave, "__call__", look_late)
     monkeypatch.setattr(sk._api.overlap, "_told", set())
     gate.set()
     yield gate

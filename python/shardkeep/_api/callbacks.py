@@ -9,19 +9,18 @@ from typing import Any, TypeVar
 
 from shardkeep import _core
 from shardkeep._base.errors import DamagedError, Error, InvalidError, as_error
-from shardkeep._distributed.ranks import Ranks
-from shardkeep._state.builder import Occasion
-from shardkeep._state.load_walk import Loader
-from shardkeep._state.preallocate import Forecaster
-from shardkeep._state.save_walk import Saver
+from shardkeep._protocols.contexts import CallOptions
+from shardkeep._protocols.groups import ProcessGroup
+from shardkeep._state.load_walk import LoadWalk
+from shardkeep._state.save_walk import SaveWalk
 
-from .overlap import Copy
-from .placement import Station
+from .overlap import OverlappedSave
+from .placement import Placement
 
 T = TypeVar("T")
 
 
-class Call:
+class StateCallbacks:
     """Keeps a state's memory alive, and turns any failure of the program's code into an Error.
 
     The core shares an Error with the other ranks, so that none is left waiting. As a context
@@ -31,23 +30,23 @@ class Call:
     def __init__(
         self,
         state: Any,
-        ranks: Ranks,
-        occasion: Occasion,
+        ranks: ProcessGroup,
+        options: CallOptions,
         problem: Error | None = None,
-        station: Station | None = None,
+        placement: Placement | None = None,
     ) -> None:
         self._state = state
         self._ranks = ranks
-        self._occasion = occasion
+        self._options = options
         self._problem = problem
-        self._station = station
+        self._placement = placement
         self._described: _core.State | None = None
-        self._saver: Saver | None = None
-        self._loader: Loader | None = None
+        self._saver: SaveWalk | None = None
+        self._loader: LoadWalk | None = None
         self._cause: BaseException | None = None
         self._collects = False
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> StateCallbacks:
         # A state's description is many objects that soon go again. They would set off a full
         # collection, which with a framework loaded takes longer than the whole save.
         self._collects = gc.isenabled()
@@ -70,25 +69,28 @@ class Call:
         if self._problem is not None:
             self._cause = self._problem.__cause__
             raise self._problem
-        saver = self._saver = Saver(self._ranks, self._occasion)
-        state = self._guarded("reading the state", lambda: saver.describe(self._state))
-        self._described = self._station.place(state) if self._station else state
-        return self._described
+        return self._describe(self._options)
 
-    def foresee(self, occasion: Occasion) -> _core.State:
-        saver = self._saver = Forecaster(self._ranks, occasion._replace(foresees=True))
-        state = self._guarded("reading the state", lambda: saver.describe(self._state))
-        self._described = self._station.place(state, checks=False) if self._station else state
-        return self._described
+    def dry_run(self, options: CallOptions) -> _core.State:
+        """Describes the state as a later save with `options` will, so that slots can be sized."""
+        return self._describe(options._replace(dry_run=True))
 
-    def describe_for(self, copy: Copy) -> _core.State:
+    def _describe(self, options: CallOptions) -> _core.State:
+        saver = self._saver = SaveWalk(self._ranks, options)
+        state = self._guarded("reading the state", lambda: saver.describe(self._state))
+        if self._placement:
+            state = self._placement.place(state, checks=not options.dry_run)
+        self._described = state
+        return state
+
+    def describe_for(self, overlapped: OverlappedSave) -> _core.State:
         state = self.describe()
         assert self._saver is not None
-        copy.begin((self._saver.builder, state), self._saver.builder.watch)
+        overlapped.begin((self._saver, state), self._saver.watches)
         return state
 
     def request(self, checkpoint: _core.Checkpoint) -> tuple[_core.State, list[str]]:
-        loader = self._loader = Loader(checkpoint, self._ranks, self._occasion)
+        loader = self._loader = LoadWalk(checkpoint, self._ranks, self._options)
         return self._guarded("reading the state", lambda: loader.request(self._state))
 
     def accept(self, values: list[tuple[str, str]]) -> None:
@@ -97,23 +99,27 @@ class Call:
         self._guarded("putting the values into the state", lambda: loader.accept(values))
 
     def conclude(self) -> None:
-        """For when a load has succeeded on all ranks."""
-        for work in self._loader.afterwards if self._loader else ():
+        """Runs what the handlers have left until the load has succeeded on all ranks."""
+        for work in self._loader.after_success if self._loader else ():
             self._guarded("putting the values into the state", work)
 
     def _guarded(self, doing: str, work: Callable[[], T]) -> T:
         try:
             return work()
         except DamagedError as error:
-            # A restore sets a damaged step aside, and the program may have read another checkpoint.
-            if self._loader is not None and error is self._loader.damage:
+            # A restore quarantines a damaged step, but the program's own code may have read
+            # another checkpoint.
+            if self._loader is not None and error is self._loader.stored.damage:
                 raise
             self._cause = error
             raise as_error(doing, error) from error
         except Error:
             raise
         except RecursionError:
-            raise InvalidError("the state contains itself, or is nested too deeply") from None
+            raise InvalidError(
+                "the state contains itself, or is nested too deeply; or a to_state of sk.register "
+                "returns an object of its own class"
+            ) from None
         except Exception as error:
             self._cause = error
             raise as_error(doing, error) from error

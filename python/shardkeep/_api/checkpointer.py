@@ -12,37 +12,37 @@ from types import TracebackType
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._base import arguments as _arguments
+from shardkeep._base import arguments
 from shardkeep._base.arguments import DEFAULT_TIMEOUT, PathLike
 from shardkeep._base.errors import Error, InvalidError, as_error, logger
 from shardkeep._distributed.ranks import in_step, ranks_for, together
-from shardkeep._state.builder import Occasion
+from shardkeep._protocols.contexts import CallOptions
 from shardkeep._storage.client import StorageOptions, client_for
 from shardkeep._storage.program import launcher_for
 
 from . import overlap as _overlap
 from . import reopening, retention
-from .callbacks import Call
+from .callbacks import StateCallbacks
 from .guide import GuideLike
 from .handle import SaveHandle
-from .placement import Coordinates, Station
+from .placement import Coordinates, Placement
 from .preemption import Preempted, Preemption
 from .retention import Best
 
 
 def _abandon(core: _core.Checkpointer, process: int, preemption: Preemption) -> None:
-    if os.getpid() == process:  # The slots are not a forked child's.
+    if os.getpid() == process:  # A forked child does not own the slots.
         preemption.uninstall()
         _overlap.forget(core)
         core.abandon()
 
 
-def _finalize(*arguments: Any) -> None:
-    """Garbage may be collected on a thread of Shardkeep's own, which would wait for itself."""
+def _finalize(*owned: Any) -> None:
+    """Off the main thread it starts another, since one of Shardkeep's would wait for itself."""
     if threading.current_thread() is threading.main_thread():
-        _abandon(*arguments)
+        _abandon(*owned)
     else:
-        threading.Thread(target=_abandon, args=arguments, daemon=False).start()
+        threading.Thread(target=_abandon, args=owned, daemon=False).start()
 
 
 class Checkpointer:
@@ -113,41 +113,45 @@ class Checkpointer:
         self._ranks = ranks_for(group, local)
         with in_step(self._ranks), together(self._ranks, "the start of a Checkpointer", timeout):
             self._preemption = Preemption(preempt)
-            self._station = Station(guide, coordinates)
+            self._placement = Placement(guide, coordinates)
             self._overlaps = bool(overlap)
-            self._occasion = Occasion(
-                masters_only=bool(masters_only), timeout=_arguments.seconds(timeout)
+            self._options = CallOptions(
+                masters_only=bool(masters_only), timeout=arguments.seconds(timeout)
             )
-            run = self._run = _arguments.place_of(path)
-            client = client_for(run, storage_options, self._occasion.timeout, node_local)
-            arguments = (
+            run = self._run = arguments.place_of(path)
+            client = client_for(run, storage_options, self._options.timeout, node_local)
+            program, program_input = launcher_for(run, client)
+            start = functools.partial(
+                _core.Checkpointer,
                 run,
-                client,
-                self._ranks,
-                _arguments.count_or_none("keep", keep),
-                _arguments.count_or_none("keep_every", keep_every),
-                retention.rule_of(keep_best),
-                self._occasion.timeout,
-                _arguments.seconds(linger, "linger", may_be_zero=True),
-                _arguments.thread_count(threads),
-                _arguments.count_or_none("slots", slots, 2**31 - 1),
-                _arguments.path_of(shared_memory, "shared_memory"),
-                *launcher_for(run, client),
-                self._station.text,
-                self._station.coordinates,
-                bool(node_local),
-                _arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
-                _arguments.rate_or_zero(max_write_rate),
-                retention.fresh_keys(fresh),
-                _arguments.copy_choices(copies),
+                client=client,
+                group=self._ranks,
+                keep=arguments.count_or_none("keep", keep),
+                keep_every=arguments.count_or_none("keep_every", keep_every),
+                best=retention.rule_of(keep_best),
+                timeout=self._options.timeout,
+                linger=arguments.seconds(linger, "linger", may_be_zero=True),
+                threads=arguments.thread_count(threads),
+                slots=arguments.count_or_none("slots", slots, 2**31 - 1),
+                shared_memory=arguments.path_of(shared_memory, "shared_memory"),
+                program=program,
+                program_input=program_input,
+                guide=self._placement.text,
+                coordinates=self._placement.coordinates,
+                node_local=bool(node_local),
+                replicas=arguments.whole_number("replicas", replicas, 0, 2**31 - 1),
+                write_rate=arguments.rate_or_zero(max_write_rate),
+                fresh=retention.fresh_keys(fresh),
+                copies=arguments.copy_choices(copies),
             )
         with in_step(self._ranks):
-            self._core = _core.Checkpointer(*arguments)
+            self._core = start()
         if self._overlaps:
             _overlap.prepare()
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._busy = False
+        self._has_saved = False  # Since the start, or since the last restore.
         self._restored_from: str | None = None
         # A program that ends without closing still waits for its accepted saves to be written.
         self._finalizer = weakref.finalize(
@@ -169,15 +173,23 @@ class Checkpointer:
 
         The memory for the snapshots is then set up in the background.
         """
-        occasion = Occasion(timeout=self._occasion.timeout)
-        with self._turn(), Call(state, self._ranks, occasion, station=self._station) as call:
-            self._restored_from = None
-            with together(self._ranks, "restore", occasion.timeout):
-                step = None if step is None else _arguments.whole_number("step", step, 0)
+        options = CallOptions(timeout=self._options.timeout)
+        with (
+            self._turn(),
+            StateCallbacks(state, self._ranks, options, placement=self._placement) as call,
+        ):
+            self._restored_from, self._has_saved = None, False
+            with together(self._ranks, "restore", options.timeout):
+                step = None if step is None else arguments.whole_number("step", step, 0)
                 strict = bool(strict)
                 _overlap.end(self._core)
-            foresee = functools.partial(call.foresee, self._occasion)
-            restored = self._core.restore(call.request, call.accept, foresee, strict, step)
+            restored = self._core.restore(
+                request=call.request,
+                accept=call.accept,
+                dry_run=functools.partial(call.dry_run, self._options),
+                strict=strict,
+                step=step,
+            )
             if restored is not None:
                 call.conclude()
         if restored is None:
@@ -202,22 +214,35 @@ class Checkpointer:
         A step that is already committed is refused, unless `overwrite` is set. Rank 0's `metrics`
         are stored with the step. If an earlier save has failed, this raises that and saves nothing.
         """
-        problem, numbers, flags = None, {}, (False, False, False)
+        problem, numbers = None, {}
         try:
-            step = _arguments.whole_number("step", step, 0)
+            step = arguments.whole_number("step", step, 0)
             numbers = retention.numbers_of(metrics)
-            flags = bool(persist), bool(overwrite), bool(skip_if_busy)
+            persist, overwrite, skip_if_busy = bool(persist), bool(overwrite), bool(skip_if_busy)
         except Exception as error:  # Raised inside the collective, so that every rank hears of it.
             step, problem = 0, error if isinstance(error, Error) else as_error("save", error)
-        occasion = self._occasion._replace(step=step, overlaps=self._overlaps)
-        with self._turn(), Call(state, self._ranks, occasion, problem, self._station) as call:
+            persist = overwrite = skip_if_busy = False
+        options = self._options._replace(step=step, overlaps=self._overlaps)
+        with (
+            self._turn(),
+            StateCallbacks(state, self._ranks, options, problem, self._placement) as call,
+        ):
             _overlap.pause(self._core)
-            how = *flags, self._asked_to_stop()
-            copy = _overlap.Copy(self._core, step) if self._overlaps else None
-            describe = functools.partial(call.describe_for, copy) if copy else call.describe
-            self._core.vouch_for(reopening.step_saved_from(self._run, state))
-            saved = self._core.save(step, describe, *how, numbers, copy)
+            copy = _overlap.OverlappedSave(self._core, step) if self._overlaps else None
+            if not self._has_saved:
+                self._core.vouch_for(reopening.step_saved_from(self._run, state))
+            saved = self._core.save(
+                step,
+                functools.partial(call.describe_for, copy) if copy else call.describe,
+                persist=persist,
+                overwrite=overwrite,
+                skip_if_busy=skip_if_busy,
+                stop=self._asked_to_stop(),
+                metrics=numbers,
+                changed=copy,
+            )
             if not saved.skipped:
+                self._has_saved = True
                 reopening.note_save(self._run, step, state)
             if copy:
                 copy.accept(saved)
@@ -248,7 +273,7 @@ class Checkpointer:
             return self._core.agree_to_stop(self._asked_to_stop())
 
     def _has_turned_non_finite(self) -> bool:
-        """Collective. If so, retention does not count the last save among the best."""
+        """Whether the last save's weights are the first with NaN or Inf. All ranks call it."""
         with self._turn():
             _overlap.pause(self._core)
             return self._core.has_turned_non_finite()

@@ -183,28 +183,30 @@ class Guide:
 
     def _add(self, lines: str) -> Guide:
         text = self._text + lines + ("\n" if lines and not lines.endswith("\n") else "")
-        _core.Guide(self._guidance(text))
+        _core.Guide(self._options(text))
         self._text = text
         return self
 
-    def _guidance(self, text: str) -> _core.Guidance:
+    def _options(self, text: str) -> _core.GuideOptions:
         own = _core.GuideText(text, self._origin)
-        return _core.Guidance(own, self._config, self._sizes, self._reverse)
+        return _core.GuideOptions(
+            own, config=self._config, settings=self._sizes, reverse=self._reverse
+        )
 
 
 GuideLike: TypeAlias = Guide | PathLike
 
 
-def guidance_of(guide: GuideLike | None, copies: Any = None) -> _core.Guidance:
-    guidance = _core.Guidance() if guide is None else _guidance_from(guide)
-    guidance.copies = arguments.copy_choices(copies)
-    return guidance
+def guide_options_of(guide: GuideLike | None, copies: Any = None) -> _core.GuideOptions:
+    options = _core.GuideOptions() if guide is None else _options_from(guide)
+    options.copies = arguments.copy_choices(copies)
+    return options
 
 
-def _guidance_from(guide: GuideLike) -> _core.Guidance:
+def _options_from(guide: GuideLike) -> _core.GuideOptions:
     if isinstance(guide, str) and "\n" in guide:
         raise InvalidError(
             "guide= takes a name, a path or an sk.Guide; for a text, pass sk.Guide(text)"
         )
     own = guide if isinstance(guide, Guide) else Guide.open(guide)
-    return own._guidance(own._text)
+    return own._options(own._text)

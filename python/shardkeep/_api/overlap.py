@@ -5,37 +5,41 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._base.errors import logger
 from shardkeep._base.waiting import polls
+from shardkeep._protocols import registry
 
 _NOTICEABLE_BYTES = 16 << 20
-_LONGEST_OPERATION = 5.0  # Seconds, of one that writes to a tensor.
+_LONGEST_OPERATION = 5.0  # The most seconds to wait for a write to a tensor to end.
 
 
-class Copy:
+class OverlappedSave:
     """One save with overlap=True, from the side of the thread that trains."""
 
     def __init__(self, core: _core.Checkpointer, step: int) -> None:
         self.core, self.step = core, step
         self.saved: _core.Saved | None = None
-        self.changed: Callable[[], str | None] = lambda: None  # Names a tensor that was written.
+        self._watches: Sequence[Callable[[], str | None]] = ()
         self._kept: object = None
         self._thread = threading.get_ident()
         self._is_awaited = threading.Event()
 
-    def begin(self, kept: object, changed: Callable[[], str | None] | None) -> None:
-        """Once the state is described, so that no interrupt can leave a copy with nobody waiting.
+    def changed(self) -> str | None:
+        """The name of a deferrable tensor that has been written since the save."""
+        return next((name for watch in self._watches if (name := watch()) is not None), None)
 
-        `kept` keeps the state alive. There is `changed` if that has steady tensors.
+    def begin(self, kept: object, watches: Sequence[Callable[[], str | None]]) -> None:
+        """Makes optimizers wait from now on, so that no interrupt leaves a copy unguarded.
+
+        `kept` keeps the state alive. There are `watches` if the state has deferrable tensors.
         """
-        self._kept = kept
+        self._kept, self._watches = kept, watches
         _copying.pop(self.core, None)
-        if changed is not None:
-            self.changed = changed
+        if watches:
             _copying[self.core] = self
             prepare()
 
@@ -43,8 +47,9 @@ class Copy:
         self.saved = saved
         if self.core not in _copying and saved.bytes > _NOTICEABLE_BYTES:
             _warn_once(
-                "overlap=True has no effect, as the state has no PyTorch model that is being "
-                "trained. Put the model and its optimizer into the state, not their state_dict"
+                "overlap=True has no effect, as the state has no model that is being trained, in a "
+                "framework that supports it. Put the model and its optimizer into the state, not "
+                "their state_dict"
             )
         if not saved.overlaps:
             _copying.pop(self.core, None)
@@ -54,9 +59,10 @@ class Copy:
         return None if frame is None else (id(frame), frame.f_lasti)
 
     def __call__(self) -> str | None:
-        """For the core, on its own thread, once the bytes are copied: the name of a tensor that
-        has changed. A write is counted only when it is over, so the operation that training is in
-        has to end first."""
+        """Returns `changed()`. The core calls it, on its own thread, once the bytes are copied.
+
+        A write is counted only when it is over, so the training thread's operation must end first.
+        """
         start = self._position()
         for _ in polls(_LONGEST_OPERATION):
             has_ended = self._is_awaited.is_set() or start is None or self._position() != start
@@ -65,7 +71,7 @@ class Copy:
         return name
 
     def pause(self) -> None:
-        """For when the calling thread is about to wait for the core."""
+        """Notes that the training thread is about to wait for the core, and writes nothing."""
         if threading.get_ident() == self._thread:
             self._is_awaited.set()
 
@@ -76,17 +82,16 @@ class Copy:
             _copying.pop(self.core, None)
 
 
-_copying: dict[_core.Checkpointer, Copy] = {}  # The last of each Checkpointer, until it is awaited.
+# The last save of each Checkpointer, until it has been awaited.
+_copying: dict[_core.Checkpointer, OverlappedSave] = {}
 _told: set[str] = set()
 os.register_at_fork(after_in_child=_copying.clear)
 
 
 def prepare() -> None:
-    """Has optimizers wait for the copies."""
-    if "torch" in sys.modules:
-        from shardkeep._frameworks.torch import deferrable
-
-        deferrable.call_before_each_step(_before_a_step, _is_any_copying)
+    """Makes the optimizers of every framework wait for the copies before each step."""
+    for framework in registry.frameworks().values():
+        framework.before_each_step(_before_a_step, _is_any_copying)
 
 
 def pause(core: _core.Checkpointer) -> None:
@@ -95,7 +100,7 @@ def pause(core: _core.Checkpointer) -> None:
 
 
 def end(core: _core.Checkpointer, saved: _core.Saved | None = None) -> None:
-    """Waits for its copy; with `saved`, only if it is that one."""
+    """Waits for the copy of the last save. With `saved`, it waits only for that save."""
     if (copy := _copying.get(core)) and saved in (None, copy.saved):
         copy.end()
 

@@ -9,7 +9,7 @@ from shardkeep import _core
 from shardkeep._base.arguments import whole_number
 from shardkeep._base.errors import InvalidError, logger
 
-from .guide import GuideLike, guidance_of
+from .guide import GuideLike, guide_options_of
 
 
 def _axis(what: str, pair: Any) -> tuple[int, int]:
@@ -36,10 +36,26 @@ def _numbers(what: str, numbers: Any) -> list[int] | None:
 
 
 class Coordinates:
-    """A rank's place in tensor, pipeline and expert parallelism, each as (rank, size).
+    """A rank's place in model parallelism that is made of plain tensors. It goes with a `Guide`.
 
-    `layers` and `experts` are the global numbers of its own, in order, where those are not an even
-    share of the guide's count: with uneven or virtual stages, say.
+    Args:
+        tp: Its (rank, size) in tensor parallelism. By default there is none.
+        pp: Its (rank, size) in pipeline parallelism. By default there is none.
+        ep: Its (rank, size) in expert parallelism. By default there is none.
+        layers: The global numbers of its layers, in order. By default it has an even share of the
+            guide's count, so give them for uneven or virtual stages.
+        experts: The global numbers of its experts, likewise.
+
+    Raises:
+        InvalidError: If a rank is not below its size, or a number is given twice.
+
+    Example:
+        >>> sk.save("whole", {"model": {"fc.weight": np.arange(4.0)}})
+        >>> state = {"model": {"fc.weight": np.zeros(2)}}
+        >>> guide = sk.Guide().split("fc.weight")
+        >>> _ = sk.load("whole", state, guide=guide, coordinates=sk.Coordinates(tp=(1, 2)))
+        >>> state["model"]["fc.weight"]
+        array([2., 3.])
     """
 
     def __init__(
@@ -64,28 +80,29 @@ def coordinates_of(coordinates: Coordinates | None) -> _core.Coordinates | None:
         return None
     if not isinstance(coordinates, Coordinates):
         raise InvalidError(f"coordinates must be an sk.Coordinates, not {coordinates!r}")
-    return _core.Coordinates(*coordinates._axes, *coordinates._lists)
+    (tp, pp, ep), (layers, experts) = coordinates._axes, coordinates._lists
+    return _core.Coordinates(tp=tp, pp=pp, ep=ep, layers=layers, experts=experts)
 
 
-class Station:
-    """What the arguments `guide` and `coordinates` of a save stand for. Both may be None."""
+class Placement:
+    """Places a rank's tensors by the `guide` and `coordinates` of a save, if it has them."""
 
     def __init__(self, guide: GuideLike | None, coordinates: Coordinates | None) -> None:
         if (guide is None) != (coordinates is None):
             lacking = "guide=" if guide is None else "coordinates=sk.Coordinates(tp=(rank, size))"
             raise InvalidError(f"to save, guide= and coordinates= go together; pass {lacking} too")
         self.coordinates = coordinates_of(coordinates)
-        self._guide = _core.Guide(guidance_of(guide))
+        self._guide = _core.Guide(guide_options_of(guide))
         self.text = self._guide.text()
-        self._is_to_check = False
-        if coordinates is not None:  # Only a rank with no other stages beside it sees all names.
+        self._must_check = False
+        if coordinates is not None:  # Only a rank that is the sole stage sees all names.
             tp, pp, ep = coordinates._axes
-            self._is_to_check = (tp[0], pp[1], ep[0]) == (0, 1, 0)
+            self._must_check = (tp[0], pp[1], ep[0]) == (0, 1, 0)
 
     def place(self, state: _core.State, *, checks: bool = True) -> _core.State:
         if self.coordinates is None:
             return state
-        if self._is_to_check and checks:
+        if self._must_check and checks:
             complaints, harmful = self._guide.complaints(state)
             if harmful:
                 raise InvalidError(
@@ -93,7 +110,7 @@ class Station:
                     "by another. Correct or remove it, or if it need not match, end its "
                     "line with `optional`"
                 )
-            self._is_to_check = False
+            self._must_check = False
             for complaint in complaints:
                 logger.warning("%s", complaint)
         return self._guide.place(state, self.coordinates)

@@ -13,10 +13,9 @@ from shardkeep import _core
 from shardkeep._base import arguments
 from shardkeep._base.errors import Error, InvalidError, NotFoundError
 from shardkeep._state import values
-from shardkeep._state.arrays import numpy_dtype
 from shardkeep._storage.client import StorageOptions, client_for
 
-from .guide import GuideLike, guidance_of
+from .guide import GuideLike, guide_options_of
 
 _NEAR = 64 << 10  # Rows that lie closer than one checksum block are read as one range.
 
@@ -49,7 +48,7 @@ class LazyTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self._found.dtype)
+        return np.dtype(self._found.dtype)
 
     @property
     def ndim(self) -> int:
@@ -110,7 +109,7 @@ class LazyTensor:
         offset = [span[0] for span in ranges]
         extent = [span[-1] + 1 - span[0] for span in ranges]
         if extent == list(out.shape):
-            self._checkpoint.read(self._found, offset, extent, out.ctypes.data)
+            self._checkpoint.read(self._found, offset=offset, shape=extent, address=out.ctypes.data)
             return
         # With steps, read the box around them, halved until that is not much more than wanted.
         dim = next(d for d, span in enumerate(ranges) if len(span) > 1)
@@ -123,7 +122,7 @@ class LazyTensor:
                 self._read(halved, out[(*[slice(None)] * dim, part)])
             return
         around = np.empty(extent, out.dtype)
-        self._checkpoint.read(self._found, offset, extent, around.ctypes.data)
+        self._checkpoint.read(self._found, offset=offset, shape=extent, address=around.ctypes.data)
         out[...] = around[tuple(slice(None, None, span.step) for span in ranges)]
 
 
@@ -199,4 +198,6 @@ def open(  # noqa: A001
     """
     source = arguments.place_of(path)
     client = client_for(source, storage_options, arguments.DEFAULT_TIMEOUT)
-    return Checkpoint(_core.open(source, client, guidance_of(guide, copies)))
+    return Checkpoint(
+        _core.open(source, client=client, guide_options=guide_options_of(guide, copies))
+    )

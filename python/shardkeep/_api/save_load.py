@@ -1,5 +1,6 @@
 """One checkpoint, saved or loaded synchronously."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,13 @@ from shardkeep import _core
 from shardkeep._base import arguments
 from shardkeep._base.arguments import DEFAULT_MEMORY, DEFAULT_TIMEOUT, PathLike
 from shardkeep._distributed.ranks import in_step, ranks_for, together
-from shardkeep._state.builder import Occasion
+from shardkeep._protocols.contexts import CallOptions
 from shardkeep._storage.client import StorageOptions, client_for
 
 from . import overlap
-from .callbacks import Call
-from .guide import GuideLike, guidance_of
-from .placement import Coordinates, Station, coordinates_of
+from .callbacks import StateCallbacks
+from .guide import GuideLike, guide_options_of
+from .placement import Coordinates, Placement, coordinates_of
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,8 @@ class LoadResult:
     """Stored names, under the top-level keys of the state, that no rank asked for."""
 
 
-def _limits(timeout: float, threads: int | None, max_memory: int | str) -> tuple[float, int, int]:
-    return (
-        arguments.seconds(timeout),
-        arguments.thread_count(threads),
-        arguments.memory_bound(max_memory),
-    )
-
-
 def _phase(call: str, node_local: Any) -> str:
-    """Ranks that differ in `node_local` would go on to different collectives."""
+    """It includes `node_local`, since ranks that differ in it would run different collectives."""
     return f"{call} (node_local=True)" if isinstance(node_local, int) and node_local else call
 
 
@@ -67,13 +60,24 @@ def save(
     """
     ranks = ranks_for(group, local)
     with in_step(ranks), together(ranks, _phase("sk.save", node_local), timeout):
-        folder, limits = arguments.place_of(path), _limits(timeout, threads, max_memory)
-        client = client_for(folder, storage_options, limits[0], node_local)
-        station = Station(guide, coordinates)
-        options = (bool(overwrite), station.text, station.coordinates, bool(node_local), *limits)
-        occasion = Occasion(masters_only=bool(masters_only), timeout=limits[0])
-    with in_step(ranks), Call(state, ranks, occasion, station=station) as call:
-        _core.save(folder, client, ranks, call.describe, *options)
+        folder, seconds = arguments.place_of(path), arguments.seconds(timeout)
+        placement = Placement(guide, coordinates)
+        write = functools.partial(
+            _core.save,
+            folder,
+            client=client_for(folder, storage_options, seconds, node_local),
+            group=ranks,
+            overwrite=bool(overwrite),
+            guide=placement.text,
+            coordinates=placement.coordinates,
+            node_local=bool(node_local),
+            timeout=seconds,
+            threads=arguments.thread_count(threads),
+            max_memory=arguments.memory_bound(max_memory),
+        )
+        options = CallOptions(masters_only=bool(masters_only), timeout=seconds)
+    with in_step(ranks), StateCallbacks(state, ranks, options, placement=placement) as call:
+        write(describe=call.describe)
 
 
 def load(
@@ -117,16 +121,27 @@ def load(
     """
     ranks = ranks_for(group, local)
     with in_step(ranks), together(ranks, _phase("sk.load", node_local), timeout):
-        source, limits = arguments.place_of(path), _limits(timeout, threads, max_memory)
-        client = client_for(source, storage_options, limits[0], node_local)
-        choice = (bool(strict), arguments.globs(only), arguments.renames(rename))
-        growing = arguments.globs(grow, "grow")
-        placing = (guidance_of(guide, copies), coordinates_of(coordinates), bool(node_local))
-        options = (*choice, growing, *placing, *limits)
+        source, seconds = arguments.place_of(path), arguments.seconds(timeout)
+        read = functools.partial(
+            _core.load,
+            source,
+            client=client_for(source, storage_options, seconds, node_local),
+            group=ranks,
+            strict=bool(strict),
+            only=arguments.globs(only),
+            renames=arguments.renames(rename),
+            grow=arguments.globs(grow, "grow"),
+            guide_options=guide_options_of(guide, copies),
+            coordinates=coordinates_of(coordinates),
+            node_local=bool(node_local),
+            timeout=seconds,
+            threads=arguments.thread_count(threads),
+            max_memory=arguments.memory_bound(max_memory),
+        )
         overlap.end_all()
     # After a rename, the working copies under a model's key may be another model's.
-    occasion = Occasion(masters_only=bool(rename), grows=bool(growing), timeout=limits[0])
-    with in_step(ranks), Call(state, ranks, occasion) as call:
-        loaded = _core.load(source, client, ranks, call.request, call.accept, *options)
+    options = CallOptions(masters_only=bool(rename), grows=grow is not None, timeout=seconds)
+    with in_step(ranks), StateCallbacks(state, ranks, options) as call:
+        loaded = read(request=call.request, accept=call.accept)
         call.conclude()
     return LoadResult(loaded.step, loaded.missing, loaded.unused)

@@ -51,8 +51,12 @@ class DisplacedError(Error):
     __module__ = "shardkeep"
 
 
+class NoAnswerError(OSError):
+    """An object store has not answered, and its client's tries are used up. It is internal."""
+
+
 def as_error(doing: str, exception: Exception) -> Error:
-    """An exception of the program's code, as an Error that the core can share among the ranks."""
+    """Wraps an exception of the program's code in an Error, which the core can share."""
     error = InvalidError(f"{doing} failed: {type(exception).__name__}: {exception}")
     error.__cause__ = exception
     return error

@@ -11,7 +11,19 @@ _INTEGER = re.compile("0|-?[1-9][0-9]*")
 
 
 def escape(key: Any, parent: str) -> str:
-    """A key as a part of a name. A leading "@" is kept for names that Shardkeep makes up."""
+    """Returns a key as a part of a name. A leading "@" is kept for names that adapters make up.
+
+    Args:
+        key: A str or an int.
+        parent: The name of the key's container, for the error message.
+
+    Raises:
+        InvalidError: If `key` is of another type.
+
+    Example:
+        >>> sk.adapters.escape("a/b", "model")
+        'a%2Fb'
+    """
     if isinstance(key, str):
         part = key.replace("%", "%25").replace("/", "%2F") if "/" in key or "%" in key else key
         return "%40" + part[1:] if part[:1] == "@" else part
@@ -24,7 +36,16 @@ def escape(key: Any, parent: str) -> str:
 
 
 def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
-    """The names of `keys` in the dict whose name, with its "/", is `prefix`."""
+    """Returns the names of a dict's items. It is fast for many keys.
+
+    Args:
+        prefix: The dict's name, followed by "/".
+        keys: The dict's keys.
+
+    Example:
+        >>> sk.adapters.names_under("model/", ["weight", 0])
+        ['model/weight', 'model/0']
+    """
     if set(map(type, keys)) <= {str}:
         joined = "".join(keys)
         if not any(mark in joined for mark in "/%@"):
@@ -33,6 +54,12 @@ def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
 
 
 def unescape(part: str) -> str:
+    """Returns the key that `escape` has turned into `part`, as a str.
+
+    Example:
+        >>> sk.adapters.unescape("a%2Fb")
+        'a/b'
+    """
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), part)
 
 

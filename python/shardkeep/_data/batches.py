@@ -6,21 +6,25 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardkeep._base.arguments import whole_number
 from shardkeep._base.errors import InvalidError
-from shardkeep._core import Kind, Scope
 from shardkeep._distributed.ranks import place_in_job
 from shardkeep._state import rng
 from shardkeep._state import values as _values
+from shardkeep.adapters import (
+    Finish,
+    Handler,
+    LoadContext,
+    Mode,
+    SaveContext,
+    Scope,
+    register_handler,
+)
 
 from .epochs import Epochs
 from .resumable_loader import Dealer, sampler_of
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
 
 T = TypeVar("T")
 _OVER_SAMPLER = ("epoch", "samples", "length", "seed", "shuffle")
@@ -227,40 +231,68 @@ class Batches(Generic[T]):
         return (self._epoch + 1, 0) if is_over else (self._epoch, done)
 
 
-def save(saver: Saver, name: str, batches: Batches[Any], scope: Scope) -> None:
-    batches._check_between_steps(name)
-    if batches._dealer:
-        sampler = batches._dealer.sampler
-        values = batches.epoch, batches._samples, sampler._length, sampler._seed, sampler._shuffle
-        for key, value in zip(_OVER_SAMPLER, values, strict=True):
-            saver.value([f"{name}/{key}"], value, scope)
-        return
-    epoch, done = batches._position()
-    saver.value([f"{name}/epoch"], epoch, scope)
-    saver.value([f"{name}/global_batches"], done, scope)
-    start = batches._start if done else "null"
-    saver.builder.add_plain([f"{name}/rng"], Kind.VALUE, max(scope, Scope.BUFFER), start)
-    saver.value([f"{name}/sizes"], batches._sizes(), max(scope, Scope.BUFFER))
+class _Handler(Handler):
+    needs_object = False
+
+    def save(self, context: SaveContext, name: str, batches: Batches[Any], scope: Scope) -> None:
+        if context.options.dry_run:
+            return
+        batches._check_between_steps(name)
+        if batches._dealer:
+            sampler = batches._dealer.sampler
+            values = (
+                batches.epoch,
+                batches._samples,
+                sampler._length,
+                sampler._seed,
+                sampler._shuffle,
+            )
+            for key, value in zip(_OVER_SAMPLER, values, strict=True):
+                context.value([f"{name}/{key}"], value, scope)
+            return
+        epoch, done = batches._position()
+        context.value([f"{name}/epoch"], epoch, scope)
+        context.value([f"{name}/global_batches"], done, scope)
+        start = batches._start if done else "null"
+        context.text([f"{name}/rng"], start, max(scope, Scope.BUFFER))
+        context.value([f"{name}/sizes"], batches._sizes(), max(scope, Scope.BUFFER))
+
+    def load(
+        self, context: LoadContext, name: str, batches: Batches[Any], scope: Scope, mode: Mode
+    ) -> Finish:
+        names = [f"{name}/{key}" for key in (_OVER_SAMPLER if batches._dealer else _OVER_OTHERS)]
+        for each in names:
+            context.request_value(
+                each, max(scope, Scope.BUFFER) if each == f"{name}/rng" else scope
+            )
+        steps = (
+            0 if batches._restarts_epoch else None
+        )  # That are done, if not as many as were saved.
+        if not batches._dealer and (sizes := context.stored.find(f"{name}/sizes")):
+            context.request_value(sizes.name, max(scope, Scope.BUFFER))
+            found = context.stored.find(names[1])
+            if (
+                steps is None
+                and sizes.loadable
+                and found
+                and (saved := context.stored.value(found.name))
+            ):
+                saved_sizes = context.stored.value(sizes.name)
+                steps = batches._steps_like(name, saved, saved_sizes, context.stored.world_size)
+
+        def finish() -> Batches[Any]:
+            if all(map(context.loaded_text, names)):
+                epoch, done = map(context.loaded_value, names[:2])
+                if batches._dealer:
+                    batches._move_to_sample(
+                        name, epoch, done, *map(context.loaded_value, names[2:])
+                    )
+                else:
+                    start = context.loaded_text(names[2])
+                    batches._move_to(epoch, done if steps is None else steps, start)
+            return batches
+
+        return finish
 
 
-def load(loader: Loader, name: str, batches: Batches[Any], scope: Scope) -> Finish:
-    names = [f"{name}/{key}" for key in (_OVER_SAMPLER if batches._dealer else _OVER_OTHERS)]
-    for each in names:
-        loader.ask_value(each, max(scope, Scope.BUFFER) if each == f"{name}/rng" else scope)
-    steps = 0 if batches._restarts_epoch else None  # That are done, if not as many as were saved.
-    if not batches._dealer and (sizes := loader.stored.find(f"{name}/sizes")):
-        loader.ask_value(sizes.name, max(scope, Scope.BUFFER))
-        found = loader.stored.find(names[1])
-        if steps is None and sizes.loadable and found and (saved := loader.peek(found)):
-            steps = batches._steps_like(name, saved, loader.peek(sizes), loader.stored.world_size)
-
-    def finish() -> Batches[Any]:
-        if all(each in loader.texts for each in names):
-            epoch, done = map(loader.value, names[:2])
-            if batches._dealer:
-                batches._move_to_sample(name, epoch, done, *map(loader.value, names[2:]))
-            else:
-                batches._move_to(epoch, done if steps is None else steps, loader.texts[names[2]])
-        return batches
-
-    return finish
+register_handler(Batches, _Handler())

@@ -1,34 +1,37 @@
-"""Fills an optimizer's state_dict, as a Stateful gives it, from state stored by parameter."""
+"""Optimizer state as it is stored, by parameter, and how it fills an optimizer's state_dict."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._base.names import escape, unescape
-
-if TYPE_CHECKING:
-    from shardkeep._core import Scope
-    from shardkeep._state.load_walk import Finish, Loader, Mode
-    from shardkeep._state.stored import Stored
+from shardkeep.adapters import (
+    Finish,
+    InvalidError,
+    LoadContext,
+    Mode,
+    Scope,
+    Stored,
+    escape,
+    unescape,
+)
 
 GROUP = "param_group"
 POSITIONS = "@positions"  # The size of each group, if any parameter is stored by position.
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")  # How Paddle counts Adam's steps.
 
 
-def slots_under(loader: Loader, prefix: str, scope: Scope) -> list[str]:
-    """A parameter's stored slots that PyTorch takes. It would let Paddle's powers go stale."""
-    parts = loader.stored.children(prefix)
+def state_keys_under(context: LoadContext, prefix: str, scope: Scope) -> list[str]:
+    """The keys of a parameter's stored state, without Paddle's powers, which would go stale."""
+    parts = context.stored.children(prefix)
     for part in parts:
         if part in POWERS:
-            loader.adopt(f"{prefix}/{part}", scope)  # So that it does not count as unused.
+            context.build(f"{prefix}/{part}", scope)  # So that it does not count as unused.
     return [part for part in parts if part != GROUP and part not in POWERS]
 
 
 def origin_of(stored: Stored, name: str, optimizer: Any, own_algorithm: str) -> str:
-    """Refuses the state of another. Returns the key of the model that it was for, if known."""
+    """Refuses another algorithm's state. Returns the key of the model that it was for, if known."""
     found = stored.find(name)
     if found is None or not found.type.startswith("optimizer:"):
         return ""
@@ -41,8 +44,8 @@ def origin_of(stored: Stored, name: str, optimizer: Any, own_algorithm: str) -> 
     return saved_model
 
 
-def check_model(loader: Loader, name: str, saved_model: str, model: str) -> None:
-    if model and saved_model != model and saved_model in loader.builder.models:
+def check_model(context: LoadContext, name: str, saved_model: str, model: str) -> None:
+    if model and saved_model != model and context.is_model(saved_model):
         raise InvalidError(
             f"{name!r} was saved for the parameters of {saved_model!r}, but now has those of "
             f"{model!r}"
@@ -53,13 +56,13 @@ def empty_group(name: str, number: int) -> str:
     return f"{name}/@group{number}"
 
 
-def is_by_position(loader: Loader, name: str, sizes: list[int], scope: Scope) -> bool:
-    """Fails if it is, and its groups had other sizes."""
+def is_by_position(context: LoadContext, name: str, sizes: list[int], scope: Scope) -> bool:
+    """Whether the optimizer is stored by position. Its groups must then have had these `sizes`."""
     place = f"{name}/{POSITIONS}"
-    if (found := loader.stored.find(place)) is None:
+    if context.stored.find(place) is None:
         return False
-    loader.ask_value(place, scope)
-    if (saved := loader.peek(found)) != sizes:
+    context.request_value(place, scope)
+    if (saved := context.stored.value(place)) != sizes:
         raise InvalidError(
             f"{name!r} is stored by position, for groups of {saved} parameters, but its "
             f"groups have {sizes}; group them as they were saved, or leave it out of the state"
@@ -67,21 +70,21 @@ def is_by_position(loader: Loader, name: str, sizes: list[int], scope: Scope) ->
     return True
 
 
-def settings_of(loader: Loader, names: list[str]) -> dict[str, Any]:
-    """Those of a group whose parameters have theirs under `names`."""
-    texts = {loader.texts[name]: name for name in names if name in loader.texts}
+def settings_of(context: LoadContext, names: list[str]) -> dict[str, Any]:
+    """The loaded hyperparameters of a group, whose parameters each have them under a name."""
+    texts = {text: name for name in names if (text := context.loaded_text(name)) is not None}
     if len(texts) > 1:
         a, b = list(texts.values())[:2]
         raise InvalidError(
             f"{a!r} and {b!r} differ, but their parameters are now in one group; group them "
             "as they were saved"
         )
-    return loader.built_value(next(iter(texts.values()))) if texts else {}
+    return context.loaded_value(next(iter(texts.values()))) if texts else {}
 
 
 class OptimizerDict:
-    def __init__(self, loader: Loader, name: str, scope: Scope, mode: Mode) -> None:
-        self._loader = loader
+    def __init__(self, context: LoadContext, name: str, scope: Scope, mode: Mode) -> None:
+        self._context = context
         self._name = name
         self._scope = scope
         self._mode = mode
@@ -92,33 +95,33 @@ class OptimizerDict:
             str(key).partition(".")[0] == "param_groups" for key in node
         )
 
-    def visit(self, node: Mapping[str, Any]) -> Finish | None:
+    def visit(self, node: Mapping[str, Any]) -> Finish:
         fixes = self._nested(node) if "param_groups" in node else self._flattened(node)
-        return self._loader.apply(node, fixes, self._mode)
+        return self._context.update(self._name, node, fixes, self._mode) or (lambda: node)
 
     def _visit(self, name: str, node: Any) -> Finish:
-        return self._loader.visit(name, node, self._scope, self._mode) or (lambda: node)
+        return self._context.visit(name, node, self._scope, self._mode) or (lambda: node)
 
-    def _slots(self, prefix: str, live: Mapping[str, Any]) -> Finish:
+    def _state_of(self, prefix: str, live: Mapping[str, Any]) -> Finish:
         fixes = {
-            key: self._visit(f"{prefix}/{escape(key, prefix)}", slot) for key, slot in live.items()
+            key: self._visit(f"{prefix}/{escape(key, prefix)}", item) for key, item in live.items()
         }
-        for part in slots_under(self._loader, prefix, self._scope):
+        for part in state_keys_under(self._context, prefix, self._scope):
             if (key := unescape(part)) not in fixes:
-                fixes[key] = self._loader.adopt(f"{prefix}/{part}", self._scope, into="torch")
-        return self._loader.apply(dict(live), fixes, self._mode) or dict
+                fixes[key] = self._context.build(f"{prefix}/{part}", self._scope, framework="torch")
+        return self._context.update(prefix, dict(live), fixes, self._mode) or dict
 
     def _settings(self, prefixes: list[str]) -> Finish:
         names = [f"{prefix}/{GROUP}" for prefix in prefixes]
         for name in names:
-            self._loader.ask_value(name, self._scope)
-        return lambda: settings_of(self._loader, names)
+            self._context.request_value(name, self._scope)
+        return lambda: settings_of(self._context, names)
 
     def _nested(self, node: Mapping[str, Any]) -> dict[Any, Finish]:
         groups, state = node["param_groups"], node.get("state", {})
         sizes = [len(group["params"]) for group in groups]
-        by_position = is_by_position(self._loader, self._name, sizes, self._scope)
-        slots: dict[Any, Finish] = {}
+        by_position = is_by_position(self._context, self._name, sizes, self._scope)
+        states: dict[Any, Finish] = {}
         settings: list[Finish] = []
         for number, group in enumerate(groups):
             prefixes = []
@@ -126,8 +129,8 @@ class OptimizerDict:
                 group["params"], group.get("param_names", group["params"]), strict=True
             ):
                 part = escape(key if isinstance(key, str) else label, self._name)
-                prefixes.append(f"{self._name}/{f'@param{len(slots)}' if by_position else part}")
-                slots[key] = self._slots(prefixes[-1], state.get(key, {}))
+                prefixes.append(f"{self._name}/{f'@param{len(states)}' if by_position else part}")
+                states[key] = self._state_of(prefixes[-1], state.get(key, {}))
             empty = empty_group(self._name, number)
             settings.append(self._settings(prefixes) if prefixes else self._visit(empty, None))
 
@@ -140,12 +143,12 @@ class OptimizerDict:
             if key not in ("state", "param_groups")
         }
         return extras | {
-            "state": lambda: {key: held for key, get in slots.items() if (held := get())},
+            "state": lambda: {key: held for key, get in states.items() if (held := get())},
             "param_groups": filled_groups,
         }
 
     def _flattened(self, node: Mapping[str, Any]) -> dict[Any, Finish]:
-        """With keys such as "state.<parameter>.step" and "param_groups.<parameter>.lr"."""
+        """The keys are as in "state.<parameter>.step" and "param_groups.<parameter>.lr"."""
         fixes: dict[Any, Finish] = {}
         settings: dict[str, Finish] = {}
         for key, item in node.items():
@@ -157,7 +160,7 @@ class OptimizerDict:
                 continue
             if prefix not in settings:
                 settings[prefix] = self._settings([prefix])
-                slots_under(self._loader, prefix, self._scope)
+                state_keys_under(self._context, prefix, self._scope)
             get = settings[prefix]
             fixes[key] = lambda get=get, last=last, item=item: get().get(last, item)  # type: ignore[misc]
         return fixes

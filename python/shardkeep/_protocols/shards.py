@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardkeep._base.arguments import whole_number
@@ -28,34 +28,66 @@ def _boxes(what: str, boxes: Any) -> tuple[tuple[Dims, Dims], ...]:
 
 
 class Part:
-    """What Shard and FlatShard have in common: a local tensor, and where it lies in the whole."""
+    """What `Shard` and `FlatShard` have in common: a local tensor, and where it lies in the whole.
+
+    Attributes:
+        local: This rank's tensor.
+        global_shape: The shape of the whole tensor.
+        trained_in: For a master weight, the dtype in which the model computes; otherwise empty.
+
+    Example:
+        >>> weight = sk.Shard(np.ones(2), global_shape=(4,), offset=(2,))
+        >>> weight.with_local(np.zeros(2)).key() == weight.key()
+        True
+    """
 
     local: Any
     global_shape: Dims
+    trained_in: str = ""
     _boxes: tuple[tuple[Dims, Dims], ...] | None  # None: one box, of the local tensor's shape.
     _offset: Dims = ()
     _dim: int = 0
     _start: int | None = None
-    _trained_in: str = ""  # Of a master copy: the dtype in which the model computes.
 
     def _layout(self) -> tuple[tuple[tuple[Dims, Dims], ...], int, int | None]:
         if self._boxes is None:
             return ((self._offset, tuple(self.local.shape)),), 0, None
         return self._boxes, self._dim, self._start
 
-    def _around(self, local: Any) -> Part:
-        """The same part of another tensor, as an optimizer's slot is of its parameter's."""
+    def key(self) -> Hashable:
+        """Returns a key that is equal for parts which lie in the same place."""
+        return self.global_shape, self._layout(), self.trained_in
+
+    def with_local(self, local: Any) -> Part:
+        """Returns the same part of another tensor, as for a parameter's optimizer state."""
         other = copy.copy(self)
         other.local = local
         return other
 
 
 class Shard(Part):
-    """This rank's part of a tensor of `global_shape`.
+    """This rank's part of a tensor that is sharded by hand.
 
-    With `offset`, `local` is the box that starts there. With `boxes`, a list of (offset, shape)
-    pairs, `local` is those boxes joined along `dim`, as a rank's part of a fused QKV weight is.
-    Ranks that give the very same box hold replicas of it.
+    At a save the ranks' shards must tile the tensor. Ranks that give the very same box hold copies
+    of it, and a shard may be empty. A load may cut the tensor in any other way.
+
+    Args:
+        local: This rank's tensor, which a load fills in place.
+        global_shape: The shape of the whole tensor.
+        offset: Where `local` starts in the whole tensor. Give either this or `boxes`.
+        boxes: The (offset, shape) pairs of several boxes, which `local` has joined along `dim`, as
+            a rank's part of a fused QKV weight is.
+        dim: The dimension along which `boxes` are joined. By default it is the first.
+
+    Raises:
+        InvalidError: If both or neither of `offset` and `boxes` are given, or they are malformed.
+
+    Example:
+        >>> sk.save("matrix", {"w": np.arange(8).reshape(4, 2)})
+        >>> rows = np.zeros((2, 2), int)
+        >>> _ = sk.load("matrix", {"w": sk.Shard(rows, global_shape=(4, 2), offset=(2, 0))})
+        >>> rows.tolist()
+        [[4, 5], [6, 7]]
     """
 
     def __init__(
@@ -78,10 +110,25 @@ class Shard(Part):
 
 
 class FlatShard(Part):
-    """A 1-d range, from element `start` on, of a tensor of `global_shape` in row-major order.
+    """This rank's range of a tensor's elements in row-major order, as ZeRO partitions them.
 
-    What runs past the end is padding, which is neither saved nor loaded. With `within`, a Shard
-    or an (offset, shape) pair, the range is of that shard and not of the whole (ZeRO over TP).
+    Args:
+        local: This rank's 1-d tensor. What runs past the end of the whole tensor is padding, which
+            is neither saved nor loaded.
+        global_shape: The shape of the whole tensor.
+        start: The number of the first element.
+        within: A `Shard` or an (offset, shape) pair, if the range is of that shard, as with ZeRO
+            over tensor parallelism. By default the range is of the whole tensor.
+
+    Raises:
+        InvalidError: If `start` is negative, or `within` does not fit `global_shape`.
+
+    Example:
+        >>> sk.save("flat", {"w": np.arange(6).reshape(2, 3)})
+        >>> tail = np.zeros(4, int)
+        >>> _ = sk.load("flat", {"w": sk.FlatShard(tail, global_shape=(2, 3), start=4)})
+        >>> tail.tolist()
+        [4, 5, 0, 0]
     """
 
     def __init__(
@@ -111,9 +158,19 @@ class FlatShard(Part):
 
 
 class PerRank(Generic[T]):
-    """State that each rank has for itself. A load fills or replaces `value`.
+    """State that each rank has for itself. Only a job of the same size can load it.
 
-    It can be loaded only by as many ranks as saved it.
+    Args:
+        value: Anything that a state may hold.
+
+    Attributes:
+        value: A load fills it or replaces it.
+
+    Example:
+        >>> sk.save("own", {"position": sk.PerRank(17)})
+        >>> _ = sk.load("own", {"position": (position := sk.PerRank(0))})
+        >>> position.value
+        17
     """
 
     def __init__(self, value: T) -> None:

@@ -2,178 +2,191 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from shardkeep import _core
-from shardkeep._base.arguments import DEFAULT_TIMEOUT
 from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import names_under
 from shardkeep._core import Kind, Scope
-from shardkeep._distributed.ranks import Ranks
+from shardkeep._protocols.contexts import CallOptions, Context
+from shardkeep._protocols.groups import ProcessGroup
+from shardkeep._protocols.memory import Device, Memory, Mesh
 from shardkeep._protocols.shards import Part
 
-from .nodes import Node, handlings
+from .nodes import Node, dispatch
 
-_PARAMETERS = ("Parameter", "EagerParamBase")
+T = TypeVar("T")
 SHARDED = " shard"  # Ends the type of a tensor that was saved in shards.
 
 
-class Occasion(NamedTuple):
-    """What an adapter may need to know of the call that it works for."""
+class Builder(Context):
+    """Builds a core state, and keeps alive all that it points to.
 
-    step: int | None = None  # That a Checkpointer saves.
-    masters_only: bool = False  # Whether the working copies of master weights are left out.
-    grows: bool = False  # Whether a weight may be longer than it was saved.
-    overlaps: bool = False  # Whether steady tensors are copied after the call.
-    foresees: bool = False  # Whether the state is only measured, with the slots that it will get.
-    timeout: float = DEFAULT_TIMEOUT
+    Entries that differ only in name and address share a layout, which the core works out once.
+    """
 
-
-class Builder:
-    """Builds a core state, and keeps alive all that it points to."""
-
-    def __init__(self, ranks: Ranks, occasion: Occasion, *, filling: bool) -> None:
-        self.ranks = ranks
-        self.occasion = occasion
-        self.filling = filling
-        self.state = _core.State(ranks.rank)
-        self.forms: dict[Hashable, int] = {}
-        # The tensors so far: names, nodes of one type, and their scope.
-        self.batches: list[tuple[Sequence[str], Sequence[Any], Scope]] = []
-        self.cache: dict[Hashable, Any] = {}  # For the adapters.
-        self.models: set[str] = set()  # The names of the modules.
-        self.extras: list[str] = []  # What they have beside weights, where no scope tells that.
-        self.top: dict[str, Any] = {}  # The state's top level, by name.
-        self.frozen: list[str] = []  # The names of the weights that need no gradient.
-        self.at_last: list[Callable[[], None]] = []  # Run once every entry has been added.
-        # Names a steady tensor that has changed.
-        self.watch: Callable[[], str | None] | None = None
-        self._staged: list[tuple[Any, Callable[[], object]]] = []
+    def __init__(self, group: ProcessGroup, options: CallOptions, *, loading: bool) -> None:
+        self.group, self.options, self.loading = group, options, loading
+        self.top_level = {}
+        self._state = _core.State(group.rank)
+        self._layouts: dict[Scope, dict[Hashable, int]] = collections.defaultdict(dict)
+        self._seen: list[tuple[Sequence[str], Sequence[Any], Scope]] = []
+        self._kept: list[object] = []  # Tensors that are not in `_seen`.
+        self._shared: dict[object, Any] = {}
+        self._models: set[str] = set()
+        self._extras: list[str] = []  # Names in models that are not weights.
+        self._device: Device | None = None
+        self._on_filled: list[Callable[[], object]] = []
         self._deferred: list[Callable[[], None]] = []
+        self._deferred_last: list[Callable[[], None]] = []
 
-    def start(self, state: Any) -> Mapping[Any, Any]:
-        items = top_level(state)
-        self.top = dict(zip(names_under("", items), items.values(), strict=True))
+    def _start(self, state: Any) -> Mapping[Any, Any]:
+        """Returns the state's top-level items."""
+        kind = dispatch[type(state)].node
+        if kind is not Node.MAPPING and kind is not Node.SEQUENCE:
+            raise InvalidError(
+                f"a state is a dict, a list or a tuple, not a {type(state).__name__}; "
+                'give it a name, as in {"model": model}'
+            )
+        items: Mapping[Any, Any] = state if kind is Node.MAPPING else dict(enumerate(state))
+        self.top_level = dict(zip(names_under("", items), items.values(), strict=True))
         return items
 
-    def add_tensor(self, name: str, node: Any, scope: Scope, standing_for: Any = None) -> None:
-        """Adds a tensor, a Shard or a FlatShard, which may be a copy of `standing_for`."""
-        add = handlings[type(node)].add
-        if add is not None:
-            add(self, (name,), (node,), scope, None)
-        elif (add := handlings[type(node.local)].add) is not None:
-            add(self, (name,), (node.local,), scope, node)
-        else:
+    def tensor(self, name: str, tensor: Any, scope: Scope) -> None:
+        self._add_tensor(name, tensor, scope)
+        self._seen.append(((name,), (tensor,), scope))
+
+    def _add_tensor(self, name: str, node: Any, scope: Scope) -> None:
+        """Adds it without showing it in `tensors_seen`."""
+        local, part = (node.local, node) if isinstance(node, Part) else (node, None)
+        kind, handler = dispatch[type(local)]
+        if kind is not Node.TENSOR:
             raise InvalidError(
-                f"{name!r} is a shard of a {type(node.local).__name__}, not of a tensor"
+                f"{name!r} is a shard of a {type(local).__name__}, not of a tensor"
+                if part
+                else f"{name!r} is a {type(local).__name__}, where only a plain tensor can be"
             )
-        self.batches.append(((name,), (node if standing_for is None else standing_for,), scope))
+        handler.add(self, (name,), (local,), scope, part)
+        self._kept.append(local)
 
-    def foresee(self, name: str, like: Any, scope: Scope) -> None:
-        """Adds a tensor that is yet to be made, and will be held as `like` is."""
-        self.add_tensor(name, like, scope)
-        self.batches.pop()
-        self.state.foresee_last()
-
-    def add_if_tensors(self, names: Sequence[str], nodes: Sequence[Any], scope: Scope) -> bool:
+    def _add_if_tensors(self, names: Sequence[str], nodes: Sequence[Any], scope: Scope) -> bool:
         """Adds `nodes` in one go if they are all tensors of one type, and says whether they are."""
-        kinds = set(map(type, nodes))
-        add = handlings[kinds.pop()].add if len(kinds) == 1 else None
-        if add is not None:
-            add(self, names, nodes, scope, None)
-            self.batches.append((names, nodes, scope))
-        return add is not None
+        types = set(map(type, nodes))
+        if len(types) != 1 or (found := dispatch[types.pop()]).node is not Node.TENSOR:
+            return False
+        found.handler.add(self, names, nodes, scope, None)
+        self._seen.append((names, nodes, scope))
+        return True
 
-    def tensors(self) -> list[tuple[str, Any, Scope]]:
-        """Each tensor or Part so far, with its name and scope."""
-        found: list[tuple[str, Any, Scope]] = []
-        for names, nodes, scope in self.batches:
-            found += zip(names, nodes, itertools.repeat(scope))
-        return found
-
-    def add_plain(
+    def _add_plain(
         self, names: Sequence[str], kind: Kind, scope: Scope, json: str = "", type_name: str = ""
     ) -> None:
-        key = (kind, scope, type_name)
-        if key not in self.forms:
-            self.forms[key] = self.state.add_plain_form(kind, scope, type_name)
-        self.state.add_value(names, self.forms[key], json)
+        layouts, key = self._layouts[scope], (kind, type_name)
+        if key not in layouts:
+            layouts[key] = self._state.add_plain_layout(kind, scope, type_name)
+        self._state.add_value(names, layouts[key], json)
 
-    @staticmethod
-    def key_of(part: Part) -> Hashable:
-        return part.global_shape, part._layout(), part._trained_in
-
-    def add_form(
-        self,
-        key: Hashable,
-        name: str,
-        scope: Scope,
-        types: tuple[str, str],
-        local_shape: Sequence[int],
-        byte_strides: Sequence[int],
-        spread: Part | tuple[Sequence[int], _core.OnMesh] | None,
-        trained_in: str = "",
-    ) -> int:
-        """Adds, under `key`, the form of a tensor. `types` are its framework and its dtype."""
-        sharding: _core.Whole | _core.OnMesh | _core.ByHand
-        shape: Sequence[int]
-        if spread is None:
-            shape, sharding = local_shape, _core.Whole()
-        elif isinstance(spread, Part):
-            shape, sharding = spread.global_shape, _core.ByHand(*spread._layout())
-        else:
-            shape, sharding = spread
-        origin = types[0] if spread is None else types[0] + SHARDED
-        if isinstance(spread, Part):
-            trained_in = trained_in or spread._trained_in
-        form = self.forms[key] = self.state.add_tensor_form(
-            name, scope, origin, types[1], shape, sharding, local_shape, byte_strides, trained_in
+    def add_memory(self, name: str, scope: Scope, *pieces: Memory) -> None:
+        first = pieces[0]
+        if len(pieces) == 1:
+            key = (*first[2:5], first.framework, first.trained_in)
+            cut = first.sharding.key() if isinstance(first.sharding, Part) else first.sharding
+            self.add_memory_batch([name], scope, [first.address], [(key, cut)], lambda _: first)
+            return
+        wholes = {
+            (p.dtype, isinstance(p.sharding, Part) and p.sharding.global_shape) for p in pieces
+        }
+        if len(wholes) > 1 or not isinstance(first.sharding, Part):
+            raise InvalidError(f"the pieces of {name!r} must be shards of one shape and dtype")
+        layouts = [self._add_layout(name, scope, piece) for piece in pieces]
+        layout = self._state.join_layouts(
+            layouts, [piece.address - first.address for piece in pieces]
         )
-        return form
+        self._state.add_tensors([name], [layout], [first.address])
 
-    def stage(self, stand_in: Any, copy_back: Callable[[], object]) -> None:
-        """Notes a copy that stands in for a tensor whose own memory the core cannot use."""
-        self._staged.append((stand_in, copy_back))
+    def add_memory_batch(
+        self,
+        names: Sequence[str],
+        scope: Scope,
+        addresses: Sequence[int],
+        keys: Sequence[Hashable],
+        describe: Callable[[int], Memory],
+    ) -> None:
+        known = self._layouts[scope]
+        layouts: list[Any] = list(map(known.get, keys))
+        for at, layout in enumerate(layouts) if None in layouts else ():
+            if layout is None:
+                if (found := known.get(keys[at])) is None:
+                    found = known[keys[at]] = self._add_layout(names[at], scope, describe(at))
+                layouts[at] = found
+        self._state.add_tensors(names, layouts, addresses)
 
-    def unstage(self) -> None:
-        for _, copy_back in self._staged:
-            copy_back()
+    def _add_layout(self, name: str, scope: Scope, memory: Memory) -> int:
+        cut, trained_in = memory.sharding, memory.trained_in
+        sharding: _core.Whole | _core.OnMesh | _core.ByHand = _core.Whole()
+        if isinstance(cut, Mesh):
+            sharding = _core.OnMesh(cut.grid, cut.ranks, cut.cuts)
+        elif cut is not None:
+            sharding, trained_in = _core.ByHand(*cut._layout()), trained_in or cut.trained_in
+        return self._state.add_tensor_layout(
+            name,
+            scope=scope,
+            type=memory.framework if cut is None else memory.framework + SHARDED,
+            dtype=memory.dtype,
+            shape=memory.shape if cut is None else cut.global_shape,
+            sharding=sharding,
+            local_shape=memory.shape,
+            local_strides=memory.strides,
+            training_dtype=trained_in,
+        )
 
-    def defer(self, work: Callable[[], None]) -> None:
-        """Runs `work` once the rest of the state has been seen."""
-        self._deferred.append(work)
+    def tensors_seen(self) -> Sequence[tuple[Sequence[str], Sequence[Any], Scope]]:
+        return self._seen
 
-    def _loose_parameters(self) -> list[str]:
-        """The names of PyTorch's and Paddle's parameters that the state has outside any model."""
-        within = tuple(f"{model}/" for model in self.models)
+    def mark_model(self, name: str) -> None:
+        self._models.add(name)
+
+    def is_model(self, name: str) -> bool:
+        return name in self._models
+
+    def defer(self, work: Callable[[], None], *, last: bool = False) -> None:
+        (self._deferred_last if last else self._deferred).append(work)
+
+    def shared(self, factory: Callable[[Any], T]) -> T:
+        if factory not in self._shared:
+            self._shared[factory] = factory(self)
+        made: T = self._shared[factory]
+        return made
+
+    def on_filled(self, work: Callable[[], object]) -> None:
+        self._on_filled.append(work)
+
+    def use_device(self, device: Device) -> None:
+        if self._device not in (None, device):
+            raise InvalidError("the state has tensors on the devices of two frameworks")
+        self._device = device
+
+    def _loose_weights(self) -> list[str]:
+        """The names of the parameters that the state has outside any model."""
+        within = tuple(f"{model}/" for model in self._models)
         return [
             name
-            for names, nodes, _ in self.batches
-            if names and not names[0].startswith(within) and type(nodes[0]).__name__ in _PARAMETERS
+            for names, nodes, _ in self._seen
+            if not names[0].startswith(within)
+            and getattr(dispatch[type(nodes[0])].handler, "is_weight", False)
             for name in names
         ]
 
-    def finish(self) -> _core.State:
-        while self._deferred:
-            self._deferred.pop(0)()
-        while self.at_last:
-            self.at_last.pop(0)()
-        self.state.freeze(self.frozen)
-        self.state.set_models([*self.models, *self._loose_parameters()], self.extras)
-        self.state.finish()
-        return self.state
+    def _run_deferred(self) -> None:
+        while waiting := self._deferred or self._deferred_last:
+            waiting.pop(0)()
 
-
-def top_level(state: Any) -> Mapping[Any, Any]:
-    """The state's top-level keys and what is under each."""
-    kind = handlings[type(state)].node
-    if kind is Node.MAPPING:
-        return state  # type: ignore[no-any-return]
-    if kind is Node.SEQUENCE:
-        return dict(enumerate(state))
-    raise InvalidError(
-        f"a state is a dict, a list or a tuple, not a {type(state).__name__}; "
-        'give it a name, as in {"model": model}'
-    )
+    def _finished_state(self) -> _core.State:
+        if self._device is not None:
+            self._device.mark_queued()
+            self._state.set_device(self._device)
+        self._state.set_models([*self._models, *self._loose_weights()], self._extras)
+        self._state.finish()
+        return self._state

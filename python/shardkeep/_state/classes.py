@@ -9,10 +9,12 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardkeep._base.errors import InvalidError
+
+from .nodes import is_object
 
 PLAIN_CLASSES = frozenset({dict, list, tuple, collections.OrderedDict, collections.Counter})
 _FAMILIES: tuple[Any, ...] = (
@@ -27,11 +29,12 @@ _FACTORIES: dict[str, Any] = {
     kind.__name__: kind for kind in (bool, int, float, str, set, collections.deque, *PLAIN_CLASSES)
 } | {"": None}
 _OWN_STATE = "?"  # The detail of an object that is more than its items.
-_OWN_ATTRIBUTES = "."  # That of a dict which is its own __dict__.
+_OWN_ATTRIBUTES = "."  # The detail of a dict which is its own __dict__.
+FROM_STATE = _OWN_STATE + "registered"  # The detail of a class that was given to sk.register.
 
 
 class ContainerType(NamedTuple):
-    """The type of a container's entry. It is spelled "<base>|<record>|objects", at most."""
+    """The type of a container's entry: "<base>|<record>|objects", without empty last parts."""
 
     base: str
     record: str = ""
@@ -82,7 +85,7 @@ def _is_opaque(kind: Any) -> bool:
 
 
 def _attributes_of(node: Any) -> Any:
-    """Not through getattr, which a dict whose items are its attributes answers with a KeyError."""
+    """It avoids getattr, since a dict whose items are its attributes raises KeyError there."""
     return object.__getattribute__(node, "__dict__") if type(node).__dictoffset__ else {}
 
 
@@ -102,16 +105,11 @@ def _detail_of(node: Any) -> str:
 
 
 def record_of(node: Any) -> str:
-    """Empty for a container whose class the format knows."""
+    """The record of a container's class. It is empty for a class that the format knows."""
     kind = type(node)
     if kind in PLAIN_CLASSES:
         return ""
     return f"{kind.__module__}:{kind.__qualname__}:{_detail_of(node)}"
-
-
-def is_object(kind: type) -> bool:
-    """Whether what is stored of one is its state, from which nothing can build it."""
-    return hasattr(kind, "state_dict")
 
 
 def refuse_object(name: str, node: Any) -> None:
@@ -123,7 +121,7 @@ def refuse_object(name: str, node: Any) -> None:
 
 
 def refuse_unbuildable(name: str, node: Any) -> None:
-    """For a part of a state that a restore will have to build anew."""
+    """Checks that a restore could build this part of a state with nothing to go by."""
     refuse_object(name, node)
     if not isinstance(node, Mapping | list | tuple | collections.deque):
         return
@@ -156,11 +154,11 @@ def shallow_copy(node: Any) -> Any:
 def tuple_of(kind: type, items: Any) -> Any:
     try:
         return tuple.__new__(kind, items)
-    except TypeError:  # One that is written in C, as time.struct_time is.
+    except TypeError:  # The class is written in C, as time.struct_time is.
         pass
     try:
         return kind(items)
-    except TypeError:  # One of which there is only one, as of sys.version_info.
+    except TypeError:  # The class has only one object, as that of sys.version_info has.
         return tuple(items)
 
 
@@ -181,6 +179,17 @@ def _made(kind: type, detail: str, items: Any) -> Any:
     return made
 
 
+def newest_named(record: str, classes: Iterable[type]) -> type | None:
+    """The last class of the record's module and name, or else the only one of that name.
+
+    A script's module has another name once it is imported.
+    """
+    module, name, _ = record.rsplit(":", 2)
+    named = [cls for cls in classes if cls.__qualname__ == name]
+    own = [cls for cls in named if cls.__module__ == module]
+    return own[-1] if own else named[0] if len(named) == 1 else None
+
+
 class Classes:
     """Builds the objects of one load."""
 
@@ -194,8 +203,7 @@ class Classes:
         return found
 
     def _find(self, record: str, items: Any) -> type | None:
-        """The newest of its name. A script's module has another name once it is imported."""
-        module, name, detail = record.rsplit(":", 2)
+        _, name, detail = record.rsplit(":", 2)
         kinds = [
             kind
             for kind in self._by_name.get(name, ())
@@ -203,11 +211,10 @@ class Classes:
             and issubclass(kind, tuple) == isinstance(items, tuple)
             and (not isinstance(items, tuple) or fields_of(kind) == detail)
         ]
-        own = [kind for kind in kinds if kind.__module__ == module]
-        return own[-1] if own else kinds[0] if len(kinds) == 1 else None
+        return newest_named(record, kinds)
 
     def build(self, record: str, items: Any) -> Any:
-        """An object of the recorded class, or else an Unbuilt."""
+        """Returns an object of the recorded class, or else an Unbuilt."""
         detail = record.rpartition(":")[2]
         kind = None if detail.startswith(_OWN_STATE) else self._find(record, items)
         if kind is not None:

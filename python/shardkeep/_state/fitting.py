@@ -13,7 +13,8 @@ from shardkeep._base.names import is_integer
 
 from . import classes, values
 from .classes import Unbuilt
-from .nodes import Node, are_scalars, handlings, has_text_keys, is_plain
+from .nodes import Node, are_scalars, dispatch, has_text_keys, is_plain
+from .registered import Registered
 
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -23,7 +24,7 @@ def is_numbered(mapping: Mapping[Any, Any]) -> bool:
 
 
 def check_length(name: str, live: Any, saved: int) -> None:
-    """Only the program knows whether the tensors past the saved end of a list may go."""
+    """Refuses to shorten a list by tensors, since only the program knows whether they may go."""
     if not is_plain(list(live)[saved:]):
         raise InvalidError(
             f"{name!r} has {len(live)} items in the state, but {saved} in the checkpoint, so it "
@@ -62,22 +63,22 @@ def remade(name: str, like: Any, items: Any, *, in_place: bool) -> Any:
 
 
 def _is_unknown(node: Any) -> bool:
-    """Whether it is an object that neither a container nor a text can stand for."""
+    """Whether `node` is an object that a stored container or string must not replace."""
     if isinstance(node, io.BytesIO):
         return True
-    return handlings[type(node)].node is Node.PLAIN and not values.can_hold(node)
+    return dispatch[type(node)].node is Node.PLAIN and not values.can_hold(node)
 
 
 class Fitter:
-    """For one entry of a state.
+    """Fits one entry of a state.
 
-    It `searches` also where the state has nothing, if there may be an object that was not built.
-    In a rehearsal it only checks, so that a load fails before any tensor has changed.
+    With `searches`, it also looks where the state has nothing, for an object that was not built.
+    With `dry_run`, it only checks, so that a load can fail before any tensor has changed.
     """
 
-    def __init__(self, *, searches: bool, rehearses: bool) -> None:
+    def __init__(self, *, searches: bool, dry_run: bool) -> None:
         self._searches = searches
-        self._rehearses = rehearses
+        self._dry_run = dry_run
 
     def fit(self, name: str, old: Any, new: Any, *, in_place: bool = False) -> Any:
         """What belongs in the place of `old`. With `in_place`, references to that stay good."""
@@ -94,7 +95,7 @@ class Fitter:
         if isinstance(new, _SEQUENCES):
             return self._sequence(name, old, new, in_place)
         if isinstance(new, values.Unimported):
-            raise InvalidError(f"{name!r} is a {new.kind} of PyTorch; import torch before the load")
+            raise InvalidError(new.message(name))
         if isinstance(new, set | frozenset):
             self._search_keys(name, new)
         if isinstance(old, io.BytesIO) and isinstance(new, bytes | io.BytesIO):
@@ -103,7 +104,7 @@ class Fitter:
         return self._remade(name, old, new, True) if in_place and is_alike else new
 
     def _remade(self, name: str, like: Any, items: Any, in_place: bool) -> Any:
-        return like if self._rehearses else remade(name, like, items, in_place=in_place)
+        return like if self._dry_run else remade(name, like, items, in_place=in_place)
 
     def _search_keys(self, name: str, keys: Any) -> None:
         for key in keys if self._searches else ():
@@ -111,7 +112,7 @@ class Fitter:
 
     def _stream(self, old: io.BytesIO, new: bytes | io.BytesIO, in_place: bool) -> io.BytesIO:
         stream = io.BytesIO(new) if isinstance(new, bytes) else new
-        if self._rehearses or not in_place:
+        if self._dry_run or not in_place:
             return stream
         old.seek(0)
         old.truncate()
@@ -123,10 +124,15 @@ class Fitter:
     def _refuse(name: str, new: Any) -> NoReturn:
         kind = classes.name_in(new.record)
         base = next(k.__name__ for k in (dict, list, tuple) if isinstance(new, k))
+        why = (
+            "the program has no such class, or it is more than its items. Put one there to be "
+            "filled, or"
+        )
+        if new.record.endswith(classes.FROM_STATE):
+            why = "that class has not been given to sk.register. Register it, or put there"
         raise InvalidError(
-            f"{name!r} was saved from a {kind}, which a load cannot build anew: the program has no "
-            f"such class, or it is more than its items. Put one there to be filled, or a {base} to "
-            "get the items"
+            f"{name!r} was saved from a {kind}, which a load cannot build anew: {why} a "
+            f"{base} to get the items"
         )
 
     def _mapping(self, name: str, old: Any, new: dict[Any, Any], in_place: bool) -> Any:
@@ -147,6 +153,8 @@ class Fitter:
             raise InvalidError(f"{name!r} is a {type(old).__name__}, which cannot be filled")
         if live is old and (in_place or type(old) is not dict or isinstance(new, Unbuilt)):
             return self._remade(name, old, items, in_place)
+        if isinstance(new, Unbuilt) and (registered := Registered.of_record(new.record)):
+            return new if self._dry_run else registered.build(name, dict(items))
         if isinstance(new, Unbuilt):
             self._refuse(name, new)
         is_same = keys is new and all(map(operator.is_, items.values(), new.values()))

@@ -3,47 +3,38 @@
 from __future__ import annotations
 
 import collections
-import enum
-import importlib
 import io
-import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from shardkeep import _core
-from shardkeep._base.errors import DamagedError, InvalidError
+from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import escape, is_integer, names_under, unescape
 from shardkeep._core import Kind, Scope
-from shardkeep._distributed.ranks import Ranks
-from shardkeep._frameworks.optimizer_dicts import OptimizerDict
+from shardkeep._protocols import registry
+from shardkeep._protocols.contexts import (
+    CallOptions,
+    Finish,
+    LoadContext,
+    Mode,
+    NotLoadedError,
+    or_else,
+)
+from shardkeep._protocols.groups import ProcessGroup
 
-from . import large_dicts, rng
-from . import values as _values
-from .arrays import numpy_dtype
-from .builder import SHARDED, Builder, Occasion
+from . import large_dicts, values
+from .arrays import NUMPY
+from .builder import SHARDED, Builder
 from .classes import Classes, ContainerType, shallow_copy
 from .fitting import Fitter, check_fields, check_length, is_numbered, remade
-from .nodes import Node, are_scalars, handlings, has_text_keys, holds_only, is_plain
-from .stored import Stored
-
-# Called once the tensors are filled. Gives what belongs in the node's place.
-Finish: TypeAlias = Callable[[], Any]
-
-
-class Mode(enum.Enum):
-    EXACT = enum.auto()  # The state says what there is. Containers are changed in place.
-    GROW = enum.auto()  # In a PerRank: they also take what only the checkpoint has.
-    COPY = enum.auto()  # In a state_dict: the same, but as copies, for load_state_dict.
-
-
-class _NotLoadedError(Exception):
-    """Under strict=False, a part of something that is built anew could not be loaded."""
+from .nodes import Node, are_scalars, dispatch, has_text_keys, holds_only, is_plain
+from .stored import StoredTree
 
 
 class _Build(NamedTuple):
-    """Something that is built anew. It may be made at any time, and its tensors be filled later."""
+    """How to build something anew. `make` may be called before its tensors are filled."""
 
     make: Finish
     is_doubtful: bool  # Whether it may hold an object that cannot be built.
@@ -96,167 +87,175 @@ def _key(type_name: str, part: str) -> str | int:
     return int(part) if numbered and is_integer(part) else unescape(part)
 
 
-class Loader:
+class LoadWalk(Builder, LoadContext):
     """Asks for each node of a state. A visit returns None if filling in place is all it takes."""
 
-    def __init__(self, checkpoint: _core.Checkpoint, ranks: Ranks, occasion: Occasion) -> None:
-        self.builder = Builder(ranks, occasion, filling=True)
-        self.stored = Stored(checkpoint, ranks)
-        self.texts: dict[str, str] = {}  # The values, once they have been read.
-        self.checks: list[Callable[[], None]] = []  # Run once all is in place.
-        # Collectives of the program's own, which are safe only once every rank has succeeded.
-        self.afterwards: list[Callable[[], None]] = []
-        self.keys: list[str] = []  # The top-level ones, under which nothing may stay unused.
-        self.damage: DamagedError | None = None  # What `text_of` has found in the checkpoint.
-        self._checkpoint = checkpoint
+    stored: StoredTree
+
+    def __init__(
+        self, checkpoint: _core.Checkpoint, group: ProcessGroup, options: CallOptions
+    ) -> None:
+        super().__init__(group, options, loading=True)
+        self.stored = StoredTree(checkpoint, group)
+        self.after_success: list[Callable[[], None]] = []
+        self._texts: dict[str, str] = {}  # The values, once they have been read.
+        self._checks: list[Callable[[], None]] = []
+        self._keys: list[str] = []  # The top-level keys, under which nothing may stay unused.
         self._classes = Classes()
         self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
         self._copies: dict[tuple[int, str | None], Any] = {}
+        self._root: Any = None
         self._finish: Finish | None = None
 
     def request(self, state: Any) -> tuple[_core.State, list[str]]:
-        items = self.builder.start(state)
-        self.keys = list(self.builder.top)
-        fixes = self.items("", items, Scope.SHARED, Mode.EXACT)
+        items = self._start(state)
+        self._keys = list(self.top_level)
+        fixes = self._items("", items, Scope.SHARED, Mode.EXACT)
         if _holds_immutable(state):
             raise InvalidError(
                 "plain values in a tuple cannot be filled; make the state a dict or a list"
             )
-        self._finish = self.apply(state, fixes, Mode.EXACT)
-        return self.builder.finish(), self.keys
+        self._root, self._finish = state, self.update("the state", state, fixes, Mode.EXACT)
+        self._run_deferred()
+        return self._finished_state(), self._keys
 
-    def accept(self, values: list[tuple[str, str]]) -> None:
-        self.texts = dict(values)
-        self.builder.unstage()
-        if self._finish is not None:
-            self._finish()
-        for check in self.checks:
+    def accept(self, texts: list[tuple[str, str]]) -> None:
+        self._texts = dict(texts)
+        for work in self._on_filled:
+            work()
+        if self._finish is not None and self._finish() is not self._root:
+            raise InvalidError(
+                "the load replaces an immutable object of the state, which is a tuple and cannot "
+                "be changed; make the state a dict or a list"
+            )
+        for check in self._checks:
             check()
 
-    def items(
+    def replace_key(self, key: str, keys: Iterable[str]) -> None:
+        self._keys = [*(other for other in self._keys if other != key), *keys]
+
+    def check_later(self, check: Callable[[], None]) -> None:
+        self._checks.append(check)
+
+    def on_success(self, work: Callable[[], None]) -> None:
+        self.after_success.append(work)
+
+    def _items(
         self, prefix: str, items: Mapping[Any, Any], scope: Scope, mode: Mode
     ) -> dict[Any, Finish]:
         names, nodes = names_under(prefix, items), list(items.values())
-        if mode is not Mode.COPY and self.builder.add_if_tensors(names, nodes, scope):
+        if mode is Mode.EXACT and self._add_if_tensors(names, nodes, scope):
             return {}
         fixes = (self.visit(*pair, scope, mode) for pair in zip(names, nodes, strict=True))
         return {key: fix for key, fix in zip(items, fixes, strict=True) if fix}
 
-    def fill_copy(
-        self, name: str, tensor: Any, scope: Scope, *, always: bool = False
-    ) -> Finish | None:
-        """Fills a copy, since load_state_dict may reset what it has before it takes the new.
-
-        Unless `always`, a trainable tensor is filled in place: an optimizer refers to it.
-        """
-        found = self.stored.find(name)
-        if (
-            found is None
-            or found.kind is not Kind.TENSOR
-            or (getattr(tensor, "requires_grad", False) and not always)
-        ):
-            self.builder.add_tensor(name, tensor, scope)
-            return None
-        if 0 in tensor.shape and 0 not in found.shape:  # A placeholder that has yet to grow.
-            return self.adopt(name, scope)
-        # Tensors that are tied stay so, unless they were saved apart ("best" and "last").
-        key = (id(tensor), None if always else found.tied_to or name)
-        if key not in self._copies:
-            is_array = isinstance(tensor, np.ndarray)
-            self._copies[key] = tensor.copy() if is_array else tensor.detach().clone()
-        return self.fill(found, self._copies[key], scope, standing_for=tensor)
-
     def visit(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
-        handling = handlings[type(node)]
-        kind = handling.node
-        if kind is Node.TENSOR and mode is Mode.COPY:
-            return self.fill_copy(name, node, scope)
+        kind, handler = dispatch[type(node)]
+        if kind is Node.TENSOR and mode is not Mode.EXACT:
+            # load_state_dict may reset the tensor that it has before it takes the new one.
+            is_copied = mode is Mode.COPY and not handler.is_trainable(node)
+            if is_copied or not handler.is_writable(node):
+                return self._fill_copy(name, node, scope, keeps_ties=False)
         if kind is Node.TENSOR or kind is Node.PART:
-            self.builder.add_tensor(name, node, scope)
+            self.tensor(name, node, scope)
             return None
-        if handling.load is not None:
-            return handling.load(self, name, node, scope)
+        if kind is Node.HANDLED:
+            finish = handler.load(self, name, node, scope, mode)
+            return finish and (lambda: node if (new := finish()) is None else new)
         if kind is Node.PER_RANK:
             return self._per_rank(name, node)
-        if kind is Node.RNG:
-            return self._rng(name, node)
         if kind is Node.STATEFUL:
             return self.stateful(name, node, scope)
         found = self.stored.find(name) if kind is Node.MAPPING else None
-        if found and found.type.startswith("optimizer:") and OptimizerDict.is_one(node):
-            return OptimizerDict(self, name, scope, mode).visit(node)
+        if found is not None and found.kind is Kind.CONTAINER:
+            for framework in reversed(registry.frameworks().values()):
+                if finish := framework.load_mapping(self, found, node, scope, mode):
+                    return finish
         if is_plain(node):
             return self._plain(name, node, scope, mode)
         return self._nested(name, node, scope, mode)
 
-    def ask_value(self, name: str, scope: Scope) -> None:
-        self.builder.add_plain([name], Kind.VALUE, scope)
+    def fill_copy(self, name: str, tensor: Any, scope: Scope) -> Finish | None:
+        if dispatch[type(tensor)].node is not Node.TENSOR:
+            return self.visit(name, tensor, scope, Mode.EXACT)
+        return self._fill_copy(name, tensor, scope, keeps_ties=True)
 
-    def value(self, name: str) -> Any:
-        if name not in self.texts:
-            raise _NotLoadedError
-        return _values.decode(name, self.texts[name])
+    def _fill_copy(
+        self, name: str, tensor: Any, scope: Scope, *, keeps_ties: bool
+    ) -> Finish | None:
+        """Without `keeps_ties`, tied tensors that were saved apart ("best", "last") come apart."""
+        found = self.stored.find(name)
+        if found is None or found.kind is not Kind.TENSOR:  # The core reports that.
+            handler = dispatch[type(tensor)].handler
+            self.tensor(
+                name, tensor if handler.is_writable(tensor) else handler.copy(tensor), scope
+            )
+            return None
+        if 0 in tensor.shape and 0 not in found.shape:  # A placeholder that has yet to grow.
+            return self.build(name, scope)
+        key = (id(tensor), None if keeps_ties else found.tied_to or name)
+        if key not in self._copies:
+            self._copies[key] = dispatch[type(tensor)].handler.copy(tensor)
+        self._add_tensor(name, self._copies[key], scope)
+        self._seen.append(((name,), (tensor,), scope))
+        return _if_loaded(found, self._copies[key])
 
-    def built_value(self, name: str) -> Any:
-        """As `value`, for one that goes to the program, and so may hold no stand-in."""
-        return self._fitted(name, None, self._decoding(name, self.texts.get(name)))(False)
+    def fill(self, name: str, tensor: Any, scope: Scope) -> Finish:
+        self.tensor(name, tensor, scope)
+        return _if_loaded(self.stored.find(name), tensor)
 
-    def text_of(self, found: _core.Found) -> str:
-        """A value's text, for what has to be known before any tensor changes."""
-        try:
-            return found.json()
-        except DamagedError as error:
-            self.damage = error
-            raise
+    def request_value(self, name: str, scope: Scope) -> None:
+        self._add_plain([name], Kind.VALUE, scope)
 
-    def peek(self, found: _core.Found) -> Any:
-        return _values.decode(found.name, self.text_of(found))
+    def loaded_text(self, name: str) -> str | None:
+        return self._texts.get(name)
 
-    def texts_of(self, name: str, ranks: range) -> Iterator[str]:
-        """A value as some of the ranks that saved it had it."""
-        copies = (self._checkpoint.find(name, rank, self.stored.world_size) for rank in ranks)
-        return (self.text_of(found) for found in copies if found)
+    def loaded_value(self, name: str, *, exact: bool = True) -> Any:
+        if name not in self._texts:
+            raise NotLoadedError
+        if not exact:
+            return values.decode(name, self._texts[name])
+        return self._fitted(name, None, self._decoding(name, self._texts[name]))(False)
 
-    def adopt(self, name: str, scope: Scope, *, whole: bool = False, into: str = "") -> Finish:
-        """Builds anew whatever is stored at and below `name`; sharded tensors only if `whole`.
-
-        `into` is the framework whose tensors are wanted, if that is known.
-        """
-        fit = self._fitted(name, None, self._adopt(name, scope, whole, into))
+    def build(self, name: str, scope: Scope, *, framework: str = "") -> Finish:
+        fit = self._fitted(name, None, self._build(name, scope, False, framework))
         return lambda: fit(False)
 
     def _fitted(self, name: str, node: Any, build: _Build) -> Callable[[bool], Any]:
         """Refuses now what could not be put in the place of `node`. The result takes `in_place`."""
         if build.is_doubtful or not _is_simple(node):
-            checker = Fitter(searches=build.is_doubtful, rehearses=True)
-            self.or_else(lambda: checker.fit(name, node, build.make()), None)
-        fitter = Fitter(searches=build.is_doubtful, rehearses=False)
+            checker = Fitter(searches=build.is_doubtful, dry_run=True)
+            or_else(lambda: checker.fit(name, node, build.make()), None)
+        fitter = Fitter(searches=build.is_doubtful, dry_run=False)
         return lambda in_place: fitter.fit(name, node, build.make(), in_place=in_place)
 
-    def _adopt(self, name: str, scope: Scope, whole: bool, into: str) -> _Build:
+    def _build(self, name: str, scope: Scope, whole: bool, framework: str) -> _Build:
+        """With `whole`, every rank gets all of a tensor that was saved in shards."""
         found = self.stored.find(name)
         if found is not None and found.kind is Kind.VALUE and found.type == large_dicts.TYPE:
-            return self._adopt_large_dict(found, scope)
+            return self._build_large_dict(found, scope)
         if found is not None and found.kind is Kind.VALUE:
-            return self._adopt_value(found, scope)
+            return self._build_value(found, scope)
         if found is not None and found.kind is Kind.TENSOR:
-            if found.type.endswith(SHARDED) and self.builder.ranks.size > 1 and not whole:
+            if found.type.endswith(SHARDED) and self.group.size > 1 and not whole:
                 raise InvalidError(
                     f"{name!r} was saved in shards, and the state has no tensor there to say which "
                     "shard is this rank's. Allocate it first; of a wrapper around an optimizer, "
                     "give the optimizer itself"
                 )
-            return _Build(self.fill(found, _allocate(found, into), scope), False)
-        return self._adopt_items(name, found.type if found else "dict", scope, whole, into)
+            return _Build(self.fill(name, _allocate(found, framework), scope), False)
+        return self._build_items(name, found.type if found else "dict", scope, whole, framework)
 
-    def _adopt_items(self, name: str, kind: str, scope: Scope, whole: bool, into: str) -> _Build:
+    def _build_items(
+        self, name: str, kind: str, scope: Scope, whole: bool, framework: str
+    ) -> _Build:
         type_name, record, has_objects = ContainerType.of(kind)
         if has_objects:
             _refuse_objects(name)
         children = self.stored.children(name)
         if type_name in ("list", "tuple"):
             _check_counted(name, children)
-        parts = {part: self._adopt(f"{name}/{part}", scope, whole, into) for part in children}
+        parts = {part: self._build(f"{name}/{part}", scope, whole, framework) for part in children}
 
         def make() -> Any:
             items = _container(type_name, {part: build.make() for part, build in parts.items()})
@@ -264,50 +263,30 @@ class Loader:
 
         return _Build(make, bool(record) or any(build.is_doubtful for build in parts.values()))
 
-    def _adopt_value(self, found: _core.Found, scope: Scope) -> _Build:
-        self.ask_value(found.name, scope)
-        return self._decoding(found.name, self.text_of(found) if found.loadable else None)
+    def _build_value(self, found: _core.Found, scope: Scope) -> _Build:
+        self.request_value(found.name, scope)
+        return self._decoding(found.name, self.stored.text_of(found) if found.loadable else None)
 
     def _decoding(self, name: str, text: str | None) -> _Build:
         def make() -> Any:
             if text is None:
-                raise _NotLoadedError
-            return _values.decode(name, text, self._classes)
+                raise NotLoadedError
+            return values.decode(name, text, self._classes)
 
-        return _Build(make, _values.may_lack_a_class(text or ""))
+        return _Build(make, values.may_lack_a_class(text or ""))
 
-    def _adopt_large_dict(self, found: _core.Found, scope: Scope) -> _Build:
-        name, builds = found.name, [self._adopt_value(found, scope)]
-        is_resized = self.stored.world_size != self.builder.ranks.size
+    def _build_large_dict(self, found: _core.Found, scope: Scope) -> _Build:
+        name, builds = found.name, [self._build_value(found, scope)]
+        is_resized = self.stored.world_size != self.group.size
         if found.by_rank and found.loadable and is_resized:
-            texts = dict.fromkeys(self.texts_of(name, range(self.stored.world_size)))
+            texts = dict.fromkeys(self.stored.texts_by_rank(name, range(self.stored.world_size)))
             builds = [self._decoding(name, text) for text in texts]
         if self.stored.children(name):
-            builds.append(self._adopt_items(name, "dict", scope, False, ""))
+            builds.append(self._build_items(name, "dict", scope, False, ""))
         return _Build(
             lambda: large_dicts.united(name, (build.make() for build in builds)),
             len(builds) > 1 or builds[0].is_doubtful,
         )
-
-    def fill(
-        self, found: _core.Found, tensor: Any, scope: Scope, standing_for: Any = None
-    ) -> Finish:
-        """Fills a new tensor, which must not get into the state if it was not loaded."""
-        self.builder.add_tensor(found.name, tensor, scope, standing_for)
-
-        def finish() -> Any:
-            if not found.loadable:
-                raise _NotLoadedError
-            return tensor
-
-        return finish
-
-    @staticmethod
-    def or_else(finish: Finish, fallback: Any) -> Any:
-        try:
-            return finish()
-        except _NotLoadedError:
-            return fallback
 
     def _plain(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         found = self.stored.find(name)
@@ -317,17 +296,17 @@ class Loader:
         if found is not None and found.kind is Kind.VALUE:
             if has_names and found.type == large_dicts.TYPE and self.stored.children(name):
                 # Ranks held different keys, and only some had so many that they are one value.
-                if node.keys().isdisjoint(self.peek(found)):
+                if node.keys().isdisjoint(self.stored.value(name)):
                     return self._by_name(name, node, scope, mode)
-                return self._replace(name, node, mode, self._adopt_value(found, scope))
+                return self._replace(name, node, mode, self._build_value(found, scope))
         elif has_names:
             return self._nested(name, node, scope, mode)
         elif not (self.stored.has(name) and self._takes_anything(name, node, mode)):
             if isinstance(node, Mapping) and not node and self.stored.has(name):
                 return None  # A pipeline stage that holds nothing, say.
-            self.ask_value(name, scope)  # The core reports it as missing, or of another kind.
+            self.request_value(name, scope)  # The core reports it as missing, or of another kind.
             return None
-        return self._replace(name, node, mode, self._adopt(name, scope, mode is Mode.EXACT, ""))
+        return self._replace(name, node, mode, self._build(name, scope, mode is Mode.EXACT, ""))
 
     def _may_be_object(self, name: str) -> bool:
         found = self.stored.find(name)
@@ -341,11 +320,11 @@ class Loader:
 
         def finish() -> Any:
             # One empty list may stand under several names, as dict.fromkeys puts it.
-            text = self.texts.get(name, name)
+            text = self._texts.get(name, name)
             is_free = self._filled.setdefault(id(node), text) == text
             return fit(is_free and mode is not Mode.COPY)
 
-        return lambda: self.or_else(finish, node)
+        return lambda: or_else(finish, node)
 
     def _takes_anything(self, name: str, node: Any, mode: Mode) -> bool:
         if mode is not Mode.EXACT or node is None or (isinstance(node, list | tuple) and not node):
@@ -353,7 +332,7 @@ class Loader:
         if not isinstance(node, Mapping):
             # An object that cannot be built is then refused, whatever `strict` says.
             found = self.stored.find(name)
-            is_object = isinstance(node, io.BytesIO) or not _values.can_hold(node)
+            is_object = isinstance(node, io.BytesIO) or not values.can_hold(node)
             return is_object and (found is None or found.kind is Kind.CONTAINER)
         return not self.stored.has_tensors(name)
 
@@ -361,7 +340,7 @@ class Loader:
         found = self.stored.find(name)
         if found is not None and found.kind is Kind.VALUE and mode is not Mode.EXACT:
             if holds_only(node, Node.PLAIN, Node.TENSOR):  # It had no tensor when it was saved.
-                return self._replace(name, node, mode, self._adopt(name, scope, False, ""))
+                return self._replace(name, node, mode, self._build(name, scope, False, ""))
         elif found is not None and found.kind is Kind.CONTAINER:
             check_fields(name, node, ContainerType.of(found.type).record)
         return self._by_name(name, node, scope, mode)
@@ -369,7 +348,7 @@ class Loader:
     def _by_name(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         items = node if isinstance(node, Mapping) else dict(enumerate(node))
         if mode is Mode.EXACT:
-            return self.apply(node, self.items(name + "/", items, scope, mode), mode, name)
+            return self.update(name, node, self._items(name + "/", items, scope, mode), mode)
         found, parts = self.stored.find(name), self.stored.children(name)
         stored_type, _, has_objects = ContainerType.of(found.type if found else "dict")
         length = None
@@ -381,7 +360,7 @@ class Loader:
             if is_shorter and holds_only(node, Node.PLAIN, Node.TENSOR):
                 check_length(name, node, length := saved)
                 items = dict(enumerate(list(node)[:saved]))
-        fixes = self.items(name + "/", items, scope, mode)
+        fixes = self._items(name + "/", items, scope, mode)
         known = {escape(key, name) for key in items}
         type_name = "dict with int keys" if is_numbered(items) else stored_type
         for part in parts:
@@ -389,36 +368,43 @@ class Loader:
             if part not in known and (items is node or isinstance(key, int)):
                 if has_objects and self._may_be_object(f"{name}/{part}"):
                     _refuse_objects(f"{name}/{part}")
-                fixes[key] = self.adopt(f"{name}/{part}", scope)
-        return self.apply(node, fixes, mode, name, length)
+                fixes[key] = self.build(f"{name}/{part}", scope)
+        return self.update(name, node, fixes, mode, length)
 
-    def apply(
+    def update(
         self,
-        node: Any,
-        fixes: dict[Any, Finish],
+        name: str,
+        container: Any,
+        items: Mapping[Any, Finish],
         mode: Mode,
-        name: str = "the state",
         length: int | None = None,
     ) -> Finish | None:
-        """`length` is that of a list that has more plain values at its end than were saved."""
+        """`length` shortens a list that has more plain values at its end than were saved."""
         absent = object()
 
         def finish() -> Any:
-            new = {key: self.or_else(fix, absent) for key, fix in fixes.items()}
-            new = {key: item for key, item in new.items() if item is not absent}
-            if not isinstance(node, Mapping):
-                merged = dict(enumerate(list(node)[:length])) | new
+            old = container if isinstance(container, Mapping) else dict(enumerate(container))
+            new = {key: or_else(fix, absent) for key, fix in items.items()}
+            changed = {
+                k: x for k, x in new.items() if x is not absent and old.get(k, absent) is not x
+            }
+            if old is not container:
+                if isinstance(container, tuple) and not changed and length is None:
+                    return container
+                merged = dict(enumerate(list(container)[:length])) | changed
                 ordered = [merged[key] for key in sorted(merged)]
-                return remade(name, node, ordered, in_place=mode is not Mode.COPY)
-            changed = {key: item for key, item in new.items() if node.get(key, absent) is not item}
-            target: Any = shallow_copy(node) if mode is Mode.COPY else node
+                return remade(name, container, ordered, in_place=mode is not Mode.COPY)
+            target: Any = shallow_copy(container) if mode is Mode.COPY else container
             if changed and not isinstance(target, MutableMapping):
-                raise InvalidError(f"a {type(node).__name__} cannot be filled with {list(changed)}")
+                raise InvalidError(
+                    f"a {type(container).__name__} cannot be filled with {list(changed)}, which "
+                    "the load replaces; use a dict"
+                )
             for key, item in changed.items():
                 target[key] = item
             return target
 
-        return finish if fixes or mode is Mode.COPY or length is not None else None
+        return finish if items or mode is Mode.COPY or length is not None else None
 
     def _per_rank(self, name: str, wrapper: Any) -> Finish | None:
         fix = self.visit(name, wrapper.value, Scope.PER_RANK, Mode.GROW)
@@ -430,42 +416,34 @@ class Loader:
 
         return finish
 
-    def stateful(self, name: str, stateful: Any, scope: Scope) -> Finish:
-        contents = stateful.state_dict()
+    def stateful(self, name: str, node: Any, scope: Scope) -> Finish:
+        contents = node.state_dict()
         fix = self.visit(name, contents, scope, Mode.COPY)
         present = self.stored.has(name)
 
         def finish() -> Any:
             if present:
-                stateful.load_state_dict(fix() if fix else contents)
-            return stateful
-
-        return finish
-
-    def _rng(self, name: str, node: rng.RNG) -> Finish:
-        self.ask_value(name, Scope.BUFFER)
-        ranks, saved_size = self.builder.ranks, self.stored.world_size
-
-        def finish() -> Any:
-            if name not in self.texts:
-                return node
-            state = self.value(name)
-            if (state["rank"], saved_size) == (ranks.rank, ranks.size):
-                node._restore(state)
-            else:
-                node._derive(name, self.texts[name], saved_size, ranks.rank, ranks.size)
+                node.load_state_dict(fix() if fix else contents)
             return node
 
         return finish
 
 
-def _allocate(found: _core.Found, into: str) -> Any:
-    """Of the framework that saved it, or else of one that the program uses."""
-    saved_by = found.type.partition(" ")[0]
-    choices = () if saved_by == "numpy" else (into, saved_by, "torch", "paddle")
-    for framework in choices:
-        if framework in ("torch", "paddle") and framework in sys.modules:
-            return importlib.import_module(f"shardkeep._frameworks.{framework}.tensors").allocate(
-                found
-            )
-    return np.empty(found.shape, numpy_dtype(found.dtype))
+def _if_loaded(found: _core.Found | None, tensor: Any) -> Finish:
+    """A new tensor must not get into the state unless it was loaded."""
+
+    def finish() -> Any:
+        if found is None or not found.loadable:
+            raise NotLoadedError
+        return tensor
+
+    return finish
+
+
+def _allocate(found: _core.Found, preferred: str) -> Any:
+    """A tensor of the `preferred` framework, or of the one that saved it, or of any in use."""
+    saved_by, frameworks = found.type.partition(" ")[0], registry.frameworks()
+    for name in () if saved_by == NUMPY else (preferred, saved_by, *frameworks):
+        if name in frameworks and (tensor := frameworks[name].allocate(found)) is not None:
+            return tensor
+    return np.empty(found.shape, found.dtype)

@@ -1,99 +1,108 @@
-"""What kind of thing each node of a state is."""
+"""Decides, by its type, how each node of a state is saved and loaded."""
 
 from __future__ import annotations
 
 import collections
 import enum
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkeep._data import batches
+from shardkeep._protocols import registry
+from shardkeep._protocols.handlers import Handler, TensorHandler
 from shardkeep._protocols.shards import Part, PerRank
 
-from .arrays import add_arrays
-from .rng import RNG
-
-if TYPE_CHECKING:
-    from shardkeep._core import Scope
-
-    from .builder import Builder
-    from .load_walk import Finish, Loader
-    from .save_walk import Saver
+from .arrays import ArrayHandler
 
 
 class Node(enum.Enum):
-    TENSOR = enum.auto()
+    TENSOR = enum.auto()  # It has a TensorHandler.
+    HANDLED = enum.auto()  # It has a Handler.
     PART = enum.auto()
     PER_RANK = enum.auto()
-    RNG = enum.auto()
     MAPPING = enum.auto()
     SEQUENCE = enum.auto()
-    ADAPTED = enum.auto()  # An object that a framework's adapter knows, such as a module.
     STATEFUL = enum.auto()
     PLAIN = enum.auto()
 
 
-class Handling(NamedTuple):
+class Dispatch(NamedTuple):
     node: Node
-    # For tensors, several of one type at a time: a state may have tens of thousands.
-    add: Callable[[Builder, Sequence[str], Sequence[Any], Scope, Part | None], None] | None = None
-    # For an adapted object.
-    save: Callable[[Saver, str, Any, Scope], None] | None = None
-    load: Callable[[Loader, str, Any, Scope], Finish | None] | None = None
+    handler: Any = None
 
 
-_BY_BASE: list[tuple[type | tuple[type, ...], Handling]] = [
-    (np.ndarray, Handling(Node.TENSOR, add=add_arrays)),
-    (Part, Handling(Node.PART)),
-    (PerRank, Handling(Node.PER_RANK)),
-    (RNG, Handling(Node.RNG)),
-    (batches.Batches, Handling(Node.ADAPTED, save=batches.save, load=batches.load)),
-    (Mapping, Handling(Node.MAPPING)),
-    ((list, tuple, collections.deque), Handling(Node.SEQUENCE)),
+_BY_BASE: list[tuple[type | tuple[type, ...], Dispatch]] = [
+    (np.ndarray, Dispatch(Node.TENSOR, ArrayHandler())),
+    (Part, Dispatch(Node.PART)),
+    (PerRank, Dispatch(Node.PER_RANK)),
+    (Mapping, Dispatch(Node.MAPPING)),
+    ((list, tuple, collections.deque), Dispatch(Node.SEQUENCE)),
 ]
 
 
-class _Handlings(dict[type, Handling]):
-    """By type, worked out on first sight."""
-
-    def __missing__(self, kind: type) -> Handling:
-        handling = None
-        if "deepspeed.runtime.engine" in sys.modules:
-            from shardkeep._frameworks import deepspeed as _deepspeed
-
-            handling = _deepspeed.handling_of(kind)
-        if handling is None and "torch" in sys.modules:
-            from shardkeep._frameworks import torch as _torch
-
-            handling = _torch.handling_of(kind)
-        if handling is None and "paddle" in sys.modules:
-            from shardkeep._frameworks import paddle as _paddle
-
-            handling = _paddle.handling_of(kind)
-        if handling is None and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
-            handling = Handling(Node.STATEFUL)
-        if handling is None:
-            found = (known for base, known in _BY_BASE if issubclass(kind, base))
-            handling = next(found, Handling(Node.PLAIN))
-        self[kind] = handling
-        return handling
+def _is_stateful(cls: type) -> bool:
+    return hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
 
 
-handlings = _Handlings()
+def _by_handler(handler: Handler | TensorHandler) -> Dispatch:
+    return Dispatch(Node.TENSOR if isinstance(handler, TensorHandler) else Node.HANDLED, handler)
+
+
+def unregistered_dispatch(cls: type) -> Dispatch:
+    """How `cls` is treated if no handler is registered for it or for a base."""
+    for framework in reversed(registry.frameworks().values()):
+        if (handler := framework.handler_for(cls)) is not None:
+            return _by_handler(handler)
+    if _is_stateful(cls):
+        return Dispatch(Node.STATEFUL)
+    return next((found for base, found in _BY_BASE if issubclass(cls, base)), Dispatch(Node.PLAIN))
+
+
+class _Dispatches(dict[type, Dispatch]):
+    def __missing__(self, cls: type) -> Dispatch:
+        found = unregistered_dispatch(cls)  # First, since an adapter may register at its import.
+        base = next((base for base in cls.__mro__ if base in registry.handlers), None)
+        # A subclass that has added a state_dict has state that its base's handler does not know.
+        if base is not None and _is_stateful(base) == _is_stateful(cls):
+            found = _by_handler(registry.handlers[base])
+        self[cls] = found
+        return found
+
+
+dispatch = _Dispatches()
+registry.on_change.append(dispatch.clear)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
+def handler_of(cls: type) -> Handler | TensorHandler | None:
+    """Returns the handler that objects of `cls` get.
+
+    Returns:
+        The handler, or None for containers, plain values, and objects that go by `state_dict`.
+
+    Example:
+        >>> isinstance(sk.adapters.handler_of(np.ndarray), sk.adapters.TensorHandler)
+        True
+    """
+    handler: Handler | TensorHandler | None = dispatch[cls].handler
+    return handler
+
+
+def is_object(cls: type) -> bool:
+    """Whether a checkpoint has only the state of such an object, and so cannot build one."""
+    node, handler = dispatch[cls]
+    return bool(handler.needs_object) if node is Node.HANDLED else hasattr(cls, "state_dict")
+
+
 def are_scalars(items: Iterable[Any]) -> bool:
-    """A quick look, for containers of very many."""
+    """Whether all are None, numbers or strings. It is fast enough for very large containers."""
     return _SCALARS.issuperset(map(type, items))
 
 
 def holds_only(node: Any, *leaves: Node) -> bool:
-    """Whether it is one of `leaves`, or nothing but containers of them."""
-    kind = handlings[type(node)].node
+    """Whether `node` is one of `leaves`, or is made of nothing but containers of them."""
+    kind = dispatch[type(node)].node
     if kind is Node.MAPPING or kind is Node.SEQUENCE:
         items = node.values() if kind is Node.MAPPING else node
         if Node.PLAIN in leaves and are_scalars(items):

@@ -1,21 +1,33 @@
 """The state of the global random number generators."""
 
 import hashlib
-import importlib
 import random
-import sys
 from typing import Any
 
 import numpy as np
 
-from shardkeep._base.errors import logger
+from shardkeep._base.errors import InvalidError, logger
+from shardkeep._core import Scope
+from shardkeep._protocols import registry
+from shardkeep._protocols.contexts import Finish, LoadContext, Mode, SaveContext
+from shardkeep._protocols.framework import Generators
+from shardkeep._protocols.handlers import Handler
 
 
 class RNG:
-    """Stands in a state for the global generators of Python, numpy, PyTorch and Paddle.
+    """Stands in a state for the global random number generators.
 
-    With as many ranks as saved it, each gets its own state back exactly. With another number,
+    It covers Python's, numpy's, and those of each framework that the program has imported.
+
+    With as many ranks as saved it, each rank gets its own state back exactly. With another number,
     each gets a new one that is derived from the checkpoint: distinct, and the same every time.
+
+    Example:
+        >>> sk.save("random", {"rng": sk.RNG()})
+        >>> drawn = np.random.rand()
+        >>> _ = sk.load("random", {"rng": sk.RNG()})
+        >>> np.random.rand() == drawn
+        True
     """
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -25,10 +37,34 @@ class RNG:
         _derive(name, saved, saved_size, rank, size)
 
 
-def _adapters() -> list[Any]:
-    """Those of the frameworks that the program uses."""
-    used = (name for name in ("torch", "paddle") if name in sys.modules)
-    return [importlib.import_module(f"shardkeep._frameworks.{name}.rng") for name in used]
+class _RngHandler(Handler):
+    needs_object = False
+
+    def save(self, context: SaveContext, name: str, node: RNG, scope: Scope) -> None:
+        if not context.options.dry_run:
+            context.value([name], capture(context.group.rank), Scope.BUFFER)
+
+    def load(self, context: LoadContext, name: str, node: RNG, scope: Scope, mode: Mode) -> Finish:
+        context.request_value(name, Scope.BUFFER)
+        group, saved_size = context.group, context.stored.world_size
+
+        def finish() -> None:
+            state = context.loaded_value(name, exact=False)
+            if (state["rank"], saved_size) == (group.rank, group.size):
+                node._restore(state)
+            else:
+                text = context.loaded_text(name) or ""
+                node._derive(name, text, saved_size, group.rank, group.size)
+
+        return finish
+
+
+registry.register_handler(RNG, _RngHandler())
+
+
+def _generators() -> list[Generators]:
+    found = (framework.generators() for framework in registry.frameworks().values())
+    return [generators for generators in found if generators is not None]
 
 
 def capture(rank: int) -> dict[str, Any]:
@@ -38,29 +74,33 @@ def capture(rank: int) -> dict[str, Any]:
         key: value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in legacy["state"].items()
     }
-    state = {"python": [version, np.array(words, "<u4").tobytes(), gauss], "numpy": legacy}
-    for adapter in _adapters():
-        state |= adapter.capture()
-    return {"rank": rank} | state
+    python = [version, np.array(words, "<u4").tobytes(), gauss]
+    state = {"rank": rank, "python": python, "numpy": legacy}
+    for generators in _generators():
+        own = generators.capture()
+        if taken := own.keys() & state.keys():
+            raise InvalidError(f"two adapters keep a random state under the key {min(taken)!r}")
+        state |= own
+    return state
 
 
 def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
     np.random.set_state(state["numpy"])  # noqa: NPY002
-    for adapter in _adapters():
-        adapter.restore(state)
+    for generators in _generators():
+        generators.restore(state)
 
 
 def _derive(name: str, saved: str, saved_size: int, rank: int, size: int) -> None:
     """Seeds the generators from `saved`, the text of the state of the lowest rank that saved."""
     digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
-    # PyTorch's CPU generator uses only 32 bits of a seed, so the ranks count up in those.
+    # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
     seed = int.from_bytes(digest[:7], "little") + rank
     random.seed(f"python {seed}")
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, size])  # noqa: NPY002
-    for adapter in _adapters():
-        adapter.seed(seed)
+    for generators in _generators():
+        generators.seed(seed)
     logger.warning(
         "rank %d of %d gets a new random state, derived from %r, which was saved by a job of %d",
         rank,

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import is_integer, names_under
 from shardkeep._core import Kind, Scope
-from shardkeep._distributed.ranks import Ranks
+from shardkeep._protocols.contexts import CallOptions, SaveContext
+from shardkeep._protocols.groups import ProcessGroup
 
-from . import large_dicts, rng, values
-from .builder import Builder, Occasion
-from .classes import ContainerType, is_object, record_of
-from .nodes import Node, handlings, has_text_keys, is_plain
+from . import large_dicts, values
+from .builder import Builder
+from .classes import ContainerType, record_of
+from .nodes import Node, dispatch, has_text_keys, is_object, is_plain
 
 
 def _mapping_type(name: str, mapping: Mapping[Any, Any]) -> str | None:
@@ -34,46 +35,49 @@ def _has_objects(items: Iterable[Any]) -> bool:
     return any(map(is_object, set(map(type, items))))
 
 
-class Saver:
-    """Adds each node of a state to a builder.
+class SaveWalk(Builder, SaveContext):
+    """Describes each node of a state.
 
-    `inner` is set below an object's state_dict and in a PerRank. There, a dict of plain values is
-    one value, which a load replaces whole; elsewhere each of its items has a name, unless it has
-    very many.
+    `inner` is set below an object and in a PerRank. There, a dict of plain values is one value,
+    which a load replaces whole. Elsewhere each of its items has a name, unless it has very many.
     """
 
-    def __init__(self, ranks: Ranks, occasion: Occasion) -> None:
-        self.builder = Builder(ranks, occasion, filling=False)
+    def __init__(self, group: ProcessGroup, options: CallOptions) -> None:
+        super().__init__(group, options, loading=False)
+        self.watches: list[Callable[[], str | None]] = []  # Over the deferrable tensors.
+        self._frozen: list[str] = []
+        self._deferrable: list[str] = []
 
     def describe(self, state: Any) -> _core.State:
-        self.items("", self.builder.start(state), Scope.SHARED, inner=False)
-        return self.builder.finish()
+        self._items("", self._start(state), Scope.SHARED, inner=False)
+        self._run_deferred()
+        self._state.freeze(self._frozen)
+        self._state.set_deferrable(self._deferrable)
+        return self._finished_state()
 
-    def items(self, prefix: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:
-        self.many(names_under(prefix, mapping), list(mapping.values()), scope, inner=inner)
+    def _items(self, prefix: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:
+        self.visit_all(names_under(prefix, mapping), list(mapping.values()), scope, inner=inner)
 
-    def many(self, names: list[str], nodes: list[Any], scope: Scope, *, inner: bool) -> None:
-        """As a visit to each, but neighbours that are tensors of one type are added together."""
+    def visit_all(
+        self, names: Sequence[str], nodes: Sequence[Any], scope: Scope, *, inner: bool = True
+    ) -> None:
         start = 0
-        for kind, alike in itertools.groupby(map(type, nodes)):
+        for cls, alike in itertools.groupby(map(type, nodes)):
             run = slice(start, start := start + len(list(alike)))
-            if handlings[kind].node is Node.TENSOR:
-                self.builder.add_if_tensors(names[run], nodes[run], scope)
+            if dispatch[cls].node is Node.TENSOR:
+                self._add_if_tensors(names[run], nodes[run], scope)
                 continue
             for name, node in zip(names[run], nodes[run], strict=True):
                 self.visit(name, node, scope, inner=inner)
 
-    def visit(self, name: str, node: Any, scope: Scope, *, inner: bool) -> None:
-        handling = handlings[type(node)]
-        kind = handling.node
+    def visit(self, name: str, node: Any, scope: Scope, *, inner: bool = True) -> None:
+        kind, handler = dispatch[type(node)]
         if kind is Node.TENSOR or kind is Node.PART:
-            self.builder.add_tensor(name, node, scope)
-        elif handling.save is not None:
-            handling.save(self, name, node, scope)
+            self.tensor(name, node, scope)
+        elif kind is Node.HANDLED:
+            handler.save(self, name, node, scope)
         elif kind is Node.PER_RANK:
-            self.visit(name, node.value, Scope.PER_RANK, inner=True)
-        elif kind is Node.RNG:
-            self.value([name], rng.capture(self.builder.ranks.rank), Scope.BUFFER)
+            self.visit(name, node.value, Scope.PER_RANK)
         elif kind is Node.STATEFUL:
             self.stateful(name, node, scope)
         elif kind is Node.MAPPING and (not is_plain(node) or (not inner and has_text_keys(node))):
@@ -83,22 +87,43 @@ class Saver:
             self.container(
                 name, ContainerType(base, record_of(node), _has_objects(node)).text(), scope
             )
-            self.items(name + "/", dict(enumerate(node)), scope, inner=inner)
+            self._items(name + "/", dict(enumerate(node)), scope, inner=inner)
         else:
             self.value([name], node, scope)
 
-    def value(self, names: list[str], value: Any, scope: Scope) -> None:
-        self.builder.add_plain(names, Kind.VALUE, scope, values.encode(names[0], value))
+    def value(self, names: Sequence[str], value: Any, scope: Scope) -> None:
+        self.text(names, values.encode(names[0], value), scope)
+
+    def text(self, names: Sequence[str], text: str, scope: Scope) -> None:
+        self._add_plain(names, Kind.VALUE, scope, text)
 
     def container(self, name: str, type_name: str, scope: Scope) -> None:
-        self.builder.add_plain([name], Kind.CONTAINER, scope, type_name=type_name)
+        self._add_plain([name], Kind.CONTAINER, scope, type_name=type_name)
 
-    def stateful(self, name: str, stateful: Any, scope: Scope) -> None:
-        contents = stateful.state_dict()
+    def stateful(self, name: str, node: Any, scope: Scope) -> None:
+        if self.options.dry_run:  # A state_dict may have side effects, as a data loader's has.
+            return
+        contents = node.state_dict()
         if isinstance(contents, Mapping) and has_text_keys(contents):
             self._mapping(name, contents, scope, inner=True)
         else:
-            self.visit(name, contents, scope, inner=True)
+            self.visit(name, contents, scope)
+
+    def preallocate(self, name: str, like: Any, scope: Scope) -> None:
+        if self.options.dry_run:
+            self._add_tensor(name, like, scope)
+            self._state.mark_last_as_future()
+
+    def mark_frozen(self, names: Iterable[str]) -> None:
+        self._frozen += names
+
+    def mark_extra(self, names: Iterable[str]) -> None:
+        self._extras += names
+
+    def mark_deferrable(self, names: Iterable[str], watch: Callable[[], str | None]) -> None:
+        if self.options.overlaps:
+            self._deferrable += names
+            self.watches.append(watch)
 
     def _mapping(self, name: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:
         if (
@@ -107,11 +132,11 @@ class Saver:
             and is_plain(mapping)
         ):
             text, scope = values.encode(name, mapping), max(scope, Scope.BUFFER)
-            self.builder.add_plain([name], Kind.VALUE, scope, text, large_dicts.TYPE)
+            self._add_plain([name], Kind.VALUE, scope, text, large_dicts.TYPE)
             return
         # Outside an object, a None in the place of a named module asks for its state_dict.
         base, has_objects = _mapping_type(name, mapping), inner and _has_objects(mapping.values())
         if base or has_objects:
             kind = ContainerType(base or "dict", record_of(mapping), has_objects)
             self.container(name, kind.text(), scope)
-        self.items(name + "/", mapping, scope, inner=inner)
+        self._items(name + "/", mapping, scope, inner=inner)

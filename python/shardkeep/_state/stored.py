@@ -1,18 +1,25 @@
 """A checkpoint's names as a tree, as one rank sees it."""
 
 import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shardkeep import _core
-from shardkeep._distributed.ranks import Ranks
+from shardkeep._base.errors import DamagedError, InvalidError
+from shardkeep._protocols.groups import ProcessGroup
+from shardkeep._protocols.stored import Stored
+
+from . import values
 
 
-class Stored:
-    def __init__(self, checkpoint: _core.Checkpoint, ranks: Ranks) -> None:
+class StoredTree(Stored):
+    def __init__(self, checkpoint: _core.Checkpoint, group: ProcessGroup) -> None:
         self._checkpoint = checkpoint
-        self._place = (ranks.rank, ranks.size)
+        self._place = (group.rank, group.size)
         self.world_size = checkpoint.world_size
         self.format = checkpoint.format
         self.step = checkpoint.step
+        self.damage: DamagedError | None = None  # What `text_of` has found in the checkpoint.
 
     def find(self, name: str) -> _core.Found | None:
         return self._checkpoint.find(name, *self._place)
@@ -32,11 +39,10 @@ class Stored:
         return tree
 
     def children(self, name: str) -> list[str]:
-        """Without those that only other ranks saved for themselves."""
+        """It leaves out those that only other ranks saved for themselves."""
         return [part for part in self._tree.get(name, ()) if self.has(f"{name}/{part}")]
 
     def has(self, name: str) -> bool:
-        """Whether anything is stored at or below `name`."""
         return self.find(name) is not None or any(
             self.has(f"{name}/{part}") for part in self._tree.get(name, ())
         )
@@ -46,3 +52,22 @@ class Stored:
         if found is not None and found.kind is _core.Kind.TENSOR:
             return True
         return any(self.has_tensors(f"{name}/{part}") for part in self._tree.get(name, ()))
+
+    def text_of(self, found: _core.Found) -> str:
+        try:
+            return found.json()
+        except DamagedError as error:
+            self.damage = error
+            raise
+
+    def texts_by_rank(self, name: str, ranks: Iterable[int]) -> Iterator[str]:
+        copies = (self._checkpoint.find(name, rank, self.world_size) for rank in ranks)
+        return (self.text_of(found) for found in copies if found)
+
+    def value(self, name: str) -> Any:
+        if (found := self.find(name)) is None or found.kind is not _core.Kind.VALUE:
+            raise InvalidError(f"the checkpoint has no plain value {name!r}")
+        return values.decode(name, self.text_of(found))
+
+    def values_by_rank(self, name: str, ranks: Iterable[int]) -> Iterator[Any]:
+        return (values.decode(name, text) for text in self.texts_by_rank(name, ranks))

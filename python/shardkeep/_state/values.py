@@ -7,15 +7,14 @@ import io
 import json
 import math
 import pathlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shardkeep._base.errors import InvalidError
+from shardkeep._protocols import registry
 
-from .arrays import numpy_dtype
 from .classes import Classes, Unbuilt, record_of
 
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
@@ -29,10 +28,14 @@ class _UnsupportedError(Exception):
 
 
 class Unimported:
-    """A value of PyTorch's, in a program that has not imported that."""
+    """A value of a framework that the program has not imported."""
 
-    def __init__(self, parts: list[Any]) -> None:
-        self.kind = parts[0]
+    def __init__(self, framework: registry.Registration, kind: str) -> None:
+        self._framework, self._kind = framework, kind
+
+    def message(self, name: str) -> str:
+        title, trigger = self._framework.title, self._framework.trigger
+        return f"{name!r} is a {self._kind} of {title}; import {trigger} before the load"
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -53,7 +56,7 @@ def _tag_mapping(value: dict[Any, Any]) -> Any:
 
 def _tag_rare(value: Any) -> Any:
     kind = type(value)
-    if isinstance(value, str) and not isinstance(value, enum.Enum):  # Such as torch.__version__.
+    if isinstance(value, str) and not isinstance(value, enum.Enum):  # Such as a version.
         return str(value)
     if isinstance(value, np.generic) and not isinstance(value, np.void):
         return {"$numpy": [value.dtype.name, _base64(value.tobytes())]}
@@ -67,11 +70,11 @@ def _tag_rare(value: Any) -> Any:
         return {"$path": str(value)}
     if kind is io.BytesIO:
         return {"$bytesio": [_base64(value.getvalue()), value.tell()]}
-    if "torch" in sys.modules:
-        from shardkeep._frameworks.torch import values
-
-        if (parts := values.take_apart(value)) is not None:
-            return {"$torch": _tag(parts)}
+    for name, framework in registry.frameworks().items():
+        if (codec := framework.value_codec()) and (parts := codec.encode(value)) is not None:
+            if (tag := f"${name}") in _DECODERS or tag == _INSTANCE:
+                raise InvalidError(f"a framework with values of its own cannot be named {name!r}")
+            return {tag: _tag(parts)}
     if isinstance(value, tuple):
         return _with_class(value, _tag(tuple(value)))
     raise _UnsupportedError(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
@@ -114,16 +117,20 @@ def encode(name: str, value: Any) -> str:
     except _UnsupportedError as error:
         raise InvalidError(
             f"{name!r} holds a {error}, which cannot be saved, since nothing is pickled. Turn it "
-            "into plain values or tensors, or give it state_dict and load_state_dict methods"
+            "into plain values or tensors, give it state_dict and load_state_dict methods, or give "
+            "its class to sk.register"
         ) from None
 
 
-def _torch_value(parts: list[Any]) -> Any:
-    if "torch" not in sys.modules:
-        return parts[1]
-    from shardkeep._frameworks.torch import values
-
-    return values.put_together(parts)
+def _framework_value(tag: str, parts: list[Any], *, marks: bool) -> Any:
+    """If the framework is not imported, this gives the plain content, or with `marks` a mark."""
+    if (known := registry.registrations().get(tag[1:])) is None:
+        raise LookupError(f"no adapter is registered for the tag {tag}")
+    if not known.is_in_use():
+        return Unimported(known, parts[0]) if marks else parts[1]
+    if (codec := known.load().value_codec()) is None:
+        raise LookupError(f"the adapter for the tag {tag} has no value codec")
+    return codec.decode(parts)
 
 
 def _bytes_io(parts: list[Any]) -> io.BytesIO:
@@ -148,17 +155,17 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
     "$bytesio": _bytes_io,
     "$path": pathlib.Path,
-    "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), numpy_dtype(parts[0]))[0],
-    "$torch": _torch_value,
+    "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), np.dtype(parts[0]))[0],
 }
 
 
-def _decoder(decoders: dict[str, Callable[[Any], Any]]) -> json.JSONDecoder:
+def _decoder(decoders: dict[str, Callable[[Any], Any]], *, marks: bool = False) -> json.JSONDecoder:
     def untag(members: dict[str, Any]) -> Any:
         if len(members) == 1:
             ((key, content),) = members.items()
             if key[:1] == "$":
-                return decoders[key](content)
+                known = decoders.get(key)
+                return known(content) if known else _framework_value(key, content, marks=marks)
         return members
 
     return json.JSONDecoder(object_hook=untag)
@@ -168,7 +175,11 @@ _DECODER = _decoder(_DECODERS)
 
 
 def may_lack_a_class(text: str) -> bool:
-    return f'"{_INSTANCE}"' in text or ("torch" not in sys.modules and '"$torch"' in text)
+    """Whether the text may hold a recorded class, or a value of a framework that is not in use."""
+    if '"$' not in text:
+        return False
+    unused = (name for name, known in registry.registrations().items() if not known.is_in_use())
+    return f'"{_INSTANCE}"' in text or any(f'"${name}"' in text for name in unused)
 
 
 def _building(classes: Classes | None) -> json.JSONDecoder:
@@ -178,12 +189,11 @@ def _building(classes: Classes | None) -> json.JSONDecoder:
         built = known.build(*parts)
         return parts[1] if classes is None and isinstance(built, Unbuilt) else built
 
-    marks = {"$torch": Unimported} if classes and "torch" not in sys.modules else {}
-    return _decoder(_DECODERS | marks | {_INSTANCE: instance})
+    return _decoder(_DECODERS | {_INSTANCE: instance}, marks=classes is not None)
 
 
 def decode(name: str, text: str, classes: Classes | None = None) -> Any:
-    """What cannot be built is its plain content; with a load's `classes`, it is marked as such."""
+    """An object that cannot be built gives its plain content, or with `classes` a mark."""
     try:
         return (_building(classes) if may_lack_a_class(text) else _DECODER).decode(text)
     except (LookupError, StopIteration, TypeError, ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeAlias, cast
 
 from shardkeep import _core
-from shardkeep._base.errors import InvalidError, StorageError
+from shardkeep._base.errors import InvalidError, NoAnswerError, StorageError
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -24,10 +24,6 @@ _WITH_FOLDERS = ("hdfs", "arrow_hdfs", "webhdfs", "file", "local", "sftp", "ssh"
 # After a request has failed for want of an answer, those that clean up get this long.
 _BRIEF_SECONDS = 2.0
 _BRIEF_SPELL = 20.0
-
-
-class NoAnswerError(OSError):
-    """The client's tries are used up, and the server has not answered."""
 
 
 class _Backend(Protocol):

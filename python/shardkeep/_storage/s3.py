@@ -14,9 +14,8 @@ import fsspec.config
 import s3fs
 from botocore import exceptions
 
+from shardkeep._base.errors import NoAnswerError
 from shardkeep._core import Completion, Window
-
-from .client import NoAnswerError
 
 _TRIES = 5
 _CONNECTIONS = 128  # An agent has eight parts in flight for each of its ranks.

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardkeep._core import Scope
-from shardkeep._state import values
-from shardkeep._state.nodes import Handling, Node, handlings
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
+from shardkeep.adapters import (
+    Finish,
+    Handler,
+    LoadContext,
+    Mode,
+    ProcessGroup,
+    SaveContext,
+    Scope,
+    Stored,
+    register_handler,
+)
 
 
 @dataclass
@@ -26,30 +30,29 @@ class Local:
     scope: Scope = Scope.BUFFER  # With COPIES, another size needs the ranks' values to agree.
 
 
-def _save(saver: Saver, name: str, local: Local, _: Scope) -> None:
-    saver.visit(name, local.value, local.scope, inner=True)
+def _shares_of(stored: Stored, group: ProcessGroup, name: str, key: str) -> list[Any]:
+    own = range(group.rank, stored.world_size, group.size)
+    if stored.find(place := f"{name}/{key}"):  # There are tensors beside it.
+        return list(stored.values_by_rank(place, own))
+    return [value[key] for value in stored.values_by_rank(name, own)]
 
 
-def _shares_of(loader: Loader, name: str, key: str) -> list[Any]:
-    ranks = loader.builder.ranks
-    own = range(ranks.rank, loader.stored.world_size, ranks.size)
-    if loader.stored.find(place := f"{name}/{key}"):  # There are tensors beside it.
-        return [values.decode(place, text) for text in loader.texts_of(place, own)]
-    return [values.decode(name, text)[key] for text in loader.texts_of(name, own)]
+class _Handler(Handler):
+    needs_object = False
+
+    def save(self, context: SaveContext, name: str, node: Local, scope: Scope) -> None:
+        context.visit(name, node.value, node.scope)
+
+    def load(
+        self, context: LoadContext, name: str, node: Local, scope: Scope, mode: Mode
+    ) -> Finish | None:
+        build = context.build(name, Scope.BUFFER) if context.stored.has(name) else None
+        if node.distributed is not None:
+            node.shares = _shares_of(context.stored, context.group, name, node.distributed)
+        if build is None:
+            context.request_value(name, Scope.BUFFER)  # The core reports it as missing.
+            return None
+        return lambda: setattr(node, "value", build())
 
 
-def _load(loader: Loader, name: str, local: Local, _: Scope) -> Finish:
-    build = loader.adopt(name, Scope.BUFFER) if loader.stored.has(name) else None
-    if local.distributed is not None:
-        local.shares = _shares_of(loader, name, local.distributed)
-    if build is None:
-        loader.ask_value(name, Scope.BUFFER)  # The core reports it as missing.
-
-    def finish() -> Local:
-        local.value = build() if build else local.value
-        return local
-
-    return finish
-
-
-handlings[Local] = Handling(Node.ADAPTED, save=_save, load=_load)
+register_handler(Local, _Handler())

@@ -6,16 +6,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep._base.errors import InvalidError
-from shardkeep._core import Scope
-from shardkeep._state.nodes import Handling, Node, handlings
+from shardkeep.adapters import Handler, LoadContext, Mode, Scope, register_handler
 
 from .rank_local import Local
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Loader
 
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
@@ -65,10 +61,11 @@ class Intent:
         )
 
 
-def _load(loader: Loader, name: str, intent: Intent, _: Scope) -> None:
-    loader.ask_value(name, Scope.BUFFER)
-    if found := loader.stored.find(name):
-        intent.check(loader.peek(found))
+class _Handler(Handler):
+    def load(self, context: LoadContext, name: str, node: Intent, scope: Scope, mode: Mode) -> None:
+        context.request_value(name, Scope.BUFFER)
+        if context.stored.find(name):
+            node.check(context.stored.value(name))
 
 
-handlings[Intent] = Handling(Node.ADAPTED, load=_load)
+register_handler(Intent, _Handler())

@@ -11,7 +11,7 @@ from shardkeep._api.retention import Best
 from shardkeep._api.save_load import load
 from shardkeep._base.arguments import refuse_url
 from shardkeep._base.errors import InvalidError
-from shardkeep._state.nodes import Handling, Node, handlings
+from shardkeep.adapters import Handler, SaveContext, Scope, register_handler
 
 _LOAD_OPTIONS = (
     "copies",
@@ -32,11 +32,12 @@ class _Failure:
         self.error = error
 
 
-def _raise(_saver: Any, _name: str, failure: _Failure, _scope: Any) -> None:
-    raise failure.error
+class _FailureHandler(Handler):
+    def save(self, context: SaveContext, name: str, node: _Failure, scope: Scope) -> None:
+        raise node.error
 
 
-handlings[_Failure] = Handling(Node.ADAPTED, save=_raise)
+register_handler(_Failure, _FailureHandler())
 
 
 def state_from(build: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._protocols.shards import FlatShard
+from shardkeep.adapters import FlatShard, InvalidError
 
 
 @dataclass
@@ -42,14 +41,14 @@ class Flat:
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
-    """The one beneath DeepSpeed's wrapper. None if the engine does not train."""
+    """The optimizer beneath DeepSpeed's wrapper, or None if the engine does not train."""
     inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
     is_real = isinstance(inner, torch.optim.Optimizer) and type(inner).__name__ != "DummyOptim"
     return inner if is_real else None
 
 
 def _partition(master: Any, group: int, parameters: Any, offsets: Any, rank: int) -> Flat:
-    """Of parameters that lie end to end, or at `offsets`, and are cut evenly."""
+    """Rank `rank`'s part of parameters that lie end to end, or at `offsets`, and are cut evenly."""
     offsets = offsets or itertools.accumulate((p.numel() for p in parameters), initial=0)
     first, slices = rank * master.numel(), []
     for parameter, offset in zip(parameters, offsets, strict=False):
@@ -135,7 +134,7 @@ def update_weights(engine: Any, flats: list[Flat]) -> None:
         wrapper.partition_all_parameters()
     elif hasattr(wrapper, "real_dp_process_group") and flats:
         wrapper.update_lp_params()
-        # DeepSpeed's own getters go through views of the slots, which it makes after a step.
+        # DeepSpeed's own getters go through views of the state, which it makes after a step.
         wrapper._hp_optimizer_states_linked = False
     else:
         for flat in flats:

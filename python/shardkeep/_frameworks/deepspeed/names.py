@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._core import Scope
 from shardkeep._frameworks.torch.modules import Contents, modules_in
+from shardkeep.adapters import Scope
 
 OWN_KEY = "deepspeed"  # For what only an engine has.
 

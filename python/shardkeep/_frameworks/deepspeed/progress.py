@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._core import Scope
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Loader
-    from shardkeep._state.save_walk import Saver
+from shardkeep.adapters import LoadContext, SaveContext, Scope
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 # The rest of a scaler is settings, which come from the config.
@@ -19,31 +15,31 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 def _dynamic_scaler(engine: Any) -> Any:
-    """None if the scale is fixed."""
+    """The engine's loss scaler, or None if the scale is fixed."""
     wrapper = engine.optimizer
     scaler = getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
     is_dynamic = getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False)
     return scaler if is_dynamic else None
 
 
-def save(saver: Saver, prefix: str, engine: Any, scope: Scope) -> None:
+def save(context: SaveContext, prefix: str, engine: Any, scope: Scope) -> None:
     for key in _COUNTERS:
-        saver.value([prefix + key], getattr(engine, key), scope)
+        context.value([prefix + key], getattr(engine, key), scope)
     if (scaler := _dynamic_scaler(engine)) is not None:
         plain = {k: v for k, v in vars(scaler).items() if isinstance(v, int | float | torch.dtype)}
-        saver.value([prefix + "loss_scaler"], plain, scope)
+        context.value([prefix + "loss_scaler"], plain, scope)
 
 
 def load(
-    loader: Loader, prefix: str, engine: Any, scope: Scope, step: int | None
+    context: LoadContext, prefix: str, engine: Any, scope: Scope, step: int | None
 ) -> Callable[[], None]:
-    """Another trainer's checkpoint has none of them, and then its `step` counts."""
-    stored = [key for key in (*_COUNTERS, "loss_scaler") if loader.stored.find(prefix + key)]
+    """Asks for the counters. Another trainer's checkpoint has none, and then `step` counts."""
+    stored = [key for key in (*_COUNTERS, "loss_scaler") if context.stored.find(prefix + key)]
     for key in stored:
-        loader.ask_value(prefix + key, scope)
+        context.request_value(prefix + key, scope)
 
     def finish() -> None:
-        values = {key: loader.value(prefix + key) for key in stored}
+        values = {key: context.loaded_value(prefix + key, exact=False) for key in stored}
         if (steps := values.get("global_steps", step)) is not None:
             engine.global_steps = steps
             engine.global_samples = values.get("global_samples", steps * engine.train_batch_size())

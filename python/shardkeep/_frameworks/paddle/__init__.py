@@ -1,11 +1,11 @@
 """The adapter for PaddlePaddle. It is imported only once the program has imported paddle."""
 
+import sys
 from typing import Any, NoReturn
 
 import paddle
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._state.nodes import Handling, Node
+from shardkeep import adapters
 
 from . import models, schedulers, tensors
 from .wrapping import WRAPPERS, class_names
@@ -13,23 +13,46 @@ from .wrapping import WRAPPERS, class_names
 _STATIC = ("DistModel", "Program", "Variable", "Value")
 
 
-def _refuse_static(_walker: Any, name: str, node: Any, _scope: Any) -> NoReturn:
-    raise InvalidError(
-        f"{name!r} is a {type(node).__name__} of Paddle's static graph, which is not supported; "
-        "train in dynamic mode"
-    )
+class _StaticGraphHandler(adapters.Handler):
+    def save(self, context: Any, name: str, node: Any, *_: Any) -> NoReturn:
+        raise adapters.InvalidError(
+            f"{name!r} is a {type(node).__name__} of Paddle's static graph, which is not "
+            "supported; train in dynamic mode"
+        )
+
+    def load(self, context: Any, name: str, node: Any, *_: Any) -> NoReturn:
+        self.save(context, name, node)
 
 
-def handling_of(kind: type) -> Handling | None:
-    """How to save and load objects of `kind`, if it is one of Paddle's."""
-    if issubclass(kind, paddle.Tensor):
-        return Handling(Node.TENSOR, add=tensors.add_tensors)
-    if issubclass(kind, paddle.nn.Layer):
-        return Handling(Node.ADAPTED, save=models.save_layer, load=models.load_layer)
-    if issubclass(kind, paddle.optimizer.Optimizer) or class_names(kind) & WRAPPERS:
-        return Handling(Node.ADAPTED, save=models.save_optimizer, load=models.load_optimizer)
-    if issubclass(kind, paddle.optimizer.lr.LRScheduler):
-        return Handling(Node.ADAPTED, save=schedulers.save, load=schedulers.load)
-    if class_names(kind).intersection(_STATIC):
-        return Handling(Node.ADAPTED, save=_refuse_static, load=_refuse_static)
-    return None
+class Paddle(adapters.Framework):
+    def handler_for(self, cls: type) -> adapters.Handler | adapters.TensorHandler | None:
+        if issubclass(cls, paddle.Tensor):
+            return tensors.PaddleTensorHandler(cls)
+        if issubclass(cls, paddle.nn.Layer):
+            return models.LayerHandler()
+        if issubclass(cls, paddle.optimizer.Optimizer) or class_names(cls) & WRAPPERS:
+            return models.OptimizerHandler()
+        if issubclass(cls, paddle.optimizer.lr.LRScheduler):
+            return schedulers.SchedulerHandler()
+        return _StaticGraphHandler() if class_names(cls).intersection(_STATIC) else None
+
+    def allocate(self, entry: adapters.StoredEntry) -> Any:
+        return tensors.allocate(entry)
+
+    def generators(self) -> adapters.Generators:
+        from . import rng  # It imports fleet.
+
+        return rng
+
+    def job(self) -> adapters.Job | None:
+        if (dist := sys.modules.get("paddle.distributed")) is None:
+            return None
+        return adapters.Job(dist.get_rank(), dist.get_world_size(), dist.is_initialized())
+
+    def owns_group(self, group: Any) -> bool:
+        return type(group).__module__.startswith("paddle.")
+
+    def process_group(self, group: Any) -> adapters.ProcessGroup:
+        from .group import side_group
+
+        return side_group(group)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from shardkeep import _core
+from shardkeep.adapters import beta_power, steps_of_powers
 
 from .tensors import dtype_of, local_of
 
@@ -37,8 +37,8 @@ def _recorded(optimizer: Any, parameter: Any, step: int | None) -> int | None:
 
 @functools.lru_cache(maxsize=64)
 def _count(powers: tuple[tuple[float, float], ...], recorded: int | None) -> int:
-    if _core.steps_of_powers(powers, None) is not None:
-        return _core.steps_of_powers(powers, recorded) or 0
+    if steps_of_powers(powers, None) is not None:
+        return steps_of_powers(powers, recorded) or 0
     # They have underflowed, and any count below this would start the bias correction again.
     slowest = max(beta for _, beta in powers)
     least = math.log(np.finfo(np.float32).tiny) / math.log(slowest) if 0 < slowest < 1 else 0
@@ -53,7 +53,7 @@ def count_of(
     return _count(numbers, _recorded(optimizer, parameter, step))
 
 
-_power = functools.lru_cache(maxsize=64)(_core.beta_power)
+_power = functools.lru_cache(maxsize=64)(beta_power)
 
 
 def set_power(power: Any, beta: float, count: int) -> None:

@@ -17,12 +17,12 @@ import paddle
 import paddle.distributed as dist
 from paddle.base import core
 
-from shardkeep._base.errors import InvalidError, TimedOutError
-from shardkeep._base.waiting import GRACE, absence, lateness, lost_store, polls
+from shardkeep._frameworks.roll_call import GRACE, RollCall, Verdict, lost_store
+from shardkeep.adapters import InvalidError, ProcessGroup, TimedOutError, polls
 
 from .tree import Tree
 
-_PATIENCE = 1.0  # After which a waiting rank signs in, and between its looks for a verdict.
+_PATIENCE = 1.0  # Seconds until a waiting rank signs in, and between its looks for a verdict.
 _RANKS_PER_WORD = 62
 _FAILURES = (RuntimeError, OSError, ValueError)  # As Paddle reports a lost connection.
 
@@ -58,52 +58,47 @@ class _Board:
         return self._store.get(self._prefix + key).decode() if self.add(f"{key}/made", 0) else None
 
 
-class _Wait:
-    """One rank's wait for one sum. A verdict is its phase, and on the next line what went wrong."""
+class _Wait(RollCall):
+    """One rank's wait for one sum, and the roll call if that fails."""
 
-    def __init__(self, board: _Board, sheet: str, rank: int, phase: str, timeout: float) -> None:
+    def __init__(self, board: _Board, sheet: str, group: ProcessGroup, timeout: float) -> None:
         self.timeout = timeout
         self._board = board
         self._sheet = sheet
-        self._rank = rank
-        self._phase = phase
+        self._rank, self._size = group.rank, group.size
         self._deadline = time.monotonic() + timeout
         self._next_look = time.monotonic() + _PATIENCE
         self._is_signed = False
 
-    def _sign(self) -> None:
+    def sign_in(self) -> None:
         if not self._is_signed:
             self._is_signed = True
             self._board.sign(self._sheet, self._rank)
+
+    def missing(self) -> list[int]:
+        return self._board.missing_from(self._sheet, self._size)
+
+    def read(self) -> str | None:
+        return self._board.decision("verdict")
+
+    def propose(self, text: str) -> str:
+        return self._board.decide("verdict", text)
 
     def idle(self) -> None:
         if time.monotonic() > self._deadline:
             raise TimeoutError("there was no answer")
         if time.monotonic() > self._next_look:
-            self._sign()
-            if self._board.decision("verdict"):
+            self.sign_in()
+            if self.verdict():
                 raise TimeoutError("another rank has given up")
             self._next_look = time.monotonic() + _PATIENCE
 
-    def verdict(self, size: int, cause: object) -> str:
-        """The same on all ranks."""
-        self._sign()
-        for _ in polls(GRACE):
-            if verdict := self._board.decision("verdict"):
-                return verdict
-            if not (missing := self._board.missing_from(self._sheet, size)):
-                break
-        phase, timeout = self._phase, self.timeout
-        message = absence(missing, phase, timeout) if missing else lateness(phase, timeout, cause)
-        return self._board.decide("verdict", f"{phase}\n{message}")
 
-
-class SideGroup:
+class SideGroup(ProcessGroup):
     def __init__(self, group: Any) -> None:
         self._positions = {rank: position for position, rank in enumerate(group.ranks)}
         self.rank = self._positions[dist.get_rank()]
         self.size = len(self._positions)
-        self.phase: str | None = None
         self._store = core.create_or_get_global_tcp_store()
         self._name = f"shardkeep/{group.id}/{group.ranks[0]}"
         self._attempt = 0  # Each has a tree and a board of its own, and ends with a verdict.
@@ -122,38 +117,33 @@ class SideGroup:
             self._tree.close()
         self._tree, self._attempt, self._sums = None, self._attempt + 1, 0
 
-    def break_off(self) -> None:
-        """The others may be at any collective of the phase, and this rank's next is another."""
-        if self.phase is None:
-            return
-        verdict = f"{self.phase}\nrank {self.rank} was interrupted in {self.phase}"
+    def abort(self, phase: str) -> None:
         with contextlib.suppress(*_FAILURES):
-            self._board.decide("verdict", verdict)
+            _Wait(self._board, "", self, 0).report_interrupt(self.rank, phase)
         self._end_attempt()
 
     def sum(self, words: bytearray, phase: str, timeout: float) -> None:
-        self.phase = phase
         while True:
             self._sums += 1
-            wait = _Wait(self._board, f"sum{self._sums}", self.rank, phase, timeout)
+            wait = _Wait(self._board, f"sum{self._sums}", self, timeout)
             total = bytearray(words)
             try:
                 tree = self._tree or self._connect(wait)
                 tree.idle = wait.idle
                 tree.sum(total)
             except _FAILURES as error:
-                broken_in, _, message = self._give_up(wait, phase, error).partition("\n")
+                broken_in, message = self._give_up(wait, phase, error)
                 if broken_in == phase:  # Else this rank never arrived at an earlier one.
                     raise TimedOutError(message) from None
             else:
                 words[:] = total
                 return
 
-    def _give_up(self, wait: _Wait, phase: str, cause: Exception) -> str:
+    def _give_up(self, wait: _Wait, phase: str, cause: Exception) -> Verdict:
         if self._tree is not None:
-            self._tree.close()  # Which tells its neighbours at once.
+            self._tree.close()  # Its neighbours then fail at once.
         try:
-            return wait.verdict(self.size, cause)
+            return wait.take(phase, wait.timeout, cause)
         except _FAILURES as error:
             raise TimedOutError(lost_store(phase, error)) from error
         finally:

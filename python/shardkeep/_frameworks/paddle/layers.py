@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._base.names import names_under
-from shardkeep._core import Scope
+from shardkeep.adapters import InvalidError, Scope, names_under
 
+from .tensors import Weight
 from .wrapping import class_names
 
 # These keep a layer as `_layers`.
@@ -23,13 +21,6 @@ _REFUSED = {
 }
 _STATISTICS = ("_mean", "_variance")  # Paddle's batch norms have these as frozen parameters.
 _IN_CHUNK = re.compile(r"(\d+)\.(\d+)\.(.*)")
-
-
-@dataclass
-class Weight:
-    name: str
-    tensor: Any
-    scope: Scope
 
 
 def _is_wrapper(layer: Any) -> bool:

@@ -3,38 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardkeep._base.errors import InvalidError
+from shardkeep.adapters import (
+    Context,
+    Finish,
+    Handler,
+    InvalidError,
+    LoadContext,
+    Mode,
+    SaveContext,
+    Scope,
+)
 
 from . import optimizers, weights
-from .layers import Contents, Weight
-from .tensors import is_elsewhere
+from .layers import Contents
+from .tensors import Weight, is_elsewhere
 from .weights import Trained
 from .wrapping import Stack
 
-if TYPE_CHECKING:
-    from shardkeep._core import Scope
-    from shardkeep._state.builder import Builder
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
 
-
-@dataclass
 class _Seen:
-    weights: list[Weight] = field(default_factory=list)
-    # For each optimizer, what adds it to the builder, given the weights.
-    optimizers: list[Callable[[list[Weight]], list[Trained]]] = field(default_factory=list)
+    """The layers' weights and the optimizers of one call."""
 
-    def add_layer(self, builder: Builder, name: str, layer: Any, scope: Scope) -> Contents:
-        builder.models.add(name)
+    def __init__(self) -> None:
+        self.weights: list[Weight] = []
+        # For each optimizer, a function that adds it to the call, given the weights.
+        self.optimizers: list[Callable[[list[Weight]], list[Trained]]] = []
+
+    def add_layer(self, context: Context, name: str, layer: Any, scope: Scope) -> Contents:
+        context.mark_model(name)
         contents = Contents(name, layer, scope)
-        self.weights += (w for w in contents.weights if not is_elsewhere(builder, w.name, w.tensor))
+        self.weights += (w for w in contents.weights if not is_elsewhere(context, w.name, w.tensor))
         return contents
 
     def add_optimizers(self) -> dict[int, Trained]:
-        """Returns what they say of the weights, by the ids of those."""
+        """Adds the optimizers, and returns what they say of each weight, by its id."""
         by_id: dict[int, Trained] = {}
         for add in self.optimizers:
             for trained in add(self.weights):
@@ -48,53 +52,52 @@ class _Seen:
         return by_id
 
 
-def _seen_in(builder: Builder, conclude: Callable[[_Seen], None]) -> _Seen:
-    if __name__ not in builder.cache:
-        builder.cache[__name__] = _Seen()
-        builder.defer(lambda: conclude(builder.cache[__name__]))
-    return builder.cache[__name__]  # type: ignore[no-any-return]
-
-
-def _saving(saver: Saver) -> _Seen:
-    def conclude(seen: _Seen) -> None:
+def _saving(context: SaveContext) -> _Seen:
+    def conclude() -> None:
         trained = seen.add_optimizers()
         for weight in seen.weights:
-            weights.save(saver.builder, weight, trained.get(id(weight.tensor)))
+            weights.save(context, weight, trained.get(id(weight.tensor)))
 
-    return _seen_in(saver.builder, conclude)
-
-
-def _loading(loader: Loader) -> _Seen:
-    return _seen_in(
-        loader.builder, lambda seen: weights.load(loader, seen.weights, seen.add_optimizers())
-    )
+    seen = _Seen()
+    context.defer(conclude)
+    return seen
 
 
-def save_layer(saver: Saver, name: str, layer: Any, scope: Scope) -> None:
-    _saving(saver).add_layer(saver.builder, name, layer, scope)
+def _loading(context: LoadContext) -> _Seen:
+    seen = _Seen()
+    context.defer(lambda: weights.load(context, seen.weights, seen.add_optimizers()))
+    return seen
 
 
-def load_layer(loader: Loader, name: str, layer: Any, scope: Scope) -> Finish:
-    contents = _loading(loader).add_layer(loader.builder, name, layer, scope)
+class LayerHandler(Handler):
+    def save(self, context: SaveContext, name: str, layer: Any, scope: Scope) -> None:
+        context.shared(_saving).add_layer(context, name, layer, scope)
 
-    def finish() -> Any:
-        contents.hand_back()
-        return layer
+    def load(self, context: LoadContext, name: str, layer: Any, scope: Scope, mode: Mode) -> Finish:
+        contents = context.shared(_loading).add_layer(context, name, layer, scope)
 
-    return finish
+        def finish() -> Any:
+            contents.hand_back()
+            return layer
 
-
-def save_optimizer(saver: Saver, name: str, optimizer: Any, scope: Scope) -> None:
-    stack = Stack(saver.builder, name, optimizer)
-    _saving(saver).optimizers.append(lambda found: optimizers.save(saver, stack, found, scope))
+        return finish
 
 
-def load_optimizer(loader: Loader, name: str, optimizer: Any, scope: Scope) -> Finish:
-    restorer = optimizers.Restorer(loader, Stack(loader.builder, name, optimizer), scope)
-    _loading(loader).optimizers.append(restorer.request)
+class OptimizerHandler(Handler):
+    def save(self, context: SaveContext, name: str, optimizer: Any, scope: Scope) -> None:
+        stack = Stack(context, name, optimizer)
+        context.shared(_saving).optimizers.append(
+            lambda found: optimizers.save(context, stack, found, scope)
+        )
 
-    def finish() -> Any:
-        restorer.finish()
-        return optimizer
+    def load(
+        self, context: LoadContext, name: str, optimizer: Any, scope: Scope, mode: Mode
+    ) -> Finish:
+        restorer = optimizers.Restorer(context, Stack(context, name, optimizer), scope)
+        context.shared(_loading).optimizers.append(restorer.request)
 
-    return finish
+        def finish() -> Any:
+            restorer.finish()
+            return optimizer
+
+        return finish

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._core import Scope
-from shardkeep._protocols.shards import Part
+from shardkeep._frameworks.common import entries_seen
+from shardkeep.adapters import Context, InvalidError, Part, Scope, Stored
 
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-    from shardkeep._state.stored import Stored
-
-    from .layers import Weight
-    from .wrapping import Share, Stack
+from .tensors import Weight
+from .wrapping import Share, Stack
 
 
 @dataclass
@@ -34,7 +28,7 @@ class Naming:
 
     def __init__(
         self,
-        builder: Builder,
+        context: Context,
         stack: Stack,
         weights: list[Weight],
         *,
@@ -48,7 +42,7 @@ class Naming:
                 named.names.append(weight.name)
                 named.scope = weight.scope
         if not all(named.names for named in self.parameters):
-            self._find_loose(builder, {k: named for k, named in by_id.items() if not named.names})
+            self._find_loose(context, {k: named for k, named in by_id.items() if not named.names})
         for named in self.parameters:
             if not named.names and not by_static_names:
                 parameter = named.share.parameter
@@ -66,9 +60,9 @@ class Naming:
             named.names.sort(key=lambda name: _model_of(name) != self.model)
 
     @staticmethod
-    def _find_loose(builder: Builder, wanted: dict[int, Named]) -> None:
+    def _find_loose(context: Context, wanted: dict[int, Named]) -> None:
         """The state may have parameters outside any layer, as in a state_dict."""
-        for name, node, scope in builder.tensors():
+        for name, node, scope in entries_seen(context):
             named = wanted.get(id(node.local if isinstance(node, Part) else node))
             if named is None:
                 continue

@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
-from shardkeep import _core
 from shardkeep._frameworks.optimizer_dicts import POWERS
+from shardkeep.adapters import optimizer_state_name
 
 from .tensors import local_of
-
-if TYPE_CHECKING:
-    from .wrapping import Share, Stack
+from .wrapping import Share, Stack
 
 
 @dataclass
-class Slots:
+class Held:
     master: Any
     accumulators: dict[str, Any]  # Under the optimizer's own keys.
 
 
-def is_number(slot: str, tensor: Any, share: Share) -> bool:
+def is_number(key: str, tensor: Any, share: Share) -> bool:
     """Whether it is one number for the whole parameter, even if that too has one element."""
-    return slot in POWERS or (tensor.shape == [1] and share.stepped.shape != [1])
+    return key in POWERS or (tensor.shape == [1] and share.stepped.shape != [1])
 
 
-class Shelf:
+class StateAccess:
     """Reads and changes what an optimizer holds."""
 
     def __init__(self, stack: Stack) -> None:
@@ -38,24 +36,24 @@ class Shelf:
         if self._inner._accumulators_holder:
             self._take_pending()
 
-    def slot_of(self, key: str) -> str:
+    def name_of(self, key: str) -> str:
         """The catalog's name for one of the optimizer's keys."""
         if key not in self._names:
             prefix = "" if self._inner._name is None else self._inner._name + "_"
-            self._names[key] = _core.slot_name(key.removeprefix(prefix))
+            self._names[key] = optimizer_state_name(key.removeprefix(prefix))
         return self._names[key]
 
-    def live(self, share: Share) -> Slots:
+    def live(self, share: Share) -> Held:
         if share.stepped is None:
-            return Slots(None, {})
+            return Held(None, {})
         master = self._inner._master_weights.get(share.stepped.name)
         master = master if share.may_have_master else None
         owner = (share.stepped if master is None else master).name
         held = self._inner._accumulators.items()
-        return Slots(master, {key: tensors[owner] for key, tensors in held if owner in tensors})
+        return Held(master, {key: tensors[owner] for key, tensors in held if owner in tensors})
 
     def _create(self, share: Share) -> None:
-        """As a first step does, which takes no gradient and no collective."""
+        """Creates the state as a first step does. That takes no gradient and no collective."""
         with paddle.no_grad():
             if share.view is not None:
                 share.view.fill_slice_param(share.stepped)
@@ -66,7 +64,7 @@ class Shelf:
             self._stack.maker._create_accumulators(block, given)
 
     def _take_pending(self) -> None:
-        """Paddle's set_state_dict only puts a fresh optimizer's state aside, for its next step."""
+        """Paddle's set_state_dict only keeps a fresh optimizer's state for its next step."""
         pending = self._inner._accumulators_holder
         for share in self._stack.shares:
             if share.stepped is not None and not self.live(share).accumulators:
@@ -74,8 +72,8 @@ class Shelf:
                 if any(key.startswith(prefix) for key in pending):
                     self._create(share)
 
-    def fresh(self, share: Share) -> Slots:
-        """Those of a first step. The optimizer does not get them, as a load may yet fail."""
+    def fresh(self, share: Share) -> Held:
+        """The state of a first step. The optimizer does not get it, as a load may yet fail."""
         held = vars(self._inner)
         empty: dict[str, Any] = {
             "_accumulators": collections.defaultdict(dict),
@@ -94,17 +92,17 @@ class Shelf:
         finally:
             held.update(kept)
 
-    def put(self, share: Share, slots: Slots) -> None:
+    def put(self, share: Share, state: Held) -> None:
         inner, name = self._inner, share.stepped.name
-        if slots.master is not None:
-            inner._master_weights[name] = slots.master
-        for key, tensor in slots.accumulators.items():
-            inner._accumulators[key][name if slots.master is None else slots.master.name] = tensor
-        if slots.accumulators:
+        if state.master is not None:
+            inner._master_weights[name] = state.master
+        for key, tensor in state.accumulators.items():
+            inner._accumulators[key][name if state.master is None else state.master.name] = tensor
+        if state.accumulators:
             inner._already_create_accumulator.add(name)
 
     def reset(self, share: Share) -> None:
-        """Back to before the first step, in place: a multi-tensor step has lists of them."""
+        """Resets the state to before the first step, in place: a fused step refers to it."""
         live = self.live(share).accumulators
         for key, start in self.fresh(share).accumulators.items() if live else ():
             tensor = live[key]
@@ -116,7 +114,7 @@ class Shelf:
                 local_of(tensor).copy_(local_of(start), True)
 
     def finish(self) -> None:
-        """Drops what set_state_dict has left, and has fused storage take in the new slots."""
+        """Drops what set_state_dict has left, and has fused storage take in the new state."""
         self._inner._accumulators_holder = {}
         if getattr(self._inner, "_use_fusion_storage", False):
             self._inner.need_refuse()

@@ -1,66 +1,68 @@
-"""Optimizers, by structured name and with PyTorch's names for the slots."""
+"""Optimizers, by structured name and with PyTorch's names for their state."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 
-from shardkeep._base.errors import InvalidError, logger
-from shardkeep._base.names import escape
-from shardkeep._core import Kind, Scope
+from shardkeep._frameworks.common import logger
 from shardkeep._frameworks.optimizer_dicts import GROUP, POWERS, check_model, origin_of
-from shardkeep._state.arrays import numpy_dtype
+from shardkeep.adapters import (
+    Context,
+    InvalidError,
+    Kind,
+    LoadContext,
+    SaveContext,
+    Scope,
+    escape,
+    or_else,
+)
 
 from . import counts, schedulers, tensors
 from .counts import STEP
 from .naming import Named, Naming
-from .optimizer_state import Shelf, Slots, is_number
+from .optimizer_state import Held, StateAccess, is_number
 from .settings import Settings, algorithm_of
+from .tensors import Weight
 from .weights import Trained
+from .wrapping import Share, Stack
 
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-    from shardkeep._state.load_walk import Loader
-    from shardkeep._state.save_walk import Saver
-
-    from .layers import Weight
-    from .wrapping import Share, Stack
-
-_STATIC_NAMES = "@static_names"  # Marks the state of a file that does not tell the others.
-_MASTER = "master_weight"  # There, a slot.
+_STATIC_NAMES = "@static_names"  # Marks a file that has no structured names.
+_MASTER = "master_weight"  # In such a file, the master is a part of the state.
 
 
-def _add_slot(builder: Builder, name: str, slot: str, tensor: Any, named: Named) -> None:
+def _add_state(context: Context, name: str, kind: str, tensor: Any, named: Named) -> None:
     share = named.share
     scope = Scope.PER_RANK if named.scope is Scope.PER_RANK else Scope.SHARED
-    if is_number(slot, tensor, share):
-        tensors.add_as_number(builder, name, tensor, scope)
+    if is_number(kind, tensor, share):
+        tensors.add_as_number(context, name, tensor, scope)
     elif share.part is None or tensor.shape == share.stepped.shape:
-        tensors.add(builder, name, tensor, scope, share.part)
+        tensors.add(context, name, tensor, scope, share.part)
     else:
         raise InvalidError(
             f"{name!r} is not shaped like its sharded parameter, which is not supported"
         )
 
 
-def _foresee_slots(
-    builder: Builder, prefix: str, share: Share, inner: Any, has_master: bool
+def _preallocate(
+    context: SaveContext, prefix: str, share: Share, inner: Any, has_master: bool
 ) -> None:
-    """A guess, as tensors like the parameter. A master and its slots are twice as wide as that."""
-    slots = 2 if hasattr(inner, "_beta2") else int(not isinstance(inner, paddle.optimizer.SGD))
-    for number in range((2 * (slots + 1) if has_master else slots) * (share.stepped is not None)):
-        tensors.add(builder, f"{prefix}/@slot{number}", share.stepped, Scope.SHARED, share.part)
-        builder.state.foresee_last()
+    """Guesses the state as tensors like the parameter. With a master, each is twice as wide."""
+    count = 2 if hasattr(inner, "_beta2") else int(not isinstance(inner, paddle.optimizer.SGD))
+    like = share.stepped if share.part is None else share.part.with_local(share.stepped)
+    for number in range((2 * (count + 1) if has_master else count) * (share.stepped is not None)):
+        context.preallocate(f"{prefix}/@expected{number}", like, Scope.SHARED)
 
 
-def save(saver: Saver, stack: Stack, weights: list[Weight], scope: Scope) -> list[Trained]:
-    builder, inner = saver.builder, stack.inner
-    naming, shelf, settings = Naming(builder, stack, weights), Shelf(stack), Settings(inner)
-    saver.container(stack.name, f"optimizer:{algorithm_of(inner)}:{naming.model}", scope)
-    steps = builder.cache[id(stack)] = np.zeros(len(stack.shares), np.float32)
+def save(context: SaveContext, stack: Stack, weights: list[Weight], scope: Scope) -> list[Trained]:
+    inner = stack.inner
+    naming, access, settings = Naming(context, stack, weights), StateAccess(stack), Settings(inner)
+    context.container(stack.name, f"optimizer:{algorithm_of(inner)}:{naming.model}", scope)
+    steps = np.zeros(len(stack.shares), np.float32)
+    tensors.keep_alive(context, steps)
     first_step = steps.ctypes.data
     groups: dict[Any, tuple[Share, list[str]]] = {}
     trained = []
@@ -68,47 +70,47 @@ def save(saver: Saver, stack: Stack, weights: list[Weight], scope: Scope) -> lis
         share, prefix = named.share, naming.prefix_of(named)
         named.scope = max(named.scope, scope)
         groups.setdefault(settings.key_of(share), (share, []))[1].append(f"{prefix}/{GROUP}")
-        live = shelf.live(share)
+        live = access.live(share)
         has_master = live.master is not None or (share.may_have_master and share.is_trained)
         trained.append(Trained(share, has_master, live.master))
-        if builder.occasion.foresees and not live.accumulators and share.is_trained:
-            _foresee_slots(builder, prefix, share, inner, has_master)
+        if context.options.dry_run and not live.accumulators and share.is_trained:
+            _preallocate(context, prefix, share, inner, has_master)
         powers = []
         for key, tensor in live.accumulators.items():
-            slot = shelf.slot_of(key)
-            _add_slot(builder, f"{prefix}/{escape(slot, prefix)}", slot, tensor, named)
-            if slot in POWERS:
-                powers.append((tensor, settings.beta(share, slot)))
+            kind = access.name_of(key)
+            _add_state(context, f"{prefix}/{escape(kind, prefix)}", kind, tensor, named)
+            if kind in POWERS:
+                powers.append((tensor, settings.beta(share, kind)))
         if powers:
-            steps[number] = counts.count_of(inner, share.parameter, powers, builder.occasion.step)
+            steps[number] = counts.count_of(inner, share.parameter, powers, context.options.step)
             address = first_step + number * steps.itemsize
-            tensors.add_number(builder, f"{prefix}/{STEP}", "float32", address, named.scope)
+            tensors.add_number(context, f"{prefix}/{STEP}", "float32", address, named.scope)
     for share, names in groups.values():
-        saver.value(names, settings.of(share), scope)
-    schedulers.save_inside(saver, stack.name, inner, scope)
+        context.value(names, settings.of(share), scope)
+    schedulers.save_inside(context, stack.name, inner, scope)
     return trained
 
 
 class Restorer:
-    """Has the optimizer's own code make the slots that it lacks, so a fresh one needs no step."""
+    """Has the optimizer's own code make the state that it lacks, so a fresh one needs no step."""
 
-    def __init__(self, loader: Loader, stack: Stack, scope: Scope) -> None:
-        self._loader = loader
-        self._stored = loader.stored
+    def __init__(self, context: LoadContext, stack: Stack, scope: Scope) -> None:
+        self._context = context
+        self._stored = context.stored
         self._stack = stack
         self._scope = scope
-        self._shelf = Shelf(stack)
+        self._access = StateAccess(stack)
         self._settings = Settings(stack.inner)
         self._groups: list[tuple[Share, str]] = []
         self._works: list[Callable[[], object]] = []
 
     def request(self, weights: list[Weight]) -> list[Trained]:
-        loader, stack = self._loader, self._stack
-        stack.settle()
+        context, stack = self._context, self._stack
+        stack.await_gathers()
         is_static = self._stored.has(f"{stack.name}/{_STATIC_NAMES}")
-        naming = Naming(loader.builder, stack, weights, by_static_names=is_static)
+        naming = Naming(context, stack, weights, by_static_names=is_static)
         saved_model = origin_of(self._stored, stack.name, stack.inner, algorithm_of(stack.inner))
-        check_model(loader, stack.name, saved_model, naming.model)
+        check_model(context, stack.name, saved_model, naming.model)
         if is_static:
             places = [[f"{stack.name}/{escape(s.parameter.name, '')}"] for s in stack.shares]
         else:
@@ -116,13 +118,13 @@ class Restorer:
         trained = list(map(self._request, naming.parameters, places))
         for part in self._stored.children(stack.name):
             if part == _STATIC_NAMES or part.startswith("@group"):
-                loader.ask_value(f"{stack.name}/{part}", self._scope)
-        if fix := schedulers.load_inside(loader, stack.name, stack.inner, self._scope):
+                context.request_value(f"{stack.name}/{part}", self._scope)
+        if fix := schedulers.load_inside(context, stack.name, stack.inner, self._scope):
             self._works.append(fix)
         return trained
 
     def _is_owed(self, named: Named) -> bool:
-        """Paddle's files say nothing of a parameter that has had no gradient, or has no slots."""
+        """Whether it must be stored. Paddle's files omit a parameter that has no state yet."""
         stored, stack = self._stored, self._stack
         if not named.share.is_trained:
             return False
@@ -141,52 +143,52 @@ class Restorer:
         return self._stored.has(self._stack.name) and any(map(self._stored.has, named.names))
 
     def _request(self, named: Named, prefixes: list[str]) -> Trained:
-        share, first, shelf = named.share, prefixes[0], self._shelf
+        share, first, access = named.share, prefixes[0], self._access
         named.scope = max(named.scope, self._scope)
         parts = set(self._stored.children(first))
         for prefix in prefixes:
             if self._stored.has(f"{prefix}/{GROUP}") or self._is_owed(named):
-                self._loader.ask_value(f"{prefix}/{GROUP}", self._scope)
+                self._context.request_value(f"{prefix}/{GROUP}", self._scope)
         self._groups.append((share, f"{first}/{GROUP}"))
-        has_slots = bool(parts - {GROUP, _MASTER})
-        live = shelf.live(share)
+        has_state = bool(parts - {GROUP, _MASTER})
+        live = access.live(share)
         has_master = live.master is not None or (
-            share.may_have_master and (share.is_trained or has_slots)
+            share.may_have_master and (share.is_trained or has_state)
         )
         if share.stepped is None:
             return Trained(share, has_master, None)
-        slots = Slots(live.master, live.accumulators)
-        if (has_master and live.master is None) or (has_slots and not live.accumulators):
-            fresh = shelf.fresh(share)
-            slots.master = fresh.master if live.master is None else live.master
-            slots.accumulators = live.accumulators or (fresh.accumulators if has_slots else {})
+        held = Held(live.master, live.accumulators)
+        if (has_master and live.master is None) or (has_state and not live.accumulators):
+            fresh = access.fresh(share)
+            held.master = fresh.master if live.master is None else live.master
+            held.accumulators = live.accumulators or (fresh.accumulators if has_state else {})
             if parts or any(map(self._stored.has, named.names)):
-                self._works.append(lambda: shelf.put(share, slots))
-        if has_slots:
+                self._works.append(lambda: access.put(share, held))
+        if has_state:
             for prefix in prefixes:  # The core checks that the others equal the first.
-                self._request_slots(named, prefix, slots)
+                self._request_state(named, prefix, held)
         elif parts or (self._stored.format == "paddle" and self._starts_afresh(named)):
-            self._works.append(lambda: shelf.reset(share))
-        if _MASTER in parts and slots.master is not None:
-            _add_slot(self._loader.builder, f"{first}/{_MASTER}", _MASTER, slots.master, named)
+            self._works.append(lambda: access.reset(share))
+        if _MASTER in parts and held.master is not None:
+            _add_state(self._context, f"{first}/{_MASTER}", _MASTER, held.master, named)
             return Trained(share, has_master, None)
-        return Trained(share, has_master, slots.master)
+        return Trained(share, has_master, held.master)
 
-    def _request_slots(self, named: Named, prefix: str, slots: Slots) -> None:
+    def _request_state(self, named: Named, prefix: str, held: Held) -> None:
         share, inner = named.share, self._stack.inner
-        by_slot = {self._shelf.slot_of(key): tensor for key, tensor in slots.accumulators.items()}
-        counts_steps = not by_slot.keys().isdisjoint(POWERS)
+        by_key = {self._access.name_of(key): tensor for key, tensor in held.accumulators.items()}
+        counts_steps = not by_key.keys().isdisjoint(POWERS)
         count = self._request_count(f"{prefix}/{STEP}", named.scope) if counts_steps else None
         derived = []
-        for slot, tensor in by_slot.items():
-            name = f"{prefix}/{escape(slot, prefix)}"
-            if slot in POWERS and count is not None and not self._stored.has(name):
-                derived.append((tensor, self._settings.beta(share, slot)))
+        for kind, tensor in by_key.items():
+            name = f"{prefix}/{escape(kind, prefix)}"
+            if kind in POWERS and count is not None and not self._stored.has(name):
+                derived.append((tensor, self._settings.beta(share, kind)))
             else:
-                _add_slot(self._loader.builder, name, slot, tensor, named)
+                _add_state(self._context, name, kind, tensor, named)
 
         def finish() -> None:
-            if count is None or (number := self._loader.or_else(count, None)) is None:
+            if count is None or (number := or_else(count, None)) is None:
                 return
             counts.note_loaded(inner, share.parameter, int(number), self._stored.step)
             for tensor, beta in derived:
@@ -199,23 +201,25 @@ class Restorer:
         if found is None:
             return None
         if found.kind is not Kind.TENSOR:
-            return self._loader.adopt(name, scope)
-        filled = self._loader.fill(found, np.zeros(found.shape, numpy_dtype(found.dtype)), scope)
+            return self._context.build(name, scope)
+        filled = self._context.fill(name, np.zeros(found.shape, found.dtype), scope)
         return lambda: filled().item()
 
     def finish(self) -> None:
-        loader = self._loader
+        context = self._context
         for work in self._works:
             work()
-        self._shelf.finish()
+        self._access.finish()
         # One parameter of each kind is enough.
         kinds = {
-            (self._settings.key_of(share), loader.texts[name]): (share, name)
+            (self._settings.key_of(share), text): (share, name)
             for share, name in self._groups
-            if name in loader.texts
+            if (text := context.loaded_text(name)) is not None
         }
-        stored = [(share, loader.value(name)) for share, name in kinds.values()]
-        if (differing := self._settings.restore(stored)) and loader.builder.ranks.rank == 0:
+        stored = [
+            (share, context.loaded_value(name, exact=False)) for share, name in kinds.values()
+        ]
+        if (differing := self._settings.restore(stored)) and context.group.rank == 0:
             logger.warning(
                 "%r keeps its own %s, though the checkpoint has others",
                 self._stack.name,

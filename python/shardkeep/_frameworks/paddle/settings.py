@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
-if TYPE_CHECKING:
-    from .wrapping import Share
+from .wrapping import Share
 
-# Those whose slots mean what PyTorch's do.
+# The optimizers whose state means what PyTorch's does.
 _ALGORITHMS = {"Adam": "Adam", "AdamW": "Adam", "Momentum": "SGD", "SGD": "SGD"}
 _BETAS = {"beta1_pow_acc": "beta1", "beta2_pow_acc": "beta2"}
 
 
 def algorithm_of(optimizer: Any) -> str:
-    """Empty if it derives from none of Paddle's."""
+    """The name of its algorithm, or "" if it derives from none of Paddle's optimizers."""
     own = [k.__name__ for k in type(optimizer).__mro__ if k.__module__.startswith("paddle.")]
     return _ALGORITHMS.get(own[-2], f"paddle.{own[-2]}") if len(own) > 1 else ""
 

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import paddle
 
-from shardkeep import _core
-from shardkeep._base.errors import InvalidError
-from shardkeep._protocols.shards import FlatShard
-
-if TYPE_CHECKING:
-    from shardkeep._protocols.shards import Part
-    from shardkeep._state.builder import Builder
+from shardkeep.adapters import (
+    Context,
+    FlatShard,
+    InvalidError,
+    Memory,
+    Mesh,
+    Part,
+    Scope,
+    StoredEntry,
+    TensorHandler,
+)
 
 ORIGIN = "paddle"
+
+
+class Weight(NamedTuple):
+    """An entry of a layer's state_dict."""
+
+    name: str
+    tensor: Any
+    scope: Scope
 
 
 @functools.cache
@@ -28,7 +40,7 @@ def dtype_of(tensor: Any) -> str:
     return _name_of(tensor.dtype)
 
 
-def allocate(found: _core.Found) -> Any:
+def allocate(found: StoredEntry) -> Any:
     try:
         return paddle.empty(found.shape, found.dtype).cpu()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -41,11 +53,24 @@ def local_of(tensor: Any) -> Any:
     return tensor._local_value() if tensor.is_dist() else tensor
 
 
-def _on_host(builder: Builder, name: str, local: Any) -> Any:
-    """`local` if the host can reach its memory, and else a copy. It lives as long as `builder`."""
+class _Cache:
+    """What one call has worked out about its tensors."""
+
+    def __init__(self, _context: Context) -> None:
+        self.copies: dict[Any, Any] = {}  # Stand-ins on the host, by their tensor's place.
+        self.meshes: list[tuple[Any, tuple[int, ...]]] = []  # Each with its ranks.
+        self.kept: list[Any] = []
+
+
+def keep_alive(context: Context, owner: Any) -> None:
+    context.shared(_Cache).kept.append(owner)
+
+
+def _on_host(context: Context, name: str, local: Any) -> Any:
+    """`local` if the host can reach its memory, and else a copy. It lives until the call ends."""
     if not local.is_dense():
         raise InvalidError(f"{name!r} is a sparse tensor; give a dense one")
-    builder.cache[id(local)] = local
+    keep_alive(context, local)
     if not local._is_initialized() or not local.data_ptr():
         if 0 in local.shape:
             return local
@@ -55,7 +80,7 @@ def _on_host(builder: Builder, name: str, local: Any) -> Any:
         )
     if local.place.is_cpu_place() or 0 in local.shape:
         return local
-    if builder.filling and not local.is_contiguous():
+    if context.loading and not local.is_contiguous():
         raise InvalidError(f"{name!r} is a strided view on a device, which cannot be filled")
     key = (
         str(local.place),
@@ -64,31 +89,32 @@ def _on_host(builder: Builder, name: str, local: Any) -> Any:
         tuple(local.strides),
         local.dtype,
     )
-    if key not in builder.cache:  # Tied tensors share one copy, and so stay tied.
-        copy = builder.cache[key] = local.detach().cpu()
-        builder.stage(copy, lambda: local.detach().copy_(copy, True))
-    return builder.cache[key]
+    copies = context.shared(_Cache).copies
+    if key not in copies:  # Tied tensors share one copy, and so stay tied.
+        copy = copies[key] = local.detach().cpu()
+        context.on_filled(lambda: local.detach().copy_(copy, True))
+    return copies[key]
 
 
-def _mesh_of(builder: Builder, tensor: Any) -> tuple[int, list[int]]:
+def _mesh_of(context: Context, tensor: Any) -> tuple[int, tuple[int, ...]]:
     """A number that stands for its mesh, and the mesh's ranks as this operation numbers them."""
     mesh = tensor.process_mesh
-    known = builder.cache.setdefault("meshes", [])
+    known = context.shared(_Cache).meshes
     for number, (other, ranks) in enumerate(known):
         if other == mesh:
             return number, ranks
-    known.append((mesh, [builder.ranks.position_of(rank) for rank in mesh.process_ids]))
+    known.append((mesh, tuple(map(context.group.position_of, mesh.process_ids))))
     return len(known) - 1, known[-1][1]
 
 
-def is_elsewhere(builder: Builder, name: str, tensor: Any) -> bool:
+def is_elsewhere(context: Context, name: str, tensor: Any) -> bool:
     """Whether its mesh excludes this rank, which then has only a placeholder."""
     if not tensor.is_dist():
         return False
-    _, ranks = _mesh_of(builder, tensor)
-    if builder.ranks.rank in ranks:
+    _, ranks = _mesh_of(context, tensor)
+    if context.group.rank in ranks:
         return False
-    if not builder.filling and max(ranks) < 0:
+    if not context.loading and max(ranks) < 0:
         raise InvalidError(
             f"{name!r} is on the ranks {tensor.process_mesh.process_ids}, none of which takes part "
             "in this save"
@@ -122,76 +148,82 @@ def _cuts(name: str, tensor: Any) -> tuple[int, ...]:
 
 
 def add(
-    builder: Builder,
+    context: Context,
     name: str,
     tensor: Any,
-    scope: _core.Scope,
+    scope: Scope,
     part: Part | None = None,
     trained_in: str = "",
 ) -> None:
     """`part` says where it lies, and `trained_in` is the dtype that it is a master copy for."""
-    spread: Any = part
-    spread_key: Any = part and builder.key_of(part)
+    spread_key: Any = part and part.key()
     local, ranks = tensor, None
     if tensor.is_dist():
         if part is not None:
             raise InvalidError(
                 f"{name!r} is on a mesh, and knows its sharding; give it without a Shard"
             )
-        mesh, ranks = _mesh_of(builder, tensor)
+        mesh, ranks = _mesh_of(context, tensor)
         spread_key = (mesh, _cuts(name, tensor), tuple(tensor.shape))
         local = tensor._local_value()
-        if builder.ranks.rank not in ranks:
+        if context.group.rank not in ranks:
             local = paddle.empty([0], tensor.dtype)
-    local = _on_host(builder, name, local)
+    local = _on_host(context, name, local)
     shape, strides = tuple(local.shape), tuple(local.strides)
-    key = (ORIGIN, local.dtype, shape, strides, scope, spread_key, trained_in)
-    form = builder.forms.get(key)
-    if form is None:
-        if ranks is not None:
-            placements = [(dim, 1) for dim in spread_key[1]]
-            spread = (spread_key[2], _core.OnMesh(tensor.process_mesh.shape, ranks, placements))
-        in_bytes = [stride * local.element_size() for stride in strides]
-        types = (ORIGIN, dtype_of(local))
-        form = builder.add_form(key, name, scope, types, shape, in_bytes, spread, trained_in)
     if 0 in shape:
-        builder.cache[id(tensor)] = tensor
-    builder.state.add_tensor(name, form, id(tensor) if 0 in shape else local.data_ptr())
+        keep_alive(context, tensor)
+    address = id(tensor) if 0 in shape else local.data_ptr()
+
+    def describe(_: int) -> Memory:
+        sharding: Part | Mesh | None = part
+        if ranks is not None:
+            cuts = tuple((dim, 1) for dim in spread_key[1])
+            sharding = Mesh(spread_key[2], tuple(tensor.process_mesh.shape), ranks, cuts)
+        in_bytes = tuple(stride * local.element_size() for stride in strides)
+        return Memory(ORIGIN, address, dtype_of(local), shape, in_bytes, sharding, trained_in)
+
+    key = (ORIGIN, local.dtype, shape, strides, spread_key, trained_in)
+    context.add_memory_batch([name], scope, [address], [key], describe)
 
 
-def add_tensors(
-    builder: Builder,
-    names: Sequence[str],
-    tensors: Sequence[Any],
-    scope: _core.Scope,
-    part: Part | None,
-) -> None:
-    for name, tensor in zip(names, tensors, strict=True):
-        add(builder, name, tensor, scope, part)
+class PaddleTensorHandler(TensorHandler):
+    def __init__(self, cls: type) -> None:
+        self.is_weight = cls.__name__ == "EagerParamBase"
+
+    def add(
+        self,
+        context: Context,
+        names: Sequence[str],
+        tensors: Sequence[Any],
+        scope: Scope,
+        part: Part | None,
+    ) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            add(context, name, tensor, scope, part)
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def is_trainable(self, tensor: Any) -> bool:
+        return bool(getattr(tensor, "requires_grad", False))
 
 
-def add_number(builder: Builder, name: str, dtype: str, address: int, scope: _core.Scope) -> None:
-    """A 0-d tensor, whose memory the caller keeps alive."""
-    key = (ORIGIN, dtype, scope)
-    form = builder.forms.get(key)
-    if form is None:
-        form = builder.add_form(key, name, scope, (ORIGIN, dtype), (), (), None)
-    builder.state.add_tensor(name, form, address)
+def add_number(context: Context, name: str, dtype: str, address: int, scope: Scope) -> None:
+    """Adds a 0-d tensor, whose memory the caller keeps alive."""
+    context.add_memory(name, scope, Memory(ORIGIN, address, dtype, (), ()))
 
 
-def add_as_number(builder: Builder, name: str, tensor: Any, scope: _core.Scope) -> None:
-    """Paddle gives one number the shape [1], and a catalog none."""
-    local = _on_host(builder, name, local_of(tensor))
-    add_number(builder, name, dtype_of(local), local.data_ptr(), scope)
+def add_as_number(context: Context, name: str, tensor: Any, scope: Scope) -> None:
+    """Adds a tensor of shape [1], which is how Paddle keeps a number, as a 0-d tensor."""
+    local = _on_host(context, name, local_of(tensor))
+    add_number(context, name, dtype_of(local), local.data_ptr(), scope)
 
 
 def add_nothing(
-    builder: Builder, name: str, like: Any, dtype: str, trained_in: str = "", *, tied: bool = True
+    context: Context, name: str, like: Any, dtype: str, trained_in: str = "", *, tied: bool = True
 ) -> None:
     """Names a tensor that is shaped `like` another, and of which this rank has no element."""
-    key = (ORIGIN, dtype, tuple(like.shape), trained_in)
-    form = builder.forms.get(key)
-    if form is None:
-        part, types = FlatShard(None, like.shape, 0), (ORIGIN, dtype)
-        form = builder.add_form(key, name, _core.Scope.SHARED, types, (0,), (1,), part, trained_in)
-    builder.state.add_tensor(name, form, id(like) if tied else 0)
+    address, part = id(like) if tied else 0, FlatShard(None, like.shape, 0)
+    context.add_memory(
+        name, Scope.SHARED, Memory(ORIGIN, address, dtype, (0,), (1,), part, trained_in)
+    )

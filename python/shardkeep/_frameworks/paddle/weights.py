@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
-from shardkeep import _core
-from shardkeep._base.errors import logger
+from shardkeep._frameworks.common import logger
+from shardkeep.adapters import ROUNDED_SUFFIX, Context, LoadContext, SaveContext
 
 from . import tensors
-from .tensors import dtype_of
-from .wrapping import masters_of
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-    from shardkeep._state.load_walk import Loader
-
-    from .layers import Weight
-    from .wrapping import Share
+from .tensors import Weight, dtype_of
+from .wrapping import Share, masters_of
 
 
 @dataclass
@@ -36,37 +29,38 @@ def _working_name(name: str) -> str:
     return f"working/{rest}" if key == "model" else f"{key}_working/{rest}"
 
 
-def _save_values(builder: Builder, name: str, weight: Weight, share: Share | None) -> None:
+def _save_values(context: Context, name: str, weight: Weight, share: Share | None) -> None:
     if share is None or share.view is None:
-        tensors.add(builder, name, weight.tensor, weight.scope)
+        tensors.add(context, name, weight.tensor, weight.scope)
     elif share.stepped is None:
-        tensors.add_nothing(builder, name, weight.tensor, dtype_of(weight.tensor))
+        tensors.add_nothing(context, name, weight.tensor, dtype_of(weight.tensor))
     else:
-        tensors.add(builder, name, share.own_values(), weight.scope, share.part)
+        tensors.add(context, name, share.own_values(), weight.scope, share.part)
 
 
-def save(builder: Builder, weight: Weight, trained: Trained | None) -> None:
+def save(context: SaveContext, weight: Weight, trained: Trained | None) -> None:
     if trained is None or not trained.has_master:
-        _save_values(builder, weight.name, weight, trained.share if trained else None)
+        _save_values(context, weight.name, weight, trained.share if trained else None)
         if not getattr(weight.tensor, "trainable", True):
-            builder.frozen.append(weight.name)
+            context.mark_frozen([weight.name])
         return
     share, dtype = trained.share, dtype_of(weight.tensor)
     if share.stepped is not None:
-        # Before the first step, what Paddle will make: a rank cannot tell what the others have.
+        # Before the first step it saves the master that Paddle will make, as other ranks may have
+        # theirs already.
         if trained.master is None:
             values = weight.tensor if share.view is None else share.own_values()
             with paddle.no_grad():
                 trained.master = paddle.cast(values, "float32")
-        tensors.add(builder, weight.name, trained.master, weight.scope, share.part, dtype)
+        tensors.add(context, weight.name, trained.master, weight.scope, share.part, dtype)
     elif share.view is not None:
-        tensors.add_nothing(builder, weight.name, weight.tensor, "float32", dtype)
-    if not builder.occasion.masters_only:
-        _save_values(builder, _working_name(weight.name), weight, share)
+        tensors.add_nothing(context, weight.name, weight.tensor, "float32", dtype)
+    if not context.options.masters_only:
+        _save_values(context, _working_name(weight.name), weight, share)
 
 
-def load(loader: Loader, weights: list[Weight], trained: dict[int, Trained]) -> None:
-    builder, stored = loader.builder, loader.stored
+def load(context: LoadContext, weights: list[Weight], trained: dict[int, Trained]) -> None:
+    stored = context.stored
     widened = []
     # An optimizer that is not in the state would bring the old weights back at its next step.
     others = masters_of([w for w in weights if id(w.tensor) not in trained and stored.has(w.name)])
@@ -75,25 +69,25 @@ def load(loader: Loader, weights: list[Weight], trained: dict[int, Trained]) -> 
         has_master = own is not None and own.has_master
         is_asked = own is not None and own.master is not None
         if own is not None and is_asked:
-            tensors.add(builder, name, own.master, weight.scope, own.share.part)
+            tensors.add(context, name, own.master, weight.scope, own.share.part)
         elif id(tensor) in others and stored.has(name):
-            tensors.add(builder, name, others[id(tensor)], weight.scope)
+            tensors.add(context, name, others[id(tensor)], weight.scope)
             has_master = is_asked = True
         found = stored.find(name)
-        working = None if builder.occasion.masters_only else stored.find(_working_name(name))
+        working = None if context.options.masters_only else stored.find(_working_name(name))
         if found is None:
             source = None if is_asked else name
         elif working is not None and working.dtype == dtype_of(tensor):
             source = working.name
             if not is_asked:  # So that it does not count as unused.
-                tensors.add_nothing(builder, name, tensor, found.dtype, tied=False)
+                tensors.add_nothing(context, name, tensor, found.dtype, tied=False)
         else:
-            source = name + _core.rounded_suffix if has_master else name
+            source = name + ROUNDED_SUFFIX if has_master else name
         if source is not None:
-            tensors.add(builder, source, tensor, weight.scope)
+            tensors.add(context, source, tensor, weight.scope)
         if has_master and found is not None and found.dtype in ("float16", "bfloat16"):
             widened.append(name)
-    if widened and builder.ranks.rank == 0:
+    if widened and context.group.rank == 0:
         more = f" and {len(widened) - 1} more" if len(widened) > 1 else ""
         notice = "the checkpoint has no master weights for %r%s, so they are made from 16 bits"
-        loader.afterwards.append(lambda: logger.warning(notice, widened[0], more))
+        context.on_success(lambda: logger.warning(notice, widened[0], more))

@@ -6,19 +6,13 @@ import functools
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import paddle
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._protocols.shards import FlatShard, Part
+from shardkeep.adapters import Context, FlatShard, InvalidError, Part
 
-from .tensors import is_elsewhere
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-
-    from .layers import Weight
+from .tensors import Weight, is_elsewhere
 
 _BY_PARAMETER = "DygraphShardingOptimizer"  # Sharding stage 1.
 _BY_RANGE = "DygraphShardingOptimizerV2"  # The same with split_param.
@@ -32,7 +26,7 @@ _HALVES = (paddle.float16, paddle.bfloat16)
 
 
 def _class_names(kind: type) -> frozenset[str]:
-    """Those of its bases that are Paddle's own. Their modules move between releases."""
+    """The names of its bases that are Paddle's own. Their modules move between releases."""
     return frozenset(k.__name__ for k in kind.__mro__ if k.__module__.startswith("paddle."))
 
 
@@ -57,7 +51,7 @@ class Share:
 
 
 def masters_of(weights: list[Weight]) -> dict[int, Any]:
-    """Those that any of the program's optimizers has, by the id of their weight's tensor.
+    """The masters in any of the program's optimizers, by the id of their weight's tensor.
 
     A weight does not know its optimizer, so this looks through all objects.
     """
@@ -89,15 +83,15 @@ def masters_of(weights: list[Weight]) -> dict[int, Any]:
 class Stack:
     """An optimizer as the state has it, with any wrappers."""
 
-    def __init__(self, builder: Builder, name: str, optimizer: Any) -> None:
+    def __init__(self, context: Context, name: str, optimizer: Any) -> None:
         self.name = name
-        self._builder = builder
+        self._context = context
         wrappers: dict[str, Any] = {}
         while kinds := class_names(type(optimizer)) & WRAPPERS:
             wrappers |= dict.fromkeys(kinds, optimizer)
             optimizer = optimizer._inner_opt
         self.inner = optimizer
-        self.maker = wrappers.get(_ON_MESH, optimizer)  # Of slots: that wrapper shards them.
+        self.maker = wrappers.get(_ON_MESH, optimizer)  # It creates the state, and shards it.
         self._buffers: list[Any] = []
         self._check()
         if _BY_RANGE in wrappers:
@@ -140,14 +134,14 @@ class Stack:
         return [
             self._share(parameter, group, parameter)
             for parameter, group in {id(pair[0]): pair for pair in members}.values()
-            if not is_elsewhere(self._builder, parameter.name, parameter)
+            if not is_elsewhere(self._context, parameter.name, parameter)
         ]
 
     def _by_parameter(self, wrapper: Any) -> list[Share]:
         if wrapper.tensor_fusion or wrapper.comm_overlap:
             self._refuse("steps fused tensors (tensor_fusion or comm_overlap without split_param)")
         peers = wrapper._hcg.get_sharding_parallel_group().ranks
-        if not self._builder.filling and min(map(self._builder.ranks.position_of, peers)) < 0:
+        if not self._context.loading and min(map(self._context.group.position_of, peers)) < 0:
             raise InvalidError(
                 f"{self.name!r} is sharded over the ranks {peers}, which must all save it"
             )
@@ -179,7 +173,7 @@ class Stack:
             shares.append(share)
         return shares
 
-    def settle(self) -> None:
+    def await_gathers(self) -> None:
         """Waits for gathers that would write old weights over loaded ones."""
         for buffer in self._buffers:
             if (task := getattr(buffer, "sync_param_task", None)) is not None:

@@ -1,21 +1,62 @@
 """The adapter for PyTorch. It is imported only once the program has imported torch."""
 
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 
-from shardkeep._state.nodes import Handling, Node
+from shardkeep import adapters
+from shardkeep._frameworks.optimizer_dicts import OptimizerDict
+from shardkeep.adapters import Finish, LoadContext, Mode, Scope, StoredEntry
 
-from . import modules, optimizers, schedulers, tensors
+from . import deferrable, modules, optimizers, rng, schedulers, tensors, values
 
 
-def handling_of(kind: type) -> Handling | None:
-    """How to save and load objects of `kind`, if it is one of PyTorch's."""
-    if issubclass(kind, torch.Tensor):
-        sharded = tensors.is_dtensor_class(kind)
-        return Handling(Node.TENSOR, add=tensors.add_dtensors if sharded else tensors.add_tensors)
-    if issubclass(kind, torch.nn.Module):
-        return Handling(Node.ADAPTED, save=modules.save, load=modules.load)
-    if issubclass(kind, torch.optim.Optimizer):
-        return Handling(Node.ADAPTED, save=optimizers.save, load=optimizers.load)
-    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
-        return Handling(Node.ADAPTED, save=schedulers.save, load=schedulers.load)
-    return None
+class Torch(adapters.Framework):
+    def handler_for(self, cls: type) -> adapters.Handler | adapters.TensorHandler | None:
+        if issubclass(cls, torch.Tensor):
+            is_sharded = tensors.is_dtensor_class(cls)
+            return tensors.DTensorHandler(cls) if is_sharded else tensors.DenseHandler(cls)
+        if issubclass(cls, torch.nn.Module):
+            return modules.ModuleHandler()
+        if issubclass(cls, torch.optim.Optimizer):
+            return optimizers.OptimizerHandler()
+        if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
+            return schedulers.SchedulerHandler()
+        return None
+
+    def allocate(self, entry: StoredEntry) -> torch.Tensor:
+        return tensors.allocate(entry)
+
+    def load_mapping(
+        self,
+        context: LoadContext,
+        entry: StoredEntry,
+        mapping: Mapping[Any, Any],
+        scope: Scope,
+        mode: Mode,
+    ) -> Finish | None:
+        if not (entry.type.startswith("optimizer:") and OptimizerDict.is_one(mapping)):
+            return None
+        return OptimizerDict(context, entry.name, scope, mode).visit(mapping)
+
+    def generators(self) -> adapters.Generators:
+        return rng
+
+    def value_codec(self) -> adapters.ValueCodec:
+        return values
+
+    def job(self) -> adapters.Job | None:
+        dist = sys.modules.get("torch.distributed")
+        if dist is None or not dist.is_available() or not dist.is_initialized():
+            return None
+        return adapters.Job(dist.get_rank(), dist.get_world_size())
+
+    def process_group(self, group: Any) -> adapters.ProcessGroup:
+        from .group import side_group  # Some builds of PyTorch have no torch.distributed.
+
+        return side_group(group)
+
+    def before_each_step(self, wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
+        deferrable.call_before_each_step(wait, is_needed)

@@ -5,32 +5,30 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._protocols.shards import Part
+from shardkeep.adapters import Part, SaveContext
 
 from .tensors import is_dtensor_class
 
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-
-# A smaller tensor is copied sooner than watched.
+# A smaller tensor takes less time to copy than to watch.
 _LEAST_BYTES = 16 << 10
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 _version_of, _local_of = map(operator.attrgetter, ("_version", "_local_tensor"))
 
 
-class Steady:
-    """Collects names while a state is walked."""
+class Deferrable:
+    """Collects the names of the deferrable tensors while a state is walked."""
 
-    def __init__(self) -> None:
-        # The weights of each, and whether any is trainable.
+    def __init__(self, context: SaveContext) -> None:
+        # Each model's weights, and whether any of them is trainable.
         self._models: list[tuple[list[str], bool]] = []
-        self._stepped: set[str] = set()  # An optimizer's parameters and slots.
-        self._restless: set[str] = set()  # Weights that a forward pass changes.
+        self._stepped: set[str] = set()  # The optimizers' parameters and state.
+        self._renormed: set[str] = set()  # Weights that a forward pass changes.
         self._has_optimizer = False
+        context.defer(lambda: _mark(context, self.names()), last=True)
 
     def add_model(
         self, weights: list[tuple[str, Any]], is_trainable: bool, modules: Iterable[torch.nn.Module]
@@ -42,37 +40,32 @@ class Steady:
                 own = [
                     name for name, weight in weights if weight is module._parameters.get("weight")
                 ]
-                self._restless.update(own or self._models[-1][0])
+                self._renormed.update(own or self._models[-1][0])
 
     def add_optimizer(self, names: Iterable[str]) -> None:
-        """Those of its parameters and slots."""
+        """Takes the names of an optimizer's parameters and state."""
         self._has_optimizer = True
         self._stepped.update(names)
 
     def names(self) -> set[str]:
-        """A model that nothing trains, such as an average of another, is updated by other code."""
+        """Leaves out a model that nothing trains, such as an average, which other code updates."""
         names = set(self._stepped)
         for weights, is_trainable in self._models:
             if not self._stepped.isdisjoint(weights) if self._has_optimizer else is_trainable:
                 names.update(weights)
-        return names - self._restless
+        return names - self._renormed
 
 
-def steady_of(builder: Builder) -> Steady | None:
-    """None unless the save is overlapped."""
-    if not builder.occasion.overlaps:
-        return None
-    if Steady not in builder.cache:
-        steady = builder.cache[Steady] = Steady()
-        builder.at_last.append(lambda: _mark(builder, steady.names()))
-    return builder.cache[Steady]  # type: ignore[no-any-return]
+def deferrable_in(context: SaveContext) -> Deferrable | None:
+    """The call's collector, or None unless the save is overlapped."""
+    return context.shared(Deferrable) if context.options.overlaps else None
 
 
-def _mark(builder: Builder, wanted: set[str]) -> None:
+def _mark(context: SaveContext, wanted: set[str]) -> None:
     names: list[str] = []
     tensors: list[Any] = []
     locals_: list[Any] = []
-    for some, nodes, _ in builder.batches:  # The nodes of each are of one type.
+    for some, nodes, _ in context.tensors_seen():  # The nodes of each are of one type.
         own = [nodes[0].local] if isinstance(nodes[0], Part) else nodes
         if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
             continue
@@ -83,14 +76,16 @@ def _mark(builder: Builder, wanted: set[str]) -> None:
                 names.append(name)
                 tensors.append(tensor)
                 locals_.append(local)
-    builder.state.set_steady(names)
     if names:
-        builder.watch = Watch(names, tensors, locals_)
+        context.mark_deferrable(names, Watch(names, tensors, locals_))
 
 
 class Watch:
-    """Tells of the writes that PyTorch counts. It also keeps the tensors' memory alive, so one that
-    is given other memory (`p.data = ...`) is still saved as it was."""
+    """Detects the writes that PyTorch counts.
+
+    It keeps the tensors' memory alive, so one that gets other memory (`p.data = ...`) is still
+    saved as it was.
+    """
 
     def __init__(self, names: list[str], tensors: list[Any], locals_: list[torch.Tensor]) -> None:
         self._names, self._tensors, self._locals = names, tensors, locals_
@@ -113,7 +108,7 @@ class Watch:
 
 
 def _calls_closure_first(optimizer: Any) -> bool:
-    """PyTorch's own change nothing until then. What another hook does is not known."""
+    """Whether the step changes nothing before its closure returns. Another hook might."""
     from torch.optim.optimizer import _global_optimizer_pre_hooks
 
     hooks = len(_global_optimizer_pre_hooks) + len(optimizer._optimizer_step_pre_hooks)
@@ -122,8 +117,10 @@ def _calls_closure_first(optimizer: Any) -> bool:
 
 @functools.cache
 def call_before_each_step(wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
-    """Of every optimizer of the process, for good: a hook that came and went would have a compiled
-    step compiled anew."""
+    """Hooks every optimizer of the process.
+
+    The hook is never removed, since that would have a compiled step compiled again.
+    """
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,25 +9,18 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-from shardkeep import _core
-from shardkeep._base.errors import InvalidError, StorageError, logger
-from shardkeep._base.waiting import polls
+from shardkeep._frameworks.common import logger
+from shardkeep.adapters import Device, DeviceCopy, DeviceView, InvalidError, StorageError, polls
 
-# By the type of a device, its module of streams and events. Others' tensors are copied as a whole.
+# The module with streams and events for each type of device. Tensors on other types of device
+# are copied to the host as a whole.
 RUNTIMES: dict[str, Any] = {"cuda": torch.cuda}
 
-Strip: TypeAlias = tuple[
-    int, int, tuple[int, ...], tuple[int, ...]
-]  # Address, item, shape, strides.
-Batch: TypeAlias = tuple[
-    int, int, list[Strip]
-]  # The host's address, the size, and what lies there.
-
-_OFFSET_BITS = 40  # An address is that of the core's range, a storage's number, and an offset.
+_OFFSET_BITS = 40  # An address is FIRST_ADDRESS, plus a storage's number and an offset.
 _MOST_STORAGES = 1 << 20
 _CAPTURE_ERRORS = range(900, 909)  # The program is capturing a graph.
 _OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -46,7 +39,7 @@ def _as_errors() -> Iterator[None]:
         raise StorageError(f"a copy between the device and the host failed: {error}") from error
 
 
-class _Lane:
+class _SideStream:
     """A device's side stream, and the one buffer in which small and strided tensors are joined."""
 
     def __init__(self, device: torch.device, runtime: Any) -> None:
@@ -54,7 +47,7 @@ class _Lane:
         self.stream = runtime.Stream(device)
         self.lock = threading.Lock()
         with torch.inference_mode(False), runtime.stream(self.stream):
-            size = _core.staging_bytes + _LARGEST_ITEM
+            size = Device.STAGING_BYTES + _LARGEST_ITEM
             self._staging = torch.empty(size, dtype=torch.uint8, device=device)
 
     def mark(self, stream: Any) -> Any:
@@ -63,7 +56,7 @@ class _Lane:
         return event
 
     def copy(self, up: bool, address: int, views: list[torch.Tensor]) -> None:
-        """Between `views` and the host's memory at `address`, where they lie end to end."""
+        """Copies between `views` and the host's memory at `address`, where they lie end to end."""
         host = _on_host(address, sum(view.nbytes for view in views))
         if len(views) == 1 and views[0].dtype == torch.uint8 and views[0].stride() == (1,):
             (views[0].copy_(host, True) if up else host.copy_(views[0], True))
@@ -92,7 +85,7 @@ def _kind_of(view: torch.Tensor) -> tuple[torch.dtype, torch.Size, int]:
     return view.dtype, view.shape[1:], id(view) if view.ndim > 2 else 0
 
 
-_lane_of = functools.cache(_Lane)
+_side_stream_of = functools.cache(_SideStream)
 
 
 class _Pinned:
@@ -106,12 +99,12 @@ class _Pinned:
             self._driver.cudaHostUnregister(self._address)
 
 
-def _pin(lane: _Lane, address: int, size: int) -> object:
-    """None if it is worth another try."""
-    driver, codes = lane.runtime.cudart(), []
+def _pin(side: _SideStream, address: int, size: int) -> object:
+    """Returns the registration, False if pinning has failed, or None to be tried again."""
+    driver, codes = side.runtime.cudart(), []
 
     def register() -> None:
-        lane.runtime.set_device(lane.device)
+        side.runtime.set_device(side.device)
         codes.append(int(driver.cudaHostRegister(address, size, 1)))  # For every device.
 
     # A failure stays with its thread, whose next kernel would be blamed for it.
@@ -136,16 +129,16 @@ def _pin(lane: _Lane, address: int, size: int) -> object:
     return False
 
 
-class Devices:
+class Devices(Device):
     """The storages of one state that are on devices. It keeps them alive."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._thread = threading.get_ident()
         self._numbers: dict[tuple[torch.device, int, int], int] = {}
-        self._storages: list[tuple[_Lane, torch.UntypedStorage]] = []
+        self._storages: list[tuple[_SideStream, torch.UntypedStorage]] = []
         self._flats: dict[tuple[int, int], torch.Tensor] = {}
-        self._queued: dict[_Lane, Any] = {}  # The end of training's work, until that has come.
+        self._queued: dict[_SideStream, Any] = {}  # Events that end training's queued work.
 
     def address_of(self, name: str, tensor: torch.Tensor) -> int:
         storage, device = tensor.untyped_storage(), tensor.device
@@ -156,42 +149,40 @@ class Devices:
                 raise InvalidError(
                     f"at {name!r}, the state has over 2^20 tensors on devices, or 1 TiB in one"
                 )
-            self._storages.append((_lane_of(device, RUNTIMES[device.type]), storage))
+            self._storages.append((_side_stream_of(device, RUNTIMES[device.type]), storage))
         offset = int(tensor.storage_offset()) * tensor.element_size()
-        return _core.device_addresses + (number << _OFFSET_BITS) + offset
+        return Device.FIRST_ADDRESS + (number << _OFFSET_BITS) + offset
 
-    def seal(self) -> None:
-        """For when the state has been seen: all copies come after what has been queued so far."""
-        for lane in {lane for lane, _ in self._storages}:
-            self._queued[lane] = lane.mark(lane.runtime.current_stream(lane.device))
+    def mark_queued(self) -> None:
+        for side in {side for side, _ in self._storages}:
+            self._queued[side] = side.mark(side.runtime.current_stream(side.device))
 
-    def _await_training(self, lane: _Lane) -> None:
-        """On the host, so that a stream which a dead rank has blocked leaves no copy queued."""
-        event = self._queued.get(lane)
+    def _await_training(self, side: _SideStream) -> None:
+        """Waits on the host, so that a stream which a dead rank blocks has no copy queued."""
+        event = self._queued.get(side)
         if event is not None and not any(event.query() for _ in polls(self._timeout, 1e-4)):
             raise StorageError(
-                f"{lane.device} has not finished the work that came before this call within "
+                f"{side.device} has not finished the work that came before this call within "
                 f"{self._timeout:g} s; is it stuck in a collective?"
             )
-        self._queued.pop(lane, None)
+        self._queued.pop(side, None)
 
-    def _view(self, strip: Strip) -> tuple[_Lane, torch.Tensor]:
-        address, item, shape, strides = strip
-        number, offset = divmod(address - _core.device_addresses, 1 << _OFFSET_BITS)
-        lane, storage = self._storages[number]
+    def _view(self, view: DeviceView) -> tuple[_SideStream, torch.Tensor]:
+        address, item, shape, strides = view
+        number, offset = divmod(address - Device.FIRST_ADDRESS, 1 << _OFFSET_BITS)
+        side, storage = self._storages[number]
         flat = self._flats.get((number, item))
         if flat is None:
             with torch.inference_mode(False):
-                flat = torch.empty(0, dtype=_OF_SIZE[item], device=lane.device).set_(storage)
+                flat = torch.empty(0, dtype=_OF_SIZE[item], device=side.device).set_(storage)
             self._flats[number, item] = flat
-        return lane, flat.as_strided(shape, strides, offset // item)
+        return side, flat.as_strided(shape, strides, offset // item)
 
-    def start(self, up: bool, batches: Sequence[Batch]) -> Callable[[], None]:
-        """Queues the copies, and returns what waits for them."""
-        work: dict[_Lane, list[tuple[int, list[torch.Tensor]]]] = {}
+    def start(self, up: bool, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
+        work: dict[_SideStream, list[tuple[int, list[torch.Tensor]]]] = {}
         events: list[Any] = []
 
-        def landing() -> None:
+        def wait() -> None:
             with _as_errors():
                 for event in events:
                     event.synchronize()
@@ -200,32 +191,32 @@ class Devices:
             if threading.get_ident() != self._thread:  # Or it would make a context on device 0.
                 first = self._storages[0][0]
                 first.runtime.set_device(first.device)
-            for address, _, strips in batches:
+            for address, _, parts in copies:
                 at = address
-                for lane, found in itertools.groupby(map(self._view, strips), lambda one: one[0]):
+                for side, found in itertools.groupby(map(self._view, parts), lambda one: one[0]):
                     views = [view for _, view in found]
-                    work.setdefault(lane, []).append((at, views))
+                    work.setdefault(side, []).append((at, views))
                     at += sum(view.nbytes for view in views)
             try:
-                for lane, copies in work.items():
-                    self._await_training(lane)
-                    with lane.lock, lane.runtime.stream(lane.stream):
+                for side, own in work.items():
+                    self._await_training(side)
+                    with side.lock, side.runtime.stream(side.stream):
                         try:
-                            for address, views in copies:
-                                lane.copy(up, address, views)
+                            for address, views in own:
+                                side.copy(up, address, views)
                         finally:
-                            events.append(lane.mark(lane.stream))
+                            events.append(side.mark(side.stream))
             except BaseException:
-                landing()
+                wait()
                 raise
-        return landing
+        return wait
 
     def allocate(self, size: int) -> tuple[torch.Tensor, int]:
-        lane = self._storages[0][0]
+        side = self._storages[0][0]
         with _as_errors():
             if threading.get_ident() != self._thread:
-                lane.runtime.set_device(lane.device)
-            pins = lane.device.type != "cpu"
+                side.runtime.set_device(side.device)
+            pins = side.device.type != "cpu"
             memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pins)
         return memory, memory.data_ptr()
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._protocols.shards import FlatShard
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
+from shardkeep.adapters import Context, FlatShard, InvalidError
 
 
 class Range(NamedTuple):
@@ -23,15 +19,20 @@ class Range(NamedTuple):
 
 
 def handles_of(modules: list[torch.nn.Module]) -> list[Any]:
-    """There is one for each flat parameter."""
+    """FSDP1's handles, one for each flat parameter."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     found: Iterator[Any] = (m._handle for m in modules if isinstance(m, kind))
     return [handle for handle in found if handle is not None]
 
 
-def ranges_of(builder: Builder, parameter: torch.Tensor) -> list[Range] | None:
-    """Those of a flat parameter, or the one of a weight in it. Its model must have been seen."""
-    return builder.cache.get((Range, id(parameter)))
+def _known_ranges(_context: Context) -> dict[int, list[Range]]:
+    """By the id of a flat parameter, or of a weight in one."""
+    return {}
+
+
+def ranges_of(context: Context, parameter: torch.Tensor) -> list[Range] | None:
+    """The ranges of a flat parameter, or of a weight in one. Its model must have been seen."""
+    return context.shared(_known_ranges).get(id(parameter))
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:
@@ -56,16 +57,17 @@ def _cut(name: str, flat: Any) -> list[Range]:
     return ranges
 
 
-def _weights(builder: Builder, name: str, handles: list[Any]) -> dict[int, dict[str, Any]]:
+def _weights(context: Context, name: str, handles: list[Any]) -> dict[int, dict[str, Any]]:
     """By the id of the module that they were taken from: each one's part, and what is trained."""
     weights: dict[int, dict[str, Any]] = {}
+    known = context.shared(_known_ranges)
     for handle in handles:
         flat = handle.flat_param
-        ranges = builder.cache.setdefault((Range, id(flat)), _cut(name, flat))
+        ranges = known.setdefault(id(flat), _cut(name, flat))
         for number, (info, own) in enumerate(zip(flat._param_infos, ranges, strict=True)):
             trained = flat if flat._params is None else flat._params[number]
             if trained is not flat:
-                builder.cache[Range, id(trained)] = [own]
+                known[id(trained)] = [own]
             weights.setdefault(id(info.module), {})[info.param_name] = own.part, trained
         for tie in flat._shared_param_infos:
             first = weights[id(tie.prim_module)][tie.prim_param_name]
@@ -74,10 +76,10 @@ def _weights(builder: Builder, name: str, handles: list[Any]) -> dict[int, dict[
 
 
 def entries_of(
-    builder: Builder, name: str, root: torch.nn.Module, handles: list[Any]
+    context: Context, name: str, root: torch.nn.Module, handles: list[Any]
 ) -> Iterator[tuple[str, Any, Any]]:
-    """In place of a state_dict, which would gather: keys, nodes, and the tensors they stand for."""
-    weights = _weights(builder, name, handles)
+    """Yields keys, nodes, and the tensors that they stand for. A state_dict would gather."""
+    weights = _weights(context, name, handles)
     for path, module in root.named_modules(remove_duplicate=False):
         prefix = path and path + "."
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:

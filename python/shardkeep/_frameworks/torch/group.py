@@ -20,16 +20,26 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from shardkeep._base.errors import InvalidError, TimedOutError
-from shardkeep._base.waiting import GRACE, MOST_NAMED, absence, lateness, lost_store, polls
+from shardkeep._frameworks.roll_call import GRACE, RollCall, absence, lost_store
+from shardkeep.adapters import (
+    Channel,
+    InvalidError,
+    PeerBuffers,
+    ProcessGroup,
+    TimedOutError,
+    polls,
+)
 
-from .links import Links, Parcels, transfer
+from .links import GlooChannel, transfer
 
 
 @contextlib.contextmanager
-def _threads_that_wait_their_turn() -> Iterator[None]:
-    """Those started within take no core as they wake. Otherwise gloo's receiver displaces its own
-    sender, and spins on that one's lock until the next tick: 4 ms for a collective of 0.3."""
+def _batch_scheduling() -> Iterator[None]:
+    """Threads that are started within it do not take a core from another as they wake.
+
+    Otherwise gloo's receiver displaces its own sender, and spins on the sender's lock until the
+    next tick: 4 ms for a collective of 0.3 ms.
+    """
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -38,33 +48,52 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
         yield
 
 
-class SideGroup:
+class _StoreRollCall(RollCall):
+    def __init__(self, session: Any, rank: int, size: int) -> None:
+        self._session, self._rank, self._missing = session, rank, list(range(size))
+
+    def sign_in(self) -> None:
+        self._session.set(f"arrived/{self._rank}", "")
+
+    def missing(self) -> list[int]:
+        self._missing = [r for r in self._missing if not self._session.check([f"arrived/{r}"])]
+        return self._missing
+
+    def read(self) -> str | None:
+        return self._session.get("verdict").decode() if self._session.check(["verdict"]) else None
+
+    def propose(self, text: str) -> str:
+        return str(self._session.compare_set("verdict", "", text).decode())
+
+    def hosts_of(self, ranks: list[int]) -> list[str]:
+        hosts = {self._session.get(f"joined/{rank}").decode() for rank in ranks}
+        return sorted(hosts - {socket.gethostname()})
+
+
+class SideGroup(ProcessGroup):
+    can_exchange = True
+
     def __init__(self, group: Any) -> None:
         self._group = weakref.ref(group)
-        self.rank: int = dist.get_rank(group)
-        self.size: int = dist.get_world_size(group)
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
         self._positions = {r: i for i, r in enumerate(dist.get_process_group_ranks(group))}
         store = dist.distributed_c10d._get_process_group_store(group)
         self._store: Any = PrefixStore("shardkeep", store)
-        self._session: Any = None  # A part of the store that only this gloo group uses.
+        self._roll_call: RollCall  # Each gloo group has its own.
         self._gloo: Any = None
-        self.phase: str | None = None
         _owners[self] = os.getpid()
 
     def position_of(self, job_rank: int) -> int:
         return self._positions.get(job_rank, -1)
 
-    def break_off(self) -> None:
-        """The others may be at any collective of the phase, and this rank's next is another."""
-        if self._gloo is None or self.phase is None:
-            return
-        message = f"rank {self.rank} was interrupted in {self.phase}"
-        with contextlib.suppress(RuntimeError):
-            self._session.compare_set("verdict", "", f"{self.phase}\n{message}")
-        self._gloo = None
+    def abort(self, phase: str) -> None:
+        if self._gloo is not None:
+            with contextlib.suppress(RuntimeError):
+                self._roll_call.report_interrupt(self.rank, phase)
+            self._gloo = None
 
     def sum(self, words: bytearray, phase: str, timeout: float) -> None:
-        self.phase = phase
         try:
             while not self._try_sum(words, phase, timeout):
                 pass
@@ -73,7 +102,7 @@ class SideGroup:
             raise TimedOutError(lost_store(phase, error)) from error
 
     def _try_sum(self, words: bytearray, phase: str, timeout: float) -> bool:
-        """False if the group broke in an earlier phase, at which this rank never arrived."""
+        """Returns False if the group broke in an earlier phase, which this rank never reached."""
         if self._gloo is None:
             self._connect(phase, timeout)
         options = dist.AllreduceOptions()
@@ -87,54 +116,34 @@ class SideGroup:
         else:
             words[:] = total.numpy().tobytes()
             return True
-        if self._session.check(["verdict"]):
-            broken_in, _, message = self._session.get("verdict").decode().partition("\n")
-            if broken_in != phase:
-                return False
-            raise TimedOutError(message)
-        raise TimedOutError(self._roll_call(phase, timeout, cause)) from cause
+        if (earlier := self._roll_call.verdict()) and earlier.phase != phase:
+            return False
+        raise TimedOutError(self._roll_call.take(phase, timeout, cause).message) from cause
 
-    def exchange(self, sent: Parcels, received: Parcels, phase: str, timeout: float) -> None:
-        """Only after a `sum`. Whatever it raises, the memory is not touched afterwards."""
+    def exchange(
+        self, sent: PeerBuffers, received: PeerBuffers, phase: str, timeout: float
+    ) -> None:
         failure = transfer(self._gloo, sent, received, timeout)
         if failure is None:
             return
         self._gloo = None
         try:
-            message = self._roll_call(phase, timeout, failure[1])
+            message = self._roll_call.take(phase, timeout, failure[1]).message
         except RuntimeError as error:
             message = lost_store(phase, error)
         raise TimedOutError(message)
 
-    def twin(self, phase: str, timeout: float) -> Links:
+    def open_channel(self, phase: str, timeout: float) -> Channel:
         other = SideGroup(self._group())
-        other._store = PrefixStore("twin", self._store)
+        other._store = PrefixStore("channel", self._store)
         other.sum(bytearray(8), phase, timeout)
-        return Links(other.rank, other.size, other._gloo)
-
-    def _absence(self, ranks: list[int], phase: str, timeout: float) -> str:
-        keys = (f"joined/{rank}" for rank in ranks[:MOST_NAMED])
-        hosts = {self._session.get(key).decode() for key in keys}
-        return absence(ranks, phase, timeout, sorted(hosts - {socket.gethostname()}))
-
-    def _roll_call(self, phase: str, timeout: float, cause: object) -> str:
-        self._session.set(f"arrived/{self.rank}", "")
-        missing = list(range(self.size))
-        for _ in polls(GRACE):
-            missing = [r for r in missing if not self._session.check([f"arrived/{r}"])]
-            if not missing or self._session.check(["verdict"]):
-                break
-        message = lateness(phase, timeout, cause)
-        if missing:
-            message = self._absence(missing, phase, timeout)
-        verdict: str = self._session.compare_set("verdict", "", f"{phase}\n{message}").decode()
-        return verdict.partition("\n")[2]
+        return GlooChannel(other._gloo)
 
     def _connect(self, phase: str, timeout: float) -> None:
-        """The store may hold keys from before a restart, so each side shows a fresh token."""
+        """Meets under fresh names, since the store may hold keys from before a restart."""
         session = self._invite(phase, timeout) if self.rank == 0 else self._join(phase, timeout)
-        self._session = session
-        with _threads_that_wait_their_turn():
+        self._roll_call = _StoreRollCall(session, self.rank, self.size)
+        with _batch_scheduling():
             self._gloo = dist.ProcessGroupGloo(
                 PrefixStore("gloo", session),
                 self.rank,
@@ -179,8 +188,11 @@ _owners: weakref.WeakKeyDictionary[SideGroup, int] = weakref.WeakKeyDictionary()
 
 @atexit.register
 def _join_threads() -> None:
-    """One of gloo's threads may have yet to free the last collective's tensor. It needs the GIL for
-    that, and asking for it once the interpreter is ending aborts the process."""
+    """Ends gloo's threads while the interpreter is still alive.
+
+    One of them may have yet to free the last collective's tensor. It needs the GIL for that, and
+    asking for the GIL while the interpreter ends aborts the process.
+    """
     for side, process in list(_owners.items()):
         if process == os.getpid():
             side._gloo = None

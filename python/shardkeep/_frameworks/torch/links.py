@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from shardkeep._base.errors import TimedOutError
+from shardkeep.adapters import Channel, PeerBuffers, TimedOutError
 
-Parcels = list[tuple[int, memoryview]]
 _UNUSED_TAG = 2**31 - 1
 
 
@@ -25,14 +24,16 @@ def _close(gloo: Any) -> None:
                 work.wait(datetime.timedelta(milliseconds=1))
 
 
-def transfer(gloo: Any, sent: Parcels, received: Parcels, timeout: float) -> tuple[int, str] | None:
-    """If it fails, returns the peer and the cause, and the group is of no more use."""
+def transfer(
+    gloo: Any, sent: PeerBuffers, received: PeerBuffers, timeout: float
+) -> tuple[int, str] | None:
+    """Sends and receives. If that fails, it returns the peer and the cause, and closes `gloo`."""
     works = []
     peer = -1
     try:
-        for post, parcels in ((gloo.recv, received), (gloo.send, sent)):
+        for post, buffers in ((gloo.recv, received), (gloo.send, sent)):
             tags: collections.Counter[int] = collections.Counter()
-            for peer, view in parcels:
+            for peer, view in buffers:
                 tags[peer] += 1
                 tensor = torch.frombuffer(view, dtype=torch.uint8)
                 works.append((peer, post([tensor], peer, tags[peer])))
@@ -47,20 +48,20 @@ def transfer(gloo: Any, sent: Parcels, received: Parcels, timeout: float) -> tup
     return None
 
 
-class Links:
-    """For a thread in the background. Unlike a side group, it is not built anew when it breaks."""
+class GlooChannel(Channel):
+    """Unlike a side group, it is not built anew when it breaks."""
 
-    def __init__(self, rank: int, size: int, gloo: Any) -> None:
-        self.rank = rank
-        self.size = size
+    def __init__(self, gloo: Any) -> None:
         self._gloo = gloo
 
-    def exchange(self, sent: Parcels, received: Parcels, phase: str, timeout: float) -> None:
+    def exchange(
+        self, sent: PeerBuffers, received: PeerBuffers, phase: str, timeout: float
+    ) -> None:
         if failure := transfer(self._gloo, sent, received, timeout):
             peer, cause = failure
             raise TimedOutError(
                 f"{phase} failed at rank {peer} (the timeout is {timeout:g} s): {cause}"
             )
 
-    def sever(self) -> None:
+    def close(self) -> None:
         _close(self._gloo)

@@ -8,22 +8,28 @@ import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._base.names import escape, names_under
-from shardkeep._core import Kind, Scope
-from shardkeep._state.load_walk import Mode
+from shardkeep.adapters import (
+    Context,
+    Finish,
+    Handler,
+    InvalidError,
+    Kind,
+    LoadContext,
+    Mode,
+    SaveContext,
+    Scope,
+    escape,
+    handler_of,
+    names_under,
+    or_else,
+)
 
 from . import fsdp1
-from .deferrable import steady_of
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
+from .deferrable import deferrable_in
 
 # The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -40,7 +46,7 @@ STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 
 def _child(module: torch.nn.Module, part: str) -> torch.nn.Module | None:
-    """Also through wrappers that leave their prefix out of the state_dict themselves."""
+    """Finds a submodule, also through wrappers that hide their prefix in the state_dict."""
     if part in module._modules:
         return module._modules[part]
     inner = next((module._modules[key] for key in WRAPPED if key in module._modules), None)
@@ -70,8 +76,11 @@ def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int, Scope]:
-    """By id. Any buffer may differ among ranks, but only of a norm layer's running statistics does
-    any rank's copy serve."""
+    """The scope of each buffer, by its id.
+
+    Any buffer may differ among ranks. Only for a norm layer's running statistics does any rank's
+    copy serve another layout.
+    """
     scopes = {}
     for module in modules:
         for key, buffer in module._buffers.items():
@@ -89,17 +98,22 @@ def _is_pickled(extra_state: Any) -> bool:
     return isinstance(extra_state, bytes | bytearray | io.BytesIO)
 
 
-def load_extra_state(loader: Loader, name: str, node: Any, scope: Scope) -> Finish | None:
-    """A pickle is as long as it was saved, whatever the length of the module's present one."""
-    found = loader.stored.find(name) if isinstance(node, torch.Tensor) else None
+def load_extra_state(context: LoadContext, name: str, node: Any, scope: Scope) -> Finish | None:
+    """Loads a module's extra state. A pickle gets its saved length, not its present one."""
+    found = context.stored.find(name) if isinstance(node, torch.Tensor) else None
     if (
         found
         and found.kind is Kind.TENSOR
         and _is_pickled(node)
         and tuple(found.shape) != node.shape
     ):
-        return loader.adopt(name, scope, into="torch")
-    return loader.visit(name, node, scope, Mode.COPY)
+        return context.build(name, scope, framework="torch")
+    return context.visit(name, node, scope, Mode.COPY)
+
+
+def composites(_context: Context) -> list[tuple[str, Any, Scope]]:
+    """The models' tensors of registered subclasses, each with its name and scope."""
+    return []
 
 
 class Contents:
@@ -127,6 +141,12 @@ class Contents:
     def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
         return zip(self.keys, self.names, self.nodes, self.scopes, strict=True)
 
+    def note_composites(self, context: Context) -> None:
+        """Notes the tensors that a Handler takes apart, so that optimizers find their names."""
+        tensors = (cls for cls in set(map(type, self.nodes)) if issubclass(cls, torch.Tensor))
+        if own := {cls for cls in tensors if isinstance(handler_of(cls), Handler)}:
+            context.shared(composites).extend(e[1:] for e in self.entries() if type(e[2]) in own)
+
     def handled_by_own_code(self) -> set[int]:
         """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
         root = self.modules[0]
@@ -152,7 +172,7 @@ def _is_own(code: Any) -> bool:
 
 
 def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
-    """A DeepSpeed engine keeps the weights of its module elsewhere."""
+    """Refuses the module of a DeepSpeed engine, which keeps the real weights elsewhere."""
     if "deepspeed" not in sys.modules:
         return
     parameters = list(module.parameters())
@@ -170,85 +190,91 @@ def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
 
 
 def _under_fsdp1(
-    builder: Builder, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
-) -> None:
+    context: Context, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
+) -> list[tuple[str, Any]]:
+    """Adds the model's tensors, and returns its parameters by name."""
     weights = []
     scopes = _buffer_scopes(module.modules(), scope)
-    for key, node, tensor in fsdp1.entries_of(builder, name, module, handles):
+    for key, node, tensor in fsdp1.entries_of(context, name, module, handles):
         entry = f"{name}/{escape(_unwrapped(module, key), name)}"
         is_weight = isinstance(tensor, torch.nn.Parameter)
-        builder.add_tensor(entry, node, scope if is_weight else scopes.get(id(tensor), scope))
+        context.tensor(entry, node, scope if is_weight else scopes.get(id(tensor), scope))
         if is_weight:
             weights.append((entry, tensor))
-    if not builder.filling:
-        note_weights(builder, weights, module.modules())
+    return weights
 
 
 def note_weights(
-    builder: Builder, weights: list[tuple[str, Any]], modules: Iterable[torch.nn.Module]
+    context: SaveContext, weights: list[tuple[str, Any]], modules: Iterable[torch.nn.Module]
 ) -> None:
-    """Tells which of a model's parameters, by name, are frozen, and which are steady."""
+    """Tells which of a model's parameters, by name, are frozen, and which are deferrable."""
     frozen = [entry for entry, weight in weights if not weight.requires_grad]
-    builder.frozen += frozen
-    if steady := steady_of(builder):
-        steady.add_model(weights, len(frozen) < len(weights), modules)
+    context.mark_frozen(frozen)
+    if deferrable := deferrable_in(context):
+        deferrable.add_model(weights, len(frozen) < len(weights), modules)
 
 
-def save(saver: Saver, name: str, module: torch.nn.Module, scope: Scope) -> None:
-    _check_engine(name, module, loads=False)
-    saver.builder.models.add(name)
-    modules = modules_in(module)
-    if handles := fsdp1.handles_of(modules):
-        _under_fsdp1(saver.builder, name, module, scope, handles)
-        return
-    contents = Contents(name, modules, scope)
-    start = 0
-    for own_scope, alike in itertools.groupby(contents.scopes):
-        run = slice(start, start := start + len(list(alike)))
-        saver.many(contents.names[run], contents.nodes[run], own_scope, inner=True)
-    kinds = {
-        kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
-    }
-    entries = zip(contents.names, contents.nodes, strict=True)
-    # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
-    weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
-    note_weights(saver.builder, weights, modules)
-    if len(weights) < len(contents.names):
-        saver.builder.extras += [
-            entry
-            for key, entry, node, own_scope in contents.entries()
-            if key.endswith("_extra_state")
-            or (own_scope is Scope.PER_RANK and id(node) in contents.buffers)
-        ]
+class ModuleHandler(Handler):
+    def save(self, context: SaveContext, name: str, module: torch.nn.Module, scope: Scope) -> None:
+        _check_engine(name, module, loads=False)
+        context.mark_model(name)
+        modules = modules_in(module)
+        if handles := fsdp1.handles_of(modules):
+            note_weights(context, _under_fsdp1(context, name, module, scope, handles), modules)
+            return
+        contents = Contents(name, modules, scope)
+        contents.note_composites(context)
+        start = 0
+        for own_scope, alike in itertools.groupby(contents.scopes):
+            run = slice(start, start := start + len(list(alike)))
+            context.visit_all(contents.names[run], contents.nodes[run], own_scope)
+        kinds = {
+            kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
+        }
+        entries = zip(contents.names, contents.nodes, strict=True)
+        # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
+        weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
+        note_weights(context, weights, modules)
+        if len(weights) < len(contents.names):
+            context.mark_extra(
+                entry
+                for key, entry, node, own_scope in contents.entries()
+                if key.endswith("_extra_state")
+                or (own_scope is Scope.PER_RANK and id(node) in contents.buffers)
+            )
 
+    def load(
+        self, context: LoadContext, name: str, module: torch.nn.Module, scope: Scope, mode: Mode
+    ) -> Finish | None:
+        _check_engine(name, module, loads=True)
+        context.mark_model(name)
+        modules = modules_in(module)
+        if handles := fsdp1.handles_of(modules):
+            fsdp1.drop_gathered(handles)
+            _under_fsdp1(context, name, module, scope, handles)
+            return None
+        contents = Contents(name, modules, scope)
+        contents.note_composites(context)
+        handled = contents.handled_by_own_code()
+        fixes = {}
+        for key, entry, node, own_scope in contents.entries():
+            if id(node) in handled:
+                fixes[key] = context.fill_copy(entry, node, own_scope)
+            elif key.endswith("_extra_state"):
+                fixes[key] = load_extra_state(context, entry, node, own_scope)
+            elif isinstance(node, torch.Tensor):
+                fixes[key] = context.visit(entry, node, own_scope, Mode.EXACT)
+            else:
+                fixes[key] = context.visit(entry, node, own_scope, Mode.COPY)
+        needs_state_dict = handled or contents.needs_load_state_dict()
+        if not needs_state_dict and not any(fixes.values()):
+            return None
 
-def load(loader: Loader, name: str, module: torch.nn.Module, scope: Scope) -> Finish | None:
-    _check_engine(name, module, loads=True)
-    loader.builder.models.add(name)
-    modules = modules_in(module)
-    if handles := fsdp1.handles_of(modules):
-        fsdp1.drop_gathered(handles)
-        _under_fsdp1(loader.builder, name, module, scope, handles)
-        return None
-    contents = Contents(name, modules, scope)
-    handled = contents.handled_by_own_code()
-    fixes = {}
-    for key, entry, node, own_scope in contents.entries():
-        if id(node) in handled:
-            fixes[key] = loader.fill_copy(entry, node, own_scope, always=True)
-        elif key.endswith("_extra_state"):
-            fixes[key] = load_extra_state(loader, entry, node, own_scope)
-        elif isinstance(node, torch.Tensor):
-            loader.builder.add_tensor(entry, node, own_scope)
-        else:
-            fixes[key] = loader.visit(entry, node, own_scope, Mode.COPY)
-    if not handled and not contents.needs_load_state_dict():
-        return None
+        def finish() -> torch.nn.Module:
+            filled = copy.copy(contents.state_dict)
+            filled.update({key: or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
+            if needs_state_dict:
+                module.load_state_dict(filled)
+            return module
 
-    def finish() -> torch.nn.Module:
-        filled = copy.copy(contents.state_dict)
-        filled.update({key: loader.or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
-        module.load_state_dict(filled)
-        return module
-
-    return finish
+        return finish

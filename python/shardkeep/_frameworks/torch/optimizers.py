@@ -1,19 +1,16 @@
 """Optimizers, by parameter name.
 
-Each parameter has its slots ("<optimizer>/<parameter>/exp_avg") and the hyperparameters of its
+Each parameter has its state ("<optimizer>/<parameter>/exp_avg") and the hyperparameters of its
 group ("<optimizer>/<parameter>/param_group"), so that ranks may hold any parameters in any groups.
 Where another program has stored no names, "@param<position>" stands for them.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._base.names import escape, unescape
-from shardkeep._core import Found, Kind, Scope
 from shardkeep._frameworks.optimizer_dicts import (
     GROUP,
     check_model,
@@ -21,32 +18,41 @@ from shardkeep._frameworks.optimizer_dicts import (
     is_by_position,
     origin_of,
     settings_of,
-    slots_under,
+    state_keys_under,
 )
-from shardkeep._state.load_walk import Mode
+from shardkeep.adapters import (
+    Finish,
+    Handler,
+    InvalidError,
+    Kind,
+    LoadContext,
+    Mode,
+    SaveContext,
+    Scope,
+    Stored,
+    StoredEntry,
+    escape,
+    or_else,
+    unescape,
+)
 
-from .deferrable import steady_of
+from .deferrable import deferrable_in
 from .parameters import Parameter, named_groups, sole_model
 from .partitioned import View, view_of
 from .tensors import allocate, dtype_named, is_dtensor_class, local_of
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
-    from shardkeep._state.stored import Stored
 
 MEMBERS = ("params", "param_names")
 # How a step is computed depends on the hardware, and so is up to the program that resumes.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 
-# The slots of torch.optim that are numbers, and its algorithms with slots of other shapes.
+# The keys of torch.optim's state that are numbers, and its algorithms with state of other shapes.
 SCALARS = ("step", "mu_product", "eta", "mu")
 _OWN_SHAPES = ("Adafactor", "LBFGS")
 
 
 def _extras(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """What a subclass keeps beside the slots and groups."""
+    """What a subclass keeps beside the state and groups."""
     extras = {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}
     if loose := {k: v for k, v in state_dict["state"].items() if not isinstance(k, int)}:
         extras["state"] = loose
@@ -54,14 +60,13 @@ def _extras(state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def algorithm_of(optimizer: torch.optim.Optimizer) -> str:
-    """The name of the torch.optim class whose slots it has; empty if it is of none."""
+    """The name of the torch.optim class whose state it has; empty if it is of none."""
     builtin = [k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim")]
     return builtin[-2].__name__.replace("AdamW", "Adam") if len(builtin) > 1 else ""
 
 
-def slots_to_come(group: dict[str, Any]) -> int:
-    """How many tensors of its size a parameter of that group will get. It is a guess, by the
-    settings that each kind of slot has in torch.optim."""
+def expected_tensors(group: dict[str, Any]) -> int:
+    """Guesses, from its settings, how many state tensors each parameter of a group will get."""
     pairs = any(key in group for key in ("betas", "etas", "rho"))
     return 2 * pairs + sum(bool(group.get(k)) for k in ("momentum", "alpha", "amsgrad", "centered"))
 
@@ -80,99 +85,103 @@ def _state_dict(name: str, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return state_dict
 
 
-def save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
-    saver.builder.defer(lambda: _save(saver, name, optimizer, scope))
+class OptimizerHandler(Handler):
+    """An optimizer is handled last, since it finds its parameters' names among the others."""
+
+    def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
+        context.defer(lambda: _save(context, name, node, scope))
+
+    def load(self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode) -> Finish:
+        restorer = _Restorer(context, name, node, scope)
+        context.defer(restorer.request)
+        return restorer.finish
 
 
-class _Slots:
-    """The names and the nodes of all parameters' slots, to be added together."""
+class _Columns:
+    """The names and the nodes of all parameters' state, to be added together."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._parts: dict[Any, str] = {}  # By the key of a slot.
-        # By scope and by the slot's name, so that most neighbours are of one type.
-        self.columns: dict[tuple[Scope, str], tuple[list[str], list[Any]]] = {}
+        self._parts: dict[Any, str] = {}  # Escaped keys.
+        # By scope and by key, so that most neighbours are of one type.
+        self.by_key: dict[tuple[Scope, str], tuple[list[str], list[Any]]] = {}
 
-    def add(self, parameter: Parameter, slots: dict[Any, Any], scope: Scope) -> None:
+    def add(self, parameter: Parameter, items: dict[Any, Any], scope: Scope) -> None:
         prefix = f"{self._name}/{parameter.label}/"
-        for key, slot in slots.items():
+        for key, item in items.items():
             if key not in self._parts:
                 self._parts[key] = escape(key, prefix[:-1])
             part = self._parts[key]
-            names, nodes = self.columns.get((scope, part)) or self.columns.setdefault(
+            names, nodes = self.by_key.get((scope, part)) or self.by_key.setdefault(
                 (scope, part), ([], [])
             )
             names.append(prefix + part)
-            nodes.append(slot if parameter.part is None or key == "step" else parameter.wrap(slot))
+            nodes.append(item if parameter.part is None or key == "step" else parameter.wrap(item))
 
 
-def _save(saver: Saver, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
-    view = view_of(saver.builder, name, optimizer)
+def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
+    view = view_of(context, name, optimizer)
     optimizer = view.plain
     state_dict = _state_dict(name, optimizer)
-    groups = named_groups(saver.builder, name, optimizer)
-    saver.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
-    slots = _Slots(name)
+    groups = named_groups(context, name, optimizer)
+    context.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
+    columns = _Columns(name)
     for number, (parameters, group) in enumerate(
         zip(groups, state_dict["param_groups"], strict=True)
     ):
         settings = {key: value for key, value in group.items() if key not in MEMBERS}
         if not parameters:
-            saver.value([empty_group(name, number)], settings, max(scope, Scope.BUFFER))
+            context.value([empty_group(name, number)], settings, max(scope, Scope.BUFFER))
             continue
-        saver.value([f"{name}/{p.label}/{GROUP}" for p in parameters], settings, scope)
+        context.value([f"{name}/{p.label}/{GROUP}" for p in parameters], settings, scope)
         for parameter, index in zip(parameters, group["params"], strict=True):
             own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
             if own := state_dict["state"].get(index):
-                slots.add(parameter, own, own_scope)
-            elif saver.builder.occasion.foresees and id(parameter.tensor) not in view.elsewhere:
-                for slot in range(slots_to_come(group) if parameter.tensor.requires_grad else 0):
-                    place = f"{name}/{parameter.label}/@slot{slot}"
-                    saver.builder.foresee(place, parameter.wrap(parameter.tensor), own_scope)
-    for (own_scope, _), (names, nodes) in slots.columns.items():
-        saver.many(names, nodes, own_scope, inner=True)
-    if steady := steady_of(saver.builder):
-        steady.add_optimizer(entry for group in groups for p in group for entry in p.names)
-        for names, _ in slots.columns.values():
-            steady.add_optimizer(names)
+                columns.add(parameter, own, own_scope)
+            elif context.options.dry_run and id(parameter.tensor) not in view.elsewhere:
+                for count in range(
+                    expected_tensors(group) if parameter.tensor.requires_grad else 0
+                ):
+                    place = f"{name}/{parameter.label}/@expected{count}"
+                    context.preallocate(place, parameter.wrap(parameter.tensor), own_scope)
+    for (own_scope, _), (names, nodes) in columns.by_key.items():
+        context.visit_all(names, nodes, own_scope)
+    if deferrable := deferrable_in(context):
+        deferrable.add_optimizer(entry for group in groups for p in group for entry in p.names)
+        for names, _ in columns.by_key.values():
+            deferrable.add_optimizer(names)
     if extras := _extras(state_dict):
-        saver.visit(f"{name}/@extra", extras, scope, inner=True)
-
-
-def load(loader: Loader, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> Finish:
-    restorer = _Restorer(loader, name, optimizer, scope)
-    loader.builder.defer(restorer.request)
-    return restorer.finish
+        context.visit(f"{name}/@extra", extras, scope)
 
 
 class _Restorer:
-    """Allocates the slots from the checkpoint's catalog, so a fresh optimizer needs no step."""
+    """Allocates the state from the checkpoint's catalog, so a fresh optimizer needs no step."""
 
     def __init__(
-        self, loader: Loader, name: str, optimizer: torch.optim.Optimizer, scope: Scope
+        self, context: LoadContext, name: str, optimizer: torch.optim.Optimizer, scope: Scope
     ) -> None:
-        self._loader = loader
-        self._stored = loader.stored
+        self._context = context
+        self._stored = context.stored
         self._name = name
         self._given = self._optimizer = optimizer
         self._view = View(optimizer)
         self._scope = scope
         self._state_dict: dict[str, Any] = {}
-        self._slots: list[tuple[torch.Tensor, int, dict[str, Finish]]] = []
+        self._states: list[tuple[torch.Tensor, int, dict[str, Finish]]] = []
         self._settings: list[list[str]] = []  # For each group, the names of its stored settings.
         self._extras: Finish | None = None
         self._taken: set[str] = set()  # The prefixes that some parameter has.
         self._algorithm = ""
         self._saved_model = ""
         self._positions: dict[int, int] = {}  # By the id of a parameter.
-        self._given_names: dict[int, str] = {}  # Those that the optimizer was made with, likewise.
+        self._given_names: dict[int, str] = {}  # Likewise, the names given to the optimizer.
 
     def request(self) -> None:
-        self._view = view_of(self._loader.builder, self._name, self._given)
+        self._view = view_of(self._context, self._name, self._given)
         self._optimizer = self._view.plain
         self._algorithm = algorithm_of(self._optimizer)
         self._state_dict = _state_dict(self._name, self._optimizer)
-        groups = named_groups(self._loader.builder, self._name, self._optimizer)
+        groups = named_groups(self._context, self._name, self._optimizer)
         self._check_origin(sole_model(groups))
         self._taken = {f"{self._name}/{p.label}" for group in groups for p in group}
         self._find_positions(groups)
@@ -187,17 +196,17 @@ class _Restorer:
             self._settings.append(names or [empty_group(self._name, number)])
         for part in self._stored.children(self._name):
             if part.startswith("@group"):
-                self._loader.ask_value(f"{self._name}/{part}", self._scope)
+                self._context.request_value(f"{self._name}/{part}", self._scope)
         extras, place = _extras(self._state_dict), f"{self._name}/@extra"
         if extras or self._stored.has(place):
-            self._extras = self._loader.visit(place, extras, self._scope, Mode.COPY)
+            self._extras = self._context.visit(place, extras, self._scope, Mode.COPY)
 
     def _check_origin(self, model: str) -> None:
         self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
-        check_model(self._loader, self._name, self._saved_model, model)
+        check_model(self._context, self._name, self._saved_model, model)
 
     def _find_positions(self, groups: list[list[Parameter]]) -> None:
-        if not is_by_position(self._loader, self._name, list(map(len, groups)), self._scope):
+        if not is_by_position(self._context, self._name, list(map(len, groups)), self._scope):
             return
         parameters = (parameter for group in groups for parameter in group)
         self._positions = {id(parameter): at for at, parameter in enumerate(parameters)}
@@ -233,38 +242,43 @@ class _Restorer:
         first, *others = self._prefixes(parameter)
         scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else self._scope
         present = self._state_dict["state"].get(index, {})
-        self._loader.ask_value(f"{first}/{GROUP}", self._scope)
+        self._context.request_value(f"{first}/{GROUP}", self._scope)
         if id(parameter.tensor) in self._view.elsewhere:
             return f"{first}/{GROUP}"
-        slots: dict[str, Finish] = {}
+        items: dict[str, Finish] = {}
         targets = {}
-        for part in slots_under(self._loader, first, scope):
+        for part in state_keys_under(self._context, first, scope):
             key, name = unescape(part), f"{first}/{part}"
             found = self._stored.find(name)
             if found is not None and found.kind is Kind.TENSOR:
-                slot = self._slot(parameter, key, found, present.get(key), group)
-                targets[part] = slot if key == "step" else parameter.wrap(slot)
-                filled = self._loader.fill(found, targets[part], scope)
-                slots[key] = lambda filled=filled, slot=slot: (filled(), slot)[1]  # type: ignore[misc]
+                item = self._state_tensor(parameter, key, found, present.get(key), group)
+                targets[part] = item if key == "step" else parameter.wrap(item)
+                filled = self._context.fill(name, targets[part], scope)
+                items[key] = lambda filled=filled, item=item: (filled(), item)[1]  # type: ignore[misc]
             else:
-                slots[key] = self._loader.adopt(name, scope)
+                items[key] = self._context.build(name, scope)
         for other in others:  # The core checks that these equal the first.
             for part in self._stored.children(other):
                 if part in targets:
-                    self._loader.builder.add_tensor(f"{other}/{part}", targets[part], scope)
+                    self._context.tensor(f"{other}/{part}", targets[part], scope)
                 else:
-                    self._loader.adopt(f"{other}/{part}", scope)
+                    self._context.build(f"{other}/{part}", scope)
         if self._stored.has(first):
-            self._slots.append((parameter.tensor, index, slots))
+            self._states.append((parameter.tensor, index, items))
         return f"{first}/{GROUP}"
 
-    def _slot(
-        self, parameter: Parameter, key: str, found: Found, present: Any, group: dict[str, Any]
+    def _state_tensor(
+        self,
+        parameter: Parameter,
+        key: str,
+        found: StoredEntry,
+        present: Any,
+        group: dict[str, Any],
     ) -> torch.Tensor:
         tensor: Any = parameter.tensor
         whole = tuple(parameter.part.global_shape if parameter.part else tensor.shape)
         saved = self._stored.find(parameter.names[0]) if parameter.names else None
-        if saved is not None and self._loader.builder.occasion.grows:
+        if saved is not None and self._context.options.grows:
             whole = tuple(saved.shape)
         follows = tuple(found.shape) == whole and (bool(whole) or key not in SCALARS)
         plain = type(self._optimizer).__module__.startswith("torch.optim")
@@ -272,7 +286,7 @@ class _Restorer:
             raise InvalidError(
                 f"{found.name!r} has shape {found.shape}, but its parameter {list(whole)}"
             )
-        # Slots keep their stored dtype, unless that was the parameter's, and it now has another.
+        # State keeps its stored dtype. If that was its parameter's, it follows the parameter.
         dtype = dtype_named(found.dtype)
         if key in SCALARS and plain:  # A step in bfloat16 would stop counting.
             dtype = torch.promote_types(dtype, torch.float32)
@@ -283,15 +297,15 @@ class _Restorer:
             return present
         if follows:
             return torch.zeros_like(tensor, dtype=dtype, requires_grad=False)
-        slot = allocate(found).to(dtype)
+        item = allocate(found).to(dtype)
         if found.shape or group.get("fused") or group.get("capturable"):
-            slot = slot.to(local_of(tensor).device)
+            item = item.to(local_of(tensor).device)
         if found.shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
-            slot = type(tensor).from_local(slot, tensor.device_mesh, run_check=False)
-        return slot
+            item = type(tensor).from_local(item, tensor.device_mesh, run_check=False)
+        return item
 
     def _group(self, names: list[str], group: dict[str, Any]) -> dict[str, Any]:
-        settings = settings_of(self._loader, names)
+        settings = settings_of(self._context, names)
         for key, value in settings.items():
             if isinstance(group.get(key), torch.Tensor):  # A compiled step has its address.
                 settings[key] = group[key].detach().copy_(torch.as_tensor(value))
@@ -307,18 +321,18 @@ class _Restorer:
         groups = self._state_dict["param_groups"]
         settings = [self._group(*pair) for pair in zip(self._settings, groups, strict=True)]
         loaded = []
-        for tensor, index, finishes in self._slots:
+        for tensor, index, finishes in self._states:
             build = lambda finishes=finishes: {k: f() for k, f in finishes.items()}  # noqa: E731
-            if (slots := self._loader.or_else(build, None)) is not None:
-                loaded.append((tensor, index, slots))
+            if (items := or_else(build, None)) is not None:
+                loaded.append((tensor, index, items))
 
         if self._extras is None and not _customizes_loading(optimizer):
             for group, values in zip(optimizer.param_groups, settings, strict=True):
                 group.update(values)
-            for tensor, _, slots in loaded:
+            for tensor, _, items in loaded:
                 optimizer.state.pop(tensor, None)
-                if slots:
-                    optimizer.state[tensor] = slots
+                if items:
+                    optimizer.state[tensor] = items
             # As load_state_dict does: this is where AdamW insists on its kind of weight decay.
             optimizer.__setstate__(
                 {"state": optimizer.state, "param_groups": optimizer.param_groups}
@@ -326,7 +340,7 @@ class _Restorer:
             return
 
         extras = self._extras() if self._extras else {}
-        state = self._state_dict["state"] | {index: slots for _, index, slots in loaded}
+        state = self._state_dict["state"] | {index: items for _, index, items in loaded}
         optimizer.load_state_dict(
             extras
             | {
@@ -334,11 +348,11 @@ class _Restorer:
                 "param_groups": [g | values for g, values in zip(groups, settings, strict=True)],
             }
         )
-        for tensor, _, slots in loaded:  # The base class has cast slots to the parameter's dtype.
-            for key, slot in slots.items():
+        for tensor, _, items in loaded:  # The base class has cast state to the parameter's dtype.
+            for key, item in items.items():
                 now = optimizer.state[tensor].get(key)
-                if isinstance(now, torch.Tensor) and now.dtype != getattr(slot, "dtype", now.dtype):
-                    optimizer.state[tensor][key] = slot
+                if isinstance(now, torch.Tensor) and now.dtype != getattr(item, "dtype", now.dtype):
+                    optimizer.state[tensor][key] = item
 
 
 def _customizes_loading(optimizer: torch.optim.Optimizer) -> bool:

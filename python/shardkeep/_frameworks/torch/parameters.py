@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._base.names import escape
-from shardkeep._core import Scope
-from shardkeep._protocols.shards import Part
+from shardkeep._frameworks.common import entries_seen
+from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
-from .modules import WRAPPED
+from .modules import WRAPPED, composites
 from .tensors import local_of
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
 
 
 @dataclass(slots=True)
 class Parameter:
     tensor: torch.Tensor
     names: list[str]  # Its names in the state: several if it is tied.
-    label: str  # Its name under the optimizer's.
+    label: str  # Its name below the optimizer's name.
     part: Part | None  # If it is sharded by hand.
     scope: Scope
 
-    def wrap(self, slot: Any) -> Any:
-        """A slot that is shaped like a parameter sharded by hand is sharded like it."""
-        if self.part is not None and getattr(slot, "shape", None) == self.tensor.shape:
-            return self.part._around(slot)
-        return slot
+    def wrap(self, state: Any) -> Any:
+        """Shards optimizer state as its parameter is sharded by hand, if it has that shape."""
+        if self.part is not None and getattr(state, "shape", None) == self.tensor.shape:
+            return self.part.with_local(state)
+        return state
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -43,10 +38,10 @@ def _model_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def _entries_for(builder: Builder, tensors: list[torch.Tensor]) -> list[list[Any]]:
+def _entries_for(context: Context, tensors: list[torch.Tensor]) -> list[list[Any]]:
     """For each tensor, the entries of the state that hold it."""
     by_id: dict[int, list[Any]] = {}
-    entries = builder.tensors()
+    entries = entries_seen(context) + context.shared(composites)
     for entry in entries:
         node = entry[1]
         by_id.setdefault(id(node.local if isinstance(node, Part) else node), []).append(entry)
@@ -66,12 +61,12 @@ def sole_model(groups: list[list[Parameter]]) -> str:
 
 
 def named_groups(
-    builder: Builder, name: str, optimizer: torch.optim.Optimizer
+    context: Context, name: str, optimizer: torch.optim.Optimizer
 ) -> list[list[Parameter]]:
     """Each group's parameters. Their labels have their model's key if there are several."""
     groups = [group["params"] for group in optimizer.param_groups]
     tensors = [tensor for group in groups for tensor in group]
-    found = _entries_for(builder, tensors)
+    found = _entries_for(context, tensors)
     given = [
         n for g in optimizer.param_groups for n in g.get("param_names", [None] * len(g["params"]))
     ]
@@ -86,7 +81,7 @@ def named_groups(
     models = {tuple([entry[0].rpartition("/")[0] for entry in entries]) for entries in found}
     sets = [set(own) for own in models if own]
     shared = set.intersection(*sets) if sets else set()
-    common = min(shared & builder.models or shared, default=None)
+    common = min(list(filter(context.is_model, shared)) or shared, default=None)
     parameters = []
     for tensor, entries, fallback in zip(tensors, found, given, strict=True):
         if not entries:

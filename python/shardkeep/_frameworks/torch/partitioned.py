@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep._base.errors import InvalidError
+from shardkeep.adapters import Context, InvalidError
 
 from . import fsdp1
-
-if TYPE_CHECKING:
-    from shardkeep._state.builder import Builder
 
 
 class View:
@@ -20,10 +17,10 @@ class View:
 
     def __init__(self, optimizer: Any) -> None:
         self.plain = optimizer
-        self.elsewhere: set[int] = set()  # The ids of the parameters whose slots other ranks have.
+        self.elsewhere: set[int] = set()  # The ids of the parameters whose state other ranks have.
 
     def put_back(self) -> None:
-        """For when `plain` has been loaded."""
+        """Moves what was loaded into `plain` to the real optimizer."""
 
 
 class _Partitioned(View):
@@ -49,7 +46,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ZeroRedundancy(_Partitioned):
-    """Each rank has the slots of some whole parameters."""
+    """Each rank has the state of some whole parameters."""
 
     def __init__(self, name: str, optimizer: Any) -> None:
         if optimizer._overlap_with_ddp:
@@ -71,14 +68,14 @@ class _ZeroRedundancy(_Partitioned):
 class _OverFsdp1(_Partitioned):
     """Its parameters are flat shards, or with use_orig_params, each weight's range of one."""
 
-    def __init__(self, builder: Builder, name: str, optimizer: Any) -> None:
+    def __init__(self, context: Context, name: str, optimizer: Any) -> None:
         self._name = name
         self._ranges: dict[torch.Tensor, list[fsdp1.Range]] = {}
         members: list[list[torch.Tensor]] = []
         for group in optimizer.param_groups:
             members.append([])
             for parameter in group["params"]:
-                ranges = fsdp1.ranges_of(builder, parameter)
+                ranges = fsdp1.ranges_of(context, parameter)
                 if ranges is None and fsdp1.is_flattened(parameter):
                     raise InvalidError(
                         f"{name!r} is over FSDP1's parameters, so put the FSDP1 model itself into "
@@ -88,67 +85,67 @@ class _OverFsdp1(_Partitioned):
                 members[-1] += [own.part.local for own in ranges] if ranges else [parameter]
         super().__init__(optimizer, optimizer, members)
         for parameter, ranges in self._ranges.items():
-            slots = optimizer.state.get(parameter)
-            if slots and not ranges:
-                self.plain.state[parameter] = slots
+            state = optimizer.state.get(parameter)
+            if state and not ranges:
+                self.plain.state[parameter] = state
             for own in ranges:
                 if not own.part.local.numel():  # It gets no gradient here, and counts no steps.
                     self.elsewhere.add(id(own.part.local))
-                elif slots:
-                    cut = {key: self._cut(parameter, own, key, x) for key, x in slots.items()}
+                elif state:
+                    cut = {key: self._cut(parameter, own, key, x) for key, x in state.items()}
                     self.plain.state[own.part.local] = cut
 
-    def _cut(self, parameter: torch.Tensor, own: fsdp1.Range, key: str, slot: Any) -> Any:
-        if not isinstance(slot, torch.Tensor) or not slot.ndim:
-            return slot
-        if slot.shape != parameter.shape:
+    def _cut(self, parameter: torch.Tensor, own: fsdp1.Range, key: str, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor) or not item.ndim:
+            return item
+        if item.shape != parameter.shape:
             raise InvalidError(
-                f"{self._name!r} has a slot {key!r} that is not shaped like FSDP1's shard"
+                f"{self._name!r} has state {key!r} that is not shaped like FSDP1's shard"
             )
-        return slot[own.span] if _is_flat(parameter) else slot.view(-1)
+        return item[own.span] if _is_flat(parameter) else item.view(-1)
 
     def put_back(self) -> None:
         super().put_back()
         for parameter, ranges in self._ranges.items():
             held = [own for own in ranges if own.part.local.numel()]
-            slots = self._joined(parameter, held) if ranges else self.plain.state.get(parameter)
+            state = self._joined(parameter, held) if ranges else self.plain.state.get(parameter)
             self._inner.state.pop(parameter, None)
-            if slots:
-                self._inner.state[parameter] = slots
+            if state:
+                self._inner.state[parameter] = state
 
     def _joined(self, parameter: torch.Tensor, ranges: list[fsdp1.Range]) -> dict[str, Any]:
         loaded = [self.plain.state.get(own.part.local, {}) for own in ranges]
-        present, slots = self._inner.state.get(parameter, {}), {}
+        present, state = self._inner.state.get(parameter, {}), {}
         for key in dict.fromkeys(key for each in loaded for key in each):
             pieces: list[Any] = [each.get(key) for each in loaded]
             first = pieces[0]
             if all(getattr(piece, "ndim", 0) for piece in pieces):
                 if not _is_flat(parameter):
-                    slots[key] = first.view(parameter.shape)
+                    state[key] = first.view(parameter.shape)
                     continue
                 if key not in present or present[key].dtype != first.dtype:
                     present[key] = first.new_zeros(parameter.shape)
-                slots[key] = present[key]
+                state[key] = present[key]
                 for own, piece in zip(ranges, pieces, strict=True):
-                    slots[key][own.span] = piece
+                    state[key][own.span] = piece
             elif all(piece is not None for piece in pieces) and all(x == first for x in pieces):
-                slots[key] = first
+                state[key] = first
             else:
                 raise InvalidError(
                     f"{self._name!r} was saved with a {key!r} that differs among weights which "
                     "FSDP1 has flattened into one; wrap the model with use_orig_params=True"
                 )
-        return slots
+        return state
 
 
 def _is_flat(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_shard_param_infos")
 
 
-def view_of(builder: Builder, name: str, optimizer: torch.optim.Optimizer) -> View:
-    """The rest of the state must have been seen."""
+def view_of(context: Context, name: str, optimizer: torch.optim.Optimizer) -> View:
+    """Returns the optimizer as a plain one. The rest of the state must have been seen."""
     if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         return _ZeroRedundancy(name, optimizer)
     if any(fsdp1.is_flattened(p) for group in optimizer.param_groups for p in group["params"]):
-        return _OverFsdp1(builder, name, optimizer)
+        return _OverFsdp1(context, name, optimizer)
     return View(optimizer)

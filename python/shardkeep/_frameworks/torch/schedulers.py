@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardkeep._base.errors import InvalidError
-
-if TYPE_CHECKING:
-    from shardkeep._core import Scope
-    from shardkeep._state.load_walk import Finish, Loader
-    from shardkeep._state.save_walk import Saver
+from shardkeep.adapters import Finish, Handler, InvalidError, LoadContext, Mode, SaveContext, Scope
 
 
-def save(saver: Saver, name: str, scheduler: Any, scope: Scope) -> None:
-    saver.stateful(name, scheduler, scope)
+class SchedulerHandler(Handler):
+    def save(self, context: SaveContext, name: str, scheduler: Any, scope: Scope) -> None:
+        context.stateful(name, scheduler, scope)
 
-
-def load(loader: Loader, name: str, scheduler: Any, scope: Scope) -> Finish:
-    loader.checks.append(lambda: _check_order(name, scheduler))
-    return loader.stateful(name, scheduler, scope)
+    def load(
+        self, context: LoadContext, name: str, scheduler: Any, scope: Scope, mode: Mode
+    ) -> Finish:
+        context.check_later(lambda: _check_order(name, scheduler))
+        return context.stateful(name, scheduler, scope)
 
 
 def _check_order(name: str, scheduler: Any) -> None:

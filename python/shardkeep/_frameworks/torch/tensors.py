@@ -6,22 +6,26 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardkeep import _core
-from shardkeep._base.errors import InvalidError
+from shardkeep.adapters import (
+    Context,
+    InvalidError,
+    Memory,
+    Mesh,
+    Part,
+    Scope,
+    StoredEntry,
+    TensorHandler,
+)
 
 from .devices import RUNTIMES, Devices
 
-if TYPE_CHECKING:
-    from shardkeep._protocols.shards import Part
-    from shardkeep._state.builder import Builder
-
 
 def _dtensor_module() -> Any:
-    """It is slow to import, and a program that has DTensors has imported it."""
+    """Does not import it, which is slow. A program that has DTensors has done so."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -40,7 +44,7 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def allocate(found: _core.Found) -> torch.Tensor:
+def allocate(found: StoredEntry) -> torch.Tensor:
     return torch.empty(found.shape, dtype=dtype_named(found.dtype), device="cpu")
 
 
@@ -65,7 +69,16 @@ def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
     return dense.reshape(-1).view(torch.uint8)
 
 
-def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor:
+class _Cache:
+    """What one call has worked out about its tensors."""
+
+    def __init__(self, _context: Context) -> None:
+        self.copies: dict[Any, torch.Tensor] = {}  # Stand-ins on the host, by their tensor's place.
+        self.grids: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}  # By a mesh's id.
+        self.kept: list[Any] = []
+
+
+def _stand_in(context: Context, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` if its memory holds just its values and the core can reach it, and else a copy."""
     if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
         tensor = tensor.trigger_wait()
@@ -77,38 +90,37 @@ def _stand_in(builder: Builder, name: str, tensor: torch.Tensor) -> torch.Tensor
         return tensor
     place = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
     key = (*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
-    if key not in builder.cache:  # Tied tensors share one copy, and so stay tied.
+    copies = context.shared(_Cache).copies
+    if key not in copies:  # Tied tensors share one copy, and so stay tied.
         # For a load too: what is not loaded, such as padding, is copied back as it was.
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        builder.cache[key] = copy
+        copies[key] = copy
         # A view that was not loaded must not undo the load of the tensor that it is a view of.
-        before = _bytes_of(copy).clone() if builder.filling and is_reached else None
+        before = _bytes_of(copy).clone() if context.loading and is_reached else None
 
         def copy_back() -> None:
             if before is None or not torch.equal(before, _bytes_of(copy)):
                 tensor.detach().copy_(copy)
 
-        builder.stage(copy, copy_back)
-    return builder.cache[key]  # type: ignore[no-any-return]
+        context.on_filled(copy_back)
+    return copies[key]
 
 
-def _devices_of(builder: Builder) -> Devices:
-    if Devices not in builder.cache:
-        devices = builder.cache[Devices] = Devices(builder.occasion.timeout)
-        builder.state.set_devices(devices)
-        builder.at_last.append(devices.seal)
-    return builder.cache[Devices]  # type: ignore[no-any-return]
+def _devices_of(context: Context) -> Devices:
+    devices = Devices(context.options.timeout)
+    context.use_device(devices)
+    return devices
 
 
 # A state may have tens of thousands of tensors, so each question is put to many of them in one go.
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LOW = 1 << 40  # A view of a storage that was freed has its offset for an address.
-_AT_ONCE = 256  # So few stay in the cache from one question to the next.
+_AT_ONCE = 256  # This many stay in the CPU's cache from one question to the next.
 _is_cpu, _dtype, _shape = map(operator.attrgetter, ("is_cpu", "dtype", "shape"))
 
 
 def _plain_addresses(tensors: Sequence[torch.Tensor], has_complex: bool) -> list[int] | None:
-    """None unless the memory of each holds just its values."""
+    """Their addresses, or None unless the memory of each holds just its values."""
     tensor = torch.Tensor
     if not _PLAIN.issuperset(map(type, tensors)):
         return None
@@ -121,7 +133,7 @@ def _plain_addresses(tensors: Sequence[torch.Tensor], has_complex: bool) -> list
 
 
 def _locate(
-    builder: Builder, names: Sequence[str], tensors: list[torch.Tensor], has_complex: bool
+    context: Context, names: Sequence[str], tensors: list[torch.Tensor], has_complex: bool
 ) -> list[int]:
     """Their addresses for the core. Those that it cannot reach are replaced by copies."""
     addresses = _plain_addresses(tensors, has_complex) or [0] * len(tensors)
@@ -130,64 +142,61 @@ def _locate(
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
         tensor, place = given, "cuda" if given.is_cuda else given.device.type
         if addresses[at] < _LOW or not (place == "cpu" or place in RUNTIMES):
-            tensor = tensors[at] = _stand_in(builder, name, given)
+            tensor = tensors[at] = _stand_in(context, name, given)
             addresses[at], place = tensor.data_ptr(), tensor.device.type
         if not tensor.numel():
             addresses[at] = id(given)
         elif place in RUNTIMES:
-            addresses[at] = _devices_of(builder).address_of(name, tensor)
+            addresses[at] = context.shared(_devices_of).address_of(name, tensor)
     return addresses
 
 
 def _stride_keys(tensors: Sequence[torch.Tensor]) -> Iterable[Any]:
-    """None where the strides follow from the shape."""
+    """Each tensor's strides, or None where they follow from its shape."""
     if all(map(torch.Tensor.is_contiguous, tensors)):
         return itertools.repeat(None)
     return [None if tensor.is_contiguous() else tensor.stride() for tensor in tensors]
 
 
 def _add_locals(
-    builder: Builder,
+    context: Context,
     names: Sequence[str],
-    scope: _core.Scope,
+    scope: Scope,
     tensors: list[torch.Tensor],
     spreads: Sequence[Any],
     spread_keys: Iterable[Iterable[Any]],
 ) -> None:
-    """`spreads` has each one's Part or DTensor, if any; `spread_keys` are columns for those.
+    """`spreads` has each tensor's Part or DTensor, or None. `spread_keys` tell those apart.
 
-    Tensors are tied only if they have one form, so no one's key may depend on its neighbours.
+    Tensors are tied only if they have one key, so a key must not depend on the neighbours.
     """
     try:
         dtypes = list(map(_dtype, tensors))
-        addresses = _locate(builder, names, tensors, any(one.is_complex for one in set(dtypes)))
+        addresses = _locate(context, names, tensors, any(one.is_complex for one in set(dtypes)))
         layouts = dtypes, map(_shape, tensors), _stride_keys(tensors)
-        keys = list(zip(*layouts, itertools.repeat(scope), *spread_keys, strict=False))
+        keys = list(zip(*layouts, *spread_keys, strict=False))
     except RuntimeError:  # One has no storage, or no strides.
         for name, tensor in zip(names, tensors, strict=True):
             _refuse_unless_dense(name, tensor)
         raise
-    forms: list[Any] = list(map(builder.forms.get, keys))
-    for at in range(len(forms)) if None in forms else ():
-        if forms[at] is None and (form := builder.forms.get(keys[at])) is not None:
-            forms[at] = form
-        elif forms[at] is None:
-            forms[at] = _add_form(builder, keys[at], names[at], scope, tensors[at], spreads[at])
-    builder.state.add_tensors(names, forms, addresses)
+
+    def describe(at: int) -> Memory:
+        return _memory_of(context, names[at], tensors[at], addresses[at], spreads[at])
+
+    context.add_memory_batch(names, scope, addresses, keys, describe)
 
 
-def _add_form(
-    builder: Builder, key: Any, name: str, scope: _core.Scope, local: torch.Tensor, spread: Any
-) -> int:
+def _memory_of(
+    context: Context, name: str, local: torch.Tensor, address: int, spread: Any
+) -> Memory:
     _refuse_unless_dense(name, local)
-    if is_dtensor_class(type(spread)):
-        spread = (spread.shape, _on_mesh(builder, name, spread))
-    strides = [stride * local.element_size() for stride in local.stride()]
-    types = ("torch", str(local.dtype).removeprefix("torch."))
-    return builder.add_form(key, name, scope, types, local.shape, strides, spread)
+    sharding = _on_mesh(context, name, spread) if is_dtensor_class(type(spread)) else spread
+    strides = tuple(stride * local.element_size() for stride in local.stride())
+    dtype = str(local.dtype).removeprefix("torch.")
+    return Memory("torch", address, dtype, tuple(local.shape), strides, sharding)
 
 
-def _on_mesh(builder: Builder, name: str, dtensor: Any) -> _core.OnMesh:
+def _on_mesh(context: Context, name: str, dtensor: Any) -> Mesh:
     placements = []
     for placement in dtensor.placements:
         if placement.is_replicate():
@@ -204,41 +213,54 @@ def _on_mesh(builder: Builder, name: str, dtensor: Any) -> _core.OnMesh:
     for entry in getattr(dtensor._spec, "shard_order", None) or ():
         if list(entry.mesh_dims) != sorted(entry.mesh_dims):
             raise InvalidError(f"{name!r} has a shard order of its own; redistribute it first")
-    mesh = dtensor.device_mesh
-    if id(mesh) not in builder.cache:
+    mesh, grids = dtensor.device_mesh, context.shared(_Cache).grids
+    if id(mesh) not in grids:
         grid = mesh.mesh
-        ranks = [builder.ranks.position_of(rank) for rank in grid.flatten().tolist()]
-        builder.cache[id(mesh)] = (grid.shape, ranks)
-    shape, ranks = builder.cache[id(mesh)]
-    return _core.OnMesh(shape, ranks, placements)
+        ranks = tuple(map(context.group.position_of, grid.flatten().tolist()))
+        grids[id(mesh)] = (tuple(grid.shape), ranks)
+    return Mesh(tuple(dtensor.shape), *grids[id(mesh)], tuple(placements))
 
 
-def add_tensors(
-    builder: Builder,
-    names: Sequence[str],
-    tensors: Sequence[Any],
-    scope: _core.Scope,
-    part: Part | None,
-) -> None:
-    key = itertools.repeat(part and builder.key_of(part))
-    for at in range(0, len(names), _AT_ONCE):
-        some = list(tensors[at : at + _AT_ONCE])
-        _add_locals(builder, names[at : at + _AT_ONCE], scope, some, [part] * len(some), [key])
+class DenseHandler(TensorHandler):
+    def __init__(self, cls: type) -> None:
+        self.is_weight = issubclass(cls, torch.nn.Parameter)
+
+    def add(
+        self,
+        context: Context,
+        names: Sequence[str],
+        tensors: Sequence[Any],
+        scope: Scope,
+        part: Part | None,
+    ) -> None:
+        key = itertools.repeat(part and part.key())
+        for at in range(0, len(names), _AT_ONCE):
+            some = list(tensors[at : at + _AT_ONCE])
+            _add_locals(context, names[at : at + _AT_ONCE], scope, some, [part] * len(some), [key])
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def is_trainable(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def assign(self, tensor: Any, new: Any) -> Any:
+        """It stays the object that its module and its optimizer refer to."""
+        with torch._C.DisableTorchFunctionSubclass():
+            tensor.data = new
+        vars(tensor).update(vars(new))
+        return tensor
 
 
-def add_shards(builder: Builder, name: str, shards: Sequence[Part], scope: _core.Scope) -> None:
-    """Boxes of one tensor, each in memory of its own."""
+def add_shards(context: Context, name: str, shards: Sequence[Part], scope: Scope) -> None:
+    """Adds boxes of one tensor, each of which has memory of its own."""
     tensors = [shard.local for shard in shards]
-    addresses = _locate(builder, [name] * len(shards), tensors, has_complex=True)
+    addresses = _locate(context, [name] * len(shards), tensors, has_complex=True)
     if len({(one.dtype, one.device.type) for one in tensors}) > 1:
         raise InvalidError(f"this rank's shards of {name!r} differ in dtype or kind of device")
-    forms = [
-        _add_form(builder, object(), name, scope, tensor, shard)
-        for tensor, shard in zip(tensors, shards, strict=True)
-    ]
-    builder.cache[id(shards)] = shards
-    form = builder.state.join_forms(forms, [address - addresses[0] for address in addresses])
-    builder.state.add_tensor(name, form, addresses[0])
+    context.shared(_Cache).kept.append(shards)
+    pieces = zip(tensors, addresses, shards, strict=True)
+    context.add_memory(name, scope, *(_memory_of(context, name, *piece) for piece in pieces))
 
 
 # Private attributes, because the public accessors cost ten times as much.
@@ -262,18 +284,20 @@ def _mesh_keys(dtensors: Sequence[Any]) -> list[Iterable[Any]]:
     return [map(id, map(_mesh, specs)), map(_whole_shape, specs), cuts]
 
 
-def add_dtensors(
-    builder: Builder,
-    names: Sequence[str],
-    dtensors: Sequence[Any],
-    scope: _core.Scope,
-    part: Part | None,
-) -> None:
-    if part is not None:
-        raise InvalidError(
-            f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard"
-        )
-    for at in range(0, len(names), _AT_ONCE):
-        some = dtensors[at : at + _AT_ONCE]
-        locals_ = list(map(_local, some))
-        _add_locals(builder, names[at : at + _AT_ONCE], scope, locals_, some, _mesh_keys(some))
+class DTensorHandler(DenseHandler):
+    def add(
+        self,
+        context: Context,
+        names: Sequence[str],
+        tensors: Sequence[Any],
+        scope: Scope,
+        part: Part | None,
+    ) -> None:
+        if part is not None:
+            raise InvalidError(
+                f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard"
+            )
+        for at in range(0, len(names), _AT_ONCE):
+            some = tensors[at : at + _AT_ONCE]
+            locals_ = list(map(_local, some))
+            _add_locals(context, names[at : at + _AT_ONCE], scope, locals_, some, _mesh_keys(some))

@@ -1,4 +1,4 @@
-"""PyTorch's objects that are saved as plain values."""
+"""The ValueCodec for PyTorch's dtypes, devices and sizes."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ import torch
 from .tensors import dtype_named
 
 
-def take_apart(value: Any) -> list[Any] | None:
-    """Its kind and its content as plain values; None if it is no such object."""
+def encode(value: Any) -> list[Any] | None:
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
     if isinstance(value, torch.device):
@@ -20,7 +19,7 @@ def take_apart(value: Any) -> list[Any] | None:
     return None
 
 
-def put_together(parts: list[Any]) -> Any:
+def decode(parts: list[Any]) -> Any:
     kind, content = parts[:2]
     if kind == "tensor":
         return torch.tensor(content, dtype=parts[2], device="cpu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
@@ -14,18 +14,22 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from torch.utils._pytree import tree_leaves
 
 from shardkeep._base.names import escape
-from shardkeep._core import Scope
 from shardkeep._frameworks.optimizer_dicts import GROUP, OptimizerDict, empty_group
 from shardkeep._frameworks.torch.modules import STATISTICS
 from shardkeep._frameworks.torch.tensors import add_shards, is_dtensor_class
 from shardkeep._protocols.shards import Shard
 from shardkeep._state.classes import refuse_object
-from shardkeep._state.nodes import Handling, Node, handlings, is_plain
+from shardkeep._state.nodes import is_plain
 from shardkeep._trainers.rank_local import Local
-
-if TYPE_CHECKING:
-    from shardkeep._state.load_walk import Loader
-    from shardkeep._state.save_walk import Saver
+from shardkeep.adapters import (
+    Handler,
+    LoadContext,
+    Mode,
+    SaveContext,
+    Scope,
+    names_under,
+    register_handler,
+)
 
 
 @dataclass
@@ -35,16 +39,20 @@ class _Shards:
     boxes: list[Shard]
 
 
-def _save_shards(saver: Saver, name: str, shards: _Shards, scope: Scope) -> None:
-    if shards.boxes:
-        add_shards(saver.builder, name, shards.boxes, scope)
+class _ShardsHandler(Handler):
+    needs_object = False
+
+    def save(self, context: SaveContext, name: str, node: _Shards, scope: Scope) -> None:
+        if node.boxes:
+            add_shards(context, name, node.boxes, scope)
+
+    def load(
+        self, context: LoadContext, name: str, node: _Shards, scope: Scope, mode: Mode
+    ) -> None:
+        add_shards(context, name, node.boxes, scope)
 
 
-def _load_shards(loader: Loader, name: str, shards: _Shards, scope: Scope) -> None:
-    add_shards(loader.builder, name, shards.boxes, scope)
-
-
-handlings[_Shards] = Handling(Node.ADAPTED, save=_save_shards, load=_load_shards)
+register_handler(_Shards, _ShardsHandler())
 
 
 def _boxes_of(tensor: Any, origin: Sequence[int]) -> Iterator[tuple[torch.Tensor, list[int]]]:
@@ -116,18 +124,22 @@ class _ByParameter:
         return cls(found["state"], [([k], v) for k, v in found["param_groups"].items()], {})
 
 
-def _save(saver: Saver, name: str, optimizer: _ByParameter, scope: Scope) -> None:
-    saver.container(name, "optimizer::", scope)
-    for number, (members, settings) in enumerate(optimizer.groups):
-        names = [f"{name}/{escape(member, name)}/{GROUP}" for member in members]
-        saver.value(names or [empty_group(name, number)], settings, Scope.BUFFER)
-    for member, slots in optimizer.slots.items():
-        saver.items(f"{name}/{escape(member, name)}/", slots, scope, inner=True)
-    if optimizer.extras:
-        saver.visit(f"{name}/@extra", optimizer.extras, scope, inner=True)
+class _ByParameterHandler(Handler):
+    needs_object = False
+
+    def save(self, context: SaveContext, name: str, node: _ByParameter, scope: Scope) -> None:
+        context.container(name, "optimizer::", scope)
+        for number, (members, settings) in enumerate(node.groups):
+            names = [f"{name}/{escape(member, name)}/{GROUP}" for member in members]
+            context.value(names or [empty_group(name, number)], settings, Scope.BUFFER)
+        for member, state in node.slots.items():
+            names = names_under(f"{name}/{escape(member, name)}/", state)
+            context.visit_all(names, list(state.values()), scope)
+        if node.extras:
+            context.visit(f"{name}/@extra", node.extras, scope)
 
 
-handlings[_ByParameter] = Handling(Node.ADAPTED, save=_save)
+register_handler(_ByParameter, _ByParameterHandler())
 
 
 def _bare(node: Any) -> Any:

@@ -1,0 +1,134 @@
+"""A framework's adapter, and the parts of it that are not handlers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._core import Scope
+
+from .contexts import Finish, LoadContext, Mode
+from .groups import Job, ProcessGroup
+from .handlers import Handler, TensorHandler
+from .stored import StoredEntry
+
+
+class Generators(Protocol):
+    """A framework's global random number generators, which `sk.RNG` saves for each rank.
+
+    Example:
+        >>> generator = np.random.default_rng()
+        >>> class MyGenerators:
+        ...     def capture(self):
+        ...         return {"mine": generator.bit_generator.state}
+        ...     def restore(self, state):
+        ...         generator.bit_generator.state = state.get("mine", self.capture()["mine"])
+        ...     def seed(self, number):
+        ...         generator.bit_generator.state = np.random.PCG64(number).state
+    """
+
+    def capture(self) -> dict[str, Any]:
+        """Returns their state as plain values, under keys that no other framework uses."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Sets their state. `state` has the keys of the frameworks that the saving job used."""
+
+    def seed(self, number: int) -> None:
+        """Seeds them, for a job of another size. The low 32 bits differ among the ranks."""
+
+
+class ValueCodec(Protocol):
+    """Turns a framework's small objects, such as dtypes, into plain values and back.
+
+    Example:
+        >>> from fractions import Fraction
+        >>> class MyValues:
+        ...     def encode(self, value):
+        ...         return ["fraction", str(value)] if type(value) is Fraction else None
+        ...     def decode(self, parts):
+        ...         return Fraction(parts[1])
+    """
+
+    def encode(self, value: Any) -> list[Any] | None:
+        """Returns `[kind, content, ...]` as plain values, or None for an unknown object.
+
+        `sk.open` shows `content` in a program that has not imported the framework.
+        """
+
+    def decode(self, parts: list[Any]) -> Any:
+        """Returns the object for which `encode` gave `parts`."""
+
+
+class Framework:
+    """A framework's adapter. A subclass overrides the methods that apply to it.
+
+    Example:
+        >>> class Model: ...
+        >>> class ModelHandler(sk.adapters.Handler): ...
+        >>> class Mine(sk.adapters.Framework):
+        ...     def handler_for(self, cls):
+        ...         return ModelHandler() if issubclass(cls, Model) else None
+        >>> sk.adapters.register_framework("mine", Mine())
+        >>> type(sk.adapters.handler_of(Model)).__name__
+        'ModelHandler'
+    """
+
+    def handler_for(self, cls: type) -> Handler | TensorHandler | None:
+        """Returns the handler for objects of `cls`, or None. The answer is cached."""
+        return None
+
+    def allocate(self, entry: StoredEntry) -> Any:
+        """Returns a new tensor for a load to fill where the state has none, or None.
+
+        If no adapter gives one, the load makes a numpy array.
+        """
+        return None
+
+    def load_mapping(
+        self,
+        context: LoadContext,
+        entry: StoredEntry,
+        mapping: Mapping[Any, Any],
+        scope: Scope,
+        mode: Mode,
+    ) -> Finish | None:
+        """Fills a dict from a container that a handler stored, or returns None to leave it be.
+
+        This is how an optimizer's `state_dict` loads what was saved from a live optimizer.
+        """
+        return None
+
+    def generators(self) -> Generators | None:
+        """Returns the global random number generators, if the framework has any."""
+        return None
+
+    def value_codec(self) -> ValueCodec | None:
+        """Returns the codec for the framework's small objects, if it has any."""
+        return None
+
+    def job(self) -> Job | None:
+        """Returns this process's place in a distributed job, or None if it is in none."""
+        return None
+
+    def owns_group(self, group: Any) -> bool:
+        """Returns whether the `group=` of a call is this framework's, if several have a job."""
+        return False
+
+    def process_group(self, group: Any) -> ProcessGroup:
+        """Returns Shardkeep's own connections among some ranks, once `job` says they have joined.
+
+        It is called for every operation, so it should connect once and keep the result.
+
+        Args:
+            group: The `group=` of the call. None stands for the whole job.
+        """
+        raise InvalidError(f"the adapter {type(self).__name__} has a job, but no process_group")
+
+    def before_each_step(self, wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
+        """For `overlap=True`: makes every optimizer call `wait` before it changes a tensor.
+
+        It is called many times with the same arguments, and should install its hook once.
+
+        Args:
+            wait: Waits until the deferrable tensors are copied.
+            is_needed: Returns whether a copy is under way.
+        """

@@ -1,0 +1,132 @@
+"""The two kinds of handler: for tensors that are filled in place, and for any other object."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardkeep._base.errors import InvalidError
+from shardkeep._core import Scope
+
+from .contexts import Context, Finish, LoadContext, Mode, SaveContext
+from .shards import Part
+
+
+class Handler:
+    """Saves and loads the objects of one type: a model, an optimizer, or an immutable array.
+
+    Attributes:
+        needs_object: Whether a load needs such an object in the state. If so, a list that held one
+            is refused where the state has no item to fill. Set it to False if what the handler
+            stores can stand for the object, as a numpy array can for an immutable array.
+
+    Example:
+        >>> class Clock:
+        ...     ticks = 0
+        >>> class ClockHandler(sk.adapters.Handler):
+        ...     def save(self, context, name, clock, scope):
+        ...         context.value([name], clock.ticks, scope)
+        ...     def load(self, context, name, clock, scope, mode):
+        ...         context.request_value(name, scope)
+        ...         return lambda: setattr(clock, "ticks", context.loaded_value(name))
+        >>> sk.adapters.register_handler(Clock, ClockHandler())
+        >>> sk.save("clock", {"clock": 12})
+        >>> _ = sk.load("clock", {"clock": (clock := Clock())})
+        >>> clock.ticks
+        12
+    """
+
+    needs_object = True
+
+    def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
+        """Describes `node` through calls of `context`. By default, it refuses the object.
+
+        Args:
+            context: The save.
+            name: The object's name. Its contents go at or below that.
+            node: The object.
+            scope: What it means if ranks give different data.
+        """
+        raise InvalidError(f"{name!r} is a {type(node).__name__}, which cannot be saved")
+
+    def load(
+        self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode
+    ) -> Finish | None:
+        """Asks for the contents of `node`, and changes nothing yet. By default, it refuses.
+
+        Args:
+            context: The load.
+            name: The object's name.
+            node: The object.
+            scope: The scope to pass on.
+            mode: The mode to pass on to `context.visit`.
+
+        Returns:
+            None if filling tensors in place is all it takes. Otherwise a function, which is called
+            once they are filled. If that returns a new object, the new one replaces `node` in its
+            container, and the load fails if the container cannot be changed.
+        """
+        raise InvalidError(f"{name!r} is a {type(node).__name__}, which cannot be loaded")
+
+
+class TensorHandler:
+    """Shows the core the memory of a type of tensor, which a load fills in place.
+
+    Such tensors have a `shape`, and can be wrapped in a `Shard` or a `FlatShard`.
+
+    Attributes:
+        is_weight: Whether they are checked for NaN even outside a model, as parameters are.
+
+    Example:
+        >>> class Bytes(bytearray):
+        ...     shape = property(lambda self: (len(self),))
+        >>> class BytesHandler(sk.adapters.TensorHandler):
+        ...     def add(self, context, names, tensors, scope, part):
+        ...         for name, tensor in zip(names, tensors):
+        ...             address = np.frombuffer(tensor, "uint8").ctypes.data
+        ...             memory = sk.adapters.Memory("b", address, "uint8", tensor.shape, (1,), part)
+        ...             context.add_memory(name, scope, memory)
+        >>> sk.adapters.register_handler(Bytes, BytesHandler())
+        >>> sk.save("bytes", {"b": Bytes([1, 2, 3])})
+        >>> sk.open("bytes")["b"][:]
+        array([1, 2, 3], dtype=uint8)
+    """
+
+    is_weight = False
+
+    def add(
+        self,
+        context: Context,
+        names: Sequence[str],
+        tensors: Sequence[Any],
+        scope: Scope,
+        part: Part | None,
+    ) -> None:
+        """Passes each tensor to `context.add_memory`, or all to `context.add_memory_batch`.
+
+        Args:
+            context: The save or the load.
+            names: The tensors' names.
+            tensors: Tensors of one type. The context keeps them alive.
+            scope: The scope to pass on.
+            part: The `Shard` or `FlatShard` around the one tensor, if it has one.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no add method")
+
+    def copy(self, tensor: Any) -> Any:
+        """Returns a writable copy, which is filled for a `load_state_dict` method."""
+        return tensor.copy()
+
+    def is_trainable(self, tensor: Any) -> bool:
+        """Returns whether an optimizer may refer to it, so that no copy can take its place."""
+        return False
+
+    def is_writable(self, tensor: Any) -> bool:
+        """Returns whether a load can fill it. If not, a `PerRank` gets a filled copy."""
+        return True
+
+    def assign(self, tensor: Any, new: Any) -> Any:
+        """For a subclass that was given to `sk.register`: makes `tensor` equal to `new`.
+
+        Returns:
+            `tensor`, or by default `new`, which then replaces it in its container.
+        """
+        return new
