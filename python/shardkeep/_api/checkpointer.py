@@ -46,42 +46,72 @@ def _finalize(*owned: Any) -> None:
 
 
 class Checkpointer:
-    """Saves the steps of a run to the folder `path` without stopping it, and restores the newest.
+    """Saves the steps of a training run without stopping it, and restores the newest.
 
-    A step stays if it is among the newest `keep`, a multiple of `keep_every`, or chosen by
-    `keep_best`. With none of these, all stay; with any, at least the newest.
+    `save` copies the state into shared memory and returns. An agent process writes that snapshot to
+    storage, even if the job crashes. In a distributed job, every rank creates a Checkpointer and
+    makes the same calls. Use it in a `with` block, or call `close`.
 
-    A job may not save a top-level key that the run has and that it has not restored. `fresh` names
-    the keys that it starts anew on purpose, or is True for all.
+    A step stays on storage if any of `keep`, `keep_every` and `keep_best` keeps it. With none of
+    them every step stays, and with any of them at least the newest does.
 
-    In a distributed job every rank of `group` (by default, of the job) must create it and make the
-    same calls; with `local=True` one rank acts alone. `timeout` bounds, in seconds, each wait for
-    another rank and each stretch in which storage makes no progress. `threads` is by default this
-    rank's share of the machine's cores.
+    Args:
+        path: The run's folder, or a URL such as "s3://bucket/run".
+        keep: Keeps this many of the newest steps. More than one leaves a step to fall back on if
+            the newest is damaged.
+        keep_every: Keeps the steps that are multiples of this number.
+        keep_best: Keeps the steps with the best value of one of `save`'s `metrics`.
+        fresh: The top-level keys that the job starts anew on purpose, or True for all. By default
+            a job may not save a key that the run has and that it has not restored, since that
+            would put untrained state in its place.
+        preempt: True for SIGTERM, or one or more signals. After any rank has got one, the next
+            `save` is committed and raises `Preempted`. By default no signal handler is set.
+        overlap: Lets `save` return before PyTorch's parameters and optimizer state are copied. The
+            next optimizer step waits for the copy, and nothing else may change them until then.
+            It shortens the stall on a GPU. By default `save` copies everything before it returns.
+        max_write_rate: The most bytes that a machine writes in a second, as in "200MB". A cap
+            leaves bandwidth to the data loader, and delays commits. By default there is none.
+        guide: How the ranks' plain tensors fit together under model parallelism. It is stored with
+            each step, and needs `coordinates`. By default, a plain tensor that several ranks name
+            is taken to be replicated.
+        coordinates: This rank's place in the parallelism that `guide` describes.
+        copies: Which rank's copy another layout restores where replicated tensors differed, as for
+            `load`. By default such a restore is an error.
+        masters_only: Leaves out Paddle's 16-bit weights where they have master weights. A load
+            then rounds the masters. By default both are stored.
+        node_local: Lets each machine keep its own ranks' files under `path`, on its own disk.
+            Without `replicas`, losing a machine then loses the run. By default all ranks must see
+            the same folder.
+        replicas: Copies each snapshot into the memory of this many other machines, so that the job
+            can lose as many and resume from memory. Each replica takes two more slots for each
+            rank. By default there are none, and a lost machine takes the job to the last commit.
+        storage_options: Options for the fsspec client of a URL. By default the client goes by its
+            environment.
+        group: The process group whose ranks take part. By default the whole job does.
+        local: Makes this rank act alone, as a job of one.
+        timeout: The most seconds to wait for another rank, or for storage to make progress. A
+            short one reports a hang sooner, but fails a save that has to wait for a slow rank.
+        threads: The threads that copy and read. By default they are this rank's share of the
+            machine's cores, and at most 16.
+        slots: The most snapshots that a rank has in memory, each as large as what it writes. By
+            default it has two, and a third if saves would wait and there is room. With one, a
+            crash during a save leaves only the last commit.
+        linger: The seconds for which snapshots stay in memory after a crash, for a fast restart.
+            One that is yet to be written stays until it is.
+        shared_memory: The tmpfs that holds the slots.
 
-    Snapshots lie in `shared_memory`, a tmpfs, in at most `slots` slots for each rank: by default
-    two, and a third if saves would wait and there is room. With one, a crash during a save leaves
-    only the last commit. After a crash they stay for `linger` seconds, and until persisted.
+    Raises:
+        InvalidError: If an argument is wrong on any rank.
+        TimedOutError: If a rank does not arrive.
 
-    With `overlap`, `save` returns before PyTorch's parameters and optimizer slots are copied, and
-    the next step of any optimizer waits for that. Nothing else may change them meanwhile.
-
-    `max_write_rate` caps the bytes that a machine writes in a second, as in "200MB".
-
-    `path` may be a URL, such as "s3://bucket/run". `storage_options` are for its fsspec client.
-
-    With `node_local`, the machines need share no file system: each keeps its ranks' files under
-    `path`. With `replicas`, each snapshot is also copied into the memory of so many other machines.
-
-    For model parallelism that is made of plain tensors, `guide` says how the ranks' tensors fit
-    together, and `coordinates` which rank this is. The guide is stored with each step.
-
-    `copies` is as for `load`: the copy that a restore under another layout takes where they differ.
-
-    With `masters_only`, a Paddle layer's 16-bit weights are not stored beside their master weights.
-
-    With `preempt`, which is True for SIGTERM, or a signal or several, the first `save` after any
-    rank has got one is committed, and raises `Preempted` on all ranks.
+    Example:
+        >>> state = {"weights": np.zeros(3)}
+        >>> with sk.Checkpointer("run", keep=2) as ckpt:
+        ...     for step in range((ckpt.restore(state) or 0) + 1, 4):
+        ...         state["weights"] += 1
+        ...         _ = ckpt.save(step, state)
+        >>> sk.open("run").step
+        3
     """
 
     def __init__(
@@ -165,13 +195,33 @@ class Checkpointer:
         return self._restored_from
 
     def restore(self, state: Any, strict: bool = True, *, step: int | None = None) -> int | None:
-        """Fills `state` in place from the newest step that all ranks have, and returns that step.
+        """Fills `state` in place from the newest valid step, in memory or in storage.
 
-        On a new run it returns None, and leaves the state as it is. A damaged step is set aside,
-        with a warning, for the one before. With `step` it rolls the run back: later steps are kept,
-        but no longer count. Other errors are as for `load`.
+        A damaged step is quarantined with a warning, and the step before it is restored. The slots
+        for later snapshots are then preallocated in the background.
 
-        The memory for the snapshots is then set up in the background.
+        Args:
+            state: A dict, list or tuple of models, optimizers, tensors and plain values.
+            strict: Whether a missing or an unused name is an error. If False, they are logged, and
+                what is missing keeps its value.
+            step: Rolls the run back to this step. Later steps are kept, but no longer count. By
+                default the newest is restored.
+
+        Returns:
+            The restored step, the same on all ranks. On a new run it is None, and `state` is
+            unchanged.
+
+        Raises:
+            InvalidError: If the state does not fit the checkpoint.
+            StorageError: If storage fails, so that the newest step cannot be told.
+
+        Example:
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     _ = ckpt.save(7, {"epoch": 2})
+            >>> state = {"epoch": 0}
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     ckpt.restore(state), state
+            (7, {'epoch': 2})
         """
         options = CallOptions(timeout=self._options.timeout)
         with (
@@ -207,12 +257,32 @@ class Checkpointer:
         skip_if_busy: bool = False,
         metrics: Mapping[str, Any] | None = None,
     ) -> SaveHandle:
-        """Copies `state` into memory and returns; the copy is written in the background.
+        """Copies `state` into memory and returns. The copy is written in the background.
 
-        With `persist=False` it is written only if it is still the newest at a crash or at `close`.
-        If no slot is free this waits; with `skip_if_busy`, all ranks skip a save to memory instead.
-        A step that is already committed is refused, unless `overwrite` is set. Rank 0's `metrics`
-        are stored with the step. If an earlier save has failed, this raises that and saves nothing.
+        Args:
+            step: The step's number. One below the run's newest is refused.
+            state: A dict, list or tuple of models, optimizers, tensors and plain values.
+            persist: Whether the step goes to storage. If False, it is written only if it is still
+                the newest at a crash or at `close`, which is cheap enough for every step.
+            overwrite: Replaces a step that is already committed. By default that is refused.
+            skip_if_busy: Makes all ranks skip a save with `persist=False` if any has no free slot.
+                By default they wait for one.
+            metrics: Numbers by name, for `keep_best`. Rank 0's are stored with the step.
+
+        Returns:
+            A handle with which to wait for the commit, and read this save's figures.
+
+        Raises:
+            InvalidError: If the step or the state is refused.
+            Error: If an earlier save has failed. This call then saves nothing.
+            Preempted: After a signal of `preempt`, once this step is committed.
+
+        Example:
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     for step in range(1, 6):
+            ...         _ = ckpt.save(step, {"w": np.full(2, step)}, persist=step % 2 == 0)
+            >>> sk.open("run")["w"][:]
+            array([5, 5])
         """
         problem, numbers = None, {}
         try:
@@ -255,19 +325,35 @@ class Checkpointer:
         return SaveHandle(self._core, saved)
 
     def wait_for_snapshot(self) -> None:
-        """With `overlap`, waits until the last save is copied, so that anything may change.
+        """With `overlap`, waits until the last save is copied, so that any tensor may change.
 
-        It also waits for the slots that are being set up, and so until nothing uses a GPU in the
-        background. One rank may call it alone. A failure of the copy is left to the next `save`.
+        It also waits for the slots that are being preallocated, and so until nothing uses a GPU in
+        the background. One rank may call it alone. If the copy has failed, the next `save` raises.
+
+        Example:
+            >>> weights = np.ones(2)
+            >>> with sk.Checkpointer("run", overlap=True) as ckpt:
+            ...     _ = ckpt.save(1, {"weights": weights})
+            ...     ckpt.wait_for_snapshot()
+            ...     weights *= 0.5
         """
         _overlap.end(self._core)
         with self._turn():
             self._core.await_slots()
 
     def preempted(self) -> bool:
-        """Whether any rank has got a signal of `preempt`, so that the next `save` stops the job.
+        """Asks whether any rank has got a signal of `preempt`. All ranks call it.
 
-        It is for loops that do not save at every step. All ranks call it, and get the same answer.
+        It is for loops that do not save at every step.
+
+        Returns:
+            The same on all ranks. If True, the next `save` stops the job.
+
+        Example:
+            >>> with sk.Checkpointer("run", preempt=True) as ckpt:
+            ...     for step in range(1, 201):
+            ...         if step % 100 == 0 or ckpt.preempted():
+            ...             _ = ckpt.save(step, {"step": step})
         """
         with self._turn():
             return self._core.agree_to_stop(self._asked_to_stop())
@@ -282,16 +368,39 @@ class Checkpointer:
         return self._preemption.received is not None
 
     def wait(self) -> None:
-        """Waits until every save so far is committed, or raises why one was not.
+        """Waits until every persistent save so far is committed. One rank may call it alone.
 
-        One rank may call it alone. In node-local folders it waits until this rank's part is sealed.
+        With `node_local`, it waits until this machine's part is sealed.
+
+        Raises:
+            Error: If one of those saves has failed.
+
+        Example:
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     _ = ckpt.save(1, {"epoch": 0})
+            ...     ckpt.wait()
+            ...     sk.open("run").step
+            1
         """
         with self._turn():
             _overlap.end(self._core)
             self._core.wait()
 
     def close(self) -> None:
-        """Persists the newest step if it is only in memory, waits, and frees the snapshots."""
+        """Persists the newest step if it is only in memory, waits, and frees the snapshots.
+
+        All ranks call it. Leaving a `with` block calls it too, unless an exception leaves it.
+
+        Raises:
+            Error: If a save has failed.
+
+        Example:
+            >>> ckpt = sk.Checkpointer("run")
+            >>> _ = ckpt.save(1, {"epoch": 0}, persist=False)
+            >>> ckpt.close()
+            >>> sk.open("run").step
+            1
+        """
         with self._turn():
             try:
                 _overlap.pause(self._core)

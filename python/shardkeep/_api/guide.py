@@ -35,7 +35,7 @@ def _sizes_in(config: Any) -> dict[str, int]:
 
 
 def _word(what: str, value: Any) -> str:
-    """One word of a line."""
+    """Returns `value` as one word of a rule's line."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and what != "a pattern":
         return str(value)
     if not isinstance(value, str) or not value or value.split() != [value] or value[0] == "#":
@@ -50,12 +50,26 @@ def _listed(what: str, values: Any, separator: str = ",") -> str:
 
 
 class Guide:
-    """How model-parallel shards fit together, and what they are called elsewhere.
+    """Rules for how model-parallel shards fit together, and what they are called elsewhere.
 
-    `text` is in the format of a guide's file. Sizes that it names come from `sizes`, or else from
-    `config`: a dict, an object such as transformers' config or Megatron's args, or a JSON file.
-    Each method adds one rule after those that are there, and returns the guide. For a name, the
-    first rule of a kind that matches counts.
+    Each method for a rule adds it after those that are there, and returns the guide, so calls can
+    be chained. For each name, the first rule of a kind that matches counts. In a pattern, `*`
+    matches any text and `{n}` a number. A size is a number, or an expression over the config.
+
+    Args:
+        text: Rules in the format of a guide's file. By default it starts with none.
+        config: Where the sizes that rules name come from: a dict, an object such as transformers'
+            config or Megatron's args, or the path of a JSON file.
+        **sizes: Sizes by name, which take precedence over `config`.
+
+    Raises:
+        InvalidError: If a rule is malformed, here or in a method.
+
+    Example:
+        >>> sk.save("old", {"model": {"fc.w": np.ones((2, 3))}})
+        >>> guide = sk.Guide().rename("fc.w", "linear.weight", transpose=True)
+        >>> sk.open("old", guide=guide)["model/linear.weight"].shape
+        (3, 2)
     """
 
     def __init__(self, text: str = "", *, config: Any = None, **sizes: int) -> None:
@@ -73,7 +87,19 @@ class Guide:
 
     @classmethod
     def open(cls, source: PathLike, *, config: Any = None, **sizes: int) -> Guide:
-        """A built-in guide by its name, or the file at that path."""
+        """Reads a built-in guide, or a guide's file.
+
+        Args:
+            source: The name of a built-in guide, such as "llama", or a path.
+            config: As for `Guide`.
+            **sizes: As for `Guide`.
+
+        Returns:
+            A new guide, to which more rules can be added.
+
+        Example:
+            >>> guide = sk.Guide.open("llama", num_attention_heads=32, num_key_value_heads=8)
+        """
         path = arguments.path_of(source, "a guide")
         is_name = isinstance(source, str) and not {"/", "~"} & set(source)
         found = _core.read_guide(os.fsencode(source) if is_name else path)
@@ -88,17 +114,39 @@ class Guide:
         return f"Guide({self._text!r})"
 
     def reversed(self) -> Guide:
-        """A copy whose renames go from right to left."""
+        """Returns a copy whose renames go from right to left.
+
+        Example:
+            >>> sk.save("new", {"model": {"weight": np.ones(2)}})
+            >>> list(sk.open("new", guide=sk.Guide().rename("w", "weight").reversed()))
+            ['model/w']
+        """
         other = copy.copy(self)
         other._reverse = not self._reverse
         return other
 
     def include(self, name: str) -> Guide:
-        """Adds the rules of a built-in guide."""
+        """Adds the rules of a built-in guide.
+
+        Args:
+            name: The guide's name.
+
+        Example:
+            >>> sk.Guide().include("megatron")
+            Guide('include megatron\\n')
+        """
         return self._add(f"include {_word('the name', name)}")
 
     def allow(self, risk: str) -> Guide:
-        """Lets a read go on that would be refused for this reason, which its error names."""
+        """Lets a read go on that would be refused for a risk.
+
+        Args:
+            risk: The risk's name, which the error gives.
+
+        Example:
+            >>> sk.Guide().allow("unscaled-cast")
+            Guide('allow unscaled-cast\\n')
+        """
         return self._add(f"allow {_word('the name', risk)}")
 
     def split(
@@ -110,49 +158,141 @@ class Guide:
         interleaved: bool = False,
         size: Size | None = None,
     ) -> Guide:
-        """Tensor-parallel ranks each have a part along `dim`.
+        """Says that each tensor-parallel rank has a part of these tensors.
 
-        With `sections`, the proportions of a fused weight, each has its part of every section. With
-        `heads` likewise, but no head is cut, and ranks share those that are fewer than they.
-        `size` is that of the whole, if it is cut unevenly.
+        Args:
+            *patterns: The names of the tensors.
+            dim: The dimension that is cut. By default it is the first.
+            sections: The proportions of a fused weight. Each rank has its part of every section.
+                By default the tensor is one section.
+            heads: As `sections`, but in heads. No head is cut, and ranks have copies of those that
+                are fewer than the ranks.
+            interleaved: With `heads`, whether the whole is ordered by key-value head. By default
+                it is ordered by section.
+            size: The size of the whole along `dim`, if it is cut unevenly. By default it is not.
+
+        Example:
+            >>> sk.Guide().split("*.qkv.weight", heads=[32, 8, 8])
+            Guide('split *.qkv.weight heads=32,8,8\\n')
         """
         options = {"sections": sections, "heads": heads, "interleaved": interleaved, "size": size}
         return self._rule("split", patterns, "", (), dim=dim, **options)
 
     def replicate(self, *patterns: str) -> Guide:
-        """Tensor-parallel ranks have equal copies."""
+        """Says that tensor-parallel ranks have equal copies, which are compared when read.
+
+        Args:
+            *patterns: The names of the tensors.
+
+        Example:
+            >>> sk.Guide().replicate("*norm*")
+            Guide('replicate *norm*\\n')
+        """
         return self._rule("replicate", patterns)
 
     def average(self, *patterns: str) -> Guide:
-        """Tensor-parallel ranks have copies that may differ, and another layout gets their mean."""
+        """Says that tensor-parallel ranks' copies may differ. Another layout gets their mean.
+
+        Args:
+            *patterns: The names of the tensors.
+
+        Example:
+            >>> sk.Guide().average("*.router.bias")
+            Guide('average *.router.bias\\n')
+        """
         return self._rule("average", patterns)
 
     def pad(self, *patterns: str, size: Size, multiple: Size = 1, dim: Size = 0) -> Guide:
-        """Past `size` is padding, up to a multiple of `multiple` for each tensor-parallel rank."""
+        """Says that these tensors end in padding, which is dropped when they are read.
+
+        Args:
+            *patterns: The names of the tensors.
+            size: The size without padding.
+            multiple: Each tensor-parallel rank's part is padded to a multiple of this. By default
+                the tensor is padded only until the ranks divide it.
+            dim: The padded dimension. By default it is the first.
+
+        Example:
+            >>> sk.Guide().pad("embed.weight", size=50257, multiple=128)
+            Guide('pad embed.weight size=50257 multiple=128\\n')
+        """
         return self._rule("pad", patterns, size=size, multiple=multiple, dim=dim)
 
     def tie(self, pattern: str, to: str | None = None) -> Guide:
-        """It is the same tensor as `to`. With no `to`, the first stage's copy counts."""
+        """Says that a tensor is another under a second name, as on the last pipeline stage.
+
+        Args:
+            pattern: The second name.
+            to: The first name. By default, several stages have `pattern` itself, and the first
+                stage's copy counts.
+
+        Example:
+            >>> sk.Guide().tie("head.weight", to="embed.weight")
+            Guide('tie head.weight = embed.weight\\n')
+        """
         return self._rule("tie", [pattern], *(() if to is None else ("=", to)))
 
     def layers(self, *patterns: str, count: Size | None = None) -> Guide:
-        """Each pipeline stage counts the "{n}" in these from 0. There are `count` in all."""
+        """Says that each pipeline stage counts the `{n}` in these names from 0.
+
+        Args:
+            *patterns: The names of the tensors.
+            count: The number of layers in all. By default there are as many as the checkpoint has,
+                and a missing stage cannot always be noticed.
+
+        Example:
+            >>> sk.Guide().layers("layers.{n}.*", count=24)
+            Guide('layers layers.{n}.* count=24\\n')
+        """
         return self._rule("layers", patterns, count=count)
 
     def experts(self, *patterns: str, count: Size | None = None) -> Guide:
-        """Each expert-parallel rank counts the "{n}" in these from 0. There are `count` in all."""
+        """Says that each expert-parallel rank counts the `{n}` in these names from 0.
+
+        Args:
+            *patterns: The names of the tensors.
+            count: The number of experts in all. By default there are as many as the checkpoint has.
+
+        Example:
+            >>> sk.Guide().experts("*.experts.{n}.*", count=8)
+            Guide('experts *.experts.{n}.* count=8\\n')
+        """
         return self._rule("experts", patterns, count=count)
 
     def first(self, *patterns: str) -> Guide:
-        """The first pipeline stage has these, which are in no layer."""
+        """Says that the first pipeline stage has these tensors, which are in no layer.
+
+        Args:
+            *patterns: The names of the tensors.
+
+        Example:
+            >>> sk.Guide().first("embed.*")
+            Guide('first embed.*\\n')
+        """
         return self._rule("first", patterns)
 
     def last(self, *patterns: str) -> Guide:
-        """The last pipeline stage has these, which are in no layer."""
+        """Says that the last pipeline stage has these tensors, which are in no layer.
+
+        Args:
+            *patterns: The names of the tensors.
+
+        Example:
+            >>> sk.Guide().last("head.*")
+            Guide('last head.*\\n')
+        """
         return self._rule("last", patterns)
 
     def drop(self, *patterns: str) -> Guide:
-        """These are left out of what is read."""
+        """Leaves these tensors out of what is read.
+
+        Args:
+            *patterns: The names of the tensors.
+
+        Example:
+            >>> sk.Guide().drop("*.inv_freq")
+            Guide('drop *.inv_freq\\n')
+        """
         return self._rule("drop", patterns)
 
     def rename(
@@ -165,9 +305,22 @@ class Guide:
         dim: Size = 0,
         transpose: bool = False,
     ) -> Guide:
-        """Several names on one side are the `sections` of the other, interleaved in `groups`.
+        """Renames tensors, takes a fused weight apart, or fuses several.
 
-        A "{n}" that only one side has is the first dimension of the other.
+        A `{n}` that only one side has is the first dimension of the other, as for stacked layers.
+
+        Args:
+            old: The stored name, or several to fuse.
+            new: The new name, or several to take `old` apart into.
+            sections: The proportions of the fused weight's parts.
+            groups: The number of groups in the fused weight, each with its part of every section.
+                By default the sections are not interleaved.
+            dim: The fused dimension. By default it is the first.
+            transpose: Whether a matrix is also transposed.
+
+        Example:
+            >>> sk.Guide().rename("qkv", ["q", "k", "v"], sections=[4, 1, 1])
+            Guide('rename qkv -> q, k, v sections=4,1,1\\n')
         """
         options = {"sections": sections, "groups": groups, "transpose": transpose}
         return self._rule("rename", old, "->", new, dim=dim, **options)

@@ -6,7 +6,15 @@ from . import overlap
 
 
 class SaveHandle:
-    """One call of `save`. Its figures are this rank's."""
+    """What `Checkpointer.save` returns. Its figures are this rank's.
+
+    Example:
+        >>> with sk.Checkpointer("run") as ckpt:
+        ...     handle = ckpt.save(1, {"weights": np.ones(1000, "float32")})
+        ...     handle.wait()
+        >>> handle.nbytes >= 4000, handle.commit_seconds > 0
+        (True, True)
+    """
 
     def __init__(self, owner: _core.Checkpointer, saved: _core.Saved) -> None:
         self._owner = owner
@@ -14,6 +22,7 @@ class SaveHandle:
 
     @property
     def step(self) -> int:
+        """The step that was saved."""
         return self._saved.step
 
     @property
@@ -23,12 +32,12 @@ class SaveHandle:
 
     @property
     def nbytes(self) -> int:
-        """How much this rank copied, and writes if the save is persistent."""
+        """The bytes that this rank copied, and that it writes if the save is persistent."""
         return self._saved.bytes
 
     @property
     def stall_seconds(self) -> float:
-        """How long training was kept waiting: by `save`, and with overlap by the copy since."""
+        """How long training has waited: in `save`, and with `overlap` for the copy since."""
         return self._saved.stall_seconds
 
     @property
@@ -43,28 +52,43 @@ class SaveHandle:
 
     @property
     def persist_seconds(self) -> float | None:
-        """From the start of writing to the commit; None until then, or if there is none."""
+        """The time from the start of writing to the commit, or None until the commit."""
         return self._saved.persist_seconds
 
     @property
     def commit_seconds(self) -> float | None:
-        """From the call of `save` to the commit; None until then, or if there is none."""
+        """The time from the call of `save` to the commit, or None until the commit."""
         return self._saved.commit_seconds
 
     @property
     def bytes_per_second(self) -> float | None:
-        """`nbytes` over `persist_seconds`; None while that is."""
+        """`nbytes` over `persist_seconds`, or None until the commit."""
         seconds = self.persist_seconds
         return None if seconds is None else self.nbytes / max(seconds, 1e-6)
 
     def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Returns whether `wait` would return, or raise, at once.
+
+        Example:
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     ckpt.save(1, {"epoch": 0}, persist=False).done()
+            True
+        """
         return self._saved.done
 
     def wait(self) -> None:
-        """Waits until the step is committed, or raises why it was not. One rank may call it alone.
+        """Waits until the step is committed. One rank may call it alone.
 
-        A save to memory only is waited for until it is copied.
+        For a save with `persist=False`, it waits only until the state is copied.
+
+        Raises:
+            Error: If the save has failed.
+
+        Example:
+            >>> with sk.Checkpointer("run") as ckpt:
+            ...     ckpt.save(1, {"epoch": 0}).wait()
+            ...     sk.open("run").step
+            1
         """
         overlap.end(self._owner, self._saved)
         self._owner.wait_for(self._saved)

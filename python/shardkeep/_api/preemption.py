@@ -13,7 +13,21 @@ from shardkeep._base.errors import InvalidError
 class Preempted(SystemExit):
     """Raised by `save` on every rank, once the step at which the job stops is committed.
 
-    Uncaught, it ends the program quietly, with the status 128 plus the signal's number.
+    If nothing catches it, the program ends quietly, with the status 128 plus the signal's number.
+
+    Attributes:
+        step: The committed step.
+        signal: The signal that stopped the job.
+
+    Example:
+        >>> import signal
+        >>> try:
+        ...     with sk.Checkpointer("run", preempt=signal.SIGUSR1) as ckpt:
+        ...         signal.raise_signal(signal.SIGUSR1)
+        ...         ckpt.save(8, {"epoch": 1}, persist=False)
+        ... except sk.Preempted as stop:
+        ...     print(stop)
+        stopped by SIGUSR1; step 8 is committed
     """
 
     __module__ = "shardkeep"
@@ -53,8 +67,8 @@ class Preemption:
     """Notes the signals that `preempt` stands for, from `install` until `uninstall`."""
 
     _installed: ClassVar[list["Preemption"]] = []
-    # One that a Checkpointer got, and then ended by an exception. The next one acts on it.
-    _unheeded: ClassVar[list[signal.Signals]] = []
+    # Signals whose Checkpointer ended by an exception before it could act. The next one acts.
+    _pending: ClassVar[list[signal.Signals]] = []
 
     def __init__(self, preempt: Any) -> None:
         self.received: signal.Signals | None = None
@@ -70,8 +84,8 @@ class Preemption:
         self._installed.append(self)
         for number in self._signals:
             self._previous[number] = signal.signal(number, self._handle) or signal.SIG_DFL
-            if number in self._unheeded:
-                self._unheeded.remove(number)
+            if number in self._pending:
+                self._pending.remove(number)
                 self.received = number
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
@@ -80,7 +94,7 @@ class Preemption:
         for preemption in waiting:
             preemption.received = preemption.received or number
         forked = self._process not in (None, os.getpid())
-        # A warning that goes to a whole group of processes must not end a data loader's workers.
+        # A scheduler may signal all of a job's processes, which must not end the loader's workers.
         if waiting or (forked and number not in (signal.SIGTERM, signal.SIGINT)):
             return
         if callable(previous := self._previous[number]):
@@ -90,7 +104,7 @@ class Preemption:
             signal.raise_signal(number)
 
     def stop_at(self, step: int) -> Preempted:
-        """This rank may not have had the signal itself."""
+        """Returns the exception to raise, also if only another rank has had the signal."""
         number, self.received = self.received, None
         self._stopped = True
         return Preempted(step, number or next(iter(self._signals), signal.SIGTERM))
@@ -99,14 +113,14 @@ class Preemption:
         self._process = None
         self._installed.remove(self)
         if self.received is not None and not self._stopped:
-            self._unheeded.append(self.received)
+            self._pending.append(self.received)
         for number, previous in self._previous.items():
             if _on_main_thread() and signal.getsignal(number) == self._handle:
                 signal.signal(number, previous)
 
     def pass_on(self) -> None:
-        """After `uninstall`: a signal that came too late for any save is not swallowed."""
+        """After `uninstall`, raises again a signal that came too late for any save."""
         number, self.received = self.received, None
-        if number is not None and number in self._unheeded:
-            self._unheeded.remove(number)
+        if number is not None and number in self._pending:
+            self._pending.remove(number)
             signal.raise_signal(number)

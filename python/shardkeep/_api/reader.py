@@ -29,9 +29,15 @@ class BadIndexError(InvalidError, IndexError):
 
 
 class LazyTensor:
-    """A stored tensor. Indexing reads, and verifies, only that part, and gives a numpy array.
+    """A stored tensor. Indexing reads and verifies only that part, and gives a numpy array.
 
-    An index is made of ints, slices, None and one Ellipsis, as in numpy.
+    An index is made of ints, slices, None and one Ellipsis, as in numpy. `np.asarray` reads all.
+
+    Example:
+        >>> sk.save("checkpoint", {"w": np.arange(12).reshape(4, 3)})
+        >>> tensor = sk.open("checkpoint")["w"]
+        >>> tensor.shape, tensor[1:3, 0].tolist()
+        ((4, 3), [3, 6])
     """
 
     def __init__(self, checkpoint: _core.Checkpoint, found: _core.Found) -> None:
@@ -40,18 +46,22 @@ class LazyTensor:
 
     @property
     def name(self) -> str:
+        """Its name in the checkpoint."""
         return self._found.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
         return tuple(self._found.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Its dtype. bfloat16 and the 8-bit floats are those of ml_dtypes."""
         return np.dtype(self._found.dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of its dimensions."""
         return len(self._found.shape)
 
     def __len__(self) -> int:
@@ -127,7 +137,15 @@ class LazyTensor:
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
-    """An open checkpoint: its tensors by name. What rank r saved for itself is "<name>/@r"."""
+    """An open checkpoint, as `open` returns it: a mapping of names to lazy tensors.
+
+    What rank r saved for itself is named `<name>/@r`.
+
+    Example:
+        >>> sk.save("checkpoint", {"model": {"weight": np.ones((2, 3)), "bias": np.ones(2)}})
+        >>> {name: tensor.shape for name, tensor in sk.open("checkpoint").items()}
+        {'model/weight': (2, 3), 'model/bias': (2,)}
+    """
 
     def __init__(self, checkpoint: _core.Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -144,10 +162,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @property
     def format(self) -> str:
+        """The name of its format, such as "shardkeep" or "dcp"."""
         return self._checkpoint.format
 
     @property
     def step(self) -> int | None:
+        """Its step, or None if it has none."""
         return self._checkpoint.step
 
     @property
@@ -156,7 +176,16 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return self._checkpoint.world_size
 
     def plain_values(self) -> dict[str, Any]:
-        """Reads all that is not a tensor, by name."""
+        """Reads all that is not a tensor.
+
+        Returns:
+            The values by name. An object whose class the program lacks is given as its content.
+
+        Example:
+            >>> sk.save("checkpoint", {"scheduler": {"last_epoch": 4}})
+            >>> sk.open("checkpoint").plain_values()
+            {'scheduler/last_epoch': 4}
+        """
         return {name: values.decode(name, found.json()) for name, found in self._plain.items()}
 
     def __getitem__(self, name: str) -> LazyTensor:
@@ -190,11 +219,28 @@ def open(  # noqa: A001
     copies: int | Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
-    """Opens a checkpoint of any format in this process alone, and reads no tensor data yet.
+    """Opens a checkpoint of any format in this process alone. It reads no tensor data yet.
 
-    `path` is a run's folder (for its newest step), a step's folder, or a file. `guide` joins its
-    shards and translates its names. `storage_options` are for the fsspec client of a URL.
-    `copies` chooses among copies that differed among ranks, as for `load`.
+    Args:
+        path: A run's folder (for its newest step), a step's folder, a file, or a URL.
+        guide: Joins the checkpoint's shards and translates its names. By default the checkpoint's
+            own guide is used, if it has one.
+        copies: Which copy to read where those of a replicated tensor differed, as for `load`. By
+            default, reading such a tensor is an error.
+        storage_options: Options for the fsspec client of a URL. By default the client goes by its
+            environment.
+
+    Returns:
+        A mapping of names to tensors that are read on demand.
+
+    Raises:
+        NotFoundError: If `path` does not exist.
+        DamagedError: If the checkpoint is incomplete.
+
+    Example:
+        >>> sk.save("checkpoint", {"model": {"weight": np.arange(4.0)}})
+        >>> sk.open("checkpoint")["model/weight"][2:]
+        array([2., 3.])
     """
     source = arguments.place_of(path)
     client = client_for(source, storage_options, arguments.DEFAULT_TIMEOUT)

@@ -11,7 +11,27 @@ from shardkeep._base.names import names_under
 
 @dataclass(frozen=True)
 class Best:
-    """Keeps the `count` steps with the lowest or highest value of one of `save`'s `metrics`."""
+    """A rule for `keep_best`: keeps the persisted steps with the best value of a metric.
+
+    Only finite values count, and a tie goes to the newer step. While no step has the metric,
+    nothing is deleted.
+
+    Args:
+        metric: A key of the `metrics` that `Checkpointer.save` is given.
+        count: How many steps to keep. By default only the best one stays.
+        mode: "min" if lower is better, as for a loss, or "max".
+
+    Raises:
+        InvalidError: If `count` is below 1, or `mode` is neither of those.
+
+    Example:
+        >>> import os
+        >>> with sk.Checkpointer("run", keep=1, keep_best=sk.Best("loss")) as ckpt:
+        ...     for step, loss in [(1, 0.9), (2, 0.4), (3, 0.6), (4, 0.5)]:
+        ...         _ = ckpt.save(step, {"step": step}, metrics={"loss": loss})
+        >>> sorted(sk.open(f"run/{name}").step for name in os.listdir("run") if "step" in name)
+        [2, 4]
+    """
 
     metric: str
     count: int = 1

@@ -20,13 +20,24 @@ from .placement import Coordinates, Placement, coordinates_of
 
 @dataclass(frozen=True)
 class LoadResult:
-    """What `load` found. The lists are empty unless `strict` was False."""
+    """What `load` found.
+
+    Attributes:
+        step: The checkpoint's step, if it has one.
+        missing: With `strict=False`, the names that this rank asked for and the checkpoint lacks.
+            They keep their values.
+        unused: With `strict=False`, the stored names under the state's top-level keys that no rank
+            asked for.
+
+    Example:
+        >>> sk.save("old", {"model": {"a": 1, "b": 2}})
+        >>> sk.load("old", {"model": {"b": 0, "c": 0}}, strict=False)
+        LoadResult(step=None, missing=['model/c'], unused=['model/a'])
+    """
 
     step: int | None
     missing: list[str]
-    """Names that this rank asked for and the checkpoint lacks. They keep their values."""
     unused: list[str]
-    """Stored names, under the top-level keys of the state, that no rank asked for."""
 
 
 def _phase(call: str, node_local: Any) -> str:
@@ -50,13 +61,43 @@ def save(
     threads: int | None = None,
     max_memory: int | str = DEFAULT_MEMORY,
 ) -> None:
-    """Saves `state` to the folder `path`, and returns when it is committed.
+    """Saves one checkpoint, and returns when it is committed.
 
-    A checkpoint that is already there is refused, unless `overwrite` is set; then it stays whole
-    until the new one is. In a distributed job every rank of `group` (by default, of the job) must
-    call this; with `local=True` one rank acts alone. The state is written through buffers of at
-    most `max_memory`, with no second copy of it. `guide`, `coordinates`, `masters_only`,
-    `node_local` and `storage_options` are as for a `Checkpointer`.
+    It makes no second copy of the state. In a distributed job, every rank calls it. For the steps
+    of a training run, a `Checkpointer` stops training for less time.
+
+    Args:
+        path: The checkpoint's folder, or a URL.
+        state: A dict, list or tuple of models, optimizers, tensors and plain values.
+        overwrite: Replaces a checkpoint at `path`, which stays valid until the new one is
+            committed. By default that is refused.
+        guide: How the ranks' plain tensors fit together under model parallelism. It needs
+            `coordinates`. By default, a plain tensor that several ranks name is taken to be
+            replicated.
+        coordinates: This rank's place in the parallelism that `guide` describes.
+        masters_only: Leaves out Paddle's 16-bit weights where they have master weights. By default
+            both are stored.
+        node_local: Lets each machine keep its own ranks' files under `path`. By default all ranks
+            must see the same folder.
+        storage_options: Options for the fsspec client of a URL. By default the client goes by its
+            environment.
+        group: The process group whose ranks take part. By default the whole job does.
+        local: Makes this rank act alone, as a job of one.
+        timeout: The most seconds to wait for another rank, or for storage to make progress.
+        threads: The threads that write. By default they are this rank's share of the machine's
+            cores, and at most 16.
+        max_memory: The most bytes in buffers, as a number or as in "256MiB", and at least 2 MiB.
+            More lets more requests be under way, which helps with slow storage.
+
+    Raises:
+        InvalidError: If an argument or the state is refused on any rank.
+        StorageError: If storage fails.
+        TimedOutError: If a rank does not arrive.
+
+    Example:
+        >>> sk.save("checkpoint", {"weights": np.ones((2, 3)), "epoch": 4})
+        >>> sk.open("checkpoint")["weights"].shape
+        (2, 3)
     """
     ranks = ranks_for(group, local)
     with in_step(ranks), together(ranks, _phase("sk.save", node_local), timeout):
@@ -101,23 +142,55 @@ def load(
 ) -> LoadResult:
     """Fills `state` in place from a checkpoint of any format and layout, verifying what it reads.
 
-    `path` is a run's folder (for its newest step), a step's folder, or a file. Damage, a wrong
-    shape and a cast other than float to float are errors, on every rank. So are missing and unused
-    names, unless `strict` is False.
+    In a distributed job, every rank calls it, and an error is raised on all of them. Names, shapes
+    and dtypes are checked before any tensor changes. Floats are cast to the state's dtype.
 
-    `only` has globs for the stored names to load, as "model/encoder.*"; the rest of the state is
-    left alone. `rename` then changes stored names into the state's, as {"ema": "model"}.
+    Args:
+        path: A run's folder (for its newest step), a step's folder, a file, or a URL.
+        state: A dict, list or tuple of models, optimizers, tensors and plain values. Stored
+            top-level keys that it lacks are not looked at.
+        strict: Whether a missing or an unused name is an error. If False, they are logged and
+            returned, and what is missing keeps its value.
+        only: Globs for the stored names to load, as in "model/encoder.*". One that starts with "!"
+            leaves names out. The rest of the state is left alone. By default all is loaded.
+        rename: Changes stored names into the state's, after `only`, as in `{"ema": "model"}`.
+        grow: Globs for weights that may be longer than they were saved, as an embedding is with a
+            larger vocabulary. The new part keeps its values, and is 0 in a fresh optimizer's
+            state. By default any other shape is an error.
+        copies: Which copy another layout takes where those of a replicated tensor differed by more
+            than rounding: a number, from 0 for the lowest rank's, or a dict of numbers by globs
+            for stored names. By default only the layout that saved them can load them.
+        guide: Joins the checkpoint's shards and translates its names, before `only` and `rename`.
+            By default the checkpoint's own guide is used, if it has one.
+        coordinates: Makes the state one model-parallel rank's, as the guide describes it. By
+            default a plain tensor of the state is the whole tensor.
+        node_local: Reads a checkpoint whose files are on the machines' own disks. By default all
+            ranks must see the same folder.
+        storage_options: Options for the fsspec client of a URL. By default the client goes by its
+            environment.
+        group: The process group whose ranks take part. By default the whole job does.
+        local: Makes this rank act alone, as a job of one.
+        timeout: The most seconds to wait for another rank, or for storage to make progress.
+        threads: The threads that read. By default they are this rank's share of the machine's
+            cores, and at most 16.
+        max_memory: The most bytes in buffers, as a number or as in "256MiB", and at least 2 MiB.
+            More lets more requests be under way, which helps with slow storage.
 
-    `grow` has globs for weights that may be longer than they were saved, as "embed.weight" is with
-    a larger vocabulary. What is past the stored end is left as it is, and is 0 in a new slot.
+    Returns:
+        The checkpoint's step, and the missing and unused names.
 
-    Where the copies of a replicated tensor differed by more than rounding, only the layout that
-    saved them can load them. For any other, `copies` is the number of the copy to take, from 0 for
-    the lowest rank's, or a dict of such numbers by globs for stored names.
+    Raises:
+        InvalidError: If the state does not fit the checkpoint.
+        NotFoundError: If `path` does not exist.
+        DamagedError: If a file is missing or fails its checksum. The state may then be partly
+            filled, and must not be trained on.
 
-    Before `only` and `rename`, `guide` joins the checkpoint's shards and translates its names. With
-    `coordinates`, the state is one model-parallel rank's, as that guide or else the checkpoint's
-    describes it. The other arguments are as for `save`.
+    Example:
+        >>> sk.save("checkpoint", {"weights": np.ones(2), "epoch": 4})
+        >>> state = {"weights": np.zeros(2, "float32"), "epoch": 0}
+        >>> _ = sk.load("checkpoint", state)
+        >>> state
+        {'weights': array([1., 1.], dtype=float32), 'epoch': 4}
     """
     ranks = ranks_for(group, local)
     with in_step(ranks), together(ranks, _phase("sk.load", node_local), timeout):

@@ -8,45 +8,102 @@ logger = logging.getLogger("shardkeep")
 class Error(Exception):
     """Any failure of Shardkeep. It names the file, tensor or rank, the cause, and what to do.
 
-    What is raised is always one of its subclasses. An error that ranks share has one class on all.
+    What is raised is always a subclass. An error that ranks share has the same class on all.
+
+    Example:
+        >>> try:
+        ...     sk.open("nowhere")
+        ... except sk.Error as error:
+        ...     print(type(error).__name__)
+        NotFoundError
     """
 
     __module__ = "shardkeep"
 
 
 class InvalidError(Error):
-    """The call cannot be done as it was made: a wrong argument, or a state that does not fit the
-    checkpoint. It also stands for an exception in the program's own code, which is its cause."""
+    """A wrong argument, or a state that does not fit the checkpoint or the run.
+
+    An exception in the program's own code, such as `state_dict`, is raised as its `__cause__`.
+
+    Example:
+        >>> sk.save("two", {"w": np.zeros(2)})
+        >>> try:
+        ...     sk.load("two", {"w": np.zeros(3)})
+        ... except sk.InvalidError:
+        ...     print("another shape")
+        another shape
+    """
 
     __module__ = "shardkeep"
 
 
 class NotFoundError(Error):
-    """Storage has answered that a path does not exist, or a checkpoint has no such tensor."""
+    """Storage has answered that a path does not exist, or a checkpoint has no such tensor.
+
+    Example:
+        >>> try:
+        ...     sk.load("pretrained", {"w": np.zeros(2)})
+        ... except sk.NotFoundError:
+        ...     print("starting from scratch")
+        starting from scratch
+    """
 
     __module__ = "shardkeep"
 
 
 class DamagedError(Error):
-    """A checkpoint is incomplete, or differs from what was written."""
+    """A checkpoint is incomplete, or differs from what was written.
+
+    Example:
+        >>> sk.save("cut", {"w": np.zeros(2)})
+        >>> import os; os.truncate("cut/manifest.json", 40)
+        >>> try:
+        ...     sk.open("cut")
+        ... except sk.DamagedError:
+        ...     print("damaged")
+        damaged
+    """
 
     __module__ = "shardkeep"
 
 
 class StorageError(Error):
-    """An operation on storage, memory or a device failed. That says nothing of what is stored."""
+    """An operation on storage, memory or a device failed. That says nothing of what is stored.
+
+    Example:
+        >>> try:
+        ...     sk.save("checkpoint", {"epoch": 1})
+        ... except sk.StorageError as error:
+        ...     print("is the disk full?", error)
+    """
 
     __module__ = "shardkeep"
 
 
 class TimedOutError(Error):
-    """A rank did not arrive or was interrupted, or a write made no progress within `timeout`."""
+    """A rank did not arrive or was interrupted, or a write made no progress within `timeout`.
+
+    Example:
+        >>> try:
+        ...     sk.save("checkpoint", {"epoch": 1}, timeout=60)
+        ... except sk.TimedOutError as error:
+        ...     print(error)  # It names the missing ranks.
+    """
 
     __module__ = "shardkeep"
 
 
 class DisplacedError(Error):
-    """The run has gone on without this job, or is no longer where it was."""
+    """The run has gone on without this job, or is no longer where it was.
+
+    Example:
+        >>> try:
+        ...     with sk.Checkpointer("run") as ckpt:
+        ...         _ = ckpt.save(1, {"epoch": 1})
+        ... except sk.DisplacedError:
+        ...     print("another job has the run, so this one must stop")
+    """
 
     __module__ = "shardkeep"
 

@@ -21,7 +21,7 @@ _SETTINGS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_")
 _SECRET = re.compile("key|secret|token|pass|credential|connection_string|sas", re.IGNORECASE)
 _S3 = ("s3", "s3a")
 _WITH_FOLDERS = ("hdfs", "arrow_hdfs", "webhdfs", "file", "local", "sftp", "ssh", "smb")
-# After a request has failed for want of an answer, those that clean up get this long.
+# For _BRIEF_SPELL seconds after a request got no answer, others, as for clean-ups, get less time.
 _BRIEF_SECONDS = 2.0
 _BRIEF_SPELL = 20.0
 
@@ -30,7 +30,7 @@ class _Backend(Protocol):
     def submit(self, request: str, url: str, *rest: Any) -> concurrent.futures.Future[Any]: ...
 
 
-# A forked child makes its own, and leaves its parent's connections alone.
+# The key has the process's id, so that a forked child leaves its parent's connections alone.
 _backends: dict[tuple[int, str, int], _Backend] = {}
 
 
@@ -146,7 +146,7 @@ _ACTIONS = {
 def client_for(
     path: bytes, options: StorageOptions, timeout: float, node_local: bool = False
 ) -> Client | None:
-    """None unless `path` is a URL."""
+    """Returns the client for a URL, or None for any other path."""
     if options is not None and not isinstance(options, Mapping):
         raise InvalidError(f"storage_options must be a dict, not {type(options).__name__}")
     if not _core.is_url(path):

@@ -35,7 +35,7 @@ class Generic:
         self._streams: dict[str, Any] = {}
 
     def submit(self, request: str, url: str, *rest: Any) -> concurrent.futures.Future[Any]:
-        """On a thread of its own, which is left behind if the store hangs."""
+        """Runs a request on a thread of its own, which is left behind if the store hangs."""
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
 
@@ -96,7 +96,7 @@ class Generic:
         if size is None:
             return None
         try:
-            if offset == 0 and size <= len(window):  # Whole, as it may have been replaced since.
+            if offset == 0 and size <= len(window):  # All of it, as it may have been replaced.
                 data = self._fs.cat_file(url)
                 size, data = len(data), data[: len(window)]
             else:

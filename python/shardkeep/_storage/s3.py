@@ -31,7 +31,7 @@ class _RefusalError(OSError):
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """It has no pool of threads, as those end before a program's last saves are waited for.
+    """An event loop with no pool of threads, which would end before a program's last saves do.
 
     It uses poll, whose state a forked child does not share as it would epoll's.
     """
@@ -49,7 +49,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class _Body(io.RawIOBase):
-    """Is sent a little at a time, so that a part is never copied whole."""
+    """A request's body. It is sent a little at a time, so that no part is copied whole."""
 
     def __init__(self, window: Window) -> None:
         self._window, self._size, self._at = window, len(window), 0
@@ -87,7 +87,7 @@ class S3:
         threading.Thread(target=self._serve, name="shardkeep-s3", daemon=True).start()
 
     def _serve(self) -> None:
-        """As its thread refers to it, the client is not torn down, noisily, at exit."""
+        """Runs the loop. The thread keeps the client alive, so it logs no errors at exit."""
         self._loop.run_forever()
 
     def submit(self, request: str, url: str, *rest: Any) -> concurrent.futures.Future[Any]:
@@ -99,7 +99,7 @@ class S3:
         config = {"max_pool_connections": _CONNECTIONS} | (options.get("config_kwargs") or {})
         own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
         fs = s3fs.S3FileSystem(**options | own)
-        # Its own, on top of botocore's, would send a body on from where it broke off.
+        # s3fs's retries, on top of botocore's, would send a body on from where it broke off.
         fs.retries = 1
         return fs
 
@@ -116,7 +116,7 @@ class S3:
             if refusal.get("Code") not in expected:
                 raise _RefusalError(refusal.get("Code"), refusal.get("Message")) from None
         if refusal.get("Code") == "404":
-            # With no body, it may be for the bucket, or come from a proxy. A listing tells.
+            # An answer with no body may be about the bucket, or from a proxy. A listing tells.
             object_ = arguments.get("CopySource", arguments)
             await self._list(Bucket=object_["Bucket"], Prefix=object_["Key"] + "/", MaxKeys=1)
         return None

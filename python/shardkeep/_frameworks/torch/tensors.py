@@ -61,7 +61,7 @@ def _refuse_unless_dense(name: str, tensor: torch.Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InvalidError(
             f"{name!r} is a {type(tensor).__name__}, whose memory Shardkeep cannot interpret; "
-            "give the plain tensors that it is made of"
+            "give its class to sk.register, with the plain tensors that it is made of"
         )
 
 
