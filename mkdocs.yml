@@ -2,6 +2,7 @@
 site_name: Shardkeep
 site_description: Checkpoints for large-model training
 site_dir: build/site
+exclude_docs: "*.py*"
 use_directory_urls: false # So that the site also works when it is opened from a disk.
 
 theme:
@@ -42,13 +43,13 @@ plugins:
             allow_inspection: false # It reads the sources, and imports nothing.
             docstring_style: google
             docstring_section_style: list
+            extensions: [docs/api/doctests.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
-            show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_root_toc_entry: false
@@ -76,6 +77,7 @@ nav:
       - Trainers: trainers.md
       - DeepSpeed: deepspeed.md
       - PaddlePaddle: paddle.md
+      - Your own types and frameworks: adapters.md
       - C++: cpp.md
   - Failures and clusters:
       - Crashes and preemption: crashes.md
@@ -91,6 +93,7 @@ nav:
       - format.md
   - API reference:
       - shardkeep: api/shardkeep.md
+      - shardkeep.adapters: api/adapters.md
       - shardkeep.transformers: api/transformers.md
       - shardkeep.lightning: api/lightning.md
       - shardkeep.paddlenlp: api/paddlenlp.md

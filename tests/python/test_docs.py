@@ -82,7 +82,8 @@ def test_links_and_paths_lead_somewhere():
 
 def test_the_make_targets_are_the_makefiles():
     text = "".join((ROOT / page).read_text() for page in MANUAL)
-    named = set(re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.MULTILINE))
+    named = set(re.findall(r"`make ([a-z0-9-]+)", text))
+    named |= set(re.findall(r"^make (\S+)", example("README.md").text, re.MULTILINE))
     targets = re.findall(r"^([a-z0-9-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert "test" in named and named <= set(targets)
 
@@ -98,9 +99,9 @@ def test_the_programs_page_has_its_commands_and_options():
 
 
 def test_the_api_reference_has_every_public_name():
-    page = (ROOT / "docs/api/shardkeep.md").read_text()
-    shown = re.findall(r"^::: shardkeep\.(\w+)", page, re.MULTILINE)
-    assert set(shown) == set(sk.__all__) - {"__version__", "adapters"}
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    shown = set(re.findall(r"^::: shardkeep\.(?:adapters\.)?(\w+)", text, re.MULTILINE))
+    assert {*sk.__all__, *sk.adapters.__all__} - shown == {"__version__", "adapters"}
 
 
 def test_the_extra_for_s3_has_its_client():
