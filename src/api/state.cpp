@@ -57,7 +57,7 @@ const std::string& text_to_save(const Added& value) {
     // The parser would pass over the one, and stop at the other.
     if (text.starts_with("\xef") || text.find('\0') != std::string::npos)
       fail(Fault::kInvalid, "it has a byte order mark or a null character");
-    parse_json(text);
+    parse_json(text, JsonDialect::kStrict);
   } catch (const std::exception& error) {
     fail(Fault::kInvalid, "{} is not JSON: {}", quote(value.name), printable(error.what()));
   }

@@ -14,8 +14,8 @@ inline double seconds_since(Clock::time_point start) {
   return Seconds(Clock::now() - start).count();
 }
 
-// Calls `succeeds` at once and then ever more rarely. Returns false if it has not after
-// `timeout`.
+// Calls `succeeds` at once and then ever more rarely, until it returns true. Returns false if it
+// has not done so within `timeout`.
 template <typename Try>
 bool retry_for(Seconds timeout, const Try& succeeds) {
   for (const auto start = Clock::now(); !succeeds();) {

@@ -27,7 +27,7 @@ class Error : public std::runtime_error {
  public:
   Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}
   Fault fault() const { return fault_; }
-  // Whether it leaves open what was asked. Such an error proves neither absence nor damage.
+  // Whether storage gave no answer. Such an error proves neither absence nor damage.
   bool is_inconclusive() const {
     return fault_ == Fault::kIo || fault_ == Fault::kTimeout || fault_ == Fault::kCancelled;
   }
@@ -56,8 +56,7 @@ std::optional<Error> capture_error(const Work& work) {
   }
 }
 
-// As capture_error, but lets nothing pass: for a background thread, which has no caller to throw
-// to.
+// As capture_error, but lets nothing pass: for a thread that has no caller to throw to.
 template <typename Work>
 std::optional<Error> capture_any_error(const Work& work) {
   try {
@@ -82,8 +81,8 @@ bool ignore_errors(const Step& step) {
   }
 }
 
-// Runs a check of what is stored. Returns false if it finds something absent, damaged or unfit.
-// If storage gives no answer, this fails too.
+// Runs a check of what is stored. Returns false if the check finds something absent, damaged or
+// invalid. If storage gives no answer, the error is passed on.
 template <typename Check>
 bool passes(const Check& check) {
   try {

@@ -1,4 +1,4 @@
-// Where notices go: things that a user should hear of, but that are no errors.
+// The callback for notices: things that a user should hear of, but that are not errors.
 #pragma once
 
 #include <cstdint>

@@ -17,12 +17,17 @@
 
 namespace shardkeep {
 
-class SK_ANNOTATE(capability("mutex")) Mutex : public std::mutex {};
+class SK_ANNOTATE(capability("mutex")) Mutex : public std::mutex {
+ public:
+  bool try_lock() SK_ANNOTATE(try_acquire_capability(true)) { return mutex::try_lock(); }
+};
 
 // Holds a Mutex until the end of the scope. A std::condition_variable can wait on it.
 class SK_ANNOTATE(scoped_lockable) MutexLock : public std::unique_lock<std::mutex> {
  public:
   explicit MutexLock(Mutex& mutex) SK_ANNOTATE(acquire_capability(mutex)) : unique_lock(mutex) {}
+  // Takes over a mutex after a successful `try_lock`.
+  MutexLock(Mutex& mutex, std::adopt_lock_t adopt) SK_REQUIRES(mutex) : unique_lock(mutex, adopt) {}
   ~MutexLock() SK_ANNOTATE(release_capability()) = default;
   void lock() SK_ANNOTATE(acquire_capability()) { unique_lock::lock(); }
   void unlock() SK_ANNOTATE(release_capability()) { unique_lock::unlock(); }

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 #include "base/error.h"
 
@@ -76,7 +77,34 @@ bool has_extra_components(std::string_view longer, std::string_view shorter) {
   return false;
 }
 
+// Rewrites an integer's digits in another base, with `prefix` after the sign.
+std::string rebased(std::string_view text, size_t from, size_t to, std::string_view prefix) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  constexpr size_t kMostDigits = 4300;  // Python's own limit: the time grows with their square.
+  const bool is_negative = text.starts_with('-');
+  text.remove_prefix(is_negative ? 1 : 0);
+  if (from == 16 && text.starts_with("0x")) text.remove_prefix(2);
+  if (text.empty() || text.size() > kMostDigits ||
+      text.find_first_not_of(kDigits.substr(0, from)) != SIZE_MAX)
+    fail(Fault::kInvalid, "{} is no integer, or too long a one", quote(shorten(text, 40)));
+  std::vector<size_t> digits = {0};  // The lowest first.
+  for (const char letter : text) {
+    size_t carry = kDigits.find(letter);
+    for (size_t i = 0; i < digits.size() || carry > 0; ++i, carry /= to) {
+      if (i == digits.size()) digits.push_back(0);
+      carry += digits[i] * from;
+      digits[i] = carry % to;
+    }
+  }
+  std::string result = (is_negative ? "-" : "") + std::string(prefix);
+  for (size_t i = digits.size(); i-- > 0;) result += kDigits[digits[i]];
+  return result;
+}
+
 }  // namespace
+
+std::string decimal_to_hex(std::string_view decimal) { return rebased(decimal, 10, 16, "0x"); }
+std::string hex_to_decimal(std::string_view hex) { return rebased(hex, 16, 10, ""); }
 
 std::string format_bytes(int64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);

@@ -16,8 +16,12 @@ std::string format_bytes(int64_t bytes);
 // Reads "256MiB", "1.5 GB", "64m" or "4096". K, M, G and T alone are powers of 1024.
 int64_t parse_bytes(std::string_view text);
 
-// A number made of decimal digits alone; nothing for any other text.
+// Returns nothing unless `text` consists of decimal digits alone.
 std::optional<int64_t> parse_digits(std::string_view text);
+
+// An integer of any size, from decimal to Python's hex() and back: "-255" and "-0xff".
+std::string decimal_to_hex(std::string_view decimal);
+std::string hex_to_decimal(std::string_view hex);
 
 // "1 tensor", "20,000 tensors".
 std::string count_of(int64_t count, std::string_view noun);
@@ -25,11 +29,11 @@ std::string count_of(int64_t count, std::string_view noun);
 // "rank 3", "ranks 0-2, 7". The ranks are ascending.
 std::string format_ranks(std::span<const int> ranks);
 
-// The text with control characters, marks of direction and broken UTF-8 escaped, so that a terminal
-// only shows it.
+// Escapes control characters, marks of direction and broken UTF-8, so that a terminal shows the
+// text and does not act on it.
 std::string printable(std::string_view text);
 
-// The text as it is, unless it is broken UTF-8: then printable.
+// Returns `text` unchanged if it is valid UTF-8, and `printable(text)` otherwise.
 std::string valid_utf8(std::string text);
 
 // At most `most` characters of UTF-8 text, with "..." at the end if there were more.

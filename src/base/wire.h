@@ -31,7 +31,7 @@ class WireWriter {
   std::string bytes_;
 };
 
-// Reads from bytes that outlive it and the texts that it returns.
+// The bytes must outlive the reader and the texts that it returns.
 class WireReader {
  public:
   explicit WireReader(std::string_view bytes) : rest_(bytes) {}

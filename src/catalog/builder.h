@@ -1,4 +1,4 @@
-// Collects a checkpoint as a reader finds its files and names.
+// Builds a Checkpoint as a format's reader finds its files and names.
 #pragma once
 
 #include <unordered_map>
@@ -29,30 +29,30 @@ class CheckpointBuilder {
 
   // `role` is for messages: "the data of rank 3". Fails if the file is missing.
   SourceFile add_file(const std::string& path, std::string role, std::optional<int64_t> rank = {});
-  // A dense tensor whose bytes no file has as they are.
+  // Keeps in memory a tensor whose bytes the reader had to decode.
   Item add_in_memory(Spec spec, Dims strides, std::string_view bytes);
   void add(std::string name, Item item);
-  // For a buffer that differs among the ranks, once it has been added.
+  // Gives each rank's copy of a buffer that differs among the ranks. Add the buffer first.
   void add_copies(const Item& lowest, std::vector<Item> by_rank);
 
-  // `key` is the top-level key that it is about, if not all.
+  // Adds a note. `key` is the top-level key that it is about, or empty for all.
   void note(std::string key, std::string text);
-  // The same for something that should be there and is not, but leaves the rest usable. With no
-  // `names`, it is all under the key.
+  // Notes something that should be there and is not, but leaves the rest usable. With no `names`,
+  // all under the key is missing.
   void note_gap(std::string key, std::string text, std::vector<std::string> names = {});
-  // The same for something that is there, and is not read.
+  // Notes something that is there, but is not read.
   void note_unread(std::string key, std::string text, std::vector<std::string> names = {});
-  // `why` is to follow "as".
+  // `why` is a clause that follows "as".
   void note_unread_optimizer(const std::string& why);
-  // For what a load checks against its state, but a conversion would pass on unseen.
+  // Notes a problem that a load would find by checking its state, but that a conversion would not.
   void note_risk(std::string key, std::string text, Risk risk);
-  // For files of weights, such as an adapter's, that belong to the model and are not read with it.
+  // Notes weights, such as an adapter's, that belong to the model but are not read with it.
   void note_other_weights(const std::vector<std::string>& files, const std::string& read);
 
-  // A flat range of a tensor, for the few values by which a reader checks or tells things apart.
+  // Reads a flat range of a tensor: the few values by which a reader checks or tells things apart.
   std::string sample(const Item& item, int64_t begin, int64_t count, DType dtype);
 
-  // Those added so far, for a reader that has more to do with them.
+  // Takes back the entries added so far, for a reader that has more to do with them.
   std::vector<Entry> take_entries() { return std::exchange(entries_, {}); }
 
   // Entries with the same item become ties.
@@ -83,13 +83,14 @@ auto reading(std::string_view path, const Read& read) {
 // Fails, saying what it is, if the file is what a failed download leaves in place of the real one.
 void refuse_stand_in(const ReadFile& file, const std::string& path);
 
-// The path of `name`, which the file `by` gives, in `folder`. Fails if it would lead out of that.
+// Returns the path in `folder` of `name`, which comes from the file `by`. Fails if it would lead
+// out of the folder.
 std::string path_within(const std::string& folder, std::string_view name, const std::string& by);
 
-// Without blanks and line ends around it.
+// Removes the blanks and line ends around a text.
 std::string trimmed(std::string text);
 
-// All of a file that should be small.
+// Reads all of a file. Fails if it is larger than kLargestJsonFile.
 std::string read_small_file(Store& store, const std::string& path);
 
 // Whether `copy` is `master`, rounded, as far as a few values at each end show.

@@ -35,7 +35,7 @@ void check_number(const std::string& name, int number, int count) {
        quote(name), count - 1);
 }
 
-// Of a tensor for which the lowest rank's copy serves unless another is chosen.
+// Returns the chosen copy of a buffer, for which the lowest rank's would otherwise serve.
 Item chosen_buffer(const Entry& entry, int number, int world_size) {
   int count = 0;
   for (int rank = 0; rank < world_size; ++rank) {

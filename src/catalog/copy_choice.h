@@ -1,4 +1,4 @@
-// Which copy stands for a tensor or value whose copies differed among ranks.
+// Chooses the copy that stands for a tensor or value whose copies differed among ranks.
 #pragma once
 
 #include "catalog/checkpoint.h"

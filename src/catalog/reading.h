@@ -1,4 +1,4 @@
-// Reads a part of one tensor of an open checkpoint, for someone who looks into it.
+// Reads a part of one tensor of an open checkpoint, as `sk.open` does.
 #pragma once
 
 #include "catalog/checkpoint.h"

@@ -44,7 +44,7 @@ void refuse_descriptions(const Checkpoint& checkpoint, const State& state) {
   }
 }
 
-// Any other matrix that needs transposing is refused for its shape.
+// Refuses square matrices that need transposing. Any other such matrix is refused for its shape.
 void refuse_untransposed(const Checkpoint& checkpoint, const State& state) {
   if (checkpoint.is_translated || checkpoint.allowed.contains(Risk::kNoGuide)) return;
   for (const LiveEntry& live : state.entries()) {

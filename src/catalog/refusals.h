@@ -18,20 +18,20 @@ struct DescribedEntry {
   std::string text;
 };
 
-// Nothing unless the entry is such a value.
+// Returns nothing unless the entry is such a description.
 std::optional<DescribedEntry> description_in(const Entry& entry);
 
 // "--only '!a' --only '!b'", or the same as an argument of a load.
 std::string how_to_leave_out(std::span<const std::string> names, Caller caller);
 
-// Before a load into `state`, whose top-level keys are `keys`.
+// Call it before a load into `state`, whose top-level keys are `keys`.
 void check_loadable(const Checkpoint& checkpoint, const State& state,
                     std::span<const std::string> keys, bool strict);
 
-// Before one tensor is read.
+// Call it before one tensor is read.
 void check_readable(const Checkpoint& checkpoint, std::string_view name);
 
-// Before what is under `keys` is converted.
+// Call it before what is under `keys` is converted.
 void check_convertible(const Checkpoint& checkpoint, std::span<const std::string> keys);
 
 }  // namespace shardkeep

@@ -14,8 +14,12 @@ namespace shardkeep::cli {
 namespace {
 
 std::string format_for(const std::string& destination) {
-  if (destination.ends_with(".safetensors")) return "safetensors";
-  return destination.ends_with(".pt") || destination.ends_with(".pth") ? "torch" : "shardkeep";
+  for (const Format& format : formats()) {
+    for (const std::string_view suffix : format.suffixes) {
+      if (!suffix.empty() && destination.ends_with(suffix)) return std::string(format.name);
+    }
+  }
+  return "shardkeep";
 }
 
 OrderedJson dry_run_json(const std::vector<DryRunRow>& rows) {

@@ -32,7 +32,7 @@ Status diff(const std::string& a, const std::string& b, const Common& common) {
   const Checkpoint first = open_checkpoint(common.store, a, guide_options_of(common.guide));
   // The guide is A's, but B may need it to be read at all.
   Checkpoint second = open_checkpoint(common.store, b);
-  if (second.format == "megatron" || lacks_rule(second)) {
+  if (format_named(second.format).has_ranks || lacks_rule(second)) {
     GuideOptions guide_options = guide_options_of(common.guide, GuideOptions::kOwnNames);
     guide_options.reverse = false;
     second = open_checkpoint(common.store, b, guide_options);

@@ -1,4 +1,4 @@
-// shardkeep guide: the guide in force, or a draft of one.
+// shardkeep guide: the guide in force, or a suggested one.
 #include "base/text.h"
 #include "cli/commands.h"
 #include "open/formats.h"

@@ -8,13 +8,13 @@
 
 namespace shardkeep::cli {
 
-// Printable, and with no meaning in an element or in an attribute's value.
+// Makes text printable, and escapes it for an element or an attribute's value.
 std::string as_html(std::string_view text);
 
-// Neighbours differ strongly.
+// Returns a CSS color. Consecutive numbers get very different ones.
 std::string color_of(size_t number);
 
-// An SVG picture of the pieces, each in its keeper's color, and what it leaves out.
+// An SVG picture of the pieces, each in its owner's color, and what it leaves out.
 std::string picture_of(const CutPattern& pattern, std::span<const Owner> owners);
 
 }  // namespace shardkeep::cli

@@ -7,6 +7,7 @@
 #include "cli/table.h"
 #include "open/formats.h"
 #include "tools/layout.h"
+#include "tools/literal.h"
 #include "tools/verify.h"
 
 namespace shardkeep::cli {
@@ -144,7 +145,8 @@ std::string warnings_about(const StepSurvey& step) {
 }
 
 std::string glimpse_of(const Item& value) {
-  return shorten(json_of(value).value_or("(damaged)"), 60);
+  const auto json = json_of(value);
+  return json ? python_literal(*json, 60) : "(damaged)";
 }
 
 Status inspect(const std::string& path, bool html, const Common& common) {

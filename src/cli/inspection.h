@@ -18,10 +18,10 @@ struct Inspection {
 std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& checkpoint,
                                                           std::span<const Listed> items);
 
-// Its problem, or that it was rescued, and its metrics.
+// The step's problem, or that it was rescued, and its metrics.
 std::string warnings_about(const StepSurvey& step);
 
-// The start of a value's JSON text.
+// The start of a value, as a Python literal.
 std::string glimpse_of(const Item& value);
 
 // Prints one HTML page that needs no other file and runs no script.

@@ -44,12 +44,9 @@ std::string text_of(const std::optional<int64_t>& number, const char* otherwise 
 
 // Why the run's steps in storage are not known; empty if they are.
 std::string storage_problem(Store& store, const NodeStatus& node) {
-  try {
-    if (is_url(node.run) && !node.committed_step) store.status(node.run);
-    return "";
-  } catch (const Error& error) {
-    return error.what();
-  }
+  if (!is_url(node.run) || node.committed_step) return "";
+  const auto error = capture_error([&] { store.status(node.run); });
+  return error ? error->what() : "";
 }
 
 OrderedJson status_json(const NodeStatus& node, const std::string& problem) {
@@ -80,7 +77,7 @@ void print_status(const NodeStatus& node, const std::string& problem) {
              printable(node.path), node.agent ? agent : "none");
   fmt::print(
       "in memory  {}{}\ncommitted  {}{}\n", node.memory_step ? "step " : "",
-      text_of(node.memory_step, "no whole step"), node.committed_step ? "step " : "",
+      text_of(node.memory_step, "no complete step"), node.committed_step ? "step " : "",
       text_of(node.committed_step, problem.empty() ? "no step" : "unknown: ") + printable(problem));
   if (const auto lag = node.lag_steps(); lag && problem.empty()) {
     fmt::print("lag        {}{}\n", count_of(*lag, "step"),

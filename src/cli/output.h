@@ -7,9 +7,7 @@
 namespace shardkeep::cli {
 
 // In ASCII, so that a name cannot hold a control character for the terminal.
-inline void print_json(const OrderedJson& json) {
-  fmt::print("{}\n", json.dump(2, ' ', true, OrderedJson::error_handler_t::replace));
-}
+inline void print_json(const OrderedJson& json) { fmt::print("{}\n", dump_json(json, 2)); }
 
 inline void print_notes(const Checkpoint& checkpoint, bool with_gaps = true) {
   for (const Note& note : checkpoint.notes) {

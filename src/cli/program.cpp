@@ -101,7 +101,7 @@ class Program {
     return to;
   }
 
-  // As text, or "010" would be read as octal.
+  // The number is parsed from text, because CLI11 would read "010" as octal.
   template <typename Number>
   static CLI::Option* count(CLI::App* to, const char* name, const char* help, Number& value,
                             int64_t most = INT64_MAX) {
@@ -151,7 +151,7 @@ class Program {
                                  [this] { return diff(first_, second_, common_); }));
     path(with_guide(added), "A", first_, "One checkpoint, whose names a guide translates");
     path(added, "B", second_, "The other");
-    with_guide(command("guide", "Print a checkpoint's guide, and draft the rules that it lacks",
+    with_guide(command("guide", "Print a checkpoint's guide, and suggest the rules that it lacks",
                        [this] { return guide(first_, common_); }))
         ->add_option("PATH", first_, "The checkpoint, or a built-in guide (default: list those)")
         ->type_name("");
@@ -203,7 +203,8 @@ class Program {
           kMostOnAxis);
     with_guide(added)->add_flag("--dry-run", conversion_.dry_run,
                                 "Only show what becomes of each tensor");
-    added->add_flag("--force", conversion_.force, "Replace DST");
+    added->add_flag("--force", conversion_.force,
+                    "Delete the checkpoint at DST, and write in its place");
     added
         ->add_option("--allow", common_.guide.allowed,
                      "Accept the risk that an error has named; may be repeated")
@@ -233,8 +234,8 @@ class Program {
         ->check(CLI::IsMember({"min", "max"}))
         ->type_name("")
         ->needs(metric);
-    added->add_flag("--set-aside", pruning_.delete_quarantined,
-                    "Also delete damaged and superseded steps");
+    added->add_flag("--delete-quarantined", pruning_.delete_quarantined,
+                    "Also delete quarantined (damaged) and superseded steps");
     added->add_flag("--dry-run", pruning_.dry_run, "Only show what would be deleted");
   }
 
@@ -245,9 +246,9 @@ class Program {
     CLI::App* showing =
         with_json(command("status", "Show this machine's agents, slots, steps and lag",
                           [this] { return status(node_, common_); }));
-    CLI::App* cleaning =
-        with_json(command("clean", "Persist and free the slots that dead jobs have left",
-                          [this] { return clean(node_, common_); }));
+    CLI::App* cleaning = with_json(
+        command("clean", "Persist, then delete, the snapshots that dead jobs left in memory",
+                [this] { return clean(node_, common_); }));
     CLI::App* serving = command("agent", "Serve a run on this machine, until SIGTERM",
                                 [this] { return agent(node_, common_); });
     for (CLI::App* added : {showing, cleaning}) {
@@ -261,8 +262,9 @@ class Program {
                        "Where the slots are (default: /dev/shm)")
           ->type_name("DIR");
     }
-    cleaning->add_flag("--force", node_.force, "Free them even if a step cannot be persisted");
-    cleaning->add_flag("--dry-run", node_.dry_run, "Only show what would be freed");
+    cleaning->add_flag("--force", node_.force,
+                       "Delete them even if a step cannot be persisted, and so lose it");
+    cleaning->add_flag("--dry-run", node_.dry_run, "Only show what would be deleted");
     serving->add_flag("--detach", node_.detach)->group("");  // As a Checkpointer starts it.
   }
 

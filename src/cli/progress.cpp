@@ -27,7 +27,7 @@ ProgressBar::ProgressBar(std::string label, bool is_wanted)
     : label_(std::move(label)), enabled_(is_wanted && ::isatty(STDERR_FILENO) != 0) {}
 
 void ProgressBar::start(int64_t total) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   total_ = total;
   done_ = 0;
   started_ = Clock::now();
@@ -43,7 +43,7 @@ IoOptions ProgressBar::attach(IoOptions io) {
 }
 
 void ProgressBar::advance(int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   done_ = std::min(done_ + bytes, total_);
   if (done_ == 0 || (visible_ && seconds_since(drawn_) < 0.1)) return;
   const double share = static_cast<double>(done_) / static_cast<double>(total_);
@@ -63,7 +63,7 @@ void ProgressBar::advance(int64_t bytes) {
 }
 
 void ProgressBar::clear() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(visible_, false)) static_cast<void>(std::fputs("\r\x1b[K", stderr));
 }
 

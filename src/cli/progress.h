@@ -1,10 +1,10 @@
 // A progress bar with the rate and the time left, on standard error if that is a terminal.
 #pragma once
 
-#include <mutex>
 #include <string>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 #include "engine/io_options.h"
 
 namespace shardkeep::cli {
@@ -17,7 +17,7 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
 
   void start(int64_t total);
-  // `io`, reporting to this bar.
+  // Returns `io`, changed to report to this bar.
   IoOptions attach(IoOptions io);
   // Takes the bar off the screen.
   void clear();
@@ -27,12 +27,12 @@ class ProgressBar {
 
   std::string label_;
   bool enabled_;
-  std::mutex mutex_;
-  int64_t total_ = 0;
-  int64_t done_ = 0;
-  Clock::time_point started_;
-  Clock::time_point drawn_;
-  bool visible_ = false;
+  Mutex mutex_;
+  int64_t total_ SK_GUARDED_BY(mutex_) = 0;
+  int64_t done_ SK_GUARDED_BY(mutex_) = 0;
+  Clock::time_point started_ SK_GUARDED_BY(mutex_);
+  Clock::time_point drawn_ SK_GUARDED_BY(mutex_);
+  bool visible_ SK_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace shardkeep::cli

@@ -11,7 +11,8 @@
 namespace shardkeep::cli {
 namespace {
 
-// A job deletes steps for one that it has just written. Here the newest may have lain for long.
+// Verifies the newest step before older ones are deleted. A job deletes steps for one that it has
+// just written, but here the newest may have been damaged since.
 void verify_newest(const std::shared_ptr<Store>& store, const std::string& run,
                    PruneOptions options, const IoOptions& io) {
   options.dry_run = true;

@@ -9,7 +9,7 @@ namespace shardkeep::cli {
 using SharedWork =
     std::function<Status(const Common& common, const std::shared_ptr<FileRendezvous>& rendezvous)>;
 
-// Without --split the crew is this process alone. `path` is what `command` is about.
+// Without --split, this process works alone. `path` is what `command` is about.
 Status with_rendezvous(std::string_view command, const std::string& path, Common common,
                        const SharedWork& work);
 

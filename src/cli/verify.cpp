@@ -1,4 +1,4 @@
-// shardkeep verify: whether a checkpoint, or each step of a run, is whole.
+// shardkeep verify: whether a checkpoint, or each step of a run, is valid.
 #include "tools/verify.h"
 
 #include "base/wire.h"
@@ -31,7 +31,7 @@ struct Verified {
   int64_t files = 0;
   Verdict verdict;
 
-  bool is_whole() const { return verdict.damage.empty(); }
+  bool is_valid() const { return verdict.damage.empty(); }
 };
 
 // Fails if storage gives no answer.
@@ -66,18 +66,18 @@ OrderedJson verified_json(const Verified& found) {
     damage.push_back({{"message", message}, {"tensors", tensors}});
   return {{"path", found.path},
           {"step", or_null(found.step)},
-          {"whole", found.is_whole()},
+          {"whole", found.is_valid()},
           {"damage", std::move(damage)},
           {"unchecked", found.verdict.unchecked}};
 }
 
 void print_verified(const Verified& found) {
   constexpr size_t kMostNames = 24;
-  if (found.is_whole()) {
-    fmt::print("{} is whole: {} in {} read\n", printable(found.path), format_bytes(found.bytes),
+  if (found.is_valid()) {
+    fmt::print("{} is valid: {} in {} read\n", printable(found.path), format_bytes(found.bytes),
                count_of(found.files, "data file"));
   } else {
-    fmt::print("{} is not whole:\n", printable(found.path));
+    fmt::print("{} is damaged:\n", printable(found.path));
   }
   for (const auto& [message, tensors] : found.verdict.damage) {
     fmt::print("- {}\n", message);
@@ -109,7 +109,7 @@ class RunVerifier {
 
  private:
   enum State : uint8_t { kComplete, kDamaged, kUnreadable, kSkipped };
-  static constexpr std::array kStates = {"whole", "damaged", "unreadable", "skipped"};
+  static constexpr std::array kStates = {"valid", "damaged", "unreadable", "skipped"};
 
   // A live job adds and deletes steps, so rank 0 says which there are.
   std::vector<NamedStep> agreed_steps() const {
@@ -129,7 +129,7 @@ class RunVerifier {
          quote(run_));
   }
 
-  // Empty unless there is no checkpoint to check.
+  // The result is empty unless there is no checkpoint to check.
   std::string reason_to_skip(const std::string& path) const {
     const std::string name = file_name_of(path);
     const auto status = store_.status(path);
@@ -138,7 +138,7 @@ class RunVerifier {
     if (!status->is_folder) return "it is a file";
     if (!native::parse_step_folder_name(name)) {
       return name.find("-step-") != std::string::npos && !native::list_files(store_, path).empty()
-                 ? "it has been set aside"
+                 ? "it is quarantined"
                  : "";
     }
     if (native::has_manifest(store_, path)) return "";
@@ -158,7 +158,7 @@ class RunVerifier {
       if (const auto problem = native::wrong_folder_name(path, found.step))
         found.verdict.damage.push_back({*problem, {}});
       found.step = step.step;
-      if (found.is_whole()) return report(kComplete, found, "");
+      if (found.is_valid()) return report(kComplete, found, "");
       // Retention may have taken it before it was opened.
       reason = rendezvous_->announce(rendezvous_->leads() ? reason_to_skip(path) : "");
       reason.empty() ? report(kDamaged, found, "") : report(kSkipped, {path, step.step}, reason);
@@ -175,7 +175,9 @@ class RunVerifier {
     if (common_.json) {
       OrderedJson json = verified_json(found);
       if (!reason.empty()) json["whole"] = nullptr;
-      json.update({{"state", kStates.at(state)}, {"reason", or_null(reason)}});
+      // In JSON, a valid step is called "whole".
+      json.update({{"state", state == kComplete ? "whole" : kStates.at(state)},
+                   {"reason", or_null(reason)}});
       steps_.push_back(std::move(json));
     } else if (reason.empty()) {
       print_verified(found);
@@ -187,8 +189,8 @@ class RunVerifier {
 
   void print_summary() const {
     if (common_.json) {
-      const bool is_whole = counts_[kComplete] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
-      return print_json({{"run", run_}, {"whole", is_whole}, {"steps", steps_}});
+      const bool is_valid = counts_[kComplete] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
+      return print_json({{"run", run_}, {"whole", is_valid}, {"steps", steps_}});
     }
     std::string text;
     for (size_t state = 0; state < counts_.size(); ++state) {
@@ -214,7 +216,7 @@ Status verify(const std::string& path, bool finite, const Common& common) {
   return with_rendezvous("verify", path, common, [&](const Common& own, const auto& rendezvous) {
     const Verified found = verify_one(path, finite, own, rendezvous);
     if (rendezvous->leads()) own.json ? print_json(verified_json(found)) : print_verified(found);
-    return found.is_whole() ? kSuccess : kFinding;
+    return found.is_valid() ? kSuccess : kFinding;
   });
 }
 

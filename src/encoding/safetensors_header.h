@@ -1,4 +1,4 @@
-// The header of a safetensors file.
+// Reads and writes the header of a safetensors file.
 #pragma once
 
 #include <map>
@@ -27,7 +27,7 @@ class HeaderWriter {
   explicit HeaderWriter(const Metadata& metadata);
   // Returns the tensor's offset. complex128 is written as float64 with a last dimension of 2.
   int64_t add(std::string_view key, DType dtype, const Dims& shape);
-  // With its length in front, and padded with spaces to a multiple of kIoAlignment.
+  // Returns the header's length and text, padded with spaces to a multiple of kIoAlignment.
   std::string finish() const;
 
  private:
@@ -46,8 +46,8 @@ struct Header {
   Metadata metadata;
 };
 
-// Nothing if the file does not start as safetensors does. Fails if the header is broken, or if
-// the tensors do not fill the rest of the file exactly.
+// Returns nothing if the file does not start as safetensors does. Fails if the header is broken, or
+// if the tensors do not fill the rest of the file exactly.
 std::optional<Header> read_header(const ReadFile& file, const std::string& path);
 
 }  // namespace shardkeep::safetensors

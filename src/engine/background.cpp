@@ -8,7 +8,7 @@ namespace shardkeep {
 
 Background::~Background() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_one();
@@ -18,7 +18,7 @@ Background::~Background() {
 std::future<void> Background::run(std::function<void()> job) {
   std::future<void> result;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
     result = jobs_.emplace_back(Job{std::move(job), {}}).done.get_future();
   }
@@ -29,8 +29,8 @@ std::future<void> Background::run(std::function<void()> job) {
 void Background::serve() {
   yield_to_training();
   while (true) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    MutexLock lock(mutex_);
+    while (!stopping_ && jobs_.empty()) changed_.wait(lock);
     if (jobs_.empty()) return;
     Job job = std::move(jobs_.front());
     jobs_.pop_front();

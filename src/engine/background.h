@@ -5,12 +5,13 @@
 #include <deque>
 #include <functional>
 #include <future>
-#include <mutex>
 #include <thread>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 
-// It is kept between jobs: a thread that wakes takes no core from training, as a new one would.
+// The thread is kept between jobs: waking it takes no core from training, as starting one would.
 class Background {
  public:
   Background() = default;
@@ -29,10 +30,10 @@ class Background {
   };
   void serve();
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job> jobs_;
-  bool stopping_ = false;
+  std::deque<Job> jobs_ SK_GUARDED_BY(mutex_);
+  bool stopping_ SK_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kCaptureTaskBytes = 4 * kMiB;
 
-// Evenly spaced spots of a strand that lies in `view`, one for every 128 KiB, and its very end.
+// A segment's samples are evenly spaced spots, one for every 128 KiB, and its very end.
 constexpr size_t kSamplesPerSegment = 2;
 void add_samples(const LiveFill::Segment& segment, const StridedView& view,
                  std::vector<StridedView>& samples) {

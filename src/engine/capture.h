@@ -1,4 +1,4 @@
-// Copies the images of files from live memory into a slot, all at once or the steady part later.
+// Copies file images from live memory into a slot: all at once, or the deferrable part later.
 #pragma once
 
 #include "engine/io_options.h"
@@ -15,13 +15,14 @@ class Capture {
   };
   Capture(std::vector<File> files, Device* device);
 
-  // Copies each block that has a byte which is not steady, and takes samples of the steady tensors.
-  // Returns whether any block is left.
+  // Copies each block that has a byte which is not deferrable, and takes samples of the deferrable
+  // tensors. Returns whether any block is left.
   bool copy_undeferrable(int threads);
   // Copies all that is left.
   void copy_rest(int threads);
-  // After both: the id of a box whose samples differ, in the slot or in live memory as it is now.
-  // The first shows a write that has been undone since; the second, one that is still under way.
+  // Call it after both copies. Returns the id of a box whose samples have changed, in the slot or
+  // in live memory. A change in the slot shows a write that has been undone since; one in live
+  // memory shows a write that is still under way.
   std::optional<uint32_t> find_changed() const;
 
  private:

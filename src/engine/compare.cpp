@@ -2,8 +2,8 @@
 
 #include <cmath>
 #include <cstring>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "kernels/cast.h"
 
 namespace shardkeep {
@@ -30,8 +30,7 @@ void merge(Mismatch& total, const Mismatch& more) {
   }
 }
 
-Mismatch compare_stretch(const std::byte* a, const std::byte* b, const Region& region,
-                         DType dtype) {
+Mismatch compare_part(const std::byte* a, const std::byte* b, const Region& region, DType dtype) {
   const auto item = static_cast<size_t>(size_of(dtype));
   Mismatch found;
   if (std::memcmp(a, b, static_cast<size_t>(region.size()) * item) == 0) return found;
@@ -58,11 +57,11 @@ std::vector<Mismatch> compare(std::span<const Pair> pairs, const IoOptions& io) 
     scanned.push_back({pair.name, {pair.a, pair.b}, pair.region, common_dtype(pair)});
   }
   std::vector<Mismatch> results(pairs.size());
-  std::mutex mutex;
-  scan(scanned, io, [&](size_t index, const Region& stretch, auto data) {
-    const Mismatch found = compare_stretch(data[0], data[1], stretch, scanned[index].dtype);
+  Mutex mutex;
+  scan(scanned, io, [&](size_t index, const Region& part, auto data) {
+    const Mismatch found = compare_part(data[0], data[1], part, scanned[index].dtype);
     if (found.count == 0) return;
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     merge(results[index], found);
   });
   return results;

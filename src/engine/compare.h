@@ -13,7 +13,8 @@ struct Pair {
   Stored a;
   Stored b;
   Region region;
-  std::optional<DType> as;  // To which both are cast, if not to one that holds either exactly.
+  // Both are cast to this; by default, to a dtype that holds either exactly.
+  std::optional<DType> as;
 };
 
 struct Mismatch {

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "engine/rounding.h"
 #include "engine/scan.h"
@@ -134,12 +135,12 @@ std::optional<std::pair<int, int>> Copies::find_disagreement(const IoOptions& io
       if (spec.kind == Kind::kValue && !values_are_close(first.json(), other.json())) return ranks;
       if (spec.kind != Kind::kTensor) continue;
       Closeness closeness(spec.dtype, rounding_of(spec.dtype));
-      std::mutex mutex;
+      Mutex mutex;
       const Scanned both{
           name_, {{sources_.get(), &first}, {sources_.get(), &other}}, held.region, spec.dtype};
-      scan({&both, 1}, io, [&](size_t, const Region& stretch, auto data) {
-        const auto size = static_cast<size_t>(stretch.size() * size_of(spec.dtype));
-        const std::scoped_lock lock(mutex);
+      scan({&both, 1}, io, [&](size_t, const Region& part, auto data) {
+        const auto size = static_cast<size_t>(part.size() * size_of(spec.dtype));
+        const MutexLock lock(mutex);
         closeness.add({data[0], size}, {data[1], size});
       });
       if (!closeness.is_close()) return ranks;
@@ -149,7 +150,7 @@ std::optional<std::pair<int, int>> Copies::find_disagreement(const IoOptions& io
 }
 
 void Copies::check_agreement(const IoOptions& io) const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!is_checked_) disagreement_ = find_disagreement(io);
   is_checked_ = true;
   if (!disagreement_) return;

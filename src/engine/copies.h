@@ -1,8 +1,7 @@
 // A replicated tensor or value whose copies differed among ranks, so that each holder's was stored.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "engine/io_options.h"
 #include "engine/source.h"
 #include "plan/held_region.h"
@@ -22,24 +21,24 @@ class Copies {
   Copies(std::string name, std::shared_ptr<const std::vector<HeldRegion>> regions,
          StoredBy stored_by, std::shared_ptr<const Sources> sources);
 
-  // Of a tie that pipeline stages have stored under these names. Its copies go by name, not by
-  // rank, and may well be equal.
+  // For a tied weight that pipeline stages have stored under these names. Its copies go by name,
+  // not by rank, and may well be equal.
   Copies(std::vector<std::string> names, std::vector<Item> items,
          std::shared_ptr<const Sources> sources);
 
-  // In the order of the copies. Empty unless it is such a tie.
+  // The names of such a tied weight, in the order of the copies; otherwise empty.
   const std::vector<std::string>& tied_names() const { return tied_names_; }
-  // As it was saved.
+  // The name under which it was saved.
   const std::string& name() const { return name_; }
-  // That of copy 0.
+  // The spec of copy 0.
   std::shared_ptr<const Spec> spec() const;
   int count() const;
   Item numbered(int number) const;
 
-  // These three are not for such a tie.
+  // These three are not for a tied weight.
   int count_holders() const;
   std::vector<Region> regions_of(int rank) const;
-  // A copy that has the rank's own regions. Nothing if it held none.
+  // A copy that has the rank's own regions. Returns nothing if it held none.
   std::optional<Item> of_rank(int rank) const;
 
   // Fails, saying how to choose one, unless all copies agree within rounding. The first call reads
@@ -57,12 +56,12 @@ class Copies {
   std::shared_ptr<const std::vector<HeldRegion>> regions_;
   StoredBy stored_by_;
   std::shared_ptr<const Sources> sources_;
-  mutable std::mutex mutex_;
-  mutable bool is_checked_ = false;
-  mutable std::optional<std::pair<int, int>> disagreement_;
+  mutable Mutex mutex_;
+  mutable bool is_checked_ SK_GUARDED_BY(mutex_) = false;
+  mutable std::optional<std::pair<int, int>> disagreement_ SK_GUARDED_BY(mutex_);
 };
 
-// Copy 0. Reading any of it fails unless all copies agree within rounding.
+// Returns copy 0. Reading any of it fails unless all copies agree within rounding.
 Item agreed_copy(const std::shared_ptr<const Copies>& copies);
 
 }  // namespace shardkeep

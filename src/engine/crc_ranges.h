@@ -3,8 +3,9 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 
@@ -14,16 +15,16 @@ struct CrcRange {
   uint32_t crc = 0;
 };
 
-// A reader adds a seal no later than it gives out a piece that lies in it. Thread-safe.
+// A reader adds a range no later than it gives out a piece that lies in it. Thread-safe.
 class CrcRanges {
  public:
   // Adding one twice does no harm. Fails if it overlaps another.
-  void add(const CrcRange& seal);
+  void add(const CrcRange& crc_range);
   std::vector<CrcRange> meeting(int64_t begin, int64_t end) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::map<int64_t, CrcRange> by_end_;
+  mutable Mutex mutex_;
+  std::map<int64_t, CrcRange> by_end_ SK_GUARDED_BY(mutex_);
 };
 
 }  // namespace shardkeep

@@ -9,37 +9,38 @@
 namespace shardkeep {
 namespace {
 
-// A stretch of one of a list of seals.
-struct Lap {
-  size_t seal;
+// The part of a CRC range that one task reads.
+struct CrcSlice {
+  size_t crc_range;
   int64_t begin;
   int64_t end;
 };
 
-void add_laps(std::vector<Lap>& laps, size_t seal, int64_t begin, int64_t end) {
-  constexpr int64_t kLap = 8 * kMiB;
-  for (; begin < end; begin += kLap) laps.push_back({seal, begin, std::min(begin + kLap, end)});
+void add_slices(std::vector<CrcSlice>& slices, size_t crc_range, int64_t begin, int64_t end) {
+  constexpr int64_t kSliceBytes = 8 * kMiB;
+  for (; begin < end; begin += kSliceBytes)
+    slices.push_back({crc_range, begin, std::min(begin + kSliceBytes, end)});
 }
 
-// Calls `take(lap, offset, bytes)` with all bytes of each lap, on several threads.
+// Calls `take(slice, offset, bytes)` with all bytes of each slice, on several threads.
 template <typename Open, typename Take>
-void read_laps(const std::vector<Lap>& laps, bool is_remote, const IoOptions& io, const Open& open,
-               const Take& take) {
+void read_slices(const std::vector<CrcSlice>& slices, bool is_remote, const IoOptions& io,
+                 const Open& open, const Take& take) {
   constexpr int64_t kLeast = 256 * kKiB;
   // Each read of remote storage is a request.
   const int64_t size = is_remote ? std::clamp(io.max_memory / 16, kLeast, 8 * kMiB) : kLeast;
   const auto workers = static_cast<int>(
       std::clamp<int64_t>(io.max_memory / 2 / size, 1, std::max(is_remote ? 8 : 4, io.threads)));
   std::vector<std::vector<std::byte>> buffers(static_cast<size_t>(workers));
-  run_tasks(io, std::ssize(laps), workers, [&](int64_t index, int worker) {
-    const Lap& lap = laps[static_cast<size_t>(index)];
+  run_tasks(io, std::ssize(slices), workers, [&](int64_t index, int worker) {
+    const CrcSlice& slice = slices[static_cast<size_t>(index)];
     std::vector<std::byte>& buffer = buffers[static_cast<size_t>(worker)];
     buffer.resize(static_cast<size_t>(size));
-    const auto file = open(lap);
-    for (int64_t at = lap.begin; at < lap.end; at += size) {
-      const std::span bytes(buffer.data(), static_cast<size_t>(std::min(size, lap.end - at)));
+    const auto file = open(slice);
+    for (int64_t at = slice.begin; at < slice.end; at += size) {
+      const std::span bytes(buffer.data(), static_cast<size_t>(std::min(size, slice.end - at)));
       file->read(at, bytes);
-      take(lap, at, bytes);
+      take(slice, at, bytes);
     }
   });
 }
@@ -79,14 +80,15 @@ void CrcVerifier::take(const Sources& sources, uint32_t source, int64_t offset,
   constexpr size_t kMostNames = 9;
   const Source& file = sources.files[source];
   const int64_t end = offset + std::ssize(bytes);
-  for (const CrcRange& seal : file.crc_ranges->meeting(offset, end)) {
-    std::unique_lock lock(mutex_);
-    Tally& tally = tallies_[{source, seal.begin}];
-    tally.seal = seal;
+  for (const CrcRange& crc_range : file.crc_ranges->meeting(offset, end)) {
+    MutexLock lock(mutex_);
+    Tally& tally = tallies_[{source, crc_range.begin}];
+    tally.crc_range = crc_range;
     if (!name.empty() && tally.names.size() < kMostNames && !tally.names.contains(name)) {
       tally.names.emplace(name);
     }
-    const auto ranges = tally.unclaimed(std::max(offset, seal.begin), std::min(end, seal.end));
+    const auto ranges =
+        tally.unclaimed(std::max(offset, crc_range.begin), std::min(end, crc_range.end));
     for (const Range& range : ranges) tally.claim(range);
     lock.unlock();
     uint32_t crc = 0;
@@ -94,56 +96,58 @@ void CrcVerifier::take(const Sources& sources, uint32_t source, int64_t offset,
     for (const auto& [first, last] : ranges) {
       const auto part =
           bytes.subspan(static_cast<size_t>(first - offset), static_cast<size_t>(last - first));
-      crc ^= crc32_share(crc32_of(part), seal.end - last);
+      crc ^= crc32_share(crc32_of(part), crc_range.end - last);
       count += last - first;
     }
     lock.lock();
     tally.crc ^= crc;
     tally.counted += count;
-    if (tally.counted < seal.end - seal.begin || tally.crc == seal.crc) continue;
+    if (tally.counted < crc_range.end - crc_range.begin || tally.crc == crc_range.crc) continue;
     const std::vector<std::string> names(tally.names.begin(), tally.names.end());
     fail(Fault::kDamaged, "cannot read {}{}: {} ({}) is damaged: bytes {} to {} fail their CRC",
          quote_some(std::span(names).first(std::min(names.size(), kMostNames - 1))),
-         names.size() == kMostNames ? " and others" : "", quote(file.path), file.role, seal.begin,
-         seal.end);
+         names.size() == kMostNames ? " and others" : "", quote(file.path), file.role,
+         crc_range.begin, crc_range.end);
   }
 }
 
 std::vector<CrcVerifier::Open> CrcVerifier::open_crc_ranges() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Open> open;
   for (const auto& [place, tally] : tallies_) {
-    const int64_t unread = tally.seal.end - tally.seal.begin - tally.counted;
-    if (unread > 0 || tally.crc != tally.seal.crc)
-      open.push_back({place.first, tally.seal, unread});
+    const int64_t unread = tally.crc_range.end - tally.crc_range.begin - tally.counted;
+    if (unread > 0 || tally.crc != tally.crc_range.crc)
+      open.push_back({place.first, tally.crc_range, unread});
   }
   return open;
 }
 
 void CrcVerifier::adopt(const Sources& sources, const Open& open) {
-  sources.files.at(open.source).crc_ranges->add(open.seal);
-  tallies_[{open.source, open.seal.begin}].seal = open.seal;
+  sources.files.at(open.source).crc_ranges->add(open.crc_range);
+  const MutexLock lock(mutex_);
+  tallies_[{open.source, open.crc_range.begin}].crc_range = open.crc_range;
 }
 
 void CrcVerifier::complete(const Sources& sources, std::span<const Open> crc_ranges,
                            const IoOptions& io) {
-  std::vector<Lap> laps;
+  std::vector<CrcSlice> slices;
   for (size_t i = 0; i < crc_ranges.size(); ++i) {
-    const CrcRange& seal = crc_ranges[i].seal;
-    const Tally& tally = tallies_.at({crc_ranges[i].source, seal.begin});
-    for (const auto& [begin, end] : tally.unclaimed(seal.begin, seal.end)) {
-      add_laps(laps, i, begin, end);
+    const CrcRange& crc_range = crc_ranges[i].crc_range;
+    const MutexLock lock(mutex_);
+    const Tally& tally = tallies_.at({crc_ranges[i].source, crc_range.begin});
+    for (const auto& [begin, end] : tally.unclaimed(crc_range.begin, crc_range.end)) {
+      add_slices(slices, i, begin, end);
     }
   }
   const bool is_remote =
-      !laps.empty() && sources.store->is_remote(sources.files[crc_ranges[0].source].path);
-  read_laps(
-      laps, is_remote, io,
-      [&](const Lap& lap) {
-        return open_source(*sources.store, sources.files[crc_ranges[lap.seal].source]);
+      !slices.empty() && sources.store->is_remote(sources.files[crc_ranges[0].source].path);
+  read_slices(
+      slices, is_remote, io,
+      [&](const CrcSlice& slice) {
+        return open_source(*sources.store, sources.files[crc_ranges[slice.crc_range].source]);
       },
-      [&](const Lap& lap, int64_t offset, std::span<const std::byte> bytes) {
-        take(sources, crc_ranges[lap.seal].source, offset, bytes, "");
+      [&](const CrcSlice& slice, int64_t offset, std::span<const std::byte> bytes) {
+        take(sources, crc_ranges[slice.crc_range].source, offset, bytes, "");
       });
 }
 
@@ -151,22 +155,22 @@ std::vector<CrcRange> find_broken_ranges(Files& store, const Source& source, int
                                          int64_t end, const IoOptions& io) {
   const auto file = open_source(store, source);
   std::vector<CrcRange> crc_ranges = source.crc_ranges->meeting(begin, end);
-  std::erase_if(crc_ranges, [&](const CrcRange& seal) { return seal.begin < begin; });
-  std::vector<Lap> laps;
-  int64_t unsealed = end - begin;
+  std::erase_if(crc_ranges, [&](const CrcRange& crc_range) { return crc_range.begin < begin; });
+  std::vector<CrcSlice> slices;
+  int64_t unchecked = end - begin;
   for (size_t i = 0; i < crc_ranges.size(); ++i) {
-    add_laps(laps, i, crc_ranges[i].begin, crc_ranges[i].end);
-    unsealed -= crc_ranges[i].end - crc_ranges[i].begin;
+    add_slices(slices, i, crc_ranges[i].begin, crc_ranges[i].end);
+    unchecked -= crc_ranges[i].end - crc_ranges[i].begin;
   }
   std::vector<std::atomic<uint32_t>> crcs(crc_ranges.size());
-  read_laps(
-      laps, store.is_remote(source.path), io, [&](const Lap&) { return file.get(); },
-      [&](const Lap& lap, int64_t offset, std::span<const std::byte> bytes) {
-        const int64_t after = crc_ranges[lap.seal].end - offset - std::ssize(bytes);
-        crcs[lap.seal] ^= crc32_share(crc32_of(bytes), after);
+  read_slices(
+      slices, store.is_remote(source.path), io, [&](const CrcSlice&) { return file.get(); },
+      [&](const CrcSlice& slice, int64_t offset, std::span<const std::byte> bytes) {
+        const int64_t after = crc_ranges[slice.crc_range].end - offset - std::ssize(bytes);
+        crcs[slice.crc_range] ^= crc32_share(crc32_of(bytes), after);
         io.advance(std::ssize(bytes));
       });
-  io.advance(std::max<int64_t>(unsealed, 0));
+  io.advance(std::max<int64_t>(unchecked, 0));
   std::vector<CrcRange> broken;
   for (size_t i = 0; i < crc_ranges.size(); ++i) {
     if (crcs[i] != crc_ranges[i].crc) broken.push_back(crc_ranges[i]);

@@ -10,56 +10,44 @@
 namespace shardkeep {
 namespace {
 
-class ZeroFile : public ReadFile {
+// Shows a computed tensor as a dense file.
+class ComputedFile : public ReadFile {
  public:
-  explicit ZeroFile(int64_t size) : size_(size) {}
-  int64_t size() const override { return size_; }
-  void read(int64_t /*offset*/, std::span<std::byte> out) const override {
-    std::ranges::fill(out, std::byte{0});
-  }
+  ComputedFile(const Sources& sources, Spec spec, Deriver::Compute compute)
+      : sources_(sources), spec_(std::move(spec)), compute_(std::move(compute)) {}
 
- private:
-  int64_t size_;
-};
-
-class AverageFile : public ReadFile {
- public:
-  AverageFile(const Sources& sources, std::string name, std::vector<Item> items)
-      : sources_(sources), name_(std::move(name)), items_(std::move(items)) {}
-
-  int64_t size() const override { return items_[0].spec->bytes(); }
+  int64_t size() const override { return spec_.bytes(); }
 
   void read(int64_t offset, std::span<std::byte> out) const override {
-    const Spec& spec = *items_[0].spec;
-    const int64_t item = size_of(spec.dtype);
-    const Region region{Box::whole(spec.shape), offset / item,
+    if (out.empty()) return;
+    const int64_t item = size_of(spec_.dtype);
+    const Region region{Box::whole(spec_.shape), offset / item,
                         ceil_div(offset + std::ssize(out), item)};
-    const std::vector<std::byte> bytes = spec.dtype == DType::kFloat64
-                                             ? mean<double>(region, DType::kFloat64)
-                                             : mean<float>(region, DType::kFloat32);
+    std::vector<std::byte> bytes(static_cast<size_t>(region.size() * item));
+    compute_(sources_, region, bytes);
     std::memcpy(out.data(), bytes.data() + (offset % item), out.size());
   }
 
  private:
-  template <typename Real>
-  std::vector<std::byte> mean(const Region& region, DType wide) const {
+  const Sources& sources_;
+  Spec spec_;
+  Deriver::Compute compute_;
+};
+
+template <typename Real>
+Deriver::Compute mean_of(const std::string& name, const std::vector<Item>& items, DType wide) {
+  return [=](const Sources& sources, const Region& region, std::span<std::byte> out) {
     std::vector<Real> sum(static_cast<size_t>(region.size()));
     std::vector<Real> term(sum.size());
-    for (const Item& item : items_) {
-      read_region(sources_, name_, item, region, wide, reinterpret_cast<std::byte*>(term.data()));
+    for (const Item& item : items) {
+      read_region(sources, name, item, region, wide, reinterpret_cast<std::byte*>(term.data()));
       std::ranges::transform(sum, term, sum.begin(), std::plus());
     }
-    for (Real& number : sum) number /= static_cast<Real>(items_.size());
-    const DType dtype = items_[0].spec->dtype;
-    std::vector<std::byte> bytes(static_cast<size_t>(region.size() * size_of(dtype)));
-    cast(bytes.data(), dtype, reinterpret_cast<const std::byte*>(sum.data()), wide, region.size());
-    return bytes;
-  }
-
-  const Sources& sources_;
-  std::string name_;
-  std::vector<Item> items_;
-};
+    for (Real& number : sum) number /= static_cast<Real>(items.size());
+    cast(out.data(), items[0].spec->dtype, reinterpret_cast<const std::byte*>(sum.data()), wide,
+         region.size());
+  };
+}
 
 bool agree_in(const Sources& sources, const std::vector<Item>& items, const Region& region) {
   std::vector<Pair> pairs;
@@ -71,7 +59,13 @@ bool agree_in(const Sources& sources, const std::vector<Item>& items, const Regi
 
 }  // namespace
 
-Item Deriver::computed(const Spec& spec, Source::Computation computation) {
+Item Deriver::computed(const Spec& spec, const Compute& compute) {
+  return add_source(spec, [=](const Sources& sources) {
+    return std::make_unique<ComputedFile>(sources, spec, compute);
+  });
+}
+
+Item Deriver::add_source(const Spec& spec, Source::Computation computation) {
   Source source{"", "a computed tensor", spec.bytes()};
   source.computation = std::move(computation);
   sources_.files.push_back(source);
@@ -81,19 +75,19 @@ Item Deriver::computed(const Spec& spec, Source::Computation computation) {
 }
 
 Item Deriver::average(const std::string& name, const std::vector<Item>& items) {
-  return computed(*items.at(0).spec, [name, items](const Sources& sources) {
-    return std::make_unique<AverageFile>(sources, name, items);
-  });
+  const Spec& spec = *items.at(0).spec;
+  return computed(spec, spec.dtype == DType::kFloat64
+                            ? mean_of<double>(name, items, DType::kFloat64)
+                            : mean_of<float>(name, items, DType::kFloat32));
 }
 
 Item Deriver::zeros(const Spec& spec) {
-  return computed(
-      spec, [size = spec.bytes()](const Sources&) { return std::make_unique<ZeroFile>(size); });
+  return computed(spec, [](const auto&...) {});
 }
 
 Item Deriver::constant(const Spec& spec, std::string bytes) {
-  return computed(spec, [held = std::make_shared<const std::string>(std::move(bytes))](
-                            const Sources&) { return file_in_memory(held); });
+  return add_source(spec, [held = std::make_shared<const std::string>(std::move(bytes))](
+                              const Sources&) { return file_in_memory(held); });
 }
 
 Item Deriver::checked(const std::vector<Item>& copies, const std::string& complaint) {

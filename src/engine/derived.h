@@ -12,20 +12,25 @@ class Deriver {
  public:
   explicit Deriver(Sources& sources) : sources_(sources) {}
 
-  // Of floating-point tensors of one shape and dtype. They are added in order, in 32 bits or more.
+  // Averages float tensors of one shape and dtype, adding them in order, in 32 bits or more.
   Item average(const std::string& name, const std::vector<Item>& items);
   Item zeros(const Spec& spec);
-  // These two are dense, in row-major order.
+  // `bytes` are dense, in row-major order.
   Item constant(const Spec& spec, std::string bytes);
-  Item computed(const Spec& spec, Source::Computation computation);
-  // The first of tensors of one shape and dtype. Reading it fails with `complaint` where any of the
-  // others differs from it.
+  // Writes the elements of `region`, a flat range of the whole tensor, to `out`, which has zeros.
+  using Compute =
+      std::function<void(const Sources& sources, const Region& region, std::span<std::byte> out)>;
+  Item computed(const Spec& spec, const Compute& compute);
+  // Returns the first of several tensors of one shape and dtype. Reading it fails with `complaint`
+  // where another differs from it.
   Item checked(const std::vector<Item>& copies, const std::string& complaint);
 
-  // Whether all are equal. Reads only their starts, unless those are.
+  // Whether all are equal. It reads on past their first elements only if those are equal.
   bool are_equal(const std::vector<Item>& items) const;
 
  private:
+  Item add_source(const Spec& spec, Source::Computation computation);
+
   Sources& sources_;
   std::shared_ptr<Sources> shared_;  // A copy that lives as long as the items.
 };

@@ -37,8 +37,7 @@ std::vector<std::string> meetings_of(Store& store, const RendezvousOptions& rend
   return paths;
 }
 
-// Reads notes that are waited for. An error of storage is tried again, until it has lasted too
-// long.
+// Reads awaited notes. An error of storage is tried again, until it has lasted too long.
 class NotePoller {
  public:
   NotePoller(Store& store, Seconds timeout) : store_(store), timeout_(timeout) {}
@@ -82,22 +81,28 @@ void FileRendezvous::meet() {
   if (size() > 1) leads() ? open_meeting() : join_meeting();
 }
 
+void FileRendezvous::reset_signs(int count, int64_t beats) {
+  const MutexLock lock(mutex_);
+  signs_.assign(static_cast<size_t>(count), {beats, Clock::now()});
+}
+
 void FileRendezvous::open_meeting() {
   make_folders(*store_, options_.folder);
   const std::vector<std::string> earlier = meetings_of(*store_, options_);
   meeting_ = join_path(options_.folder, meeting_prefix(options_) + random_word());
   for (const std::string_view part : {kLeader, kFollowers})
     make_folders(*store_, join_path(meeting_, part));
-  signs_.assign(static_cast<size_t>(size()), {-1, Clock::now()});
+  reset_signs(size(), -1);
   std::string words;
   for (const std::string& word : collect("")) words += word;
-  for (Sign& sign : signs_) sign = {0, Clock::now()};
+  reset_signs(size(), 0);
   // Only now has every rank stopped writing to them.
   for (const std::string& path : earlier) ignore_errors([&] { remove_tree(*store_, path); });
   announce(std::move(words));
 }
 
-// It greets every meeting that it finds, and only a live rank 0 can repeat its word.
+// Writes a random word into every meeting that it finds, and joins the one whose rank 0 repeats
+// that word, which only a live rank 0 can.
 void FileRendezvous::join_meeting() {
   const std::string word = fmt::format("{}:{}/{} ", random_word(), rank(), size());
   std::map<std::string, bool> had_failed;
@@ -117,7 +122,7 @@ void FileRendezvous::join_meeting() {
     if (meeting_.empty() && Clock::now() - start > options_.timeout * (had_failed.empty() ? 1 : 2))
       throw Error(Fault::kCancelled, absence(std::vector{0}, options_));
     if (meeting_.empty()) continue;
-    signs_.assign(1, {0, Clock::now()});
+    reset_signs(1, 0);
     round_ = 2;
   }
 }
@@ -136,8 +141,9 @@ IoOptions FileRendezvous::attach(IoOptions io) {
 }
 
 void FileRendezvous::pulse() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || meeting_.empty()) return;
+  if (!mutex_.try_lock()) return;  // Another thread is at it.
+  const MutexLock lock(mutex_, std::adopt_lock);
+  if (meeting_.empty()) return;
   const Seconds interval = std::min(options_.timeout / 8, Seconds(5));
   try {
     if (trouble_.empty() && Clock::now() - watched_ > std::min(interval, Seconds(0.25))) watch();
@@ -148,7 +154,7 @@ void FileRendezvous::pulse() {
   if (!trouble_.empty()) throw Error(Fault::kCancelled, trouble_);
 }
 
-// A count in a name, so that no clocks are compared.
+// The heartbeat is a count in a file's name, so that no clocks are compared.
 void FileRendezvous::beat() {
   const auto path = [&](int64_t count) {
     return path_of(rank(), fmt::format("{}{}", kAlive, count));
@@ -185,7 +191,7 @@ void FileRendezvous::watch() {
     const Sign& sign = signs_[static_cast<size_t>(other)];
     if (watched_ - sign.seen <= options_.timeout) continue;
     if (sign.beats < 0) absent.push_back(other);
-    // One that has come gives signs only once all have.
+    // A rank that has arrived sends heartbeats only once all have.
     if (sign.beats >= 0 && round_ > 0) silent.push_back(other);
   }
   if (trouble_.empty() && !absent.empty()) trouble_ = absence(absent, options_);
@@ -245,11 +251,11 @@ void FileRendezvous::check_same(std::string_view text, std::string_view differ) 
 
 void FileRendezvous::leave(std::string_view failure) {
   if (meeting_.empty()) return;
-  // The outcome is settled, so a launcher that now ends the ranks should not change it.
+  // The outcome is decided, so a launcher that now ends the ranks should not change it.
   options_.poll = {};
   if (failure.empty()) {
     announce("");
-  } else if (leads() || trouble_.empty()) {
+  } else if (const MutexLock lock(mutex_); leads() || trouble_.empty()) {
     const std::string text =
         failure == trouble_ ? trouble_ : fmt::format("rank {} failed: {}", rank(), failure);
     ignore_errors([&] { write_note(*store_, path_of(rank(), kFailed), text); });
@@ -264,9 +270,11 @@ void FileRendezvous::leave(std::string_view failure) {
 // The notes stay until those that are alive have read them.
 void FileRendezvous::close_meeting(Seconds timeout) {
   retry_for(std::min(timeout, options_.timeout), [&] {
+    const MutexLock lock(mutex_);
     watch();
+    const Clock::time_point now = watched_;
     return std::all_of(signs_.begin() + 1, signs_.end(), [&](const Sign& sign) {
-      return sign.has_left || (sign.beats != 0 && watched_ - sign.seen > options_.timeout);
+      return sign.has_left || (sign.beats != 0 && now - sign.seen > options_.timeout);
     });
   });
   remove_tree(*store_, meeting_);

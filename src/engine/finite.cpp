@@ -1,23 +1,24 @@
 #include "engine/finite.h"
 
 #include <cmath>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 namespace {
 
 // An element has `parts` numbers.
 template <typename Number>
-NonFinite survey_numbers(const std::byte* data, const Region& stretch, int64_t parts) {
+NonFinite survey_numbers(const std::byte* data, const Region& part, int64_t parts) {
   const std::span numbers(reinterpret_cast<const Number*>(data),
-                          static_cast<size_t>(stretch.size() * parts));
+                          static_cast<size_t>(part.size() * parts));
   NonFinite found;
   int any = 0;  // This loop is vectorized.
   for (const Number number : numbers) any |= static_cast<int>(!std::isfinite(number));
   for (size_t i = 0; any != 0 && i < numbers.size(); ++i) {
     if (std::isfinite(numbers[i])) continue;
     ++(std::isnan(numbers[i]) ? found.nans : found.infinities);
-    found.first = std::min(found.first, stretch.begin + (static_cast<int64_t>(i) / parts));
+    found.first = std::min(found.first, part.begin + (static_cast<int64_t>(i) / parts));
   }
   return found;
 }
@@ -37,8 +38,7 @@ bool any_matches(std::span<const std::byte> bytes, uint64_t mask, uint64_t patte
 }  // namespace
 
 bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_minus_infinity) {
-  if (dtype == DType::kComplex64) dtype = DType::kFloat32;
-  if (dtype == DType::kComplex128) dtype = DType::kFloat64;
+  dtype = real_dtype_of(dtype);
   // These have no Inf, and a NaN of their own.
   if (dtype == DType::kFloat8E4M3) return any_matches<uint8_t>(bytes, 0x7f, 0x7f);
   if (dtype == DType::kFloat8E4M3Fnuz || dtype == DType::kFloat8E5M2Fnuz)
@@ -55,9 +55,7 @@ bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_m
   return any_matches<uint64_t>(bytes, exponent, exponent, spared);
 }
 
-bool may_be_non_finite(DType dtype) {
-  return is_float(dtype) || dtype == DType::kComplex64 || dtype == DType::kComplex128;
-}
+bool may_be_non_finite(DType dtype) { return is_float(dtype) || is_complex(dtype); }
 
 std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const Listed> tensors,
                                        const IoOptions& io) {
@@ -70,14 +68,14 @@ std::vector<NonFinite> find_non_finite(const Sources& sources, std::span<const L
                        size_of(spec.dtype) < 4 ? DType::kFloat32 : spec.dtype});
   }
   std::vector<NonFinite> results(tensors.size());
-  std::mutex mutex;
-  scan(scanned, io, [&](size_t index, const Region& stretch, auto data) {
+  Mutex mutex;
+  scan(scanned, io, [&](size_t index, const Region& part, auto data) {
     const DType dtype = scanned[index].dtype;
     const int64_t parts = is_float(dtype) ? 1 : 2;
     const NonFinite found = size_of(dtype) / parts == sizeof(float)
-                                ? survey_numbers<float>(data[0], stretch, parts)
-                                : survey_numbers<double>(data[0], stretch, parts);
-    const std::scoped_lock lock(mutex);
+                                ? survey_numbers<float>(data[0], part, parts)
+                                : survey_numbers<double>(data[0], part, parts);
+    const MutexLock lock(mutex);
     NonFinite& total = results[index];
     total = {total.nans + found.nans, total.infinities + found.infinities,
              std::min(total.first, found.first)};

@@ -14,8 +14,7 @@ struct NonFinite {
 // Whether it is a real or a complex floating-point type.
 bool may_be_non_finite(DType dtype);
 
-// Whether any of `bytes`, which are aligned elements of such a type, is NaN or Inf. As fast as
-// memory can be read.
+// Whether any of the aligned elements in `bytes` is NaN or Inf. It runs at the speed of memory.
 bool has_non_finite(DType dtype, std::span<const std::byte> bytes, bool spares_minus_infinity);
 
 // One result for each of `tensors`, which are all of such types.

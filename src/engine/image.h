@@ -33,7 +33,7 @@ struct Image {
 // Writes the image's bytes from `offset`, a multiple of kBlockSize, to `out`. Thread-safe.
 using Fill = std::function<void(int64_t offset, std::span<std::byte> out)>;
 
-// Of all that an image says but for the values of its tensors.
+// A digest of everything in the image but the values of its tensors.
 uint64_t digest_of(const Image& image, const std::vector<Listed>& items);
 
 // Fills an image from a stored checkpoint, verifying and casting. `items` are by `ImageBox::id`.

@@ -45,8 +45,7 @@ std::vector<LiveFill::Segment>::const_iterator LiveFill::segment_at(int64_t offs
   return std::ranges::upper_bound(segments_, offset, {}, &Segment::end);
 }
 
-// Calls `visit(segment, first, last, at)`: its bytes from `first` to `last` lie `at` after
-// `offset`.
+// Calls `visit(segment, first, last, at)`: those bytes of the segment lie `at` after `offset`.
 template <typename Visit>
 void LiveFill::for_each_part(int64_t offset, int64_t size, const Visit& visit) const {
   const int64_t end = offset + size;
@@ -90,23 +89,24 @@ void LiveFill::operator()(int64_t offset, std::span<std::byte> out) const {
   transfer.finish();
 }
 
-// Whole blocks of several strands. Only where they meet or are strided is it put together first.
+// Copies whole blocks that span several segments. Bytes go through `assembly` only where segments
+// meet or are strided.
 void LiveFill::gather_blocks(int64_t offset, int64_t size, std::byte* to, std::byte* assembly,
                              uint64_t* checksums) const {
-  std::array<const std::byte*, kBatch / kRoundBytes> stretches{};
+  std::array<const std::byte*, kBatch / kRoundBytes> rounds{};
   auto segment = segment_at(offset);
   int64_t done = 0;  // From here up to `at`, the bytes are yet to be put together.
   for (int64_t at = 0; at < size; at += kRoundBytes) {
     while (segment->end <= offset + at) ++segment;
     const bool is_direct = segment->is_dense() && offset + at + kRoundBytes <= segment->end;
-    stretches[static_cast<size_t>(at / kRoundBytes)] =
+    rounds[static_cast<size_t>(at / kRoundBytes)] =
         is_direct ? segment->data + (offset + at - segment->begin) : assembly + at;
     if (!is_direct) continue;
     if (done < at) copy_from_host(offset + done, at - done, assembly + done);
     done = at + kRoundBytes;
   }
   if (done < size) copy_from_host(offset + done, size - done, assembly + done);
-  kernels().gather_and_checksum(to, stretches.data(), kBlockSize, size / kBlockSize, checksums);
+  kernels().gather_and_checksum(to, rounds.data(), kBlockSize, size / kBlockSize, checksums);
 }
 
 void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const {

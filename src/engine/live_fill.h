@@ -11,7 +11,7 @@ namespace shardkeep {
 struct View {
   std::byte* data;
   const Dims* strides;
-  bool is_deferrable = false;  // As its LiveEntry.
+  bool is_deferrable = false;  // See LiveEntry::is_deferrable.
 };
 
 // Thread-safe. The image, the memory and the device must outlive it.
@@ -25,7 +25,7 @@ class LiveFill {
     int64_t end;
     std::byte* data;
     int32_t layout;  // Negative where the memory is dense.
-    uint32_t id;     // That of the box.
+    uint32_t id;     // The id of the box.
     bool is_deferrable;
 
     bool is_dense() const { return layout < 0; }
@@ -34,7 +34,7 @@ class LiveFill {
   StridedView view_of(const Segment& segment) const;
   int64_t size() const { return segments_.back().end; }
 
-  // As a Fill.
+  // Makes this usable as a Fill.
   void operator()(int64_t offset, std::span<std::byte> out) const;
 
   // These two together copy `size` bytes from `offset` on to `to`. The first adds those that are on

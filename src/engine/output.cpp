@@ -4,6 +4,7 @@
 #include <cstring>
 #include <set>
 
+#include "base/mutex.h"
 #include "engine/write.h"
 #include "kernels/checksum.h"
 #include "kernels/crc32.h"
@@ -27,7 +28,7 @@ std::span<const CrcFields::Field> fields_in(const CrcFields& crcs, int64_t begin
           std::ranges::lower_bound(crcs.fields, end, {}, kOffset)};
 }
 
-// Whether the stint has all of the field and of its range.
+// Whether the chunk has all of the field and of its range.
 bool is_within(const CrcFields& crcs, const CrcFields::Field& field, const Chunk& chunk) {
   const CrcFields::Range& range = crcs.ranges[field.range];
   return range.begin >= chunk.begin && range.end > chunk.begin &&
@@ -39,24 +40,24 @@ void paint_crc(std::span<std::byte> out, int64_t offset, const CrcFields::Field&
   paint(out, offset, field.offset, {reinterpret_cast<const char*>(&crc), sizeof crc});
 }
 
-// Parts of a stint are filled side by side, starting in rising order. Each then waits for those
-// before it, as it may hold the field for the CRC of a range that began there.
-class Sealer {
+// Fills a chunk and its CRC fields. Its parts are filled side by side, starting in rising order.
+// Each then waits for those before it, because it may hold the CRC of a range that began there.
+class CrcFiller {
  public:
-  Sealer(const Output& output, Chunk& chunk)
+  CrcFiller(const Output& output, Chunk& chunk)
       : output_(output),
         chunk_(chunk),
         first_(range_at(output.crcs, chunk.begin)),
-        sealed_(chunk.begin) {
+        filled_up_to_(chunk.begin) {
     chunk.shares.clear();
   }
 
   void fill(int64_t offset, std::span<std::byte> out) {
     try {
       output_.fill(offset, out);
-      if (!output_.crcs.fields.empty()) seal(offset, out);
+      if (!output_.crcs.fields.empty()) add_crcs(offset, out);
     } catch (...) {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!failure_) failure_ = std::current_exception();
       turn_.notify_all();
       throw;
@@ -64,7 +65,7 @@ class Sealer {
   }
 
  private:
-  void seal(int64_t offset, std::span<std::byte> out) {
+  void add_crcs(int64_t offset, std::span<std::byte> out) {
     const CrcFields& crcs = output_.crcs;
     const int64_t end = offset + std::ssize(out);
     const size_t first = range_at(crcs, offset);
@@ -76,8 +77,8 @@ class Sealer {
           out.subspan(static_cast<size_t>(from - offset), static_cast<size_t>(to - from));
       shares.push_back(crc32_share(crc32_of(part), crcs.ranges[i].end - to));
     }
-    std::unique_lock lock(mutex_);
-    turn_.wait(lock, [&] { return sealed_ == offset || failure_; });
+    MutexLock lock(mutex_);
+    while (filled_up_to_ != offset && !failure_) turn_.wait(lock);
     if (failure_) std::rethrow_exception(failure_);
     chunk_.shares.resize(first - first_ + shares.size());
     for (size_t i = 0; i < shares.size(); ++i) chunk_.shares[first - first_ + i] ^= shares[i];
@@ -85,17 +86,17 @@ class Sealer {
       if (is_within(crcs, field, chunk_))
         paint_crc(out, offset, field, chunk_.shares.at(field.range - first_));
     }
-    sealed_ = end;
+    filled_up_to_ = end;
     turn_.notify_all();
   }
 
   const Output& output_;
   Chunk& chunk_;
   size_t first_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable turn_;
-  int64_t sealed_;
-  std::exception_ptr failure_;
+  int64_t filled_up_to_ SK_GUARDED_BY(mutex_);
+  std::exception_ptr failure_ SK_GUARDED_BY(mutex_);
 };
 
 class ShiftedFile : public WriteFile {
@@ -144,11 +145,11 @@ void paint(std::span<std::byte> out, int64_t offset, int64_t at, std::string_vie
 }
 
 void write_chunk(WriteFile& file, const Output& output, Chunk& chunk, const IoOptions& io) {
-  Sealer sealer(output, chunk);
+  CrcFiller filler(output, chunk);
   ShiftedFile shifted(file, chunk.begin);
   chunk.checksums = write_from_fill(
       chunk.begin == 0 ? file : shifted,
-      [&](int64_t offset, std::span<std::byte> out) { sealer.fill(chunk.begin + offset, out); },
+      [&](int64_t offset, std::span<std::byte> out) { filler.fill(chunk.begin + offset, out); },
       chunk.size(), io);
   chunk.digest = digest_of(chunk.checksums);
   file.finish();
@@ -166,7 +167,7 @@ bool is_intact(const ReadFile& file, const Output& output, Chunk& chunk, const I
     const int64_t offset = chunk.begin + (index * kPiece);
     const int64_t count = std::min(kPiece, chunk.end - offset);
     file.read(offset, buffer.span(0, count));
-    // They may have been filled in since.
+    // `finish_crcs` may have filled in these fields since.
     for (const CrcFields::Field& field : fields_in(output.crcs, offset, offset + count)) {
       if (!is_within(output.crcs, field, chunk)) paint_crc(buffer.span(0, count), offset, field, 0);
     }

@@ -1,5 +1,4 @@
-// A file that can be written in stints: ranges that may be done by different processes, at
-// different times.
+// An output file whose chunks may be written by different processes, at different times.
 #pragma once
 
 #include "engine/image.h"
@@ -23,10 +22,10 @@ struct CrcFields {
 };
 
 struct Output {
-  std::string name;  // It may lead into folders.
+  std::string name;  // A relative path.
   int64_t size = 0;
   Fill fill;            // It leaves zeros in the fields of `crcs`.
-  uint64_t digest = 0;  // Of all that is in it but the values of tensors.
+  uint64_t digest = 0;  // A digest of everything in it but the values of tensors.
   CrcFields crcs;
   bool is_alone = false;  // It is not written side by side with others, and so gets all buffers.
 };
@@ -36,29 +35,29 @@ Output text_file(std::string name, std::string text);
 Output stored_file(std::string name, Image image, std::shared_ptr<const Sources> sources,
                    std::vector<Listed> items);
 
-// Copies what lies in `out`, which is at `offset`, of `bytes`, which are at `at`.
+// Copies `bytes`, which belong at `at`, into `out`, which is at `offset`, as far as they overlap.
 void paint(std::span<std::byte> out, int64_t offset, int64_t at, std::string_view bytes);
 
-// It starts at a multiple of kBlockSize, and ends at one or with the file.
+// A range of a file, from a multiple of kBlockSize to another or to the file's end.
 struct Chunk {
   size_t file = 0;
   int64_t begin = 0;
   int64_t end = 0;
   // These are known once it is written.
   uint64_t digest = 0;              // Of `checksums`.
-  std::vector<uint32_t> shares;     // Of the CRC of each range that it meets.
+  std::vector<uint32_t> shares;     // Its share of the CRC of each range that it meets.
   std::vector<uint64_t> checksums;  // Of its blocks.
 
   int64_t size() const { return end - begin; }
 };
 
-// Fills in the CRCs that it can know, and makes the bytes durable.
+// Writes the chunk durably, with those CRCs that depend on no other chunk.
 void write_chunk(WriteFile& file, const Output& output, Chunk& chunk, const IoOptions& io);
 
-// Whether `file` still has what was written. If so, the stint has its checksums again.
+// Whether `file` still has what was written. If so, the chunk's checksums are filled in.
 bool is_intact(const ReadFile& file, const Output& output, Chunk& chunk, const IoOptions& io);
 
-// Fills in the other CRCs, durably, given all of the file's stints.
+// Fills in the other CRCs, durably, given all of the file's chunks.
 void finish_crcs(WriteFile& file, const Output& output, std::span<const Chunk> chunks,
                  const IoOptions& io);
 

@@ -2,9 +2,9 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "engine/crc_verifier.h"
 #include "kernels/checksum.h"
@@ -25,8 +25,8 @@ constexpr int64_t kView = 2 * kMiB;
 // Remote storage takes about as long to answer a request as to send this much.
 constexpr int64_t kBridgedGap = kMiB;
 
-// How the engine's bound is shared out: half for buffers, and half for views of the files or for
-// the client of remote storage.
+// How the memory bound is shared out: half for buffers, and half for views of the files or for the
+// client of remote storage.
 class Readers {
  public:
   // `request` is the most that is asked of remote storage at once; 0 for other storage.
@@ -123,7 +123,7 @@ class OpenFiles {
     const auto found = shared_.find(number);
     if (found == shared_.end()) return open_source(*sources_.store, source);
     Shared& shared = found->second;
-    const std::scoped_lock lock(shared.mutex);
+    const MutexLock lock(shared.mutex);
     if (shared.failure) throw Error(*shared.failure);
     try {
       if (!shared.file) shared.file = open_source(*sources_.store, source);
@@ -136,10 +136,10 @@ class OpenFiles {
 
  private:
   struct Shared {
-    std::mutex mutex;
-    std::shared_ptr<const ReadFile> file;
-    std::optional<Error> failure;
-    int64_t tasks_left = 0;
+    Mutex mutex;
+    std::shared_ptr<const ReadFile> file SK_GUARDED_BY(mutex);
+    std::optional<Error> failure SK_GUARDED_BY(mutex);
+    int64_t tasks_left SK_GUARDED_BY(mutex) = 0;
   };
   const Sources& sources_;
   std::map<uint32_t, Shared> shared_;
@@ -195,7 +195,7 @@ class TaskReader {
   }
 
  private:
-  // False if the file has changed under the view. A plain read then tells what is wrong with it.
+  // Returns false if the file has changed under the view; a plain read then finds the cause.
   bool copy_from_view() {
     try {
       copy_all();
@@ -377,7 +377,7 @@ std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, con
   const int64_t tasks = ceil_div(source.size, kTaskBytes);
   const Readers readers(io,
                         store.is_remote(source.path) ? Readers::request_within(io.max_memory) : 0);
-  std::mutex mutex;
+  Mutex mutex;
   std::vector<int64_t> damaged;
   run_tasks(io, tasks, readers.count(), [&](int64_t task, int worker) {
     const int64_t end = std::min((task + 1) * kTaskBytes, source.size);
@@ -386,7 +386,7 @@ std::vector<int64_t> find_damaged_blocks(Files& store, const Source& source, con
                             static_cast<size_t>(std::min(readers.window(), end - at)));
       file->read(at, bytes);
       verify(checksums, at, bytes, [&](int64_t block) {
-        const std::scoped_lock lock(mutex);
+        const MutexLock lock(mutex);
         damaged.push_back(block);
       });
     }

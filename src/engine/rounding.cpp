@@ -13,13 +13,7 @@ namespace {
 
 constexpr double kUnexplained = std::numeric_limits<double>::infinity();
 
-// The dtype of the numbers that an element consists of.
-DType number_dtype(DType dtype) {
-  if (dtype == DType::kComplex64) return DType::kFloat32;
-  return dtype == DType::kComplex128 ? DType::kFloat64 : dtype;
-}
-
-// Whole numbers, in a range where the dtype has several others between two of them.
+// Integers, in a range where the dtype has several others between two of them.
 bool are_counts(double a, double b, DType dtype) {
   const double limit = std::ldexp(1.0, info(dtype).mantissa_bits - 1);
   return a == std::floor(a) && b == std::floor(b) && std::abs(a) < limit && size_of(dtype) >= 4;
@@ -34,10 +28,6 @@ double excess_of(double a, double b, DType dtype, double tolerance) {
 }
 
 void widen(std::span<const std::byte> bytes, DType dtype, double* to) {
-  if (dtype == DType::kFloat64) {
-    std::memcpy(to, bytes.data(), bytes.size());
-    return;
-  }
   cast(reinterpret_cast<std::byte*>(to), DType::kFloat64, bytes.data(), dtype,
        std::ssize(bytes) / size_of(dtype));
 }
@@ -58,13 +48,13 @@ bool trees_are_close(const Json& a, const Json& b) {
 }  // namespace
 
 double rounding_of(DType dtype) {
-  const DTypeInfo& number = info(number_dtype(dtype));
+  const DTypeInfo& number = info(real_dtype_of(dtype));
   if (number.exponent_bits == 0 || number.size == 1) return 0;
   return std::ldexp(0.5, -static_cast<int>(ceil_div(int64_t{2} * number.mantissa_bits, 3)));
 }
 
 void Closeness::add(std::span<const std::byte> a, std::span<const std::byte> b) {
-  const DType dtype = number_dtype(dtype_);
+  const DType dtype = real_dtype_of(dtype_);
   if (tolerance_ == 0) {
     if (!std::ranges::equal(a, b)) excess_ = kUnexplained;
     return;

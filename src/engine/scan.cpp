@@ -6,13 +6,13 @@
 namespace shardkeep {
 namespace {
 
-// A stretch of one tensor, and its place in the buffers.
-struct Stretch {
+// A part of one tensor, and its place in the buffers.
+struct BatchPart {
   size_t tensor;
   Region region;
   int64_t offset;
 };
-using Batch = std::vector<Stretch>;
+using Batch = std::vector<BatchPart>;
 
 // Small tensors share a batch, so that the blocks which they share are read once.
 std::vector<Batch> plan_batches(std::span<const Scanned> tensors, int64_t capacity) {
@@ -39,10 +39,10 @@ std::vector<Batch> plan_batches(std::span<const Scanned> tensors, int64_t capaci
 void read_side(std::span<const Scanned> tensors, size_t side, const Batch& batch,
                std::byte* buffer) {
   std::vector<Copy> copies;
-  for (const Stretch& stretch : batch) {
-    const Scanned& tensor = tensors[stretch.tensor];
-    std::byte* to = buffer + stretch.offset;
-    for_each_box(stretch.region, [&](const Box& box) {
+  for (const BatchPart& part : batch) {
+    const Scanned& tensor = tensors[part.tensor];
+    std::byte* to = buffer + part.offset;
+    for_each_box(part.region, [&](const Box& box) {
       plan_copies(tensor.name, *tensor.sides[side].item, box,
                   Destination::dense(to, box.shape, tensor.dtype), copies);
       to += box.volume() * size_of(tensor.dtype);

@@ -20,11 +20,11 @@ struct Scanned {
   DType dtype;
 };
 
-// Gets a stretch of the region of `tensors[index]`, dense, for each side. Called on any thread.
-using RangeVisitor = std::function<void(size_t index, const Region& stretch,
-                                        std::span<const std::byte* const> data)>;
+// Gets a part of the region of `tensors[index]`, dense, for each side. Called on any thread.
+using RangeVisitor =
+    std::function<void(size_t index, const Region& part, std::span<const std::byte* const> data)>;
 
-// All have as many sides, and the same sources on each side.
+// All tensors must have the same number of sides, and the same sources on each side.
 void scan(std::span<const Scanned> tensors, const IoOptions& io, const RangeVisitor& visit);
 
 }  // namespace shardkeep

@@ -8,11 +8,13 @@
 namespace shardkeep {
 namespace {
 
-class HeldFile : public ReadFile {
+class InMemoryFile : public ReadFile {
  public:
-  explicit HeldFile(std::shared_ptr<const std::string> bytes) : bytes_(std::move(bytes)) {}
+  explicit InMemoryFile(std::shared_ptr<const std::string> bytes) : bytes_(std::move(bytes)) {}
   int64_t size() const override { return std::ssize(*bytes_); }
   void read(int64_t offset, std::span<std::byte> out) const override {
+    if (offset + std::ssize(out) > size())
+      fail(Fault::kDamaged, "a read is past the end of a tensor");
     std::memcpy(out.data(), bytes_->data() + offset, out.size());
   }
 
@@ -23,7 +25,7 @@ class HeldFile : public ReadFile {
 }  // namespace
 
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes) {
-  return std::make_unique<HeldFile>(std::move(bytes));
+  return std::make_unique<InMemoryFile>(std::move(bytes));
 }
 
 std::unique_ptr<ReadFile> open_source(Files& store, const Source& source) {

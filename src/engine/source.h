@@ -30,9 +30,9 @@ struct Source {
   std::shared_ptr<CrcRanges> crc_ranges;  // Unset for a format that has none.
 
   Computation computation;  // Set if its bytes are computed from others of `sources`.
-  std::optional<int> rank;  // The one that wrote it, where the format tells.
+  std::optional<int> rank;  // The rank that wrote it, where the format tells.
 
-  // Otherwise it is computed, or is in memory and holds what its reader had to decode.
+  // A source that is no file is computed, or is in memory and holds what its reader had to decode.
   bool is_file() const { return !path.empty(); }
 };
 
@@ -42,12 +42,12 @@ struct Sources {
   std::shared_ptr<Files> store;
   std::vector<Source> files;
   std::shared_ptr<CrcVerifier>
-      verifier;  // If it is set, it is told of all that is read from a seal.
+      verifier;  // If set, it gets all bytes that are read from a CRC range.
 };
 
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes);
 
-// Opens a file that a checkpoint consists of. That it is missing or has another size is damage.
+// Opens a file that a checkpoint consists of. A missing file, or one of another size, is damage.
 std::unique_ptr<ReadFile> open_source(Files& store, const Source& source);
 
 }  // namespace shardkeep

@@ -8,7 +8,7 @@ namespace {
 
 // Below this, starting a copy takes longer than the copy.
 constexpr int64_t kLeastDirectBytes = kMiB;
-// About a millisecond on the bus. Training's own copies may have to queue behind those in the air.
+// About a millisecond on the bus. Training's own copies may have to queue behind those in flight.
 constexpr int64_t kFlightBytes = 64 * kMiB;
 constexpr size_t kFlightsInAir = 4;
 

@@ -16,8 +16,8 @@ class Transfer {
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
 
-  // `view` is on a device, and lies densely at `host`, which is aligned to its item. Nothing moves
-  // yet. Small strips that follow each other on the host travel together.
+  // Adds a copy between `view`, on a device, and dense, aligned bytes at `host`. Nothing moves yet.
+  // Small views that follow each other on the host travel together.
   void add(const StridedView& view, std::byte* host);
 
   // Starts the first copies, and returns.
@@ -41,7 +41,7 @@ class Transfer {
   std::deque<Flight> flights_;
 };
 
-// Strips of the host or of a device, copied end to end into the host's memory.
+// Views of the host or of a device, copied end to end into the host's memory.
 class Gathered {
  public:
   Gathered(Device* device, std::span<const StridedView> views);
@@ -52,7 +52,7 @@ class Gathered {
   std::vector<std::span<std::byte>> parts_;
 };
 
-// Copies a strip of the host's to `to`, densely.
+// Copies a view of the host's memory to `to`, densely.
 void copy_densely(const StridedView& view, std::byte* to);
 
 }  // namespace shardkeep

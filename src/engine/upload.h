@@ -11,11 +11,11 @@ namespace shardkeep {
 
 class Uploader {
  public:
-  // Its buffers take half of the engine's bound, and no more than `bytes`, the total that will be
+  // Its buffers take half of `io.max_memory`, and no more than `bytes`, the total that will be
   // added. The references must outlive it.
   Uploader(const Sources& sources, Device& device, const IoOptions& io, int64_t bytes);
 
-  // The engine, with what is left of its bound.
+  // The options for other reads meanwhile, with the other half of the memory.
   const IoOptions& reader() const { return io_; }
 
   // As plan_copies, for a destination on the device.

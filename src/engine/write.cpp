@@ -17,8 +17,7 @@ struct Buffers {
 
 // An object store gets at least one of its parts, whatever the bound.
 Buffers buffers_for(const IoOptions& io, WriteFile::Parts parts) {
-  // Half of the bound is for these buffers, and half for what `fill` needs. With fewer, that is
-  // less.
+  // Half of the bound is for these buffers, and half for `fill`, which needs less with few of them.
   const bool few = io.transposes && io.max_memory >= 8 * kChunk;
   const int64_t budget = few ? io.max_memory - (2 * kChunk) : io.max_memory / 2;
   const auto workers = static_cast<int>(

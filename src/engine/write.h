@@ -6,10 +6,10 @@
 
 namespace shardkeep {
 
-// From memory that is aligned to kIoAlignment, and readable up to the next multiple of it.
+// `data` must be aligned to kIoAlignment, and readable up to the next multiple of it.
 void write_from_memory(WriteFile& file, const std::byte* data, int64_t size, const IoOptions& io);
 
-// Through buffers that keep within the engine's bound. Returns the checksums of the blocks.
+// Writes through buffers that keep within `io.max_memory`. Returns the checksums of the blocks.
 std::vector<uint64_t> write_from_fill(WriteFile& file, const Fill& fill, int64_t size,
                                       const IoOptions& io);
 

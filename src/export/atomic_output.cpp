@@ -50,7 +50,7 @@ void move_into_destination(const Conversion& conversion, StagingDir& staging,
   }
   for (const std::string& name : names) {
     if (&name == &names.back()) store.sync_folder(path);
-    const std::string from = join_path(staging.draft(), name);
+    const std::string from = join_path(staging.staged_output(), name);
     const std::string to = join_path(path, name);
     if (store.status(from).value_or(FileStatus()).is_folder &&
         conversion.replace == Replace::kYes && store.status(to))
@@ -98,7 +98,7 @@ void write_whole_file(const Conversion& conversion, Output file) {
   WriteJob job;
   job.outputs.push_back(std::move(file));
   job.publish = [&](const StagingDir& staging, const auto&) {
-    move_to_destination(conversion, join_path(staging.draft(), kName), conversion.replace);
+    move_to_destination(conversion, join_path(staging.staged_output(), kName), conversion.replace);
   };
   write_resumably(conversion, job);
 }
@@ -112,9 +112,9 @@ FolderOutput::FolderOutput(const Conversion& conversion) : conversion_(conversio
   if (!existing->is_folder)
     fail(Fault::kInvalid, "{} is a file, not a folder", quote(conversion.path));
   StagingDir::undo_moving(conversion);
-  const auto is_draft = [](const std::string& name) { return name.starts_with(kScratchPrefix); };
+  const auto is_staging = [](const std::string& name) { return name.starts_with(kScratchPrefix); };
   if (conversion.replace == Replace::kNo &&
-      !std::ranges::all_of(store.list(conversion.path), is_draft)) {
+      !std::ranges::all_of(store.list(conversion.path), is_staging)) {
     fail(Fault::kInvalid,
          "{} exists and is not empty; pass --force to replace the checkpoint in it, and keep its "
          "other files",
@@ -140,9 +140,12 @@ void FolderOutput::publish(const Picker& is_entry, const Picker& is_data) {
         refuse_special_files_in(*conversion_.store, join_path(conversion_.path, name));
     }
   }
+  int64_t bytes = 0;
+  for (const Output& file : files_) bytes += file.size;
+  conversion_.announce(bytes);
   WriteJob job{std::move(files_), exists_};
   job.publish = [&](StagingDir& staging, const auto&) {
-    if (!exists_) return move_to_destination(conversion_, staging.draft(), Replace::kNo);
+    if (!exists_) return move_to_destination(conversion_, staging.staged_output(), Replace::kNo);
     move_into_destination(conversion_, staging, top_names_of(job.outputs), {&is_entry, &is_data});
   };
   write_resumably(conversion_, job);

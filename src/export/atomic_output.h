@@ -1,4 +1,4 @@
-// Makes the output of a conversion appear whole or not at all.
+// Makes the output of a conversion appear completely or not at all.
 #pragma once
 
 #include "engine/output.h"
@@ -12,7 +12,7 @@ void refuse_special_file(Store& store, const std::string& path);
 // Fails, before any work is done, unless the output may be a file at that path.
 void check_file_destination(const Conversion& conversion);
 
-// The name of `file` does not count.
+// Writes one file to the conversion's path. The name in `file` is ignored.
 void write_whole_file(const Conversion& conversion, Output file);
 
 // Collects the files of a folder. What they are filled from must live until they are published.
@@ -28,10 +28,10 @@ class FolderOutput {
   // These are written several at a time, so that small ones do not wait for each other's syncs.
   void add(const std::vector<Output>& files);
 
-  // Writes them. A new folder then appears at once. In one that was there, the files that
-  // `is_entry` picks go first, then those that `is_data` picks, and the file that was added last
-  // comes last. So a reader, which starts from an entry, never meets a mixture. Other files stay,
-  // but a folder of the same name as one of the draft's is replaced.
+  // Writes the files. A new folder then appears at once. In an existing folder, the files that
+  // `is_entry` picks are deleted first, then those that `is_data` picks, and the file that was
+  // added last appears last. So a reader, which starts from an entry file, never meets a mixture.
+  // Other files stay, but a folder with the name of a new one is replaced.
   void publish(const Picker& is_entry, const Picker& is_data);
 
  private:

@@ -21,12 +21,12 @@ struct Conversion {
   int tp = 1;                                   // These three are for Megatron's.
   int pp = 1;
   int ep = 1;
-  // Those that share the work. The engine is attached to it.
+  // The processes that share the work. `io` is attached to it.
   std::shared_ptr<FileRendezvous> rendezvous = std::make_shared<FileRendezvous>();
-  // All else that has shaped `source`. A draft is resumed only under the same recipe.
+  // All else that has shaped `source`. A conversion is resumed only under the same recipe.
   std::string recipe;
 
-  // It does not own them.
+  // The result does not own the sources.
   std::shared_ptr<const Sources> sources() const {
     return {std::shared_ptr<void>(), &source->sources};
   }
@@ -49,13 +49,13 @@ struct Conversion {
     return spec;
   }
 
-  // To be called when all is written, and before it appears. Fails if what was read is damaged.
+  // Call it when all is written, before the output appears. Fails if what was read is damaged.
   void check_source() const;
-  // For a format that needs a model. `others` are the keys that do have tensors, if known.
+  // Fails, for a format that needs a model. `others` are the keys that do have tensors, if known.
   [[noreturn]] void refuse_lack_of_weights(std::span<const std::string> others = {}) const;
   // Fails with `text`, or only warns if `risk` is allowed.
   void require_allowed(Risk risk, const std::string& text) const;
-  // For names that the format has no place for. `text` says so.
+  // Fails with `text`, and says how to leave out `names`, for which the format has no place.
   [[noreturn]] static void refuse_names(const std::string& text,
                                         std::span<const std::string> names);
 

@@ -43,7 +43,7 @@ uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> ou
 std::optional<uint64_t> stamp_of(const Conversion& conversion) {
   const Checkpoint& source = *conversion.source;
   Store& store = *conversion.store;
-  // No two of its saves have one identity, and no file of it is ever rewritten.
+  // A native checkpoint's identity is unique, and none of its files is ever rewritten.
   if (source.format == "shardkeep") return 0;
   std::set<std::string> paths;
   for (const Source& file : source.sources.files) {

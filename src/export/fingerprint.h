@@ -6,11 +6,11 @@
 
 namespace shardkeep {
 
-// Of the program, the options, the source as it was opened, and the layout of the output. The same
-// on machines that have the source under different paths.
+// A digest of the version, the options, the source as it was opened, and the layout of the output.
+// It is equal on machines that have the source under different paths.
 uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> outputs);
 
-// Changes when the source's bytes do. Nothing if its storage gives no means to tell.
+// Returns a number that changes when the source's bytes do; nothing if storage cannot tell.
 std::optional<uint64_t> stamp_of(const Conversion& conversion);
 
 }  // namespace shardkeep

@@ -21,12 +21,12 @@ std::optional<Item> item_for(const Entry& entry, int rank) {
 }
 
 // How a rank holds its copy, which is a full one or else some regions.
-LocalLayout form_of_copy(Spec spec, const std::vector<Region>& regions) {
+LocalLayout layout_of_copy(Spec spec, const std::vector<Region>& regions) {
   const bool is_full = regions == std::vector{Region::of(Box::whole(spec.shape))};
   spec.scope = Scope::kCopies;
-  LocalLayout form{std::move(spec), is_full ? Sharding(Whole{}) : Sharding(ByHand{}), {}};
-  for (const Region& region : regions) form.local_regions.push_back({region});
-  return form;
+  LocalLayout layout{std::move(spec), is_full ? Sharding(Whole{}) : Sharding(ByHand{}), {}};
+  for (const Region& region : regions) layout.local_regions.push_back({region});
+  return layout;
 }
 
 // What a rank would say if it had its items in memory. Ties have the same stand-in address.
@@ -39,14 +39,14 @@ Description describe_rank(const Conversion& conversion, int rank) {
     if (!item) continue;
     const Copies* copies = keeps_copies(entry) ? entry.copies.get() : nullptr;
     const void* maker = copies != nullptr ? static_cast<const void*>(copies) : item->spec.get();
-    const auto [form, added] = layouts.try_emplace(maker);
+    const auto [layout, added] = layouts.try_emplace(maker);
     if (added) {
       const Spec spec = conversion.spec_of(*item->spec);
-      form->second = copies != nullptr
-                         ? state.adopt_layout(form_of_copy(spec, copies->regions_of(rank)))
-                         : state.add_layout(spec);
+      layout->second = copies != nullptr
+                           ? state.adopt_layout(layout_of_copy(spec, copies->regions_of(rank)))
+                           : state.add_layout(spec);
     }
-    state.add_tensor(entry.name, form->second,
+    state.add_tensor(entry.name, layout->second,
                      &addresses[{copies != nullptr ? maker : item->content.get(), item->key}]);
   }
   state.finish();
@@ -112,8 +112,8 @@ class Converter {
     job_.is_inside = job_.wants_checksums = true;
     job_.publish = [&](const StagingDir& staging, const auto& checksums) {
       const auto take = [&](const std::string& path, size_t i) -> Content {
-        // A link leaves the draft whole, to be resumed if the commit does not come.
-        const std::string from = join_path(staging.draft(), job_.outputs[i].name);
+        // A link leaves the staged output complete, to be resumed if the commit does not come.
+        const std::string from = join_path(staging.staged_output(), job_.outputs[i].name);
         if (!store_.link(from, path)) store_.rename(from, path, Replace::kNo);
         return Present{checksums[i]};
       };
@@ -181,7 +181,7 @@ class Converter {
 
 }  // namespace
 
-void convert(const Conversion& conversion) {
+void write(const Conversion& conversion) {
   if (conversion.rendezvous->leads()) {
     check_destination(*conversion.store, conversion.path, conversion.replace, "--force");
     remove_leftovers(*conversion.store, conversion.path);

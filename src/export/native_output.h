@@ -7,6 +7,6 @@ namespace shardkeep::native {
 
 // Shared tensors are written whole, as rank 0's. What ranks saved for themselves stays theirs, and
 // so do copies that differ, unless one is chosen.
-void convert(const Conversion& conversion);
+void write(const Conversion& conversion);
 
 }  // namespace shardkeep::native

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "base/wire.h"
 #include "engine/crc_verifier.h"
@@ -13,7 +14,7 @@
 namespace shardkeep {
 namespace {
 
-// Stints that are durable, and the source's seals that are still to be checked for them.
+// Chunks that are durable, and the source's CRC ranges that are still to be checked for them.
 struct Report {
   std::vector<Chunk> chunks;
   std::vector<CrcVerifier::Open> crc_ranges;
@@ -30,8 +31,9 @@ struct Report {
       for (size_t i = 0; with_checksums && i < chunk.checksums.size(); ++i)
         out.put(static_cast<int64_t>(chunk.checksums[i]));
     }
-    for (const auto& [source, seal, unread] : crc_ranges) {
-      for (const int64_t number : {int64_t{source}, seal.begin, seal.end, int64_t{seal.crc}})
+    for (const auto& [source, crc_range, unread] : crc_ranges) {
+      for (const int64_t number :
+           {int64_t{source}, crc_range.begin, crc_range.end, int64_t{crc_range.crc}})
         out.put(number);
     }
     return out.take();
@@ -50,7 +52,9 @@ struct Report {
 
   void sort() {
     std::ranges::sort(chunks, {}, [](const Chunk& s) { return std::pair(s.file, s.begin); });
-    const auto place = [](const CrcVerifier::Open& o) { return std::pair(o.source, o.seal.begin); };
+    const auto place = [](const CrcVerifier::Open& o) {
+      return std::pair(o.source, o.crc_range.begin);
+    };
     std::ranges::sort(crc_ranges, {}, place);
     crc_ranges.erase(std::ranges::unique(crc_ranges, {}, place).begin(), crc_ranges.end());
   }
@@ -59,7 +63,8 @@ struct Report {
 struct ChunkTask {
   Chunk chunk;
   int rank = 0;
-  bool has_receipt = false;  // So it is read back, and written only if it is not intact.
+  // It was written before: it is read back, and rewritten only if damaged.
+  bool is_journaled = false;
 };
 
 // Writing a smaller file again is as cheap as reading it back.
@@ -84,22 +89,22 @@ std::vector<ChunkTask> distribute_tasks(std::span<const Output> outputs,
     if (at < size || size == 0) gaps.push_back({file, at, size});
   }
   int64_t total = 0;
-  int64_t dealt = 0;
+  int64_t assigned = 0;
   for (const ChunkTask& task : tasks) total += task.chunk.size();
   for (ChunkTask& task : tasks) {
-    task.rank = rendezvous.owner(dealt, total);
-    dealt += task.chunk.size();
+    task.rank = rendezvous.owner(assigned, total);
+    assigned += task.chunk.size();
   }
-  total = dealt = 0;
+  total = assigned = 0;
   for (const Chunk& gap : gaps) total += gap.size();
   for (Chunk& gap : gaps) {
     for (bool is_last = false; !is_last;) {
       const int64_t room =
-          round_up(rendezvous.quota(total) - (dealt % rendezvous.quota(total)), kBlockSize);
+          round_up(rendezvous.quota(total) - (assigned % rendezvous.quota(total)), kBlockSize);
       const int64_t size =
           gap.size() <= kSmallOutput ? gap.size() : std::min({gap.size(), room, longest});
-      tasks.push_back({{gap.file, gap.begin, gap.begin + size}, rendezvous.owner(dealt, total)});
-      dealt += size;
+      tasks.push_back({{gap.file, gap.begin, gap.begin + size}, rendezvous.owner(assigned, total)});
+      assigned += size;
       gap.begin += size;
       is_last = gap.size() == 0;
     }
@@ -123,7 +128,7 @@ class ResumableWriter {
         "differ in the source that they see, in their options or in their version");
     if (!rendezvous_.leads()) return follow();
     const auto stamp = takes_chunks(conversion_.path) ? stamp_of(conversion_) : std::nullopt;
-    keeps_receipts_ = stamp.has_value();
+    keeps_journal_ = stamp.has_value();
     StagingDir staging(conversion_, home(job_.is_inside),
                        mix(fingerprint, stamp ? *stamp : checksum(random_word())));
     try {
@@ -147,16 +152,16 @@ class ResumableWriter {
     return is_inside ? conversion_.path : parent_of(conversion_.path);
   }
 
-  std::string path_of(size_t file) const { return join_path(draft_, outputs_[file].name); }
+  std::string path_of(size_t file) const { return join_path(staged_output_, outputs_[file].name); }
 
   bool is_new_file(const ChunkTask& task) const {
-    return !task.has_receipt && task.chunk.size() == outputs_[task.chunk.file].size;
+    return !task.is_journaled && task.chunk.size() == outputs_[task.chunk.file].size;
   }
 
   void lead(StagingDir& staging) {
-    draft_ = staging.draft();
+    staged_output_ = staging.staged_output();
     Report earlier;
-    for (const std::string& receipt : staging.receipts()) earlier.add(receipt);
+    for (const std::string& entry : staging.journal()) earlier.add(entry);
     earlier.sort();
     is_resumed_ = !earlier.chunks.empty();
     longest_ =
@@ -169,7 +174,7 @@ class ResumableWriter {
     WireWriter orders;
     orders.put(job_.is_inside ? 1 : 0);
     orders.put_text(file_name_of(staging.path()));
-    orders.put(keeps_receipts_ ? 1 : 0);
+    orders.put(keeps_journal_ ? 1 : 0);
     orders.put(longest_);
     orders.put_text(Report{earlier.chunks, {}}.encode());
     rendezvous_.announce(orders.take());
@@ -196,19 +201,19 @@ class ResumableWriter {
     WireReader orders(text);
     const std::string folder = home(orders.get<bool>());
     const StagingDir staging(store_, join_path(folder, orders.get_text()));
-    draft_ = staging.draft();
-    keeps_receipts_ = orders.get<bool>();
+    staged_output_ = staging.staged_output();
+    keeps_journal_ = orders.get<bool>();
     longest_ = orders.get();
     Report earlier;
     earlier.add(orders.get_text());
-    await(draft_);
+    await(staged_output_);
     rendezvous_.collect(
         work(staging, distribute_tasks(outputs_, earlier.chunks, longest_, rendezvous_)));
     check_crcs(rendezvous_.announce(""));
     rendezvous_.announce("");
   }
 
-  // For what another rank has made.
+  // Waits until what another rank has made shows here.
   void await(const std::string& path, std::optional<int64_t> size = {}) const {
     const auto is_there = [&] {
       conversion_.io.check();
@@ -220,20 +225,20 @@ class ResumableWriter {
          quote(path), rendezvous_.size() > 1 ? ", or do the ranks not share that folder" : "");
   }
 
-  // Makes the folders, which it returns, and the files that are written in several stints.
+  // Makes the folders, which it returns, and the files that are written in several chunks.
   std::vector<std::string> prepare(const std::vector<ChunkTask>& tasks, bool is_taken_over) const {
-    std::set<std::string> folders = {draft_};  // Each comes before those in it.
+    std::set<std::string> folders = {staged_output_};  // Each comes before those in it.
     for (const Output& output : outputs_) {
       const std::string& name = output.name;
       for (size_t at = name.find('/'); at != std::string::npos; at = name.find('/', at + 1))
-        folders.insert(join_path(draft_, name.substr(0, at)));
+        folders.insert(join_path(staged_output_, name.substr(0, at)));
     }
     for (const std::string& folder : folders) store_.make_folder(folder);
     int64_t resumed = 0;
     for (const ChunkTask& task : tasks) {
       conversion_.io.check();
       const std::string path = path_of(task.chunk.file);
-      if (task.has_receipt) resumed += task.chunk.size();
+      if (task.is_journaled) resumed += task.chunk.size();
       if (is_new_file(task)) {
         if (is_taken_over) store_.remove(path);
       } else if (task.chunk.begin == 0 && !store_.status(path)) {
@@ -247,25 +252,26 @@ class ResumableWriter {
     return {folders.begin(), folders.end()};
   }
 
-  // Does this rank's chores, and returns its report.
+  // Writes this rank's chunks, and returns its report.
   std::string work(const StagingDir& staging, const std::vector<ChunkTask>& tasks) {
     constexpr int64_t kMostInFlight = 8;
     const IoOptions& io = conversion_.io;
     const std::unique_ptr<Lock> lock = staging.lock_for_writing();
-    std::vector<const ChunkTask*> run_collectively;
+    std::vector<const ChunkTask*> side_by_side;
     for (const ChunkTask& task : tasks) {
       if (task.rank != rendezvous_.rank()) continue;
       outputs_[task.chunk.file].is_alone ? run_task(staging, task, io)
-                                         : run_collectively.push_back(&task);
+                                         : side_by_side.push_back(&task);
     }
     const auto workers = static_cast<int>(std::clamp<int64_t>(
-        std::min(io.max_memory / (8 * kMiB), std::ssize(run_collectively)), 1, kMostInFlight));
-    run_tasks(io, std::ssize(run_collectively), workers, [&](int64_t index, int worker) {
+        std::min(io.max_memory / (8 * kMiB), std::ssize(side_by_side)), 1, kMostInFlight));
+    run_tasks(io, std::ssize(side_by_side), workers, [&](int64_t index, int worker) {
       IoOptions share{std::max(1, io.threads / workers), io.max_memory / workers, io.progress};
       if (worker == 0) share.poll = io.poll;
-      run_task(staging, *run_collectively[static_cast<size_t>(index)], share);
+      run_task(staging, *side_by_side[static_cast<size_t>(index)], share);
     });
-    if (rendezvous_.size() > 1) add_receipt(staging);
+    const MutexLock report_lock(mutex_);
+    if (rendezvous_.size() > 1) add_journal_entry(staging);
     finished_.crc_ranges = open_crc_ranges();
     return std::exchange(finished_, {}).encode(true);
   }
@@ -277,7 +283,7 @@ class ResumableWriter {
     bool is_done = false;
     if (!is_new_file(task)) await(path);
     // A failure to read it is a reason to write it, and any other comes up again then.
-    if (task.has_receipt)
+    if (task.is_journaled)
       ignore_errors([&] { is_done = is_intact(*store_.open(path), output, chunk, io); });
     if (!is_done) {
       const auto file =
@@ -285,13 +291,13 @@ class ResumableWriter {
       write_chunk(*file, output, chunk, io);
     }
     if (!job_.wants_checksums) chunk.checksums = std::vector<uint64_t>();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!is_done) {
-      unreceipted_.chunks.push_back(chunk);
-      unreceipted_bytes_ += chunk.size();
+      unjournaled_.chunks.push_back(chunk);
+      unjournaled_bytes_ += chunk.size();
     }
     finished_.chunks.push_back(std::move(chunk));
-    if (unreceipted_bytes_ >= longest_ / 2) add_receipt(staging);
+    if (unjournaled_bytes_ >= longest_ / 2) add_journal_entry(staging);
   }
 
   std::unique_ptr<WriteFile> reopen(size_t file) const {
@@ -305,12 +311,12 @@ class ResumableWriter {
     return verifier ? verifier->open_crc_ranges() : std::vector<CrcVerifier::Open>();
   }
 
-  void add_receipt(const StagingDir& staging) {
-    Report receipt = std::exchange(unreceipted_, {});
-    unreceipted_bytes_ = 0;
-    if (!keeps_receipts_ || receipt.chunks.empty()) return;
-    receipt.crc_ranges = open_crc_ranges();
-    staging.add_receipt(receipt.encode());
+  void add_journal_entry(const StagingDir& staging) SK_REQUIRES(mutex_) {
+    Report entry = std::exchange(unjournaled_, {});
+    unjournaled_bytes_ = 0;
+    if (!keeps_journal_ || entry.chunks.empty()) return;
+    entry.crc_ranges = open_crc_ranges();
+    staging.add_journal_entry(entry.encode());
   }
 
   // Returns the checksums of its blocks, if they are wanted.
@@ -333,23 +339,14 @@ class ResumableWriter {
     return checksums;
   }
 
-  // No one has read all of these, so each is now completed by one rank.
+  // No rank has read all of these CRC ranges, so each is now completed by one rank.
   void check_crcs(std::string_view encoded) const {
     const Sources& sources = conversion_.source->sources;
     Report report;
     report.add(encoded);
-    const auto size_of = [](const CrcVerifier::Open& open) {
-      return open.seal.end - open.seal.begin;
-    };
-    int64_t total = 0;
-    int64_t dealt = 0;
-    for (const CrcVerifier::Open& open : report.crc_ranges) total += size_of(open);
-    std::vector<CrcVerifier::Open> own;
-    for (const CrcVerifier::Open& open : report.crc_ranges) {
-      if (rendezvous_.owner(dealt + (size_of(open) / 2), total) == rendezvous_.rank())
-        own.push_back(open);
-      dealt += size_of(open);
-    }
+    const auto own = rendezvous_.share_of(report.crc_ranges, [](const CrcVerifier::Open& open) {
+      return open.crc_range.end - open.crc_range.begin;
+    });
     for (const CrcVerifier::Open& open : own) sources.verifier->adopt(sources, open);
     if (!own.empty()) sources.verifier->complete(sources, own, conversion_.io);
     rendezvous_.collect("");
@@ -360,15 +357,15 @@ class ResumableWriter {
   const std::vector<Output>& outputs_;
   Store& store_;
   FileRendezvous& rendezvous_;
-  std::string draft_;
-  bool keeps_receipts_ = false;
+  std::string staged_output_;
+  bool keeps_journal_ = false;
   bool is_resumed_ = false;
-  int64_t longest_ = 0;  // Of a stint.
+  int64_t longest_ = 0;  // Of a chunk.
 
-  std::mutex mutex_;
-  Report finished_;
-  Report unreceipted_;
-  int64_t unreceipted_bytes_ = 0;
+  Mutex mutex_;
+  Report finished_ SK_GUARDED_BY(mutex_);
+  Report unjournaled_ SK_GUARDED_BY(mutex_);
+  int64_t unjournaled_bytes_ SK_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

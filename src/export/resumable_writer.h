@@ -1,4 +1,4 @@
-// Writes the files of a conversion: shared among its ranks, and from where an earlier one stopped.
+// Writes a conversion's files in chunks, so that ranks can share it and a later run can resume it.
 #pragma once
 
 #include "engine/output.h"
@@ -12,10 +12,11 @@ inline bool takes_chunks(const std::string& path) { return !is_url(path); }
 
 struct WriteJob {
   std::vector<Output> outputs;
-  bool is_inside = false;  // The workplace is in the destination, not beside it. Rank 0's counts.
+  // The staging folder is in the destination, not beside it. Rank 0 decides.
+  bool is_inside = false;
   bool wants_checksums = false;
-  // Called on rank 0, when the draft is whole and durable and the source has been found sound.
-  // `checksums` are by output, if they are wanted.
+  // Called on rank 0, when the staged output is complete and durable and the source has been found
+  // valid. `checksums` are by output, if they are wanted.
   std::function<void(StagingDir& staging, const std::vector<std::vector<uint64_t>>& checksums)>
       publish;
 };

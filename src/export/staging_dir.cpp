@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kOwnerLock = "owner";
 constexpr std::string_view kWritersLock = "writers";
-constexpr std::string_view kReceiptPrefix = "receipt-";
+constexpr std::string_view kJournalPrefix = "receipt-";
 constexpr std::string_view kMovingNote = "moving";
 
 std::string staging_prefix(const Conversion& conversion) {
@@ -27,7 +27,7 @@ std::vector<std::string> staging_dirs_in(const Conversion& conversion, const std
   return names;
 }
 
-// Null if it was never finished, or is half removed.
+// Locks a staging folder. Returns null if it was never fully made, or is half removed.
 std::unique_ptr<Lock> claim_staging_dir(const Conversion& conversion, const std::string& path) {
   constexpr double kForTheDying = 2;
   constexpr double kForOrphans = 30;
@@ -60,15 +60,15 @@ StagingDir::StagingDir(const Conversion& conversion, const std::string& home, ui
     }
     if (lock) {
       conversion.log(Level::kInfo,
-                     "starting anew: an unfinished draft is of another source, or "
-                     "was made with other options");
+                     "starting anew: an unfinished conversion is of another source, or "
+                     "had other options");
     }
     lock.reset();
     remove_tree(store_, path);
   }
   is_taken_over_ = lock_ != nullptr;
   try {
-    make_folders(store_, draft());
+    make_folders(store_, staged_output());
     if (is_taken_over_) return;
     for (const std::string_view name : {kOwnerLock, kWritersLock})
       write_text(store_, join_path(path_, name), "", Sync::kNo);
@@ -86,14 +86,14 @@ std::unique_ptr<Lock> StagingDir::lock_for_writing() const {
   return lock;
 }
 
-void StagingDir::add_receipt(std::string_view text) const {
-  write_note(store_, join_path(path_, std::string(kReceiptPrefix) + random_word()), text);
+void StagingDir::add_journal_entry(std::string_view text) const {
+  write_note(store_, join_path(path_, std::string(kJournalPrefix) + random_word()), text);
 }
 
-std::vector<std::string> StagingDir::receipts() const {
+std::vector<std::string> StagingDir::journal() const {
   std::vector<std::string> texts;
   for (const std::string& name : store_.list(path_)) {
-    if (!name.starts_with(kReceiptPrefix)) continue;
+    if (!name.starts_with(kJournalPrefix)) continue;
     if (auto text = read_note(store_, join_path(path_, name))) texts.push_back(std::move(*text));
   }
   return texts;
@@ -119,26 +119,27 @@ void StagingDir::undo_moving(const Conversion& conversion) {
     const auto is_name = [](std::string_view name) {
       return !name.empty() && name != "." && name != ".." && name.find('/') == std::string::npos;
     };
-    // Once the last has gone, the destination is whole.
+    // Once the last has gone, the destination is complete.
     if (!lock || names.empty() || !std::ranges::all_of(names, is_name) ||
-        !store.status(join_path(left.draft(), names.back())))
+        !store.status(join_path(left.staged_output(), names.back())))
       continue;
     for (const std::string_view name : names) {
       if (store.status(join_path(conversion.path, name)))
-        store.rename(join_path(conversion.path, name), join_path(left.draft(), name), Replace::kNo);
+        store.rename(join_path(conversion.path, name), join_path(left.staged_output(), name),
+                     Replace::kNo);
     }
     store.remove(join_path(left.path(), kMovingNote));
   }
 }
 
 bool StagingDir::abandon(bool may_resume) {
-  if (is_moving_ || (may_resume && !receipts().empty())) return true;
+  if (is_moving_ || (may_resume && !journal().empty())) return true;
   remove();
   return false;
 }
 
 void StagingDir::remove() {
-  // First, so that what an interruption leaves is not taken for a workplace.
+  // First, so that what an interruption leaves is not taken for a staging folder.
   store_.remove(join_path(path_, kWritersLock));
   lock_.reset();  // NFS keeps a name for a file that is open.
   remove_tree(store_, path_);

@@ -9,13 +9,13 @@ namespace shardkeep {
 // either equal or apart, and together they cover the dimension.
 std::vector<Spans> cut_by(const Rule& rule, int64_t size, int64_t ranks);
 
-// The size of the dimension of which a rank has `local`.
+// Returns the size of the whole dimension, given the size of one rank's shard.
 int64_t whole_size(const Rule& rule, int64_t local, int64_t ranks);
 
 int64_t size_of(const Spans& spans);
 int64_t gcd_of(const Dims& numbers);
 
-// `size` in proportion to `weights`. Fails unless that comes out even.
+// Divides `size` in proportion to `weights`. Fails unless that comes out even.
 Dims in_proportion(int64_t size, const Dims& weights);
 
 }  // namespace shardkeep

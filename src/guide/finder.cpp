@@ -20,7 +20,7 @@ void RuleFinder::meet(const std::string& parameter, Identity identity) {
 void RuleFinder::meet(const std::vector<Entry>& entries, const Subjects& subjects) {
   for (const Entry& entry : entries) {
     const auto subject = entry.spec().kind == Kind::kTensor ? subjects.of(entry) : std::nullopt;
-    if (!subject || subject->is_slot()) continue;
+    if (!subject || subject->is_optimizer_state()) continue;
     // The names of a tie share their rules, also where each stands for a copy of its own.
     meet(subject->parameter,
          entry.copies ? Identity{entry.copies.get(), 0} : identity_of(entry.item));

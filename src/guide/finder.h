@@ -1,4 +1,4 @@
-// Finds the rule for a parameter, which may know it only under a name that it is tied to.
+// Finds the rule for a parameter, also where the rule names only a parameter that it is tied to.
 #pragma once
 
 #include "guide/guide.h"
@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-// Equal for tensors that are one.
+// Equal for tensors that are stored as one.
 using Identity = std::pair<const void*, int64_t>;
 inline Identity identity_of(const Item& item) { return {item.content.get(), item.key}; }
 
@@ -17,7 +17,7 @@ class RuleFinder {
 
   void meet(const std::string& parameter, Identity identity);
   void meet(const std::vector<Entry>& entries, const Subjects& subjects);
-  // Null if there is none.
+  // Returns null if there is none.
   const Rule* find(const std::string& parameter);
 
  private:

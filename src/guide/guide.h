@@ -11,11 +11,11 @@ namespace shardkeep {
 struct GuideText {
   std::string text;
   std::string origin;  // For messages: "'my.guide'".
-  // Whether it was made for any model, so that a rule of it need not match.
+  // True if it was written for any model, so that its rules need not all match.
   bool is_general = false;
 };
 
-// Those in guides/, by the stems of their files.
+// The built-in guides are the files in guides/, named by their stems.
 std::vector<std::string> builtin_guide_names();
 std::optional<GuideText> builtin_guide(std::string_view name);
 
@@ -29,9 +29,9 @@ class Guide {
   const std::vector<Rule>& rules() const { return rules_; }
   bool is_empty() const { return rules_.empty(); }
   bool has(Verb verb) const;
-  // If the renames are a complete translation: what its left and its right naming are called.
+  // If the renames are a complete translation, the names of its two sides; else empty.
   const std::vector<std::string>& namings() const { return namings_; }
-  // The names in `config` that it has used.
+  // The names in `config` that the guide uses.
   const std::vector<std::string>& used_sizes() const { return used_; }
   // Whether a `let` of its text gives `name` a value other than 0.
   bool declares(std::string_view name) const;
@@ -42,7 +42,7 @@ class Guide {
   void fall_back_on(const Guide& other);
   Guide without_renames() const;
 
-  // A guide with the same effect that needs no config and includes no other.
+  // Returns the text of an equivalent guide that needs no config and includes no other.
   std::string text(bool all_optional = false) const;
 
   struct Match {
@@ -54,11 +54,11 @@ class Guide {
   };
   // The first rule with one of `verbs` that has a pattern for `parameter` on its left side.
   Match find(std::initializer_list<Verb> verbs, std::string_view parameter) const;
-  // How tensor-parallel ranks hold it. Null if no rule says.
+  // Returns the rule for how tensor-parallel ranks hold `parameter`, or null.
   const Rule* layout_of(std::string_view parameter) const;
   // The name of the parameter that `parameter` is tied to, if a rule says so.
   std::optional<std::string> owner_of(std::string_view parameter) const;
-  // After all aliases.
+  // Returns the name after all alias rules have been applied.
   std::string canonical(std::string parameter) const;
 
  private:
@@ -71,7 +71,7 @@ class Guide {
   std::map<std::string, Evaluated, std::less<>> lets_;
 };
 
-// Runs `work`, which applies `rule` to the tensor `name`, and says so if that fails.
+// Runs `work`, which applies `rule` to the tensor `name`, and names both in any error.
 template <typename Work>
 auto applying(const Rule& rule, std::string_view name, const Work& work) {
   rule.require_sizes(name);

@@ -10,9 +10,9 @@ namespace shardkeep {
 namespace {
 
 // A global name, and what each rank has under it.
-struct Held {
+struct RankItems {
   std::string name;
-  std::optional<Subject> subject;  // Unset for what is only the first rank's.
+  std::optional<Subject> subject;  // Unset for what only the first rank supplies.
   Subjects::Relation relation = Subjects::kApart;
   std::vector<std::pair<const Shards::Rank*, const Entry*>> holders;
 };
@@ -41,12 +41,13 @@ class Joiner {
     collect();
     check_counts();
     find_unnumbered();
-    for (const Held& held : held_) {
-      if (held.subject && !held.subject->is_slot() && held.relation == Subjects::kFollows)
+    for (const RankItems& held : held_) {
+      if (held.subject && !held.subject->is_optimizer_state() &&
+          held.relation == Subjects::kFollows)
         decide(held);
     }
     std::vector<Entry> entries;
-    for (const Held& held : held_) {
+    for (const RankItems& held : held_) {
       if (auto entry = entry_of(held)) entries.push_back(std::move(*entry));
     }
     add_whole(entries);
@@ -80,7 +81,7 @@ class Joiner {
   }
 
   void add(const Shards::Rank& rank, const Entry& entry, const Subjects& subjects, Counts& shifts) {
-    Held held{entry.name, subjects.of(entry)};
+    RankItems held{entry.name, subjects.of(entry)};
     if (held.subject && !held.subject->is_unnamed() && !subjects.is_of_model(*held.subject))
       held.subject.reset();
     if (held.subject) {
@@ -91,7 +92,8 @@ class Joiner {
           parameter = found->with(found->number() + shifts[&found->rule()]);
       }
       held.name = held.subject->name_for(parameter);
-      if (!held.subject->is_slot() && held.relation == Subjects::kFollows && rank.tp == 0)
+      if (!held.subject->is_optimizer_state() && held.relation == Subjects::kFollows &&
+          rank.tp == 0)
         layouts_.meet(parameter, identity_of(entry.item));
     }
     const auto [number, added] = numbers_.try_emplace(held.name, held_.size());
@@ -104,7 +106,8 @@ class Joiner {
       std::erase_if(warnings_.left_out, [&](const LeftOut& out) { return out.name == whole.name; });
       const auto joined = std::ranges::find(entries, whole.name, &Entry::name);
       if (joined != entries.end() && joined->spec().shape != whole.spec().shape) {
-        fail(Fault::kInvalid, "{} has the shape {}, but by the guide its slots add up to {}",
+        fail(Fault::kInvalid,
+             "{} has the shape {}, but by the guide its optimizer state adds up to {}",
              quote(whole.name), to_string(whole.spec().shape), to_string(joined->spec().shape));
       }
       (joined != entries.end() ? *joined : entries.emplace_back()) = whole;
@@ -114,8 +117,9 @@ class Joiner {
   // A rank's numbers start where those of the ranks before it end, so a missing layer moves others.
   void check_counts() const {
     std::vector<std::string> parameters;
-    for (const Held& held : held_) {
-      if (held.subject && !held.subject->is_slot()) parameters.push_back(held.subject->parameter);
+    for (const RankItems& held : held_) {
+      if (held.subject && !held.subject->is_optimizer_state())
+        parameters.push_back(held.subject->parameter);
     }
     const Shards::Rank& last = shards_.ranks.back();
     for (const Miscount& miscount : find_miscounts(guide_, parameters)) {
@@ -135,7 +139,7 @@ class Joiner {
     const auto pattern_of = [&](const std::string& parameter) {
       return std::ranges::find_if(patterns, [&](const Pattern& p) { return !!p.match(parameter); });
     };
-    for (const Held& held : held_) {
+    for (const RankItems& held : held_) {
       const auto& [first, last] = std::pair(held.holders[0], held.holders.back());
       if (first.first->stage == last.first->stage || held.relation != Subjects::kFollows) continue;
       const std::string parameter = held.subject.value_or(Subject()).parameter;
@@ -149,7 +153,7 @@ class Joiner {
       patterns.emplace_back(general.substr(0, end + 3) + (end + 3 < general.size() ? ".*" : ""),
                             SizeLookup());
     }
-    for (const Held& held : held_) {
+    for (const RankItems& held : held_) {
       const auto pattern = held.subject ? pattern_of(held.subject->parameter) : patterns.end();
       if (!held.subject || pattern == patterns.end()) continue;
       unnumbered_.try_emplace(held.subject->parameter,
@@ -158,7 +162,7 @@ class Joiner {
   }
 
   // For each stage and expert-parallel rank that has it, what its tensor-parallel ranks have.
-  static std::vector<std::vector<Item>> sets_of(const Held& held) {
+  static std::vector<std::vector<Item>> sets_of(const RankItems& held) {
     std::vector<std::vector<Item>> sets;
     const Shards::Rank* last = nullptr;
     for (const auto& [rank, entry] : held.holders) {
@@ -176,7 +180,7 @@ class Joiner {
            spec.bytes() > 0 && deriver_.are_equal(shards);
   }
 
-  void refuse_copied_ranks(const Held& held) const {
+  void refuse_copied_ranks(const RankItems& held) const {
     for (const auto& [rank, entry] : held.holders) {
       if (rank->sameness.empty()) continue;
       fail(Fault::kDamaged, "{}, though {} is split among them, so it is a copy", rank->sameness,
@@ -185,7 +189,7 @@ class Joiner {
   }
 
   // Notes why a parameter cannot be joined, if it cannot.
-  void decide(const Held& held) {
+  void decide(const RankItems& held) {
     const std::string parameter = held.subject.value_or(Subject()).parameter;
     const Rule* rule = layouts_.find(parameter);
     const std::vector<Item> shards = sets_of(held)[0];
@@ -197,7 +201,7 @@ class Joiner {
           parameter,
           LeftOut{"",
                   fmt::format("no split, replicate or average rule says how the shards of the {} "
-                              "tensor-parallel ranks fit together. `shardkeep guide` drafts a "
+                              "tensor-parallel ranks fit together. `shardkeep guide` suggests a "
                               "guide, to be passed as --guide or guide=",
                               shards_.tp),
                   true,
@@ -208,7 +212,7 @@ class Joiner {
           LeftOut{"",
                   "it is identical on the tensor-parallel ranks, though no rule calls it "
                   "replicated. Pass a guide that has a replicate rule if the ranks hold "
-                  "copies, or a split rule if they hold parts; `shardkeep guide` drafts one",
+                  "copies, or a split rule if they hold parts; `shardkeep guide` suggests one",
                   true,
                   {suggest(parameter, shards)}});
     }
@@ -235,13 +239,13 @@ class Joiner {
     return fmt::format("# split {} dim=?  # differing shards of {}", pattern, to_string(shape));
   }
 
-  // Nothing if it is left out.
-  std::optional<Entry> entry_of(const Held& held) {
+  // Returns nothing if it is left out.
+  std::optional<Entry> entry_of(const RankItems& held) {
     Entry entry{held.name, held.holders[0].second->item};
     if (!held.subject) return entry;
     const std::string& parameter = held.subject->parameter;
     if (guide_.find({Verb::kDrop}, parameter))
-      return entry;  // For `apply_pads_and_ties` to drop and to tell.
+      return entry;  // A later step drops it, and reports that.
     if (const auto found = withheld_.find(parameter); found != withheld_.end()) {
       warnings_.left_out.push_back(found->second);
       warnings_.left_out.back().name = held.name;
@@ -262,7 +266,7 @@ class Joiner {
     return entry;
   }
 
-  Entry whole_of(const Held& held, const std::string& parameter, const Rule* rule) {
+  Entry whole_of(const RankItems& held, const std::string& parameter, const Rule* rule) {
     Entry whole{held.name};
     std::vector<std::vector<Item>> sets = sets_of(held);
     const int first_stage = held.holders[0].first->stage;
@@ -341,7 +345,7 @@ class Joiner {
   GuideWarnings& warnings_;
   std::vector<SecondCopy>& copies_;
   RuleFinder layouts_;
-  std::vector<Held> held_;
+  std::vector<RankItems> held_;
   std::unordered_map<std::string, size_t> numbers_;
   std::unordered_map<std::string, LeftOut> withheld_;        // By parameter.
   std::unordered_map<std::string, std::string> unnumbered_;  // The rule that each lacks.

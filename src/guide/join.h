@@ -1,4 +1,4 @@
-// Puts what the model-parallel ranks of a job have saved together, as whole tensors.
+// Joins the shards that the model-parallel ranks of a job have saved into whole tensors.
 #pragma once
 
 #include "engine/derived.h"
@@ -7,8 +7,7 @@
 
 namespace shardkeep {
 
-// A second copy of a tensor, which is not used, but must equal it once it is cast to the copy's
-// dtype.
+// An unused second copy of a tensor. The tensor, cast to the copy's dtype, must equal it.
 struct SecondCopy {
   std::string name;
   Item item;
@@ -21,7 +20,8 @@ struct Shards {
     int stage = 0;  // In the order of the layers, so that a virtual stage counts as one.
     int ep = 0;
     std::vector<Entry> entries;  // Under the rank's own names, with its own shapes.
-    // Set, as a clause for a message, if it has all of another tensor-parallel rank's very weights.
+    // Set if this rank's weights are identical to another tensor-parallel rank's: a clause for a
+    // message that says so.
     std::string sameness;
   };
   int tp = 1;
@@ -30,12 +30,13 @@ struct Shards {
   // Weights that are stored whole, for which the ranks have only stand-ins, or nothing.
   std::vector<Entry> whole;
 
-  // Of the models, under the ranks' own names.
+  // The models' parameters, under the ranks' own names.
   std::vector<std::string> parameters() const;
 };
 
-// What is no parameter and no slot is the first rank's. A tensor for which no rule says how its
-// shards fit is left out. Copies are compared when they are read; `copies` gets those that are not.
+// Anything that is neither a parameter nor optimizer state comes from the first rank. A tensor for
+// which no rule says how its shards fit is left out. Copies are compared when they are read;
+// `copies` gets those that are never read.
 std::vector<Entry> join(const Shards& shards, const Guide& guide, Deriver& deriver,
                         GuideWarnings& warnings, std::vector<SecondCopy>& copies);
 

@@ -1,4 +1,4 @@
-// Whole tensors as one model-parallel rank holds them: its names, its shards, and its padding.
+// Cuts whole tensors into what one model-parallel rank holds: its names, shards and padding.
 #pragma once
 
 #include "engine/derived.h"
@@ -11,8 +11,8 @@ struct LocalEntry {
   Entry entry;
   size_t origin = 0;      // The position of the entry that it was made from.
   std::string parameter;  // With its global numbers. Empty if it is about none.
-  bool has_rule = false;  // For tensor parallelism.
-  bool is_lent = false;   // It is its origin under a tie's other name.
+  bool has_rule = false;  // A rule says how tensor-parallel ranks hold it.
+  bool is_lent = false;   // It is the entry at `origin`, under the other name of a tie.
 };
 
 // Its arguments must outlive it.
@@ -21,7 +21,7 @@ class Localizer {
   Localizer(const std::vector<Entry>& entries, const Guide& guide, Deriver& deriver);
 
   // Leaves out the layers and experts of other ranks. A tensor with no rule stays whole, and the
-  // owner of a tie lends its slots to the other name.
+  // other name of a tie gets the owner's optimizer state.
   std::vector<LocalEntry> held_at(const Coordinates& place);
 
  private:

@@ -21,10 +21,10 @@ struct Coordinates {
 // A name's number under a layers or an experts rule.
 class Numbered {
  public:
-  // Nothing if no rule with `verb` matches.
+  // Returns nothing if no rule with `verb` matches.
   static std::optional<Numbered> find(const Guide& guide, Verb verb, std::string_view parameter);
 
-  // Under both verbs.
+  // The name's numbers under the layers rules and the experts rules.
   static std::vector<Numbered> all_in(const Guide& guide, std::string_view parameter);
 
   const Rule& rule() const { return *match_.rule; }
@@ -45,7 +45,7 @@ struct Miscount {
   bool is_gap;  // Otherwise the highest number does not suit the rule's count.
   std::string text;
 };
-// The rules whose numbers among `parameters`, which are global, are not all from 0 to their count.
+// Finds the rules for which `parameters`, with global numbers, lack a number or have too many.
 std::vector<Miscount> find_miscounts(const Guide& guide,
                                      const std::vector<std::string>& parameters);
 
@@ -56,7 +56,7 @@ class Numbering {
       : guide_(guide), place_(place), totals_(std::move(totals)) {}
 
   std::string global(std::string parameter) const;
-  // Nothing if the rank does not have it.
+  // Returns nothing if the rank does not have it.
   std::optional<std::string> local(std::string parameter) const;
   bool has(const Numbered& global) const;
 

@@ -20,9 +20,9 @@ void trim_padding(std::vector<Entry>& entries, const Guide& guide, GuideWarnings
     if (rule == nullptr || entry.of_rank) continue;
     const Dims& shape = entry.spec().shape;
     const size_t dim = applying(*rule, entry.name, [&] { return rule->dim_in(shape); });
-    if (!rule->size && !subject->is_slot()) kept[rule].push_back(entry.name);
+    if (!rule->size && !subject->is_optimizer_state()) kept[rule].push_back(entry.name);
     if (!rule->size || shape[dim] <= *rule->size) continue;
-    if (padding == Padding::kUnexpected && !subject->is_slot()) {
+    if (padding == Padding::kUnexpected && !subject->is_optimizer_state()) {
       warnings.doubts.emplace_back(
           Risk::kExtraRows,
           fmt::format("{} is cut from {} to {} by {}, though its source should have no padding. If "
@@ -61,7 +61,7 @@ void make_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver
       twin.name = subject->name_for(alias);
       const auto found = positions.find(twin.name);
       if (found == positions.end()) {
-        if (subject->is_slot()) continue;
+        if (subject->is_optimizer_state()) continue;
         positions.emplace(twin.name, entries.size());
         entries.push_back(std::move(twin));
         continue;

@@ -1,4 +1,4 @@
-// The rules of a guide that are about whole tensors: drop, pad and tie.
+// Applies the rules of a guide that are about whole tensors: drop, pad and tie.
 #pragma once
 
 #include "engine/derived.h"
@@ -10,12 +10,12 @@ namespace shardkeep {
 // Ends the name under which the copies of an averaged tensor are saved, stacked by rank.
 constexpr std::string_view kByRankSuffix = "/@tp";
 
-// Each becomes its average, under its plain name.
+// Replaces each such stack by its average, under its plain name.
 void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver);
 
 void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnings);
 
-// Tensors that come from the naming of whole models should have none.
+// Tensors that were translated from a naming for whole models should have no padding.
 enum class Padding : uint8_t { kExpected, kUnexpected };
 
 // Cuts the padding off, and makes each tie one tensor under both of its names.
@@ -24,7 +24,7 @@ void apply_pads_and_ties(std::vector<Entry>& entries, const Guide& guide, Derive
 
 // The other names that tie rules give `owner`.
 std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner);
-// Appends those of each of `names`.
+// Appends those other names, for each of `names`.
 void add_aliases(const Guide& guide, std::vector<std::string>& names);
 
 }  // namespace shardkeep

@@ -26,13 +26,13 @@ class Pattern {
  public:
   Pattern(std::string_view text, const SizeLookup& lookup);
 
-  // With the values in place of its expressions.
+  // The pattern, with values in place of its expressions.
   const std::string& text() const { return text_; }
   // The names of sizes that had no value. It then matches any number there, and cannot be filled.
   const std::string& lacking() const { return lacking_; }
   bool is_regex() const { return parts_.empty(); }
   size_t stars() const;
-  // In the order in which they stand.
+  // The letters of its numbers, from left to right.
   std::string letters() const;
 
   std::optional<Captures> match(std::string_view name) const;

@@ -16,18 +16,18 @@ Subjects subjects_in(const State& state) {
   return subjects;
 }
 
-// With no holdings yet. Flat ranges stay apart from other boxes, as they differ on every rank.
-LocalLayout by_hand(const LocalLayout& form) {
-  const auto* hand = std::get_if<ByHand>(&form.sharding);
-  return {form.spec, ByHand{{}, 0, hand != nullptr ? hand->flat_start : std::nullopt}, {}};
+// The result has no regions yet. Flat ranges are marked, because they differ on every rank.
+LocalLayout by_hand(const LocalLayout& layout) {
+  const auto* hand = std::get_if<ByHand>(&layout.sharding);
+  return {layout.spec, ByHand{{}, 0, hand != nullptr ? hand->flat_start : std::nullopt}, {}};
 }
 
-LocalLayout split_form(const LocalLayout& form, const Rule& rule, Coordinates::Axis tp) {
-  const size_t dim = rule.dim_in(form.spec.shape);
-  if (!rule.view.empty() && rule.view.size() != form.spec.shape.size() && dim > 0)
+LocalLayout split_layout(const LocalLayout& layout, const Rule& rule, Coordinates::Axis tp) {
+  const size_t dim = rule.dim_in(layout.spec.shape);
+  if (!rule.view.empty() && rule.view.size() != layout.spec.shape.size() && dim > 0)
     fail(Fault::kInvalid, "a live tensor cannot be viewed in other dimensions");
-  LocalLayout placed = by_hand(form);
-  const int64_t local = form.spec.shape[dim];
+  LocalLayout placed = by_hand(layout);
+  const int64_t local = layout.spec.shape[dim];
   const int64_t size = placed.spec.shape[dim] = whole_size(rule, local, tp.size);
   check_shape(placed.spec.shape);
   const Spans spans = cut_by(rule, size, tp.size).at(static_cast<size_t>(tp.rank));
@@ -35,17 +35,17 @@ LocalLayout split_form(const LocalLayout& form, const Rule& rule, Coordinates::A
     fail(Fault::kInvalid, "tensor-parallel rank {} has {} along dimension {}, and should have {}",
          tp.rank, local, dim, size_of(spans));
   }
-  for (const LocalRegion& holding : form.local_regions) {
-    for_each_box(holding.region, [&](const Box& box) {
-      Box window = Box::whole(form.spec.shape);
+  for (const LocalRegion& local_region : layout.local_regions) {
+    for_each_box(local_region.region, [&](const Box& box) {
+      Box window = Box::whole(layout.spec.shape);
       for (const Span& span : spans) {
         window.shape[dim] = span.size;
         if (auto part = intersect(box, window)) {
           const int64_t offset =
-              offset_of(part->offset, holding.region.box.offset, holding.strides);
+              offset_of(part->offset, local_region.region.box.offset, local_region.strides);
           part->offset[dim] += span.begin - window.offset[dim];
           placed.local_regions.push_back(
-              {Region::of(*part), holding.offset + offset, holding.strides});
+              {Region::of(*part), local_region.offset + offset, local_region.strides});
         }
         window.offset[dim] += span.size;
       }
@@ -60,15 +60,15 @@ Dims after(int64_t first, const Dims& rest) {
   return dims;
 }
 
-LocalLayout stacked_form(const LocalLayout& form, Coordinates::Axis tp) {
-  if (!is_float(form.spec.dtype)) fail(Fault::kInvalid, "it is {}", to_string(form.spec));
-  LocalLayout placed = by_hand(form);
-  placed.spec.shape = after(tp.size, form.spec.shape);
-  for (LocalRegion holding : form.local_regions) {
-    Box& box = holding.region.box;
+LocalLayout stacked_layout(const LocalLayout& layout, Coordinates::Axis tp) {
+  if (!is_float(layout.spec.dtype)) fail(Fault::kInvalid, "it is {}", to_string(layout.spec));
+  LocalLayout placed = by_hand(layout);
+  placed.spec.shape = after(tp.size, layout.spec.shape);
+  for (LocalRegion local_region : layout.local_regions) {
+    Box& box = local_region.region.box;
     box = {after(tp.rank, box.offset), after(1, box.shape)};
-    holding.strides = after(0, holding.strides);
-    placed.local_regions.push_back(std::move(holding));
+    local_region.strides = after(0, local_region.strides);
+    placed.local_regions.push_back(std::move(local_region));
   }
   return placed;
 }
@@ -85,12 +85,12 @@ class Placer {
         placed_(state.rank()) {}
 
   State run() && {
-    for (const LocalLayout& form : state_.layouts()) placed_.adopt_layout(form);
+    for (const LocalLayout& layout : state_.layouts()) placed_.adopt_layout(layout);
     for (const LiveEntry& entry : state_.entries()) {
       const Spec& spec = state_.layout_of(entry).spec;
       const auto subject =
           spec.kind == Kind::kTensor ? subjects_.of(entry.name, spec) : std::nullopt;
-      if (!subject || subject->is_slot()) continue;
+      if (!subject || subject->is_optimizer_state()) continue;
       const std::string& parameter = global(subject->parameter);
       layouts_.meet(parameter, {entry.data, entry.layout});
       tensors_.emplace(parameter, Identity{entry.data, entry.layout});
@@ -112,8 +112,8 @@ class Placer {
     return found->second;
   }
 
-  // The name under which it is stored: a tie's second name is a replica of its first. Flat
-  // ranges end elsewhere on each stage, so those keep their name, and a reader compares the two.
+  // The name under which it is stored: a tie's second name is a copy of its first. Flat ranges end
+  // elsewhere on each stage, so those keep their name, and a reader compares the two.
   std::string stored_name(const std::string& parameter) const {
     const auto owner = guide_.owner_of(parameter);
     const auto here = owner ? tensors_.find(*owner) : tensors_.end();
@@ -128,15 +128,15 @@ class Placer {
   }
 
   void add(const LiveEntry& entry) {
-    const LocalLayout& form = state_.layout_of(entry);
-    const auto subject = subjects_.of(entry.name, form.spec);
+    const LocalLayout& layout = state_.layout_of(entry);
+    const auto subject = subjects_.of(entry.name, layout.spec);
     if (!subject || subject->is_unnamed()) return add_as(entry, entry.name, entry.layout);
     const std::string& parameter = global(subject->parameter);
     const std::string stored = stored_name(parameter);
     std::string name = subject->name_for(stored);
     const Guide::Match tie = guide_.find({Verb::kTie}, parameter);
     const bool is_spare = tie && tie.rule->right.empty() && place_.pp.rank > 0;
-    const Subjects::Relation relation = subjects_.relation(*subject, form.spec);
+    const Subjects::Relation relation = subjects_.relation(*subject, layout.spec);
     if (relation == Subjects::kApart) {
       if (!is_spare) add_as(entry, std::move(name), entry.layout);
       return;
@@ -150,12 +150,13 @@ class Placer {
            quote(entry.name), rule->describe());
     }
     if (rule != nullptr && rule->verb == Verb::kAverage) name += kByRankSuffix;
-    const bool is_buffer = form.spec.scope == Scope::kBuffer || form.spec.scope == Scope::kCopies;
+    const bool is_buffer =
+        layout.spec.scope == Scope::kBuffer || layout.spec.scope == Scope::kCopies;
     const bool is_shared = is_buffer && !may_differ(parameter, rule);
     const auto [known, added] =
         placed_layouts_.try_emplace({entry.layout, rule, is_spare, is_shared});
     if (added) {
-      LocalLayout placed = form_for(entry, rule, is_spare);
+      LocalLayout placed = layout_for(entry, rule, is_spare);
       if (is_shared) placed.spec.scope = Scope::kShared;
       known->second = placed_.adopt_layout(std::move(placed));
     }
@@ -170,27 +171,27 @@ class Placer {
            guide_.find({Verb::kLayers, Verb::kExperts, Verb::kFirst, Verb::kLast}, parameter);
   }
 
-  LocalLayout form_for(const LiveEntry& entry, const Rule* rule, bool is_spare) const {
-    LocalLayout form = state_.layout_of(entry);
+  LocalLayout layout_for(const LiveEntry& entry, const Rule* rule, bool is_spare) const {
+    LocalLayout layout = state_.layout_of(entry);
     if (rule != nullptr && rule->verb != Verb::kReplicate &&
-        !(rule->is_default && form.spec.shape.empty())) {
-      form = applying(*rule, entry.name, [&] {
-        return rule->verb == Verb::kSplit ? split_form(form, *rule, place_.tp)
-                                          : stacked_form(form, place_.tp);
+        !(rule->is_default && layout.spec.shape.empty())) {
+      layout = applying(*rule, entry.name, [&] {
+        return rule->verb == Verb::kSplit ? split_layout(layout, *rule, place_.tp)
+                                          : stacked_layout(layout, place_.tp);
       });
     }
     // It is still named, so that it is an error if the first stage does not have it.
-    return is_spare ? by_hand(form) : form;
+    return is_spare ? by_hand(layout) : layout;
   }
 
-  void add_as(const LiveEntry& entry, std::string name, uint32_t form) {
+  void add_as(const LiveEntry& entry, std::string name, uint32_t layout) {
     if (state_.layout_of(entry).spec.kind == Kind::kTensor)
-      return placed_.add_tensor(std::move(name), form, entry.data, entry.is_frozen,
+      return placed_.add_tensor(std::move(name), layout, entry.data, entry.is_frozen,
                                 entry.is_deferrable);
     const std::string& json = state_.json_of(entry);
     const auto [owner, added] =
         values_.try_emplace(&json, static_cast<int32_t>(placed_.entries().size()));
-    added ? placed_.add_value({&name, 1}, form, json)
+    added ? placed_.add_value({&name, 1}, layout, json)
           : placed_.add_alias(std::move(name), owner->second);
   }
 

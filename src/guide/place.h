@@ -1,4 +1,4 @@
-// The live state of a model-parallel rank, as parts of whole tensors under their global names.
+// Turns the live state of a model-parallel rank into parts of whole tensors under global names.
 #pragma once
 
 #include "guide/numbering.h"
@@ -6,11 +6,11 @@
 
 namespace shardkeep {
 
-// It refers to the same memory. Padding stays, and so does each copy of an averaged tensor, so that
-// the same layout resumes exactly. A tensor with no rule is a replica, like any other.
+// The result refers to the same memory. Padding stays, and so does each copy of an averaged tensor,
+// so that the same layout resumes exactly. A tensor with no rule counts as replicated.
 State place(const State& state, const Guide& guide, const Coordinates& place);
 
-// Of the state's models, under their local names.
+// Returns the parameters of the state's models, under their local names.
 std::vector<std::string> parameters_in(const State& state);
 
 }  // namespace shardkeep

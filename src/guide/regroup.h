@@ -8,8 +8,8 @@ namespace shardkeep {
 
 enum class Direction : uint8_t { kForward, kBackward };
 
-// From one item for each name on the side that `direction` starts from, to one for each on the
-// other. Errors name no tensor and no rule.
+// Takes one item for each name on the side that `direction` starts from, and returns one for each
+// name on the other side. Errors name no tensor and no rule.
 std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Item> items);
 
 }  // namespace shardkeep

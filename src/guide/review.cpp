@@ -5,7 +5,8 @@
 namespace shardkeep {
 namespace {
 
-// The rule that takes its place. Null if it is reached, or if a guide that was given overrules it.
+// Returns the earlier rule that hides `rule`. Returns null if `rule` is reached, or if a given
+// guide overrules it.
 const Rule* shadow_of(const Guide& guide, const Rule& rule,
                       const std::vector<std::string>& parameters) {
   if (rule.verb > Verb::kAverage || rule.is_default) return nullptr;
@@ -22,7 +23,7 @@ const Rule* shadow_of(const Guide& guide, const Rule& rule,
   return winner;
 }
 
-// The proportions of the sections that lie one after another in the whole. Empty if there is one.
+// The proportions of the sections that lie end to end in the whole; none if there is only one.
 Dims stacking_of(const Rule* rule) {
   Dims parts = rule->sections.empty() && !rule->interleaved ? rule->heads : rule->sections;
   const int64_t common = gcd_of(parts);

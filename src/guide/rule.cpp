@@ -115,7 +115,7 @@ class RuleParser {
     return all;
   }
 
-  // "0:4,8:10|4:8,10:12".
+  // Reads ranges such as "0:4,8:10|4:8,10:12".
   void read_ranges(std::string_view text) {
     for (const std::string_view rank : split_text(text, "|")) {
       if (!rule_.ranges.empty()) rule_.text += '|';
@@ -165,7 +165,7 @@ class RuleParser {
     rule_.is_default = rule_.is_default || key == "default";
   }
 
-  // Only a split cannot do without it.
+  // Only a split rule needs the size to have a value.
   void read_size(std::string_view key, std::string_view value) {
     const std::string lacking = rule_.lacking;
     rule_.size = number(key, value, 0);

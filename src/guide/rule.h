@@ -50,7 +50,7 @@ struct Rule {
   std::vector<Spans> ranges;  // By rank.
   bool interleaved = false;
   bool transpose = false;
-  bool is_default = false;   // It stands for a format's default, and not for knowledge.
+  bool is_default = false;   // It is a format's default, and says nothing of this model.
   bool is_optional = false;  // It need not match anything.
 
   std::string text;     // The line, with values in place of expressions, and without its comment.
@@ -62,15 +62,15 @@ struct Rule {
   std::string describe() const;
   // Fails, saying what to do, unless it has all of its sizes. `name` is what it is wanted for.
   void require_sizes(std::string_view name) const;
-  // `dim`, counted from the front. Fails if a tensor of `shape` has none such.
+  // Returns `dim`, counted from the front. Fails if `shape` has no such dimension.
   size_t dim_in(const Dims& shape) const;
 };
 
-// Nothing if its condition is false. Fails on bad syntax, without saying where.
+// Returns nothing if its condition is false. Fails on bad syntax, without saying where.
 std::optional<Rule> parse_rule(const std::vector<std::string_view>& words,
                                const SizeLookup& lookup);
 
-// Without the empty ones.
+// Splits at any of `separators`, and drops empty parts.
 std::vector<std::string_view> split_text(std::string_view text, std::string_view separators);
 
 }  // namespace shardkeep

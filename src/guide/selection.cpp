@@ -78,7 +78,7 @@ std::optional<std::vector<std::string_view>> captures(std::string_view pattern,
        quote(source), quote_some(examples));
 }
 
-// With the containers that they lie in.
+// The result includes the containers that the chosen entries lie in.
 std::vector<Entry> choose(const std::vector<Entry>& all, const Selection& selection,
                           std::string_view source, const std::vector<std::string>& absent) {
   if (selection.only.empty()) return all;

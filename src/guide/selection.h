@@ -11,9 +11,9 @@ struct Rename {
   std::string from;
   std::string to;
 
-  // From "OLD=NEW".
+  // Parses "OLD=NEW".
   static Rename parse(std::string_view text);
-  // Nothing if it does not apply.
+  // Returns nothing if it does not apply.
   std::optional<std::string> apply(const std::string& name) const;
 };
 

@@ -1,7 +1,5 @@
 #include "guide/sizes.h"
 
-#include <re2/re2.h>
-
 #include "base/json.h"
 #include "base/numbers.h"
 
@@ -141,12 +139,9 @@ class Evaluator {
 }  // namespace
 
 Sizes sizes_in(std::string_view json, std::string_view origin) {
-  // Python writes these, and JSON does not have them.
-  std::string text(json);
-  RE2::GlobalReplace(&text, R"(-?\b(Infinity|NaN)\b)", "null");
   Sizes sizes;
   interpreting(origin, [&] {
-    const Json object = parse_json(text);
+    const Json object = parse_json(json);
     if (!object.is_object()) fail(Fault::kDamaged, "it is no JSON object");
     collect_sizes(object, "", sizes);
     const bool is_megatrons =

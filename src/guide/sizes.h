@@ -12,11 +12,10 @@ namespace shardkeep {
 // True and false are 1 and 0.
 using Sizes = std::map<std::string, int64_t, std::less<>>;
 
-// Those of a JSON object. Nested keys are joined with ".". `origin` is for messages.
+// Returns a JSON object's integers and booleans, with nested keys joined by ".".
 Sizes sizes_in(std::string_view json, std::string_view origin);
 
-// In Megatron's arguments it leaves out the tokens that a tokenizer adds, so padding does not start
-// there.
+// Megatron's `vocab_size` omits a tokenizer's added tokens, so padding does not start there.
 inline void forget_megatrons_vocabulary(Sizes& sizes) { sizes.erase("vocab_size"); }
 
 struct Evaluated {
@@ -26,8 +25,8 @@ struct Evaluated {
 
 using SizeLookup = std::function<Evaluated(const std::string& name)>;
 
-// Whole numbers and names with + - * / ( ) == != not and or. As in Python, with a name that has no
-// value for None. Fails on bad syntax, and on a division that leaves a remainder.
+// Evaluates integers and names with + - * / % ( ) == != not and or, as Python does. A name with no
+// value acts as None. Fails on bad syntax, and on a division that leaves a remainder.
 Evaluated evaluate(std::string_view expression, const SizeLookup& lookup);
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-// One tensor from its shards, and one shard from the tensor, under a split rule.
+// Joins a tensor from its shards, and cuts one shard from a tensor, under a split rule.
 #pragma once
 
 #include "guide/rule.h"

@@ -21,7 +21,7 @@ void Subjects::add_shape(std::string_view name, const Spec& spec) {
   if (in_model) in_model_.insert(subject->parameter);
   if (spec.kind != Kind::kTensor) return;
   if (!in_model) elsewhere_.insert(subject->parameter);
-  if (!subject->is_slot() && (in_model || !shapes_.contains(subject->parameter)))
+  if (!subject->is_optimizer_state() && (in_model || !shapes_.contains(subject->parameter)))
     shapes_[subject->parameter] = spec.shape;
 }
 
@@ -47,7 +47,7 @@ std::optional<Subject> Subjects::of(std::string_view name, const Spec& spec) con
 
 Subjects::Relation Subjects::relation(const Subject& subject, const Spec& spec) const {
   if (spec.kind != Kind::kTensor || subject.after == "/step") return kApart;
-  if (!subject.is_slot()) return kFollows;
+  if (!subject.is_optimizer_state()) return kFollows;
   const Dims* shape = shape_of(subject.parameter);
   if (shape != nullptr && *shape == spec.shape) return kFollows;
   if (spec.shape.empty()) return kApart;

@@ -89,7 +89,7 @@ class Translator {
     const std::string parameter = guide_.canonical(job.subject.parameter);
     Guide::Match match = find_rename(guide_, direction_, parameter);
     if (!match) {
-      if (!job.subject.is_slot() && entry.spec().kind == Kind::kTensor)
+      if (!job.subject.is_optimizer_state() && entry.spec().kind == Kind::kTensor)
         unmatched_.push_back(entry.name);
       return jobs_.push_back(std::move(job));
     }
@@ -177,13 +177,13 @@ class Translator {
     }
     std::vector<Item> items;
     for (const std::vector<Item>& layer : layers) {
-      if (job.relation == Subjects::kFollows) require_one_form(layer);
+      if (job.relation == Subjects::kFollows) require_alike(layer);
       items.push_back(job.relation == Subjects::kFollows ? stacked(layer) : common(job, layer));
     }
     return items;
   }
 
-  static void require_one_form(const std::vector<Item>& items) {
+  static void require_alike(const std::vector<Item>& items) {
     for (const Item& item : items) {
       if (same_kind_dtype_shape(*item.spec, *items[0].spec)) continue;
       fail(Fault::kInvalid, "{} and {} cannot become one", to_string(*items[0].spec),
@@ -193,7 +193,7 @@ class Translator {
 
   // The step or the settings of parameters that become one.
   Item common(const Job& job, const std::vector<Item>& items) {
-    require_one_form(items);
+    require_alike(items);
     const std::string complaint = fmt::format(
         "{} differs from that of a parameter with which it becomes one", quote(job.first->name));
     if (items[0].spec->kind == Kind::kTensor) return deriver_.checked(items, complaint);

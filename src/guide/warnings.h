@@ -1,4 +1,4 @@
-// What applying a guide has to say, beside its result.
+// The warnings and omissions that result from applying a guide.
 #pragma once
 
 #include <string>
@@ -11,15 +11,15 @@ namespace shardkeep {
 
 struct LeftOut {
   std::string name;
-  std::string why;     // To follow "because". Names that share a cause share the text.
-  bool is_gap = true;  // Otherwise nobody asked for it.
+  std::string why;     // A clause that follows "because". Names with one cause share it.
+  bool is_gap = true;  // False if nobody asked for it, so that it is not missed.
   std::vector<std::string> suggestions;  // Lines for a guide.
 };
 
 struct GuideWarnings {
   std::vector<LeftOut> left_out;
   std::vector<std::string> warnings;
-  // Texts that stop a conversion. A load has the shapes of its state to check against.
+  // Messages that stop a conversion. They do not stop a load, which checks the shapes of its state.
   std::vector<std::pair<Risk, std::string>> doubts;
 };
 

@@ -9,8 +9,8 @@ namespace shardkeep {
 
 uint32_t crc32_of(std::span<const std::byte> bytes);
 
-// What bytes with this CRC add to that of a longer run, in which `after` bytes follow them. The
-// CRC of the whole is the XOR of the shares of its parts, so these can be read in any order.
+// Returns what bytes with this CRC add to the CRC of a longer range, in which `after` bytes follow
+// them. The range's CRC is the XOR of its parts' shares, so they can be read in any order.
 uint32_t crc32_share(uint32_t crc, int64_t after);
 
 }  // namespace shardkeep

@@ -23,7 +23,7 @@ struct Kernels {
   // to 64 bytes, and for a multiple of kBlocksAtOnce.
   void (*copy_and_checksum)(std::byte* to, const std::byte* from, int64_t size, int64_t count,
                             uint64_t* checksums);
-  // The same from stretches of kRoundBytes that lie anywhere. `to` and `size` must be so aligned.
+  // The same, from pieces of kRoundBytes that lie anywhere. `to` and `size` are multiples of that.
   void (*gather_and_checksum)(std::byte* to, const std::byte* const* from, int64_t size,
                               int64_t count, uint64_t* checksums);
   CastKernel float32_to_bfloat16;
@@ -38,7 +38,7 @@ std::span<const Kernels* const> supported_kernels();
 // The fastest, or the one that the environment variable SHARDKEEP_KERNELS names.
 const Kernels& kernels();
 
-// For isa.cpp, and for the vector sets to finish their last few elements with.
+// isa.cpp chooses among these. The vector sets use the portable one for their last few elements.
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;

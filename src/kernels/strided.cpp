@@ -109,12 +109,12 @@ void Walk::copy_rows(std::byte* to, const std::byte* from, int64_t rows) const {
   const int64_t length = shape_.back();
   const int64_t to_row = to_strides_[shape_.size() - 2];
   const int64_t from_row = from_strides_[shape_.size() - 2];
-  // In a transposition, neighbours in a row lie in different cache lines. Going through the rows
-  // in narrow strips uses the rest of each line while it is still cached.
+  // In a transposition, neighbours in a row lie in different cache lines. Going through the rows in
+  // narrow tiles uses the rest of each line while it is still cached.
   const int64_t width = transposes() ? kTileWidth : length;
   if (width != length && to_dtype_ == from_dtype_ && to_row == from_item() &&
       rows > kTileWidth / 4) {
-    // Then it is the writes that go down the columns, and those are the dearer to scatter.
+    // Then it is the writes that go down the columns, and those cost more to scatter.
     for (int64_t row = 0; row < rows; row += kTileWidth) {
       for (int64_t column = 0; column < length; ++column) {
         move_items(to + (row * to_row) + (column * to_strides_.back()), to_row,

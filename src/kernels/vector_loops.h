@@ -19,10 +19,10 @@ static inline uint64_t xxh3(const std::byte* data, int64_t size) {
 // XXH3's own loop for long inputs, made of its own steps, with a copy woven in: each cache line is
 // loaded once, stored past the cache, and hashed from the register while the store drains.
 // `Line::copy(to, stage, from)` stores 64 bytes to both places, and `Line::fence()` orders stores.
-// `stretch(i)` is the address of the input's KiB number i, or past the end, a guess at what is
-// next. `Ways` blocks of `rounds` KiB go side by side, every other by `Line::copy_through_cache`.
-template <typename Line, int Ways, typename Stretch>
-static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t rounds,
+// `kib_at(i)` is the address of the input's KiB number i, or past the end, a guess at what is next.
+// `Ways` blocks of `rounds` KiB go side by side, every other by `Line::copy_through_cache`.
+template <typename Line, int Ways, typename KibAt>
+static void stream_and_xxh3(std::byte* to, const KibAt& kib_at, int64_t rounds,
                             uint64_t* checksums) {
   constexpr int64_t kLine = XXH_STRIPE_LEN;
   constexpr int64_t kSecretEnd = XXH_SECRET_DEFAULT_SIZE - kLine;
@@ -40,9 +40,9 @@ static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t round
     const std::byte* from[Ways];
     const std::byte* ahead[Ways];
     for (int way = 0; way < Ways; ++way) {
-      from[way] = stretch((way * rounds) + round);
-      ahead[way] = stretch((way * rounds) + round + kNear);
-      __builtin_prefetch(stretch((way * rounds) + round + kFar), 0, 2);
+      from[way] = kib_at((way * rounds) + round);
+      ahead[way] = kib_at((way * rounds) + round + kNear);
+      __builtin_prefetch(kib_at((way * rounds) + round + kFar), 0, 2);
     }
     const auto take_line = [&](int64_t line, int64_t secret_offset) {
 #pragma GCC unroll 4
@@ -71,12 +71,12 @@ static void stream_and_xxh3(std::byte* to, const Stretch& stretch, int64_t round
   }
 }
 
-template <typename Line, int Ways, typename Stretch>
-static void stream_blocks(std::byte* to, const Stretch& stretch, int64_t size, int64_t count,
+template <typename Line, int Ways, typename KibAt>
+static void stream_blocks(std::byte* to, const KibAt& kib_at, int64_t size, int64_t count,
                           uint64_t* checksums) {
   const int64_t rounds = size / kRoundBytes;
   for (int64_t block = 0; block < count;) {
-    const auto from = [&stretch, first = block * rounds](int64_t i) { return stretch(first + i); };
+    const auto from = [&kib_at, first = block * rounds](int64_t i) { return kib_at(first + i); };
     if (Ways == 1 || block + Ways <= count) {
       stream_and_xxh3<Line, Ways>(to + (block * size), from, rounds, checksums + block);
       block += Ways;
@@ -98,17 +98,17 @@ static void copy_and_xxh3(std::byte* to, const std::byte* from, int64_t size, in
     }
     return;
   }
-  const auto stretch = [from](int64_t i) { return from + (i * kRoundBytes); };
-  stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
+  const auto kib_at = [from](int64_t i) { return from + (i * kRoundBytes); };
+  stream_blocks<Line, Ways>(to, kib_at, size, count, checksums);
 }
 
 template <typename Line, int Ways = 1>
 static void gather_and_xxh3(std::byte* to, const std::byte* const* from, int64_t size,
                             int64_t count, uint64_t* checksums) {
-  const auto stretch = [from, last = (count * size / kRoundBytes) - 1](int64_t i) {
+  const auto kib_at = [from, last = (count * size / kRoundBytes) - 1](int64_t i) {
     return i <= last ? from[i] : from[last] + ((i - last) * kRoundBytes);
   };
-  stream_blocks<Line, Ways>(to, stretch, size, count, checksums);
+  stream_blocks<Line, Ways>(to, kib_at, size, count, checksums);
 }
 
 // Casts `Lanes` elements at a time with `Step`, and the last few with the portable kernel `Rest`.

@@ -13,7 +13,7 @@ void check_crcs_together(const Sources& verified, Group& group, const IoOptions&
   for (const CrcVerifier::Open& open : crc_ranges) {
     if (!is_costly(open)) continue;
     costly.put(open.source);
-    costly.put(open.seal.begin);
+    costly.put(open.crc_range.begin);
   }
   // Each goes, by lot, to one of the ranks that have read from it.
   std::map<Place, std::pair<uint64_t, int>> lots;
@@ -28,7 +28,7 @@ void check_crcs_together(const Sources& verified, Group& group, const IoOptions&
     }
   }
   std::erase_if(crc_ranges, [&](const CrcVerifier::Open& open) {
-    return is_costly(open) && lots.at({open.source, open.seal.begin}).second != group.rank();
+    return is_costly(open) && lots.at({open.source, open.crc_range.begin}).second != group.rank();
   });
   run_collectively(group, phase, [&] { verified.verifier->complete(verified, crc_ranges, io); });
 }

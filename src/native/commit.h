@@ -1,4 +1,4 @@
-// Makes an attempt the checkpoint of its folder, and removes what no manifest refers to.
+// Commits an attempt as the checkpoint of its folder, and removes files that no manifest refers to.
 #pragma once
 
 #include <functional>
@@ -8,13 +8,13 @@
 
 namespace shardkeep::native {
 
-// Puts the manifest in place, durably, and then removes the files of earlier attempts. Every
-// rank's files must be durable. Several ranks may commit one attempt at once; it returns
-// false to one that finds the manifest already there.
+// Puts the manifest in place, durably, and then removes the files of earlier attempts. Every rank's
+// files must be durable. Several ranks may commit one attempt at once; a rank that finds the
+// manifest already there gets false.
 //
 // For a step of a run, `fence` fails if the attempt may no longer commit. It is called while the
-// manifest's draft is in the run's folder. So whoever makes it fail from now on, and then removes
-// the drafts there, knows that no commit will follow.
+// temporary manifest is in the run's folder. So whoever makes `fence` fail from now on, and then
+// removes the temporary manifests there, knows that no commit will follow.
 bool commit(Store& store, const std::string& folder, const Manifest& manifest, int rank,
             Replace replace, const std::function<void()>& fence = {});
 
@@ -30,8 +30,7 @@ inline bool is_later(const FileName& file, const Attempt& attempt) {
 void remove_files(Store& store, const std::string& folder,
                   const std::function<bool(const FileName&)>& doomed);
 
-// Fails unless a checkpoint of its own may be written to `folder`. `how_to_force` is for the
-// message.
+// Fails unless a new checkpoint may be written to `folder`. `how_to_force` is for the message.
 void check_destination(Store& store, const std::string& folder, Replace replace,
                        std::string_view how_to_force);
 

@@ -1,4 +1,4 @@
-// The index as JSON.
+// Reads and writes the index as JSON.
 #pragma once
 
 #include "plan/index.h"

@@ -9,7 +9,7 @@ namespace shardkeep::native {
 
 Keys keys_of(const Index& index);
 
-// Of the checkpoint in `folder`. Reads its index, unless the manifest tells.
+// Returns the keys of the checkpoint in `folder`. Reads its index, unless the manifest lists them.
 Keys read_keys(Store& store, const std::string& folder, const Manifest& manifest);
 
 }  // namespace shardkeep::native

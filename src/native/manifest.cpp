@@ -143,7 +143,8 @@ Manifest decode_manifest(std::string_view text, const std::string& path) {
          text.ends_with("\r\n") ? "; its line ends were changed, so copy it as a binary file" : "");
   }
   std::vector<std::string_view> lines;
-  const Json json = interpreting(path, [&] { return parse_json(take_rank_lines(text, lines)); });
+  const Json json = interpreting(
+      path, [&] { return parse_json(take_rank_lines(text, lines), JsonDialect::kStrict); });
   const int64_t version = interpreting(path, [&] { return json_int(json.at("version"), 1); });
   if (version > kFormatVersion) {
     fail(Fault::kInvalid,

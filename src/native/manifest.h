@@ -8,7 +8,7 @@
 
 namespace shardkeep::native {
 
-// The highest that can be read. A checkpoint has the lowest version that can hold it.
+// The highest version that can be read. A checkpoint gets the lowest version that can hold it.
 constexpr int kFormatVersion = 2;
 
 struct DataRecord {
@@ -16,7 +16,7 @@ struct DataRecord {
   int64_t size = 0;
   int64_t header_size = 0;
   uint64_t digest = 0;  // Of the checksums of its blocks.
-  bool linked = false;  // It was an earlier step's, and the job has seen that it has this content.
+  bool linked = false;  // It is a link to an earlier step's file, whose content was compared.
 };
 
 struct TextRecord {
@@ -30,9 +30,9 @@ struct RankRecord {
   int rank = 0;
   std::vector<DataRecord> data;  // By number.
   TextRecord values;
-  TextRecord index;  // Of rank 0.
+  TextRecord index;  // Only rank 0 has one.
   std::string host;  // Set if the files are in a folder that only that machine sees.
-  int version = 1;   // Of the format, as the index needs it. The manifest has rank 0's.
+  int version = 1;   // The format version that the index needs. The manifest has rank 0's.
 
   // Where the values start in the rank's meta file, after the checksums.
   int64_t values_offset() const;

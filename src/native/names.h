@@ -9,7 +9,7 @@
 namespace shardkeep::native {
 
 constexpr std::string_view kManifestName = "manifest.json";
-// In a run's folder: the job that has it, or that did not close it.
+// In a run's folder: names the job that has the run open, or that did not close it.
 constexpr std::string_view kGenerationName = "generation.json";
 // In a step's folder: the run was rolled back to before this step.
 constexpr std::string_view kSupersededName = "superseded";
@@ -39,9 +39,9 @@ struct FileName {
   Role role = Role::kData;
   int rank = 0;
   Attempt attempt;
-  int number = 0;  // Of a data file or a draft.
+  int number = 0;  // Of a data file or a temporary file.
 
-  // Nothing for a name that Shardkeep does not give. Such a file is never deleted.
+  // Returns nothing for a name that Shardkeep does not give. Such a file is never deleted.
   static std::optional<FileName> parse(std::string_view text);
   std::string text() const;
   std::string in(std::string_view folder) const;

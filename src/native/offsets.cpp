@@ -6,7 +6,7 @@ namespace shardkeep::native {
 
 namespace {
 
-// If not, a rank may have several parts.
+// Whether each rank is in only one run. If not, a rank may have several parts.
 bool has_ranks_apart(const std::vector<PartRun>& runs) {
   std::vector<std::pair<int, int>> spans;
   for (const PartRun& run : runs) {
@@ -21,25 +21,25 @@ bool has_ranks_apart(const std::vector<PartRun>& runs) {
 }  // namespace
 
 // The usual case, in which it takes one quick pass.
-std::vector<Offsets::Stretch> Offsets::place_alone(const Family& family, const PartRun& run,
-                                                   std::vector<int64_t>& ends) {
+std::vector<Offsets::PartGroup> Offsets::place_alone(const Family& family, const PartRun& run,
+                                                     std::vector<int64_t>& ends) {
   const int64_t item = size_of(family.spec.dtype);
   const int64_t bytes = run.first.region.size() * item;
   const int64_t added = checked_mul(bytes, std::ssize(family.members));
-  std::vector<Stretch> stretches;
+  std::vector<PartGroup> groups;
   int64_t before = -1;
   int64_t after = 0;
   for (int i = 0; i < run.count; ++i) {
     int64_t& end = ends[static_cast<size_t>(run.rank(i))];
     if (end != before) {
       if (end % item != 0) fail(Fault::kDamaged, "its tensors are not aligned");
-      stretches.push_back({i, {end, bytes}});
+      groups.push_back({i, {end, bytes}});
       before = end;
       after = checked_add(end, added);
     }
     end = after;
   }
-  return stretches;
+  return groups;
 }
 
 Offsets::Offsets(const Index& index) {
@@ -48,7 +48,7 @@ Offsets::Offsets(const Index& index) {
   std::vector<int64_t> strides(ranks);
   std::vector<int64_t> placed(ranks);
   for (const Family& family : index.families) {
-    auto& runs = stretches_.emplace_back();
+    auto& runs = groups_.emplace_back();
     if (family.spec.kind != Kind::kTensor) continue;
     std::vector<int64_t>& ends = data_sizes_.try_emplace(family.file, ranks).first->second;
     if (has_ranks_apart(family.runs)) {
@@ -65,13 +65,13 @@ Offsets::Offsets(const Index& index) {
     }
     for (const PartRun& run : family.runs) {
       const int64_t bytes = run.first.region.size() * item;
-      std::vector<Stretch>& stretches = runs.emplace_back();
+      std::vector<PartGroup>& groups = runs.emplace_back();
       for (int i = 0; i < run.count; ++i) {
         const auto rank = static_cast<size_t>(run.rank(i));
         const PartOffset at{checked_add(ends[rank], placed[rank]), strides[rank]};
-        if (stretches.empty() || stretches.back().at != at) {
+        if (groups.empty() || groups.back().at != at) {
           if (at.first % item != 0) fail(Fault::kDamaged, "its tensors are not aligned");
-          stretches.push_back({i, at});
+          groups.push_back({i, at});
         }
         placed[rank] += bytes;
         if (placed[rank] < at.stride) continue;
@@ -83,8 +83,8 @@ Offsets::Offsets(const Index& index) {
 }
 
 PartOffset Offsets::of(size_t family, size_t run, int i) const {
-  const std::vector<Stretch>& stretches = stretches_[family][run];
-  return std::prev(std::ranges::upper_bound(stretches, i, {}, &Stretch::first_part))->at;
+  const std::vector<PartGroup>& groups = groups_[family][run];
+  return std::prev(std::ranges::upper_bound(groups, i, {}, &PartGroup::first_part))->at;
 }
 
 }  // namespace shardkeep::native

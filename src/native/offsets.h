@@ -20,21 +20,21 @@ class Offsets {
  public:
   explicit Offsets(const Index& index);
 
-  // Of part `i` of a run of a family of tensors.
+  // Returns the offset of part `i` of a run of a family of tensors.
   PartOffset of(size_t family, size_t run, int i) const;
   // For each file number, the bytes of data that each rank has in its file of that number.
   const std::map<int, std::vector<int64_t>>& data_sizes() const { return data_sizes_; }
 
  private:
-  // Parts that follow each other mostly lie at the same place in their ranks' files.
-  struct Stretch {
+  // Consecutive parts that lie at the same place in their ranks' files, as most do.
+  struct PartGroup {
     int first_part;
     PartOffset at;
   };
-  static std::vector<Stretch> place_alone(const Family& family, const PartRun& run,
-                                          std::vector<int64_t>& ends);
+  static std::vector<PartGroup> place_alone(const Family& family, const PartRun& run,
+                                            std::vector<int64_t>& ends);
 
-  std::vector<std::vector<std::vector<Stretch>>> stretches_;  // By family and run.
+  std::vector<std::vector<std::vector<PartGroup>>> groups_;  // By family and run.
   std::map<int, std::vector<int64_t>> data_sizes_;
 };
 

@@ -1,4 +1,4 @@
-// Makes small files appear whole.
+// Writes manifests, receipts and markers atomically.
 #pragma once
 
 #include <functional>
@@ -10,19 +10,20 @@ namespace shardkeep::native {
 
 struct PutOptions {
   std::string
-      temporary_folder;  // The folder for the draft, which is named after the rank and the attempt.
+      // The folder for the temporary file, which is named after the rank and the attempt.
+      temporary_folder;
   int rank = 0;
   Attempt attempt;
   Sync sync = Sync::kYes;
   Replace replace = Replace::kNo;
-  // Called once the draft is written. It may fail, and then nothing is put.
+  // Called once the temporary file is written. It may fail, and then nothing is put.
   std::function<void(const std::string& temporary)> last_check;
 };
 
-// Makes a small file appear whole. Returns false if it is there, and is not to be replaced.
+// Returns false if `path` exists and is not to be replaced.
 bool put(Store& store, const std::string& path, std::string_view text, const PutOptions& how);
 
-// Makes a receipt or a marker appear whole. It need not outlive a power cut, so it is not synced.
+// Writes a receipt or a marker. It need not outlive a power cut, so it is not synced.
 void publish(Store& store, const std::string& folder, const FileName& name, std::string_view text);
 
 }  // namespace shardkeep::native

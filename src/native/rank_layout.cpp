@@ -12,7 +12,7 @@ std::string key_of(const std::string& name, const Box& box, const Dims& shape) {
   return name + "/@" + to_string(box);
 }
 
-struct TemporaryFile {
+struct FileBuilder {
   safetensors::HeaderWriter header{{{safetensors::kRoleKey, safetensors::kPiecesRole}}};
   std::vector<ImageBox> boxes;
 };
@@ -44,7 +44,7 @@ bool has_part(const Family& family, int rank) {
 
 RankLayout layout_of(const Index& index, const Offsets& offsets, int rank) {
   RankLayout layout;
-  std::map<int, TemporaryFile> temporary_folder;
+  std::map<int, FileBuilder> files;
   for (size_t f = 0; f < index.families.size(); ++f) {
     const Family& family = index.families[f];
     if (family.spec.kind == Kind::kValue && has_part(family, rank)) {
@@ -55,17 +55,17 @@ RankLayout layout_of(const Index& index, const Offsets& offsets, int rank) {
     const int64_t stride = first_boxes(index, offsets, f, rank, boxes);
     for (const uint32_t member : family.members) {
       for (ImageBox& box : boxes) {
-        TemporaryFile& temporary = temporary_folder[family.file];
+        FileBuilder& file = files[family.file];
         box.id = member;
-        temporary.header.add(key_of(index.names[member], box.box, family.spec.shape), box.dtype,
-                             box.box.shape);
-        temporary.boxes.push_back(box);
+        file.header.add(key_of(index.names[member], box.box, family.spec.shape), box.dtype,
+                        box.box.shape);
+        file.boxes.push_back(box);
         box.offset += stride;
       }
     }
   }
-  for (auto& [number, temporary] : temporary_folder) {
-    layout.files.push_back({number, {temporary.header.finish(), std::move(temporary.boxes)}});
+  for (auto& [number, file] : files) {
+    layout.files.push_back({number, {file.header.finish(), std::move(file.boxes)}});
   }
   return layout;
 }

@@ -2,10 +2,10 @@
 
 #include <cstring>
 #include <deque>
-#include <mutex>
 #include <unordered_map>
 
 #include "base/json.h"
+#include "base/mutex.h"
 #include "engine/copies.h"
 #include "guide/pads_and_ties.h"
 #include "kernels/checksum.h"
@@ -23,14 +23,14 @@ class Lazy {
  public:
   template <typename Make>
   const T& get(const Make& make) const {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!value_) value_ = make();
     return *value_;
   }
 
  private:
-  mutable std::mutex mutex_;
-  mutable std::optional<T> value_;
+  mutable Mutex mutex_;
+  mutable std::optional<T> value_ SK_GUARDED_BY(mutex_);
 };
 
 std::string read_verified(Files& store, const Source& source, int64_t offset,
@@ -304,7 +304,8 @@ std::vector<Entry> entries_of(const std::shared_ptr<const Opened>& opened, const
   return entries;
 }
 
-// What a save leaves as the ranks had it, so that they can resume exactly.
+// A save stores padding, copies and ties as the ranks had them, so that they can resume exactly.
+// This resolves them for a reader.
 void apply_own_guide(Checkpoint& checkpoint, std::vector<Entry>& entries, const std::string& text) {
   checkpoint.own_guide = {text, "the checkpoint's guide"};
   checkpoint.guide = std::make_shared<Guide>(*checkpoint.own_guide);

@@ -6,12 +6,12 @@
 
 namespace shardkeep::native {
 
-// A run's folder (for its newest committed step), a step's folder, or one of its files.
+// `path` is a run's folder (for its newest committed step), a step's folder, or one of its files.
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status);
 
-// A step's folder, which is pinned for as long as the result lives. All but the manifest is read
-// through `files`, if that is given.
+// Opens a step's folder, which is pinned for as long as the result lives. All but the manifest is
+// read through `files`, if that is given.
 Checkpoint open_step(const std::shared_ptr<Store>& store, const std::string& folder,
                      const std::shared_ptr<Files>& files = nullptr);
 

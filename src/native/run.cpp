@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <set>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/requests.h"
@@ -16,14 +16,14 @@ std::vector<StepFolder> list_steps(Store& store, const std::string& run) {
   std::vector<StepFolder> steps;
   std::vector<std::string> names = store.list(run);
   std::erase_if(names, [](const std::string& name) { return !parse_step_folder_name(name); });
-  std::mutex mutex;
+  Mutex mutex;
   request_each(run, names, [&](const std::string& name) {
     const std::string path = join_path(run, name);
     const auto status = store.status(path);
     if (!status || (!status->is_folder && !status->is_dangling)) return;
     const bool committed = status->is_folder && has_manifest(store, path);
     const bool superseded = committed && store.status(join_path(path, kSupersededName));
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     steps.push_back({parse_step_folder_name(name).value_or(0), path, committed, status->is_link,
                      superseded, status->is_dangling});
   });

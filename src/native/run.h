@@ -14,22 +14,22 @@ struct StepFolder {
   bool superseded = false;   // Committed, but left behind by a rollback.
   bool is_dangling = false;  // A link to nothing.
 
-  // Whether it is a step of the line that the run is on.
+  // Whether a restore may choose it.
   bool counts() const { return committed && !superseded; }
 };
 
-// By rising step. Empty if `run` is not there.
+// Returns the steps in rising order; none if `run` is not there.
 std::vector<StepFolder> list_steps(Store& store, const std::string& run);
 
-// The newest that counts.
+// Returns the newest step that `counts`.
 std::optional<StepFolder> newest_committed(const std::vector<StepFolder>& steps);
 
-// The message for a folder that is named for another step than the one it `holds`, if it is one.
+// Returns a message if `folder` is named for another step than the one that it `holds`.
 std::optional<std::string> wrong_folder_name(const std::string& folder,
                                              std::optional<int64_t> holds);
 
 bool has_manifest(Store& store, const std::string& folder);
-// Nothing unless the folder's manifest is that of `attempt`.
+// Returns nothing unless the folder's manifest is that of `attempt`.
 std::optional<Manifest> manifest_if_committed(Store& store, const std::string& folder,
                                               const Attempt& attempt);
 inline bool is_committed(Store& store, const std::string& folder, const Attempt& attempt) {
@@ -46,8 +46,8 @@ Manifest read_manifest(Store& store, const std::string& folder);
 // The same, but nothing if there is none, or it is damaged or of a later version.
 std::optional<Manifest> find_manifest(Store& store, const std::string& folder);
 
-// Keeps retention away from a step for as long as the result lives. Fails with Fault::kNotFound if
-// retention was first.
+// Keeps retention from deleting a step for as long as the result lives. Fails with Fault::kNotFound
+// if retention was first.
 std::unique_ptr<Lock> pin(Store& store, const std::string& folder);
 
 // Fails unless each of the manifest's files is there with its size. Reads none. Returns their

@@ -1,4 +1,4 @@
-// Tied weights that pipeline stages have each stored under their own name.
+// Handles tied weights that pipeline stages have each stored under their own name.
 #pragma once
 
 #include "engine/source.h"

@@ -29,7 +29,7 @@ std::string write_data(Store& store, const std::string& path, const Payload::Fil
   return checksums;
 }
 
-// The same if it was linked, and else nothing.
+// Returns the stored checksums if the file could be linked, and otherwise nothing.
 std::optional<std::string> link_data(const std::string& path, const Payload::File& file,
                                      const Linker& link) {
   const auto* in_memory = std::get_if<InMemory>(&file.content);

@@ -20,7 +20,7 @@ struct Present {
   std::span<const uint64_t> checksums;
 };
 
-// What a rank writes. It only refers to its content.
+// What a rank writes. It refers to the content, and does not own it.
 struct Payload {
   struct File {
     int number = 0;

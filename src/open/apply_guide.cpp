@@ -6,12 +6,13 @@
 #include "guide/review.h"
 #include "guide/subjects.h"
 #include "guide/translate.h"
+#include "open/formats.h"
 
 namespace shardkeep {
 namespace {
 
 bool was_saved_by_paddle(const Checkpoint& checkpoint) {
-  return checkpoint.format.starts_with("paddle") ||
+  return format_named(checkpoint.format).target_naming == GuideOptions::kPaddle ||
          std::ranges::any_of(checkpoint.catalog.entries(), [](const Entry& entry) {
            return entry.spec().type.starts_with("paddle");
          });
@@ -33,7 +34,7 @@ class GuideApplier {
  public:
   GuideApplier(Store& store, Checkpoint& checkpoint, const GuideOptions& guide_options)
       : checkpoint_(checkpoint),
-        guide_options_(guide_options),
+        options_(guide_options),
         given_(guide_options.guide),
         config_(store, checkpoint, guide_options.config_path),
         deriver_(checkpoint.sources) {}
@@ -47,7 +48,7 @@ class GuideApplier {
     if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.second_copies);
     // A trainer gets back all that it has saved.
     if (checkpoint_.format != "shardkeep" ||
-        (given_ && guide_options_.target_naming != GuideOptions::kTrainer))
+        (given_ && options_.target_naming != GuideOptions::kTrainer))
       drop(entries, guide_, warnings_);
     if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general) {
       for (auto& text : find_contradictions(guide_, own_, Subjects(entries).parameters()))
@@ -66,7 +67,7 @@ class GuideApplier {
       std::ranges::copy(Subjects(entries).parameters(), std::back_inserter(names));
     }
     const bool applies =
-        direction != Direction::kForward || guide_options_.target_naming == GuideOptions::kMegatron;
+        direction != Direction::kForward || options_.target_naming == GuideOptions::kMegatron;
     if (direction && applies)
       apply_pads_and_ties(entries, guide_, deriver_, warnings_, Padding::kUnexpected);
     check_idle_rules(names);
@@ -101,7 +102,7 @@ class GuideApplier {
     const std::string type = config_.model_type();
     if (type.empty() || guide_.namings().empty() || guide_.namings()[1] == type) return;
     const auto builtin = builtin_guide(type);
-    // Any other word there is not a model_type.
+    // A naming that is no built-in guide's name is not a model_type, so it cannot be compared.
     if (!builtin_guide(guide_.namings()[1]) ||
         (builtin && parse(*builtin).namings() == guide_.namings()))
       return;
@@ -112,16 +113,16 @@ class GuideApplier {
 
   void read_sizes() {
     own_sizes_ = checkpoint_.sizes;
-    Sizes sizes = guide_options_.settings;
-    sizes.merge(Sizes(guide_options_.config));
-    if (guide_options_.config.empty() && config_.is_found())
+    Sizes sizes = options_.settings;
+    sizes.merge(Sizes(options_.config));
+    if (options_.config.empty() && config_.is_found())
       sizes.merge(sizes_in(config_.text(), config_.path()));
     sizes.merge(checkpoint_.sizes);
     checkpoint_.sizes = std::move(sizes);
   }
 
   Guide parse(const GuideText& text) const {
-    return Guide(text, checkpoint_.sizes, guide_options_.settings);
+    return Guide(text, checkpoint_.sizes, options_.settings);
   }
 
   bool is_paddles() const { return was_saved_by_paddle(checkpoint_); }
@@ -130,13 +131,13 @@ class GuideApplier {
     return !guide_.namings().empty() && guide_.namings()[0] == "paddle";
   }
 
-  // The system other than transformers, if the conversion leads from one's names to the other's.
+  // Returns "Megatron" or "Paddle" if the conversion goes between its names and transformers'.
   std::string_view crossed_family() const {
-    const bool is_megatrons = checkpoint_.format == "megatron";
-    if (guide_options_.target_naming == GuideOptions::kMegatron)
-      return is_megatrons ? "" : "Megatron";
-    if (guide_options_.target_naming == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
-    if (guide_options_.target_naming != GuideOptions::kHuggingFace) return "";
+    const bool is_megatrons =
+        format_named(checkpoint_.format).target_naming == GuideOptions::kMegatron;
+    if (options_.target_naming == GuideOptions::kMegatron) return is_megatrons ? "" : "Megatron";
+    if (options_.target_naming == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
+    if (options_.target_naming != GuideOptions::kHuggingFace) return "";
     if (is_megatrons) return "Megatron";
     return is_paddles() ? "Paddle" : "";
   }
@@ -146,7 +147,7 @@ class GuideApplier {
     if (given_) {
       const Guide given = parse(*given_);
       checkpoint_.allowed.insert(given.allowed().begin(), given.allowed().end());
-      // One that only allows something stands in the way of no other.
+      // A guide that only allows risks does not displace a built-in one.
       if (given.is_empty() && !given.allowed().empty()) given_.reset();
     }
 
@@ -160,7 +161,7 @@ class GuideApplier {
     }
     if (given_) guide_ = parse(*given_);
     guide_.fall_back_on(own_);
-    if (guide_options_.target_naming == GuideOptions::kMegatron)
+    if (options_.target_naming == GuideOptions::kMegatron)
       guide_.fall_back_on(parse(builtin_guide("megatron").value_or(GuideText())));
     check_crossing(family);
     check_sizes();
@@ -174,7 +175,7 @@ class GuideApplier {
           "no name changes and nothing is transposed, though the weight of a linear layer is [in, "
           "out] in Paddle and [out, in] in PyTorch. Pass a guide with --guide; `shardkeep guide` "
           "lists the built-in ones");
-    } else if (family == "Megatron" && guide_options_.target_naming == GuideOptions::kHuggingFace) {
+    } else if (family == "Megatron" && options_.target_naming == GuideOptions::kHuggingFace) {
       warnings_.doubts.emplace_back(
           Risk::kNoGuide,
           "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
@@ -184,7 +185,7 @@ class GuideApplier {
 
   void check_sizes() {
     const std::set<std::string> used(guide_.used_sizes().begin(), guide_.used_sizes().end());
-    for (const auto& [name, value] : guide_options_.settings) {
+    for (const auto& [name, value] : options_.settings) {
       if (!used.contains(name))
         warnings_.warnings.push_back(fmt::format("{} is set, but no guide uses it", quote(name)));
     }
@@ -195,7 +196,7 @@ class GuideApplier {
       if ((!used.contains(name) && !is_built_in) || checkpoint_.sizes.at(name) == value) continue;
       std::string text = fmt::format("{} is given as {}, though the checkpoint says {}",
                                      quote(name), checkpoint_.sizes.at(name), value);
-      if (used.contains(name) && !guide_options_.settings.contains(name)) {
+      if (used.contains(name) && !options_.settings.contains(name)) {
         distrust(text +
                  ". Pass this model's config, or choose the value with --set or as a "
                  "keyword of sk.Guide");
@@ -205,16 +206,40 @@ class GuideApplier {
     }
   }
 
-  // Nothing if the names stay.
+  // Decides whether the guide's renames apply, and which way. A rename rule has the training
+  // framework's name on its left and transformers' on its right; kForward goes from left to right.
+  // Returns nothing if the names stay. The first row that fits decides:
+  //
+  //   the target is       and                                        the result is
+  //   any                 the guide has no renames                   stay (an error with --reverse)
+  //   kOwnNames                                                      stay
+  //   any                 --reverse                                  backward
+  //   not kHuggingFace    the guide is only the checkpoint's own     stay
+  //   kTrainer            the names lean left                        stay
+  //   kTrainer            the checkpoint has its own guide, and      stay
+  //                       the names are level or have no `namings`
+  //   kTrainer            otherwise                                  backward
+  //   any                 the guide has no `namings` line            forward
+  //
+  // What remains is a guide with `namings`, a complete translation, which can go either way:
+  //
+  //   the names lean      kMegatron, kPaddle    kHuggingFace    kOtherNames
+  //   left                stay                  forward         forward
+  //   neither way         backward              forward         forward
+  //   right               backward              stay            backward
+  //   right, but Paddle   stay                  an error        an error
+  //
+  // Names lean to the side whose patterns match more parameters. In the last row Paddle saved the
+  // weights, so they are transposed as Paddle's are, though under transformers' names.
   std::optional<Direction> direction_for(const std::vector<Entry>& entries) const {
-    const GuideOptions::TargetNaming target_naming = guide_options_.target_naming;
-    if (guide_options_.reverse && !guide_.has(Verb::kRename))
+    const GuideOptions::TargetNaming target_naming = options_.target_naming;
+    if (options_.reverse && !guide_.has(Verb::kRename))
       fail(Fault::kInvalid, "there is no guide with rename rules that could be reversed");
     if (!guide_.has(Verb::kRename) || target_naming == GuideOptions::kOwnNames) return std::nullopt;
-    if (guide_options_.reverse) return Direction::kBackward;
+    if (options_.reverse) return Direction::kBackward;
     if (!given_ && target_naming != GuideOptions::kHuggingFace) return std::nullopt;
     int64_t leaning = leaning_left(entries, guide_);
-    // Paddle may have the very names of transformers.
+    // A guide for Paddle may only transpose, and keep the names. Then it matters who saved them.
     if (leaning == 0 && is_for_paddle()) leaning = is_paddles() ? 1 : -1;
     if (target_naming == GuideOptions::kTrainer) {
       const bool left =
@@ -239,7 +264,7 @@ class GuideApplier {
     return leftwards ? std::nullopt : std::optional(Direction::kForward);
   }
 
-  // What is missing would otherwise be told of under names that nobody has asked for.
+  // Fails now if weights were left out: later errors would use names that the user has not seen.
   void require_all_parts() {
     const auto gap = std::ranges::find(warnings_.left_out, true, &LeftOut::is_gap);
     if (gap == warnings_.left_out.end() || top_level_key(gap->name) != "model") return;
@@ -278,7 +303,7 @@ class GuideApplier {
   }
 
   Checkpoint& checkpoint_;
-  const GuideOptions& guide_options_;
+  const GuideOptions& options_;
   std::optional<GuideText> given_;
   hf::Config config_;
   Deriver deriver_;

@@ -6,24 +6,24 @@
 namespace shardkeep {
 
 struct GuideOptions {
-  // Which names are wanted.
+  // Whose names the caller wants. `direction_for` in apply_guide.cpp has the table of cases.
   enum TargetNaming : uint8_t {
-    kOtherNames,   // The renames of a guide that is given apply.
-    kOwnNames,     // None do.
-    kHuggingFace,  // Those of the checkpoint's own guide do too, but never towards the left.
-    kMegatron,     // Never away from Megatron.
-    kPaddle,       // Never away from Paddle.
-    kTrainer,      // Those on the left sides, which a model-parallel rank has.
+    kOtherNames,   // The renames of a given guide apply.
+    kOwnNames,     // No renames apply.
+    kHuggingFace,  // transformers' names; the checkpoint's own guide applies too.
+    kMegatron,     // Megatron's names.
+    kPaddle,       // Paddle's names.
+    kTrainer,      // The names that a model-parallel rank has: the rules' left sides.
   };
 
   std::optional<GuideText> guide;  // Its rules come before the checkpoint's own.
   std::string config_path;         // A config.json, or its folder.
-  Sizes config;                    // In place of such a file.
+  Sizes config;                    // Takes the place of such a file.
   Sizes settings;
   bool reverse = false;
   TargetNaming target_naming = kOtherNames;
   CopyChoices copies;  // Applied first, to the stored names.
-  Risks allowed;       // Beside those that the guide allows.
+  Risks allowed;       // In addition to those that the guide allows.
 };
 
 // A built-in guide by its name, or else the file at that path.

@@ -28,6 +28,11 @@ namespace {
          "{} has a config.json, but no weights: their download or copy did not finish",
          quote(path));
   }
+  for (const std::string& name : names) {
+    if (!store.status(join_path(path, name + "/" + megatron::rank_folder({})))) continue;
+    fail(Fault::kInvalid, "{} lacks Megatron's {}; give the folder of an iteration, such as {}",
+         quote(path), megatron::kLatestName, quote(name));
+  }
   std::string known;
   for (const Format& format : formats())
     known += (known.empty() ? "" : ", ") + std::string(format.name);
@@ -57,33 +62,62 @@ Checkpoint open_within(const std::shared_ptr<Store>& store, const std::string& p
 
 }  // namespace
 
-// They are tried in this order: a Trainer's folder may have DeepSpeed's inside, which has more.
+// Each format is one entry. They are tried in this order: a Trainer's folder may have DeepSpeed's
+// inside, which has more.
 std::span<const Format> formats() {
-  static constexpr std::array<Format, 11> kFormats = {{
-      {"shardkeep", native::open, native::convert},
-      {"deepspeed", deepspeed::open, nullptr},
+  static constexpr auto kFormats = std::to_array<Format>({
+      {.name = "shardkeep",
+       .open = native::open,
+       .write = native::write,
+       .keeps_copies = true,
+       .keeps_guide = true},
+      {.name = "deepspeed", .open = deepspeed::open},
       {.name = "deepspeed-universal",
        .open = deepspeed::open,
-       .write = deepspeed::convert,
+       .write = deepspeed::write,
        .nests = true},
       {.name = "megatron",
        .open = megatron::open,
-       .write = megatron::convert,
+       .write = megatron::write,
+       .plan = megatron::plan,
        .contents = Format::kWeights,
        .target_naming = GuideOptions::kMegatron,
+       .has_ranks = true,
        .nests = true,
-       .plan = megatron::plan},
-      {"paddle-dist", paddle::open_distributed, paddle::write_distributed, Format::kMixedPrecision,
-       GuideOptions::kPaddle, true},
-      {"paddle-unified", paddle::open_unified, paddle::write_unified, Format::kMixedPrecision,
-       GuideOptions::kPaddle, true},
-      {"paddle", paddle::open_pickles, nullptr},
-      {"dcp", dcp::open, dcp::convert},
-      {"hf", hf::open, hf::convert, Format::kWeights, GuideOptions::kHuggingFace, true},
-      {"safetensors", safetensors::open, safetensors::convert},
-      {"torch", torch::open, torch::convert},
-  }};
+       .keeps_guide = true},
+      {.name = "paddle-dist",
+       .open = paddle::open_distributed,
+       .write = paddle::write_distributed,
+       .contents = Format::kMixedPrecision,
+       .target_naming = GuideOptions::kPaddle,
+       .has_shards = true},
+      {.name = "paddle-unified",
+       .open = paddle::open_unified,
+       .write = paddle::write_unified,
+       .contents = Format::kMixedPrecision,
+       .target_naming = GuideOptions::kPaddle,
+       .has_shards = true},
+      {.name = "paddle", .open = paddle::open_pickles, .target_naming = GuideOptions::kPaddle},
+      {.name = "dcp", .open = dcp::open, .write = dcp::write},
+      {.name = "hf",
+       .open = hf::open,
+       .write = hf::write,
+       .contents = Format::kWeights,
+       .target_naming = GuideOptions::kHuggingFace,
+       .has_shards = true},
+      {.name = "safetensors",
+       .open = safetensors::open,
+       .write = safetensors::write,
+       .suffixes = {".safetensors"}},
+      {.name = "torch", .open = torch::open, .write = torch::write, .suffixes = {".pt", ".pth"}},
+  });
   return kFormats;
+}
+
+const Format& format_named(std::string_view name) {
+  const auto found = std::ranges::find(formats(), name, &Format::name);
+  if (found == formats().end()) fail(Fault::kInvalid, "{} is no known format", quote(name));
+  return *found;
 }
 
 Checkpoint open_checkpoint(const std::shared_ptr<Store>& store, const std::string& path,

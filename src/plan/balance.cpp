@@ -11,8 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// Choice `choice` writes the stretch from `begin` to `end` of the largest replicated region's
-// bytes, and the like share of the other regions.
+// Choice `choice` writes the range from `begin` to `end` of the largest replicated region's bytes,
+// and the like share of the other regions.
 struct Share {
   size_t choice;
   int64_t begin;
@@ -20,7 +20,7 @@ struct Share {
   friend auto operator<=>(const Share&, const Share&) = default;
 };
 
-// A cohort, seen as something to spread.
+// The bytes of a shard group that are to be spread.
 struct Demand {
   const ShardGroup* shard_group;
   size_t choices = 1;

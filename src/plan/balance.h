@@ -1,4 +1,4 @@
-// Who writes which replica: each is written once, and the bytes are spread over its holders.
+// Chooses one writer for each replicated region, and spreads the bytes over the holders.
 #pragma once
 
 #include <vector>
@@ -7,9 +7,8 @@
 
 namespace shardkeep {
 
-// The families that the cohorts fall into once every region has one writer. A replica is cut
-// among its holders where that evens out their loads, but not into pieces under `least_piece`
-// bytes.
+// Returns the families that result. A replicated region is cut among its holders where that evens
+// out their loads, but not into pieces under `least_piece` bytes.
 std::vector<Family> assign_writers(const std::vector<ShardGroup>& shard_groups, int world_size,
                                    int64_t least_piece);
 

@@ -10,7 +10,7 @@ namespace {
 
 enum class How : uint8_t { kWhole, kOnMesh, kByHand };
 
-// As stretches of evenly spaced ranks: the count, the first and the spacing of each.
+// Writes runs of evenly spaced ranks: the count, the first rank and the spacing of each.
 void put_ranks(WireWriter& out, const MeshRanks& ranks) {
   for (size_t begin = 0, end = 0; begin < ranks.size(); begin = end) {
     const int step = begin + 1 < ranks.size() ? ranks[begin + 1] - ranks[begin] : 0;
@@ -32,16 +32,16 @@ std::vector<int> get_ranks(WireReader& in, int64_t total) {
   return ranks;
 }
 
-std::string encode_declaration(const LocalLayout& form, bool is_frozen) {
+std::string encode_declaration(const LocalLayout& local, bool is_frozen) {
   WireWriter out;
   out.put(is_frozen ? 1 : 0);
-  out.put(static_cast<int>(form.spec.kind));
-  out.put(static_cast<int>(form.spec.scope));
-  out.put(static_cast<int>(form.spec.dtype));
-  out.put_list(form.spec.shape);
-  out.put_text(form.spec.type);
-  out.put(static_cast<int>(form.spec.training_dtype.value_or(form.spec.dtype)));
-  if (const auto* mesh = std::get_if<OnMesh>(&form.sharding)) {
+  out.put(static_cast<int>(local.spec.kind));
+  out.put(static_cast<int>(local.spec.scope));
+  out.put(static_cast<int>(local.spec.dtype));
+  out.put_list(local.spec.shape);
+  out.put_text(local.spec.type);
+  out.put(static_cast<int>(local.spec.training_dtype.value_or(local.spec.dtype)));
+  if (const auto* mesh = std::get_if<OnMesh>(&local.sharding)) {
     out.put(static_cast<int>(How::kOnMesh));
     out.put_list(mesh->mesh_shape);
     put_ranks(out, mesh->ranks);
@@ -50,71 +50,71 @@ std::string encode_declaration(const LocalLayout& form, bool is_frozen) {
       out.put(placement.split_factor);
     }
   } else {
-    out.put(static_cast<int>(std::holds_alternative<Whole>(form.sharding) ? How::kWhole
-                                                                          : How::kByHand));
+    out.put(static_cast<int>(std::holds_alternative<Whole>(local.sharding) ? How::kWhole
+                                                                           : How::kByHand));
   }
   return out.take();
 }
 
 EntryLayout decode_declaration(WireReader in) {
-  EntryLayout claim;
-  claim.is_frozen = in.get<bool>();
-  Spec& spec = claim.spec = Spec{in.get<Kind>(), in.get<Scope>(), in.get<DType>(),
-                                 in.get_list<Dims>(), std::string(in.get_text())};
+  EntryLayout layout;
+  layout.is_frozen = in.get<bool>();
+  Spec& spec = layout.spec = Spec{in.get<Kind>(), in.get<Scope>(), in.get<DType>(),
+                                  in.get_list<Dims>(), std::string(in.get_text())};
   if (const auto trained = in.get<DType>(); trained != spec.dtype) spec.training_dtype = trained;
   const How how = in.get<How>();
-  if (how == How::kWhole) claim.sharding = Whole{};
+  if (how == How::kWhole) layout.sharding = Whole{};
   if (how == How::kOnMesh) {
     const auto shape = in.get_list<Dims>();
     OnMesh mesh{shape, get_ranks(in, volume(shape)), {}};
     while (!in.done()) mesh.placements.push_back({in.get<int>() - 1, in.get()});
-    claim.sharding = std::move(mesh);
+    layout.sharding = std::move(mesh);
   }
-  return claim;
+  return layout;
 }
 
-// Empty if the form has nothing to say in this section.
-std::string encode_regions(const LocalLayout& form, Section section) {
-  const auto* hand = std::get_if<ByHand>(&form.sharding);
+// Returns an empty text if the layout has nothing for this section.
+std::string encode_regions(const LocalLayout& local, Section section) {
+  const auto* hand = std::get_if<ByHand>(&local.sharding);
   if (hand == nullptr || hand->flat_start.has_value() != (section == kFlatRanges)) return {};
   WireWriter out;
-  for (const LocalRegion& holding : form.local_regions) {
-    out.put_list(holding.region.box.offset);
-    out.put_list(holding.region.box.shape);
-    out.put(holding.region.begin);
-    out.put(holding.region.end);
+  for (const LocalRegion& held : local.local_regions) {
+    out.put_list(held.region.box.offset);
+    out.put_list(held.region.box.shape);
+    out.put(held.region.begin);
+    out.put(held.region.end);
   }
   return out.take();
 }
 
-// Each line is a name (in a supplement, how many entries further on), a claim's number, that
-// claim's text if it is new, and in a statement a tie. Claims are numbered by first use, so that
-// forms which differ only in their strides leave no trace.
+// Each line has a name (or, in a section of regions, how many entries further on it is), the number
+// of a layout, that layout's text if it is new, and in kEntries a tie. Layouts are numbered by
+// first use, so those that differ only in their strides get one number.
 std::string encode(const State& state, Section section) {
   constexpr int64_t kUnseen = -1;
   constexpr int64_t kSilent = -2;
-  std::vector<int64_t> claim_of(2 * state.layouts().size(), kUnseen);
-  std::unordered_map<std::string, int64_t> claims;
+  std::vector<int64_t> number_of(2 * state.layouts().size(), kUnseen);
+  std::unordered_map<std::string, int64_t> layouts;
   WireWriter out;
   const LiveEntry* previous = state.entries().data();
   for (const LiveEntry& entry : state.entries()) {
-    int64_t& claim = claim_of[(size_t{2} * entry.layout) + (entry.is_frozen ? 1 : 0)];
+    int64_t& layout = number_of[(size_t{2} * entry.layout) + (entry.is_frozen ? 1 : 0)];
     std::string fresh;
-    if (claim == kUnseen) {
-      const LocalLayout& form = state.layout_of(entry);
-      fresh = section == kEntries ? encode_declaration(form, entry.is_frozen)
-                                  : encode_regions(form, section);
-      claim = kSilent;
+    if (layout == kUnseen) {
+      const LocalLayout& local = state.layout_of(entry);
+      fresh = section == kEntries ? encode_declaration(local, entry.is_frozen)
+                                  : encode_regions(local, section);
+      layout = kSilent;
       if (!fresh.empty()) {
-        const auto [found, added] = claims.try_emplace(fresh, std::ssize(claims));
-        claim = found->second;
+        const auto [found, added] = layouts.try_emplace(fresh, std::ssize(layouts));
+        layout = found->second;
         if (!added) fresh.clear();
       }
     }
-    if (claim == kSilent) continue;
+    if (layout == kSilent) continue;
     section == kEntries ? out.put_text(entry.name) : out.put(&entry - previous);
     previous = &entry;
-    out.put(claim);
+    out.put(layout);
     if (!fresh.empty()) out.put_text(fresh);
     if (section == kEntries) out.put(entry.tied_to + 1);
   }
@@ -128,7 +128,7 @@ Description describe(const State& state) {
   for (const Section section : {kBoxes, kFlatRanges}) {
     const std::string lines = encode(state, section);
     if (lines.empty()) continue;
-    // So that equal supplements of different statements do not collapse.
+    // The checksum keeps equal regions of different entries from being taken for one message.
     WireWriter start;
     start.put(static_cast<int64_t>(checksum(description[kEntries])));
     description.at(section) = start.take() + lines;
@@ -137,28 +137,28 @@ Description describe(const State& state) {
 }
 
 DecodedEntries decode_entries(std::string_view bytes) {
-  DecodedEntries statement;
+  DecodedEntries decoded;
   for (WireReader in(bytes); !in.done();) {
     const std::string_view name = in.get_text();
-    const auto claim = in.get<uint32_t>();
-    if (claim == statement.claims.size())
-      statement.claims.push_back(decode_declaration(WireReader(in.get_text())));
-    statement.lines.push_back({name, claim, in.get<int32_t>() - 1});
+    const auto layout = in.get<uint32_t>();
+    if (layout == decoded.layouts.size())
+      decoded.layouts.push_back(decode_declaration(WireReader(in.get_text())));
+    decoded.lines.push_back({name, layout, in.get<int32_t>() - 1});
   }
-  return statement;
+  return decoded;
 }
 
 DecodedRegions decode_region_section(std::string_view bytes) {
-  DecodedRegions supplement;
+  DecodedRegions decoded;
   WireReader in(bytes);
   if (!in.done()) in.get();
   for (uint32_t entry = 0; !in.done();) {
     entry += in.get<uint32_t>();
     const auto regions = in.get<uint32_t>();
-    if (regions == supplement.regions.size()) supplement.regions.push_back(in.get_text());
-    supplement.lines.push_back({entry, regions});
+    if (regions == decoded.regions.size()) decoded.regions.push_back(in.get_text());
+    decoded.lines.push_back({entry, regions});
   }
-  return supplement;
+  return decoded;
 }
 
 std::vector<Region> decode_regions(std::string_view bytes) {

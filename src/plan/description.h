@@ -9,9 +9,9 @@
 
 namespace shardkeep {
 
-// A description has three sections, which collapse separately: the entries with their meshes
-// (equal on all ranks of a pipeline stage), boxes given by hand (equal across data parallelism),
-// and flat ranges (different on every rank, and short).
+// A description has three sections, and equal sections of different ranks travel only once: the
+// entries with their meshes (equal on all ranks of a pipeline stage), boxes given by hand (equal
+// across data parallelism), and flat ranges (different on every rank, and short).
 enum Section : uint8_t { kEntries, kBoxes, kFlatRanges, kSections };
 using Description = std::array<std::string, kSections>;
 
@@ -38,10 +38,10 @@ struct EntryLayout {
 struct DecodedEntries {
   struct Line {
     std::string_view name;
-    uint32_t claim;
+    uint32_t layout;
     int32_t tied_to;  // A line, or LiveEntry::kUntied.
   };
-  std::vector<EntryLayout> claims;
+  std::vector<EntryLayout> layouts;
   std::vector<Line> lines;
 };
 
@@ -51,7 +51,7 @@ DecodedEntries decode_entries(std::string_view bytes);
 // job may send its own. Its views point into the message.
 struct DecodedRegions {
   struct Line {
-    uint32_t entry;  // A line of the statement of the same ranks.
+    uint32_t entry;  // A line of the same ranks' DecodedEntries.
     uint32_t regions;
   };
   std::vector<std::string_view> regions;

@@ -10,10 +10,10 @@
 namespace shardkeep {
 namespace {
 
-// A claim or some regions, and the ranks that sent it, linked to what was said before about the
+// A layout or some regions, and the ranks that sent it, linked to what was said before about the
 // same names. Names about which the same was said end at the same link.
 struct Link {
-  const EntryLayout* claim;
+  const EntryLayout* layout;
   std::string_view regions;
   const std::vector<int>* ranks;
   const Link* previous;
@@ -28,18 +28,18 @@ struct Name {
 class Merger {
  public:
   void add_entries(const Collapsed& message) {
-    const DecodedEntries& statement = decoded_entries_.emplace_back(decode_entries(message.bytes));
+    const DecodedEntries& decoded = decoded_entries_.emplace_back(decode_entries(message.bytes));
     std::vector<uint32_t>& ids = line_ids_.emplace_back();
     Made made;
-    for (const DecodedEntries::Line& line : statement.lines) {
+    for (const DecodedEntries::Line& line : decoded.lines) {
       const auto [found, added] = ids_.try_emplace(line.name, names_.size());
       if (added) names_.push_back({line.name, nullptr, std::nullopt});
       Name& name = names_[ids.emplace_back(found->second)];
-      extend(name, line.claim, {&statement.claims[line.claim], {}, &message.ranks, name.last},
+      extend(name, line.layout, {&decoded.layouts[line.layout], {}, &message.ranks, name.last},
              made);
       std::optional<std::string_view> tied_to;
       if (line.tied_to != LiveEntry::kUntied) {
-        tied_to = statement.lines[static_cast<size_t>(line.tied_to)].name;
+        tied_to = decoded.lines[static_cast<size_t>(line.tied_to)].name;
       }
       name.tied_to = added || name.tied_to == tied_to ? tied_to : std::nullopt;
     }
@@ -47,12 +47,11 @@ class Merger {
   }
 
   void add_region_section(const Collapsed& message) {
-    const DecodedRegions supplement = decode_region_section(message.bytes);
+    const DecodedRegions decoded = decode_region_section(message.bytes);
     Made made;
-    for (const auto& [entry, regions] : supplement.lines) {
+    for (const auto& [entry, regions] : decoded.lines) {
       Name& name = names_[ids_by_rank_.at(message.ranks[0])->at(entry)];
-      extend(name, regions, {nullptr, supplement.regions[regions], &message.ranks, name.last},
-             made);
+      extend(name, regions, {nullptr, decoded.regions[regions], &message.ranks, name.last}, made);
     }
   }
 
@@ -77,7 +76,7 @@ class Merger {
   std::unordered_map<std::string_view, uint32_t> ids_;
 };
 
-// One rank's word on a name's spec.
+// The spec that some ranks give a name.
 struct Declaration {
   const Spec* spec;
   const std::vector<int>* ranks;
@@ -87,7 +86,7 @@ struct Declaration {
 std::vector<Declaration> declarations_of(const Name& name) {
   std::vector<Declaration> declarations;
   for (const Link* link = name.last; link != nullptr; link = link->previous) {
-    if (link->claim != nullptr) declarations.push_back({&link->claim->spec, link->ranks});
+    if (link->layout != nullptr) declarations.push_back({&link->layout->spec, link->ranks});
   }
   std::ranges::reverse(declarations);
   return declarations;
@@ -96,12 +95,12 @@ std::vector<Declaration> declarations_of(const Name& name) {
 ShardGroup tiled_shard_group(const Name& name, const Spec& spec, Scope scope, bool may_differ) {
   std::vector<HeldRegion> held;
   for (const Link* link = name.last; link != nullptr; link = link->previous) {
-    if (link->claim == nullptr) {
+    if (link->layout == nullptr) {
       for (Region& region : decode_regions(link->regions))
         held.push_back({std::move(region), *link->ranks});
-    } else if (const auto* mesh = std::get_if<OnMesh>(&link->claim->sharding)) {
+    } else if (const auto* mesh = std::get_if<OnMesh>(&link->layout->sharding)) {
       append_held(*mesh, spec.shape, *link->ranks, held);
-    } else if (std::holds_alternative<Whole>(link->claim->sharding) && volume(spec.shape) > 0) {
+    } else if (std::holds_alternative<Whole>(link->layout->sharding) && volume(spec.shape) > 0) {
       held.push_back({Region::of(Box::whole(spec.shape)), *link->ranks});
     }
   }
@@ -130,7 +129,7 @@ std::vector<ShardGroup> own_shard_groups(const std::vector<Declaration>& declara
 
 bool is_frozen(const Name& name) {
   for (const Link* link = name.last; link != nullptr; link = link->previous) {
-    if (link->claim != nullptr && !link->claim->is_frozen) return false;
+    if (link->layout != nullptr && !link->layout->is_frozen) return false;
   }
   return true;
 }

@@ -1,4 +1,4 @@
-// All ranks' descriptions, merged: each name once, with who holds what of it.
+// Merges all ranks' descriptions: each name once, with who holds what of it.
 #pragma once
 
 #include <set>
@@ -10,16 +10,15 @@
 
 namespace shardkeep {
 
-// Entries that the same ranks hold in the same way, so that they are checked and planned as one.
-// The regions of a shared cohort tile it, and so do those of one whose copies are all kept.
-// Otherwise there is one region, of which each holder has its own, and a name is in one cohort for
-// each spec that ranks gave it.
+// Entries that the same ranks hold in the same way, so that they are checked and planned as one. If
+// the scope is kShared or kCopies, the regions tile the tensor. Otherwise there is one region, of
+// which each holder has its own, and a name is in one group for each spec that ranks gave it.
 struct ShardGroup {
   Spec spec;
-  bool may_differ = false;  // It is expected to, but is stored once until it is seen to.
+  bool may_differ = false;  // Copies are expected to differ, but are stored once until they do.
   std::vector<uint32_t> members;
   std::vector<HeldRegion> regions;
-  bool is_frozen = false;  // On every rank.
+  bool is_frozen = false;  // It is frozen on every rank.
 };
 
 struct GlobalLayout {

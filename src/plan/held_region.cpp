@@ -12,14 +12,14 @@ bool is_among(const std::vector<int>& ranks, int rank) {
          std::ranges::binary_search(ranks, rank);
 }
 
-// Whether the stripe's positions are all among `ranks`, `step` apart, in each of its replicas.
-bool is_regular(const OnMesh& mesh, const BoxRow& stripe, const std::vector<size_t>& replicated,
+// Whether the row's positions are all among `ranks`, `step` apart, in each of its copies.
+bool is_regular(const OnMesh& mesh, const BoxRow& row, const std::vector<size_t>& offsets,
                 const std::vector<int>& ranks, int step) {
-  for (const size_t replica : replicated) {
-    const int* rank = &mesh.ranks[stripe.position + replica];
-    for (size_t i = 0; i < stripe.count; ++i) {
-      if (!is_among(ranks, rank[i * stripe.step]) ||
-          rank[i * stripe.step] != rank[0] + (static_cast<int64_t>(i) * step))
+  for (const size_t offset : offsets) {
+    const int* rank = &mesh.ranks[row.position + offset];
+    for (size_t i = 0; i < row.count; ++i) {
+      if (!is_among(ranks, rank[i * row.step]) ||
+          rank[i * row.step] != rank[0] + (static_cast<int64_t>(i) * step))
         return false;
     }
   }
@@ -91,26 +91,26 @@ std::vector<PartRun> first_copies(const std::vector<HeldRegion>& held) {
 
 void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& ranks,
                  std::vector<HeldRegion>& held) {
-  const std::vector<size_t> replicated = copy_offsets(mesh);
+  const std::vector<size_t> offsets = copy_offsets(mesh);
   const auto append = [&](HeldRegion one, size_t position) {
-    for (const size_t replica : replicated) {
-      const int rank = mesh.ranks[position + replica];
+    for (const size_t offset : offsets) {
+      const int rank = mesh.ranks[position + offset];
       if (is_among(ranks, rank)) one.holders.push_back(rank);
     }
     if (!one.holders.empty()) held.push_back(std::move(one));
   };
-  for (const BoxRow& stripe : mesh_box_rows(mesh, shape)) {
-    const int* first = &mesh.ranks[stripe.position];
-    const PartRun run{{Region::of(stripe.first), 0},
-                      static_cast<int>(stripe.count),
-                      stripe.count > 1 ? static_cast<int>(stripe.dim) : PartRun::kSame,
-                      stripe.count > 1 ? first[stripe.step] - first[0] : 0};
-    if (run.rank_step != 0 && is_regular(mesh, stripe, replicated, ranks, run.rank_step)) {
-      append({run.first.region, {}, run.count, run.axis, run.rank_step}, stripe.position);
+  for (const BoxRow& row : mesh_box_rows(mesh, shape)) {
+    const int* first = &mesh.ranks[row.position];
+    const PartRun run{{Region::of(row.first), 0},
+                      static_cast<int>(row.count),
+                      row.count > 1 ? static_cast<int>(row.dim) : PartRun::kSame,
+                      row.count > 1 ? first[row.step] - first[0] : 0};
+    if (run.rank_step != 0 && is_regular(mesh, row, offsets, ranks, run.rank_step)) {
+      append({run.first.region, {}, run.count, run.axis, run.rank_step}, row.position);
       continue;
     }
-    for (size_t i = 0; i < stripe.count; ++i)
-      append({run.region(static_cast<int>(i)), {}}, stripe.position + (i * stripe.step));
+    for (size_t i = 0; i < row.count; ++i)
+      append({run.region(static_cast<int>(i)), {}}, row.position + (i * row.step));
   }
 }
 

@@ -19,17 +19,17 @@ struct HeldRegion {
   PartRun run(Part first) const { return {std::move(first), count, axis, rank_step}; }
 };
 
-// Appends what those of `ranks`, ascending, that are in the mesh hold.
+// Appends the regions that `ranks`, which are ascending, hold on the mesh.
 void append_held(const OnMesh& mesh, const Dims& shape, const std::vector<int>& ranks,
                  std::vector<HeldRegion>& held);
 
-// Each distinct region of the runs' parts, in order, with the ranks that have it. None is a run.
+// Returns each distinct region of the runs' parts, in order, with its holders. Each has `count` 1.
 std::vector<HeldRegion> holders_of(std::span<const PartRun> runs);
 
 // Fails unless the regions tile the tensor, and no rank has one twice.
 void check_tiling(std::string_view name, const Dims& shape, const std::vector<HeldRegion>& held);
 
-// Each region once, with all of its holders. Fails unless they tile the tensor.
+// Returns each region once, with all of its holders. Fails unless they tile the tensor.
 std::vector<HeldRegion> tiling_of(std::string_view name, const Dims& shape,
                                   std::vector<HeldRegion> held);
 

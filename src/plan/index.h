@@ -32,15 +32,14 @@ struct PartRun {
   int rank(int i) const { return first.rank + (i * rank_step); }
   // The first part that `rank` stores, if any.
   std::optional<int> part_of(int rank) const;
-  // A range of parts outside which none meets `wanted`.
+  // Returns a range of parts that includes all that meet `wanted`.
   std::pair<int, int> touching(const Box& wanted) const;
 };
 
-// The parts as few runs.
+// Packs the parts into as few runs as it can.
 std::vector<PartRun> compress(std::vector<Part> parts);
 
-// Data files from this number on have only frozen tensors, so later steps may be able to share
-// them.
+// Data files from this number on have only frozen tensors, so later steps may share them.
 constexpr int kFirstFrozenFile = 1000;
 
 // Entries with the same spec, cut in the same way among the same ranks.
@@ -68,7 +67,7 @@ struct Index {
 // Whether the parts of `runs` tile a tensor of `shape`. A run usually costs as much as one part.
 bool tiles(const Dims& shape, std::span<const PartRun> runs);
 
-// Fails unless they do, naming an element and the ranks that hold it.
+// Fails unless the parts tile the tensor, naming an element and the ranks that hold it.
 void check_tiling(std::string_view name, const Dims& shape, std::span<const PartRun> runs);
 
 }  // namespace shardkeep

@@ -39,7 +39,7 @@ struct Copy {
 void plan_copies(std::string_view name, const Item& item, const Box& box, const Destination& to,
                  std::vector<Copy>& copies);
 
-// A stretch of one file, and the copies, by their start, that reach into it.
+// A range of one file, and the copies, by their start, that reach into it.
 struct ReadTask {
   uint32_t source;
   int64_t begin;

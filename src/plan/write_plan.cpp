@@ -50,9 +50,9 @@ void assign_files(std::vector<Family> families, const std::vector<std::string>& 
   }
 }
 
-// First the cohorts that change, and then groups of frozen ones. One changed tensor costs its whole
-// group, so those are kept apart by top-level key, as an average of a model is from the model, and
-// small ones, which a program may well update by hand, from large ones.
+// Returns first the shard groups that change, and then groups of frozen ones. One changed tensor
+// makes its whole group be written again. So frozen tensors are kept apart by top-level key (an EMA
+// copy from its model), and small ones, which a program may update by hand, from large ones.
 std::vector<std::vector<ShardGroup>> groups_of(std::vector<ShardGroup> shard_groups,
                                                const std::vector<std::string>& names) {
   constexpr size_t kMostGroups = 16;

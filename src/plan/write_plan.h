@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-// A region that this rank shares with others, of each of some entries.
+// A region that this rank and others hold, of each of the entries in `members`.
 struct ReplicatedRegion {
   std::vector<uint32_t> members;
   Region region;
@@ -17,7 +17,7 @@ struct ReplicatedRegion {
 
 struct WritePlan {
   Index index;
-  std::vector<ReplicatedRegion> replicated;  // Those of the rank that asked.
+  std::vector<ReplicatedRegion> replicated;  // Those that the planning rank holds.
   // By position in the index: whether even a save to memory compares its copies in full.
   std::vector<bool> always_compared;
 };
@@ -26,7 +26,7 @@ struct PlanLimits {
   int64_t least_piece = kMiB;
   int64_t header_bytes = 90'000'000;  // safetensors refuses a header over 100 MB.
   int64_t compared_bytes =
-      32 * kMiB;  // So much of the smallest replicated tensors is never sampled.
+      32 * kMiB;  // This many bytes of the smallest replicated tensors are always compared in full.
 };
 
 WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing, int world_size,

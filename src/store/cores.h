@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-// An amount of processor, which all processes with the same `holder` share.
+// A number of cores, which all processes with the same `holder` share.
 struct CoreLimit {
   double cores = 0;
   std::string holder;

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <set>
 #include <system_error>
 
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "store/retrying.h"
 
@@ -17,9 +17,9 @@ namespace shardkeep {
 namespace {
 
 struct Uninherited {
-  std::mutex forking;  // Is locked first.
-  std::mutex mutex;
-  std::set<int> descriptors;
+  Mutex forking;  // Is locked first.
+  Mutex mutex;
+  std::set<int> descriptors SK_GUARDED_BY(mutex);
 };
 
 Uninherited& registry();
@@ -34,8 +34,9 @@ void after_fork() {
   registry().forking.unlock();
 }
 
-// The numbers stay taken, since the child may yet destroy its copies of their owners.
-void drop_in_child() {
+// Points the descriptors at /dev/null. Their numbers stay taken, because the child may still
+// destroy its copies of the objects that own them.
+void drop_in_child() SK_REQUIRES(registry().mutex) {
   const int nothing = ::open("/dev/null", O_RDONLY | O_CLOEXEC);
   for (const int fd : registry().descriptors) ::dup3(nothing, fd, O_CLOEXEC);
   ::close(nothing);
@@ -54,12 +55,14 @@ Uninherited& registry() {
 
 }  // namespace
 
-std::unique_lock<std::mutex> hold_off_forks() { return std::unique_lock(registry().forking); }
+std::unique_lock<std::mutex> hold_off_forks() {
+  return std::unique_lock<std::mutex>(registry().forking);
+}
 
 Descriptor Descriptor::uninherited(int fd) {
   Descriptor owner(fd);
   if (!owner) return owner;
-  const std::scoped_lock lock(registry().mutex);
+  const MutexLock lock(registry().mutex);
   registry().descriptors.insert(fd);
   owner.uninherited_ = true;
   return owner;
@@ -67,7 +70,7 @@ Descriptor Descriptor::uninherited(int fd) {
 
 Descriptor::~Descriptor() {
   if (uninherited_) {
-    const std::scoped_lock lock(registry().mutex);
+    const MutexLock lock(registry().mutex);
     registry().descriptors.erase(fd_);
   }
   if (fd_ >= 0) ::close(fd_);

@@ -1,4 +1,4 @@
-// File descriptors, for the POSIX parts of this room.
+// File descriptors and errno, for the POSIX parts of this layer.
 #pragma once
 
 #include <unistd.h>
@@ -22,8 +22,8 @@ class Descriptor {
   }
   ~Descriptor();
 
-  // One that a child made by fork loses. A data loader's worker may outlive its trainer, and must
-  // not keep the trainer's locks and connections alive.
+  // Makes a descriptor that a forked child does not keep. A data loader's worker may outlive its
+  // trainer, and must not keep the trainer's locks and connections alive.
   static Descriptor uninherited(int fd);
 
   int get() const { return fd_; }
@@ -39,8 +39,8 @@ class Descriptor {
   bool uninherited_ = false;
 };
 
-// While it is held, a fork on another thread waits. It is for the moment between the making of
-// something that no child may inherit, and its being marked so.
+// While the result is held, a fork on another thread waits. Hold it between creating something that
+// no child may inherit and marking it so.
 std::unique_lock<std::mutex> hold_off_forks();
 
 // Makes a system call again for as long as a signal interrupts it.
@@ -55,7 +55,7 @@ auto uninterrupted(const Call& call) {
 // MADV_POPULATE_READ, which older C libraries do not name and older kernels refuse.
 constexpr int kPopulateRead = 22;
 
-// Not ESTALE: NFS gives that for a file that was removed, but also while a server fails over.
+// ESTALE does not count: NFS gives it for a removed file, but also while a server fails over.
 inline bool is_absent(int code) { return code == ENOENT || code == ENOTDIR; }
 
 // Whether a call has failed for want of a server or of resources, and may work if it is made again.

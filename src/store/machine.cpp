@@ -17,7 +17,7 @@
 namespace shardkeep {
 namespace {
 
-// What a cgroup has left. Its usage counts cached files, which give way.
+// The memory that a cgroup has left. Its usage includes cached files, which the kernel can drop.
 int64_t free_cgroup_memory(const std::string& folder, const char* limit_file,
                            const char* usage_file, const char* cache_key) {
   const auto limit = kernel_number(folder + limit_file);

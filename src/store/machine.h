@@ -1,4 +1,4 @@
-// What the machine has to spare for this process.
+// Facts about this machine and this process: free memory, identity and mounts.
 #pragma once
 
 #include <cstdint>
@@ -12,20 +12,20 @@ int64_t available_memory();
 // The free bytes of the tmpfs at `folder`; 0 if there is none.
 int64_t free_shared_memory(const std::string& folder);
 
-// The same for all processes on one machine.
+// Equal for all processes on one machine.
 std::string host_name();
-// Likewise, and also in containers that have names of their own.
+// Equal for all processes on one machine, even in containers with host names of their own.
 std::string machine_identity();
 
-// The same for the processes that see the same `folder` on one machine, and for no others.
+// Equal for the processes that see the same `folder` on one machine, and for no others.
 std::string identity_of_local(const std::string& folder);
 
-// The folder at which the file system of a canonical `path` is mounted. Empty if it is not known.
-// Storage is not asked.
+// The folder at which the file system of a canonical `path` is mounted. The result is empty if it
+// is not known. Storage is not asked.
 std::string mount_point_of(const std::string& path);
 
 int process_id();
-// With SIGKILL.
+// Sends SIGKILL.
 void kill_process(int id);
 int64_t user_id();
 

@@ -82,7 +82,7 @@ bool install_bus_handler() {
   return ::sigaction(SIGBUS, &action, nullptr) == 0;
 }
 
-// Null if the range cannot be guarded.
+// Returns null if the range cannot be guarded.
 GuardedRange* guard_range(void* begin, size_t size) {
   sigset_t blocked;  // A fault on a thread that blocks the signal ends the process.
   if (::pthread_sigmask(SIG_BLOCK, nullptr, &blocked) != 0 || ::sigismember(&blocked, SIGBUS) != 0)

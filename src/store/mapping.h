@@ -14,8 +14,8 @@ namespace shardkeep {
 // to the program's own. That is put back when the last mapping goes.
 std::shared_ptr<const std::byte> map_for_reading(int fd, int64_t offset, int64_t size);
 
-// False if the file under `view` has been cut, rewritten or unreadable since it was mapped. The
-// file must still be open. True for memory that `map_for_reading` did not give.
+// Returns false if the file under `view` has been cut, rewritten or unreadable since it was mapped.
+// The file must still be open. True for memory that `map_for_reading` did not give.
 bool is_intact(const std::shared_ptr<const std::byte>& view);
 
 }  // namespace shardkeep

@@ -19,13 +19,13 @@ class Memory {
   }
   ~Memory();
 
-  // The process's own memory, faulted in as it is used.
+  // Allocates private memory, which is faulted in as it is used.
   static Memory allocate(int64_t size);
-  // The first `size` bytes of an open file.
+  // Maps the first `size` bytes of an open file.
   static Memory map_shared(int fd, int64_t size);
 
-  // Joins the pages from `offset`, a multiple of kHugePage, into one, whatever the tmpfs was
-  // mounted with. At least one of them must exist. Returns whether the kernel could.
+  // Joins the pages from `offset`, a multiple of kHugePage, into one huge page, whatever options
+  // the tmpfs was mounted with. At least one of them must exist. Returns whether the kernel could.
   bool make_huge(int64_t offset) const;
   static constexpr int64_t kHugePage = int64_t{2} << 20U;
 

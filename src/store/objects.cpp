@@ -1,8 +1,8 @@
 // The store for URLs: files and folders, made of a client's objects.
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/relocate.h"
@@ -16,15 +16,15 @@ namespace {
   fail(Fault::kNotFound, "cannot {} {}: there is no such object", action, quote(url));
 }
 
-// Opening reads its start, so a small file takes one request, and is read at one instant.
+// Opening reads the object's start, so a small file takes one request and is read at one instant.
 class ObjectReadFile : public ReadFile {
  public:
   ObjectReadFile(std::shared_ptr<Client> client, std::string url)
-      : client_(std::move(client)), url_(std::move(url)), held_(kLeastRead) {
-    const auto got = client_->get(url_, 0, held_);
+      : client_(std::move(client)), url_(std::move(url)), cached_(kLeastRead) {
+    const auto got = client_->get(url_, 0, cached_);
     if (!got) fail_absent("open", url_);
     opened_ = *got;
-    held_.resize(static_cast<size_t>(std::min(kLeastRead, opened_.size)));
+    cached_.resize(static_cast<size_t>(std::min(kLeastRead, opened_.size)));
   }
 
   int64_t size() const override { return opened_.size; }
@@ -35,20 +35,20 @@ class ObjectReadFile : public ReadFile {
     if (end > size()) fail(Fault::kDamaged, "{} is cut off before byte {}", quote(url_), end);
     if (std::ssize(out) > kLeastRead) return fetch(offset, out);
     // Parsers read headers a few bytes at a time.
-    const std::scoped_lock lock(mutex_);
-    if (offset < held_at_ || end > held_at_ + std::ssize(held_)) {
+    const MutexLock lock(mutex_);
+    if (offset < cached_at_ || end > cached_at_ + std::ssize(cached_)) {
       std::vector<std::byte> bytes(static_cast<size_t>(std::min(kLeastRead, size() - offset)));
       fetch(offset, bytes);
-      held_ = std::move(bytes);
-      held_at_ = offset;
+      cached_ = std::move(bytes);
+      cached_at_ = offset;
     }
-    std::memcpy(out.data(), held_.data() + (offset - held_at_), out.size());
+    std::memcpy(out.data(), cached_.data() + (offset - cached_at_), out.size());
   }
 
  private:
   static constexpr int64_t kLeastRead = 32 * kKiB;
 
-  // Not damage: that would have a restore set the step aside.
+  // A change is not reported as damage, because a restore would then quarantine the step.
   void fetch(int64_t offset, std::span<std::byte> out) const {
     const auto got = client_->get(url_, offset, out);
     if (!got || got->size != opened_.size || got->version != opened_.version) {
@@ -60,9 +60,9 @@ class ObjectReadFile : public ReadFile {
   std::shared_ptr<Client> client_;
   std::string url_;
   Client::Got opened_;
-  mutable std::mutex mutex_;
-  mutable std::vector<std::byte> held_;
-  mutable int64_t held_at_ = 0;
+  mutable Mutex mutex_;
+  mutable std::vector<std::byte> cached_ SK_GUARDED_BY(mutex_);
+  mutable int64_t cached_at_ SK_GUARDED_BY(mutex_) = 0;
 };
 
 class ObjectStore : public Store {
@@ -89,7 +89,7 @@ class ObjectStore : public Store {
     return true;
   }
 
-  // The draft is an upload to `path` that is not yet complete, so removing it aborts that.
+  // The temporary file stands for an unfinished upload to `path`, which removing it aborts.
   bool place(const std::string& path, std::string_view text, const PlaceOptions& how) override {
     const std::string url = normal_url(path);
     if (!client_->has_parts(url)) return Store::place(url, text, how);
@@ -141,7 +141,7 @@ class ObjectStore : public Store {
     for (std::string& name : names) {
       if (name.ends_with(kNoteEnding)) name.resize(name.size() - kNoteEnding.size());
     }
-    // A key may have these between its slashes, but they are no names.
+    // A key may have these between its slashes, but they are not names of files.
     std::erase_if(names,
                   [](const auto& name) { return name.empty() || name == "." || name == ".."; });
     std::ranges::sort(names);
@@ -160,7 +160,7 @@ class ObjectStore : public Store {
   uint64_t access_digest() override { return client_->access_digest(); }
 
  private:
-  // A write whose answer was lost is tried again, and then finds itself in the way.
+  // A write whose answer was lost is repeated, and then finds its own object in the way.
   bool has_text(const std::string& url, std::string_view text) {
     return client_->size_of(url) == std::ssize(text) && read_text(*this, url) == text;
   }

@@ -41,8 +41,8 @@ bool is_on_network(const struct statfs& status) {
   return std::ranges::count(kTypes, static_cast<uint32_t>(status.f_type)) > 0;
 }
 
-// NFS remembers for up to a minute that a name is not there, or what it stood for, unless its
-// folder is opened anew.
+// Repeats a failed lookup after opening the folder. Without that, NFS remembers for up to a minute
+// that a name is not there, or what it stood for.
 template <typename Call>
 int looking_twice(const std::string& path, const Call& call) {
   const int result = uninterrupted(call);
@@ -206,7 +206,7 @@ class PosixStore : public Store {
       if (::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) {
         return true;
       }
-      // NFS lacks that call but has links. A file system with neither gets a look and a rename.
+      // NFS lacks that call but has links. A file system with neither gets a stat and a rename.
       if (errno != EEXIST && ::link(from.c_str(), to.c_str()) == 0) {
         ::unlink(from.c_str());
         return true;
@@ -228,7 +228,7 @@ class PosixStore : public Store {
 
   bool link(const std::string& from, const std::string& to) override {
     if (::link(from.c_str(), to.c_str()) != 0) return false;
-    const Descriptor fd = open_path("open", to, O_RDONLY);  // For its count of links.
+    const Descriptor fd = open_path("open", to, O_RDONLY);  // Syncs the file's count of links.
     if (uninterrupted([&] { return ::fsync(fd.get()); }) != 0) fail_errno("sync", to);
     return true;
   }
@@ -244,10 +244,10 @@ class PosixStore : public Store {
     };
     const bool exclusive = how == Locking::kExclusive;
     auto lock = std::make_unique<PosixLock>();
-    // Again if the file was replaced between the opening and the locking.
+    // Tries again if the file was replaced between the opening and the locking.
     constexpr int kMostTries = 8;
     for (int i = 0; i < kMostTries; ++i) {
-      lock->fd = open_as(exclusive ? O_RDWR : O_RDONLY);  // As NFS wants it.
+      lock->fd = open_as(exclusive ? O_RDWR : O_RDONLY);  // NFS locks exclusively only for writers.
       if (!lock->fd && exclusive) lock->fd = open_as(O_RDONLY);
       if (!lock->fd) fail_errno("open", path);
       if (::flock(lock->fd.get(), (exclusive ? LOCK_EX : LOCK_SH) | LOCK_NB) != 0) {

@@ -1,4 +1,4 @@
-// Processes that outlive the one that starts them.
+// Starts daemons: processes that outlive the one that starts them.
 #pragma once
 
 #include <string>
@@ -20,7 +20,7 @@ void start_daemon(const std::vector<std::string>& arguments, std::string_view in
 // Returns in a new process, while the old one ends. So it is in no group, session or tree of
 // processes that a launcher kills, and holds none of its starter's files but the standard error.
 void detach();
-// Lets go of that too.
+// Closes the standard error too, which tells `start_daemon` that the daemon is ready.
 void report_ready();
 
 }  // namespace shardkeep

@@ -1,8 +1,8 @@
 #include "store/relocate.h"
 
 #include <algorithm>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/requests.h"
@@ -31,11 +31,11 @@ void find_members(Client& client, const std::string& root, const std::string& pa
   }
   if (const auto size = client.size_of(root + path)) return members.push_back({path, *size});
   const std::vector<std::string> names = client.list(root + path);
-  std::mutex mutex;
+  Mutex mutex;
   request_each(root, names, [&](const std::string& name) {
     std::vector<Member> found;
     find_members(client, root, fmt::format("{}/{}", path, name), found);
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     members.insert(members.end(), found.begin(), found.end());
   });
 }

@@ -5,10 +5,10 @@
 
 namespace shardkeep {
 
-// Of an object or a folder. All is copied, within the store, before anything is removed. The files
-// from which readers start are the last to appear and the first to go, so an interruption leaves
-// a whole checkpoint under one name or both, and nothing else that passes for one.
-// Returns false if `from` is not there.
+// Renames an object or a folder. Everything is copied, within the store, before anything is
+// removed. The files from which readers start are the last to appear and the first to go. So an
+// interruption leaves a complete checkpoint under one name or both, and no partial one that looks
+// complete. Returns false if `from` is not there.
 bool relocate(const std::shared_ptr<Client>& client, const std::string& from,
               const std::string& to);
 

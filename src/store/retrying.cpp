@@ -1,8 +1,8 @@
 #include "store/retrying.h"
 
 #include <atomic>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "store/url.h"
 
 namespace shardkeep {
@@ -79,7 +79,7 @@ class Retrier {
   std::atomic<uint64_t> interrupts_ = 0;
 };
 
-// A handle that has gone stale stays so, so each further try opens the file anew.
+// A stale NFS handle stays stale, so each further try opens the file anew.
 class RetryingFile : public ReadFile {
  public:
   RetryingFile(std::shared_ptr<Store> store, std::shared_ptr<Retrier> retry, std::string path)
@@ -102,12 +102,12 @@ class RetryingFile : public ReadFile {
 
  private:
   std::shared_ptr<ReadFile> file() const {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return file_;
   }
   std::shared_ptr<ReadFile> reopen() const {
     std::shared_ptr<ReadFile> fresh = store_->open(path_);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (fresh->size() == size_) file_ = std::move(fresh);  // Otherwise it is another file.
     return file_;
   }
@@ -115,8 +115,8 @@ class RetryingFile : public ReadFile {
   std::shared_ptr<Store> store_;
   std::shared_ptr<Retrier> retry_;
   std::string path_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<ReadFile> file_;
+  mutable Mutex mutex_;
+  mutable std::shared_ptr<ReadFile> file_ SK_GUARDED_BY(mutex_);
   int64_t size_;
 };
 

@@ -1,4 +1,4 @@
-// Asks storage again for as long as it gives no answer, within a limit.
+// A store that repeats the calls to which storage gives no answer, within a time limit.
 #pragma once
 
 #include "base/clock.h"
@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// The call did not get to do its work, so even one that changes storage can be made again.
+// The failure of a call that had no effect, so that even one that changes storage can be repeated.
 class TransientError : public Error {
  public:
   explicit TransientError(const std::string& message) : Error(Fault::kIo, message) {}
@@ -25,10 +25,10 @@ std::shared_ptr<Store> retrying_store(std::shared_ptr<Store> store, Seconds time
 // The same for any `call` that may be repeated after a TransientError.
 void retry_transient(Seconds timeout, const std::function<void()>& call);
 
-// For as long as it lives, sets how calls on its thread are repeated.
+// Sets how calls on its thread are repeated, until the end of the scope.
 class RetryScope {
  public:
-  // For work that can as well be done another time: for at most `limit`.
+  // For work that can be put off: repeats for at most `limit`.
   explicit RetryScope(Seconds limit);
   // For a thread of the user's: a long wait is logged, and `poll` can end it by throwing.
   RetryScope(std::function<void()> poll, Log log);
@@ -40,7 +40,7 @@ class RetryScope {
     Seconds limit = Seconds::max();
     std::function<void()> poll;
     Log log;
-    // Of the failures since a repeated call last succeeded.
+    // The first and the last failure since a repeated call last succeeded.
     std::optional<Clock::time_point> first_failure;
     Clock::time_point last_failure;
   };

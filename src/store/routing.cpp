@@ -1,4 +1,4 @@
-// The store that takes each path to where it belongs.
+// The store that sends URLs to an object store, and other paths to the file system.
 #include "base/error.h"
 #include "base/text.h"
 #include "store/client.h"

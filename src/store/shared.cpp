@@ -85,7 +85,7 @@ std::unique_ptr<SharedFolder> SharedFolder::open(const std::string& path) {
 
 std::unique_ptr<SharedFolder> SharedFolder::join(const std::string& path) {
   std::unique_ptr<SharedFolder> folder;
-  // It may be being dissolved.
+  // Another process may be dissolving the folder just now.
   const bool joined = retry_for(Seconds(30), [&] {
     if (::mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
       fail_errno("create the folder", path);

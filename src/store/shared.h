@@ -1,4 +1,4 @@
-// Files in shared memory that outlive their process, in a folder of the user's alone.
+// Files in shared memory that outlive their process, in a folder that only this user can open.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-// An open file. It has at most one owner, who stops being that by dying.
+// An open file. At most one process owns it, by a lock that the kernel frees at its death.
 class SharedFile {
  public:
   SharedFile(std::string name, Descriptor fd) : name_(std::move(name)), fd_(std::move(fd)) {}
@@ -20,15 +20,16 @@ class SharedFile {
   const std::string& name() const { return name_; }
   bool is_removed() const;
   int64_t size() const;
-  // All of it.
+  // Maps the whole file.
   Memory map() const;
-  // For a short note. Its reader may find it empty.
+  // Replaces the content with a short text. A reader may find the file empty meanwhile.
   void set_text(std::string_view text) const;
   std::string text() const;
 
   bool try_own() const;
   void disown() const;
-  // Not for the owner. Returns whether there is none, and then runs `work` before there can be one.
+  // Returns whether the file has no owner. If so, runs `work` while nobody can become one. The
+  // owner must not call this.
   bool if_unowned(const std::function<void()>& work = {}) const;
 
  private:
@@ -39,23 +40,23 @@ class SharedFile {
 // Calls refer to the folder that was opened, even once another has taken its name.
 class SharedFolder {
  public:
-  // Null if it is not there. Fails unless it is the user's, and closed to all others.
+  // Returns null if it is not there. Fails unless it is the user's, and closed to all others.
   static std::unique_ptr<SharedFolder> open(const std::string& path);
-  // Makes it if need be. It cannot be dissolved for as long as the result lives.
+  // Opens the folder, and makes it if need be. It cannot be dissolved while the result lives.
   static std::unique_ptr<SharedFolder> join(const std::string& path);
 
   const std::string& path() const { return path_; }
-  // A short path to `name`, as a socket's address must be, which holds only in this process.
+  // A path to `name` that is short enough for a socket's address, and works only in this process.
   std::string address_of(std::string_view name) const;
   bool is_removed() const;
   std::vector<std::string> list() const;
 
-  // Null if it is not there.
+  // Returns null if it is not there.
   std::unique_ptr<SharedFile> open_file(const std::string& name) const;
-  // Makes it, empty, if need be.
+  // Opens a file, and makes it, empty, if need be.
   std::unique_ptr<SharedFile> touch(const std::string& name) const;
-  // A new file of zeros that the caller owns. It is reserved, so that using it cannot end in
-  // SIGBUS, and ends in kUnfinished until then. Fails if there is no room.
+  // Makes a file of zeros that the caller owns. Its memory is reserved, so that using it cannot end
+  // in SIGBUS; until then its name ends in kUnfinished. Fails if there is not enough memory.
   std::unique_ptr<SharedFile> create(const std::string& name, int64_t size) const;
   static constexpr std::string_view kUnfinished = ".new";
   void remove(const std::string& name) const;
@@ -73,7 +74,7 @@ class SharedFolder {
   Descriptor fd_;
 };
 
-// For a word in memory that processes may share. Sleeps while it is `seen`, for at most `most`.
+// Sleeps while `word`, which processes may share, equals `seen`, for at most `most`.
 void await_change(const std::atomic<uint32_t>& word, uint32_t seen, Seconds most);
 // Changes the word, and wakes all who wait for that.
 void announce_change(std::atomic<uint32_t>& word);

@@ -13,12 +13,12 @@ namespace shardkeep {
 // Thread-safe.
 class Connection {
  public:
-  // Nothing if nobody listens at `address`. Fails if another user does.
+  // Returns nothing if nobody listens at `address`. Fails if another user does.
   static std::optional<Connection> to(const std::string& address);
 
-  // As this process numbers it; 0 if the peer is in another container.
+  // The peer's process id; 0 if the peer is in another container.
   int peer_process() const { return process_; }
-  // Never blocks, and never fails.
+  // Wakes the peer. It never blocks and never fails.
   void poke() const;
   // Returns true once the peer has gone, or `hang_up` has been called. Returns false once the peer
   // has sent no poke for `silence`, not counting time in which this process was itself stopped.

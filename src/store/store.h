@@ -1,4 +1,5 @@
-// The seam between Shardkeep and storage. Nothing else calls the file system.
+// The interface to storage; nothing else calls the file system. Every store must pass
+// tests/cpp/conformance/store_test.cpp.
 #pragma once
 
 #include <cstddef>
@@ -25,8 +26,8 @@ class ReadFile {
   virtual int64_t size() const = 0;
   // Fills all of `out`. A file that ends before that is damaged.
   virtual void read(int64_t offset, std::span<std::byte> out) const = 0;
-  // A range, from a multiple of 64 KiB, that has been read in full and is shown with no copy, for
-  // as long as the result lives. Null if that is not possible for any reason: `read` then tells.
+  // Maps a range that starts at a multiple of 64 KiB, and reads it in, for as long as the result
+  // lives. Returns null if that is not possible for any reason; `read` then reports the cause.
   virtual std::shared_ptr<const std::byte> view(int64_t /*offset*/, int64_t /*size*/) const {
     return nullptr;
   }
@@ -37,8 +38,8 @@ class ReadFile {
 class WriteFile {
  public:
   virtual ~WriteFile() = default;
-  // Where `size` is not 0, each write to a bulk file consists of whole parts of that size, or ends
-  // the file. With one in flight, they are in order too.
+  // If `size` is not 0, each write to a bulk file must consist of whole parts of that size, or end
+  // the file. If `in_flight` is 1, the writes must also be in order.
   struct Parts {
     int64_t size = 0;
     int in_flight = 0;
@@ -64,7 +65,8 @@ struct PlaceOptions {
   std::string temporary;  // A free name, in the file's folder or one above it.
   Sync sync = Sync::kYes;
   Replace replace = Replace::kNo;
-  // Called while the draft is listed. Nothing is placed if it fails, or if the draft is removed.
+  // Called while the temporary file is listed. Nothing is placed if this fails, or if somebody
+  // removes the temporary file.
   std::function<void()> last_check;
 };
 
@@ -80,7 +82,7 @@ struct FileStatus {
   bool is_folder = false;  // Of what a symbolic link points to.
   bool is_link = false;
   int64_t size = 0;
-  uint64_t stamp = 0;        // Changes whenever the file does. 0 where the storage does not tell.
+  uint64_t stamp = 0;        // Changes whenever the file does. 0 if storage does not tell.
   bool is_special = false;   // A device, a pipe or a socket, or a link to one.
   bool is_dangling = false;  // A symbolic link to nothing.
   uint64_t inode = 0;        // The same for all names of one file. 0 where there are no links.
@@ -91,7 +93,7 @@ class Files {
  public:
   virtual ~Files() = default;
   virtual std::unique_ptr<ReadFile> open(const std::string& path) = 0;
-  // Whether `path`, which need not exist, is across a network. Reading it is then dear, and what
+  // Whether `path`, which need not exist, is across a network. Reading it is then slow, and what
   // another machine has written there may show late.
   virtual bool is_remote(const std::string& /*path*/) { return false; }
 };
@@ -100,16 +102,16 @@ class Store : public Files {
  public:
   // Fails if `path` exists: no file is ever rewritten.
   virtual std::unique_ptr<WriteFile> create(const std::string& path, int64_t size, FileUse use) = 0;
-  // Opens an unpublished bulk file of `size` bytes again, keeping its content. Several processes
-  // may then write to ranges of it that do not overlap. Null if this storage cannot do that.
+  // Opens an unpublished bulk file of `size` bytes again, keeping its content, so that several
+  // processes can write separate ranges of it. Returns null if this storage cannot do that.
   virtual std::unique_ptr<WriteFile> reopen(const std::string& /*path*/, int64_t /*size*/) {
     return nullptr;
   }
-  // Of a file or a folder. Returns false, and does nothing, if `to` exists and is not to be
+  // Renames a file or a folder. Returns false, and does nothing, if `to` exists and is not to be
   // replaced. Atomic, except on an object store: see relocate.h.
   virtual bool rename(const std::string& from, const std::string& to, Replace replace) = 0;
-  // Makes a small file appear whole, by default by renaming its draft. Returns false if it is
-  // there, and is not to be replaced.
+  // Writes a small file atomically, by default by renaming a temporary file. Returns false if
+  // `path` exists and is not to be replaced.
   virtual bool place(const std::string& path, std::string_view text, const PlaceOptions& how);
   // Adds to the end of a small file, and makes the file, but no folder, if it is not there.
   // Returns the new size. It is not durable, and may be lost if another machine appends at once.
@@ -132,15 +134,15 @@ class Store : public Files {
   // The names in a folder, in any order; none if it is not there.
   virtual std::vector<std::string> list(const std::string& path) = 0;
 
-  // Nothing if `path` is not there.
+  // Returns nothing if `path` is not there.
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
-  // The one spelling of a path, which need not exist.
+  // Returns the one spelling of a path, which need not exist.
   virtual std::string canonical(const std::string& path) = 0;
   // Differs among stores that use other credentials or servers for the same URL.
   virtual uint64_t access_digest() { return 0; }
 };
 
-// Local and network file systems.
+// The store for local and network file systems.
 std::shared_ptr<Store> posix_store();
 
 std::string join_path(std::string_view folder, std::string_view name);
@@ -155,7 +157,7 @@ std::string read_text(Store& store, const std::string& path, int64_t most = int6
 // Creates a small file.
 void write_text(Store& store, const std::string& path, std::string_view text, Sync sync);
 
-// For a lock that may be held only for a moment. Null if it still is after `seconds`.
+// Waits for a lock that others hold only briefly. Returns null if it is still held after `seconds`.
 std::unique_ptr<Lock> lock_within(Store& store, const std::string& path, Locking how,
                                   double seconds);
 

@@ -13,7 +13,7 @@ constexpr std::string_view kNoteEnding = ".shardkeep-upload";
 // Aborts the upload that `file` stands for, if there is one.
 void abort_noted_upload(Client& client, const std::string& file);
 
-// Aborted unless it is completed.
+// An upload with such a note. The destructor aborts it unless it was completed.
 class NotedUpload {
  public:
   // `url` is `file` itself, or lies in or below its folder.
@@ -27,7 +27,7 @@ class NotedUpload {
   void put(int64_t part, std::span<const std::byte> bytes);
   void copy(int64_t part, const std::string& from, int64_t offset, int64_t size);
   Client::Completion complete(Replace replace);
-  // The same for a file, which has `size` bytes.
+  // Completes the upload, and checks that the object has `size` bytes.
   void finish(int64_t size);
 
   [[noreturn]] void fail_aborted() const;
@@ -43,7 +43,7 @@ class NotedUpload {
   bool over_ = false;
 };
 
-// The least size from `least` on with which a file keeps within S3's limit on the number of parts.
+// The smallest part size, from `least` on, that keeps within S3's limit on the number of parts.
 int64_t part_size_for(int64_t size, int64_t least);
 
 std::unique_ptr<WriteFile> create_object(std::shared_ptr<Client> client, const std::string& url,

@@ -6,13 +6,13 @@
 
 namespace shardkeep {
 
-// "s3://bucket"; empty if `path` is no URL.
+// Returns "s3://bucket", or an empty text if `path` is no URL.
 std::string_view url_root(std::string_view path);
 
 inline bool is_url(std::string_view path) { return !url_root(path).empty(); }
 
-// With no ".", "..", doubled or trailing slash. Fails, without repeating it, on a URL that may
-// hold a secret: paths are shown in messages and on command lines.
+// Returns the URL without ".", "..", and doubled or trailing slashes. Fails on a URL that may hold
+// a secret, and does not repeat it: paths are shown in messages and on command lines.
 std::string normal_url(std::string_view url);
 
 }  // namespace shardkeep

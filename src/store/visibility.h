@@ -1,4 +1,4 @@
-// On a network file system, what another machine has written may show late.
+// Waits for what another machine has written: on a network file system it may show late.
 #pragma once
 
 #include "base/clock.h"
@@ -15,7 +15,7 @@ inline bool may_show_late(Store& store, const std::string& path) {
   return !is_url(path) && store.is_remote(path);
 }
 
-// Whether `is_seen`, which looks at `path`, is true now, or comes true where that may take time.
+// Returns whether `is_seen`, which looks at `path`, is true. Where writes may show late, it waits.
 template <typename Look>
 bool comes_into_view(Store& store, const std::string& path, const Look& is_seen) {
   return is_seen() || (may_show_late(store, path) && retry_for(kLongestLateness, is_seen));

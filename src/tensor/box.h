@@ -29,7 +29,8 @@ bool lies_within(const Box& box, const Dims& shape);
 // How many elements of `box` come before `index` in row-major order. `index` may be outside it.
 int64_t count_before(const Box& box, const Dims& index);
 
-// The index of the element at row-major `position` in `box`. Its volume gives an index past it.
+// The index of the element at row-major `position` in `box`. A `position` equal to the volume gives
+// an index past the box.
 Dims index_at(const Box& box, int64_t position);
 
 // "[0:4, 8:16]".

@@ -32,15 +32,16 @@ struct StoredBox {
 using PieceVisitor = std::function<void(const Piece&)>;
 using BoxVisitor = std::function<void(const StoredBox&)>;
 
-// What a format reader knows of some entries, told apart by a key of its choosing. Pieces are
-// made on demand, because a large job has as many as it has tensors times ranks. Thread-safe.
+// Tells where the content of some entries lies. A format's reader implements it, and chooses the
+// keys that tell its entries apart. Pieces are made on demand, because a large job has as many as
+// it has tensors times ranks. Thread-safe.
 class Content {
  public:
   virtual ~Content() = default;
   // Visits at least the pieces that meet `wanted`. All of a tensor's pieces tile it.
   virtual void pieces(int64_t key, const Box& wanted, const PieceVisitor& visit) const = 0;
-  // The boxes and files of all pieces. It reads nothing of a tensor, and gives the same for every
-  // key unless ranks have their own.
+  // Visits the box and the file of each piece, without reading any tensor data. The result is the
+  // same for every key, unless ranks have their own tensors.
   virtual void boxes(int64_t key, const Box& whole, const BoxVisitor& visit) const {
     pieces(key, whole, [&](const Piece& piece) { visit({piece.box, piece.source}); });
   }
@@ -66,15 +67,16 @@ class Copies;
 
 struct Entry {
   std::string name;
-  Item item;            // The lowest rank's, where ranks have their own.
+  Item item;            // Where ranks have their own, this is the lowest rank's.
   std::string tied_to;  // The name under which it is stored, if that is another.
   // Set if the scope is kBuffer or kPerRank: the item of one rank, if it saved one.
   std::function<std::optional<Item>(int rank)> of_rank;
-  // If a guide has dropped its padding or averaged it: with that padding, or stacked by rank.
+  // Set if a guide has dropped the tensor's padding or averaged it: the tensor with its padding, or
+  // with its copies stacked by rank.
   std::optional<Item> as_saved;
-  std::string history;  // What has been done to it since it was opened, for people.
-  // Set if it is one for the whole job, but was stored by each holder, as their copies differed.
-  // Unless a copy is chosen, `item` can then be read only if they agree within rounding.
+  std::string history;  // What has been done to it since it was opened; a dry run shows this.
+  // Set for a replicated tensor or value whose copies differed, so that each holder stored its own.
+  // Unless a copy is chosen, `item` can then be read only if all agree within rounding.
   std::shared_ptr<const Copies> copies;
   bool is_chosen = false;  // `item` is the copy that the user has asked for.
 
@@ -99,15 +101,15 @@ class Catalog {
   IdTable by_name_;
 };
 
-// A tensor or value as a list shows it: what each rank saved for itself stands on its own.
+// A tensor or value in a listing, where what each rank saved for itself stands on its own.
 struct Listed {
   std::string name;
   Item item;
   const Entry* entry = nullptr;
 };
 
-// Every tensor and value. Per-rank ones are named "<name>/@<rank>". Any other that differed among
-// ranks appears once, under its plain name.
+// Lists every tensor and value. Per-rank ones are named "<name>/@<rank>". Any other that differed
+// among ranks appears once, under its plain name.
 std::vector<Listed> list_items(const Catalog& catalog, int world_size);
 
 // Ties each entry to the first that has the same item, and to no other.

@@ -1,4 +1,4 @@
-// Memory that only its framework can reach, such as a GPU's.
+// The interface to memory that only its framework can reach, such as a GPU's.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,9 @@
 
 namespace shardkeep {
 
-// Such memory goes by made-up addresses from here on, where no process has any. So ties, guides and
-// plans treat all tensors alike, and code that forgets the difference crashes and cannot misread.
+// Tensors on a device get made-up addresses from this one on, where no process has memory. Ties,
+// guides and plans can then treat all tensors alike, and code that forgets the difference crashes
+// instead of reading wrong data.
 constexpr uintptr_t kDeviceAddresses = uintptr_t{1} << 62U;
 
 inline bool is_on_device(const std::byte* data) {
@@ -32,7 +33,7 @@ struct StridedView {
   // The same elements in the same order, with the fewest dimensions; as bytes if it is dense.
   StridedView merged() const;
 
-  // Calls `visit` with strips that, laid end to end, are its bytes from `begin` to `end`. Both are
+  // Calls `visit` with views that, laid end to end, are its bytes from `begin` to `end`. Both are
   // multiples of `item`.
   template <typename Visit>
   void cut(int64_t begin, int64_t end, const Visit& visit) const {
@@ -44,20 +45,20 @@ struct StridedView {
   }
 };
 
-// A framework's way to the devices of one state. Thread-safe. Its copies come after all the work
+// A framework's access to the devices of one state. Thread-safe. Its copies run after all the work
 // that had been queued when the state was described.
 class Device {
  public:
   enum class Way : uint8_t { kDown, kUp };
 
-  // One copy over the bus. The strips lie end to end at `host`, each aligned to its item. Unless it
-  // is a single strip of bytes, it has at most kStagingBytes, and is put together on the device.
+  // One copy between host and device. The views lie end to end at `host`, each aligned. Unless it
+  // is a single view of bytes, it has at most kStagingBytes, and is packed on the device.
   struct Batch {
     std::byte* host = nullptr;
     int64_t bytes = 0;
     std::vector<StridedView> views;
   };
-  // The one buffer that is taken on each device.
+  // The size of the one buffer for packing that is allocated on each device.
   static constexpr int64_t kStagingBytes = int64_t{16} << 20U;
 
   // Waits until the copies are done.
@@ -66,12 +67,12 @@ class Device {
   virtual ~Device() = default;
   // Queues the copies. If it fails, none of them is still under way.
   virtual Landing start(Way way, std::span<const Batch> batches) = 0;
-  // Pinned memory on the host.
+  // Allocates pinned memory on the host.
   virtual std::shared_ptr<std::byte> allocate(int64_t size) = 0;
   // Pins `memory` for as long as the result lives. Where that cannot be done, copies are slower.
-  // Null if it is to be tried again later.
+  // Returns null if the caller should try again later.
   using Pinner = std::function<std::shared_ptr<void>(std::span<std::byte> memory)>;
-  // It keeps no tensor alive.
+  // The result keeps no tensor alive.
   virtual Pinner pinner() = 0;
 };
 

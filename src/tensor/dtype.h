@@ -47,6 +47,14 @@ inline std::string_view name_of(DType dtype) { return info(dtype).name; }
 inline int64_t size_of(DType dtype) { return info(dtype).size; }
 inline bool is_float(DType dtype) { return info(dtype).exponent_bits > 0; }
 
+inline bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
+inline bool is_complex(DType dtype) { return dtype >= DType::kComplex64; }
+// The dtype of a complex number's two parts. Any other dtype is its own.
+inline DType real_dtype_of(DType dtype) {
+  if (!is_complex(dtype)) return dtype;
+  return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+}
+
 // Whether a cast between two floating-point types can change a value.
 bool narrows(DType from, DType to);
 

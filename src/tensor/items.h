@@ -1,4 +1,4 @@
-// Items that stand alone, for readers whose formats have no index to share.
+// Makes single items, for the readers of formats whose tensors share no index.
 #pragma once
 
 #include "tensor/catalog.h"
@@ -10,7 +10,7 @@ using PieceFinder = std::function<void(const Box& wanted, const PieceVisitor& vi
 
 Spec tensor_spec(DType dtype, Dims shape, std::string type = "");
 
-// `boxes` are those of the pieces, if it takes I/O to find out where these lie.
+// Pass the pieces' `boxes` if `finder` needs I/O, so that listing them needs none.
 Item tensor_item(Spec spec, PieceFinder finder, std::vector<StoredBox> boxes = {});
 // A tensor that lies in one place. Strides are in bytes.
 Item tensor_item(Spec spec, uint32_t source, int64_t offset, Dims strides);

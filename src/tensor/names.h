@@ -6,7 +6,8 @@
 
 namespace shardkeep {
 
-// A key as a part of a name. A leading "@" is kept for names that Shardkeep makes up.
+// Makes a key usable as a part of a name. It escapes "/" and "%", and a leading "@", which is
+// reserved for names that Shardkeep makes up.
 std::string escape_key(std::string_view key);
 std::string unescape_key(std::string_view part);
 

@@ -139,16 +139,16 @@ std::vector<size_t> positions_along(const OnMesh& mesh, const Picker& varies) {
 }
 
 // Cuts the one box of `line` into `chunks`.
-void append_box_rows(BoxRow line, int64_t chunks, std::vector<BoxRow>& stripes) {
+void append_box_rows(BoxRow line, int64_t chunks, std::vector<BoxRow>& rows) {
   const int64_t size = line.first.shape[line.dim];
   const int64_t chunk = ceil_div(size, chunks);
   line.first.shape[line.dim] = chunk;
   line.count = static_cast<size_t>(size / chunk);
-  stripes.push_back(line);
+  rows.push_back(line);
   if (size % chunk == 0) return;
   line.first.offset[line.dim] += round_down(size, chunk);
   line.first.shape[line.dim] = size % chunk;
-  stripes.push_back({line.first, line.position + (line.count * line.step)});
+  rows.push_back({line.first, line.position + (line.count * line.step)});
 }
 
 void check_mesh(const OnMesh& mesh, const Dims& shape) {
@@ -237,15 +237,16 @@ std::vector<LocalRegion> flat_regions(const Shard& shard, int64_t start, const D
       return position == all.volume() ? local.volume()
                                       : count_before(local, index_at(all, position));
     };
-    LocalRegion holding{{segment.box, count(start), count(end)},
-                        offset_of(local.offset, all.offset, strides) - (start * local_strides[0]),
-                        strides};
-    if (holding.region.size() == 0) continue;
+    LocalRegion local_region{
+        {segment.box, count(start), count(end)},
+        offset_of(local.offset, all.offset, strides) - (start * local_strides[0]),
+        strides};
+    if (local_region.region.size() == 0) continue;
     if (shard.shape.size() == 1) {  // Then it is a box, and so equal to that box on another rank.
-      holding.offset += holding.region.begin * strides[0];
-      holding.region = Region::of(boxes_of(holding.region)[0]);
+      local_region.offset += local_region.region.begin * strides[0];
+      local_region.region = Region::of(boxes_of(local_region.region)[0]);
     }
-    local_regions.push_back(std::move(holding));
+    local_regions.push_back(std::move(local_region));
   }
   return local_regions;
 }
@@ -275,20 +276,20 @@ std::vector<BoxRow> mesh_box_rows(const OnMesh& mesh, const Dims& shape) {
   const auto cuts_coarsely = [&](size_t axis) {
     return axis != finest && mesh.placements[axis].dim != Placement::kReplicate;
   };
-  std::vector<BoxRow> stripes;
+  std::vector<BoxRow> rows;
   for (const size_t start : positions_along(mesh, cuts_coarsely)) {
     const Shard line = mesh_shard(mesh, shape, start, finest);
     if (finest && line.segments.size() == 1) {
       const auto dim = static_cast<size_t>(mesh.placements[*finest].dim);
-      append_box_rows({line.segments[0].box, start, 1, dim, step}, length, stripes);
+      append_box_rows({line.segments[0].box, start, 1, dim, step}, length, rows);
       continue;
     }
     for (size_t i = 0; !line.segments.empty() && i < static_cast<size_t>(length); ++i) {
       for (const Box& box : mesh_boxes(mesh, shape, start + (i * step)))
-        stripes.push_back({box, start + (i * step)});
+        rows.push_back({box, start + (i * step)});
     }
   }
-  return stripes;
+  return rows;
 }
 
 std::vector<size_t> copy_offsets(const OnMesh& mesh) {

@@ -20,8 +20,8 @@ struct Placement {
   int64_t split_factor = 1;  // Above 1 for PyTorch's _StridedShard.
 };
 
-// A list that cannot change, and so is shared: each of thousands of forms may have the same one,
-// with every rank of the job in it.
+// An immutable, shared list of ranks. Thousands of layouts may have the same list, with every rank
+// of the job in it.
 class MeshRanks {
  public:
   // NOLINTNEXTLINE(google-explicit-constructor): it stands for the vector.
@@ -37,7 +37,7 @@ class MeshRanks {
   std::shared_ptr<const std::vector<int>> ranks_;
 };
 
-// The same on every rank of the mesh, which is what lets descriptions collapse.
+// A DTensor's sharding. It is equal on every rank of the mesh, so their descriptions are equal too.
 struct OnMesh {
   Dims mesh_shape;
   MeshRanks ranks;  // In row-major order of the mesh; -1 for a rank outside the group.
@@ -62,10 +62,10 @@ struct LocalRegion {
   Dims strides;
 };
 
-// The boxes, none of them empty, of the rank at `position` in `mesh.ranks`.
+// Returns the boxes of the rank at `position` in `mesh.ranks`. None is empty.
 std::vector<Box> mesh_boxes(const OnMesh& mesh, const Dims& shape, size_t position);
 
-// `count` equal boxes side by side along `dim`, of the positions `position + i * step`.
+// `count` equal boxes side by side along `dim`. Box i is at mesh position `position + i * step`.
 struct BoxRow {
   Box first;
   size_t position = 0;
@@ -74,14 +74,14 @@ struct BoxRow {
   size_t step = 0;
 };
 
-// The boxes of all positions that come first on every replicating axis. An axis of any length
-// usually takes two stripes.
+// Returns the boxes of all positions that come first on every replicating axis. An axis of any
+// length usually takes two rows.
 std::vector<BoxRow> mesh_box_rows(const OnMesh& mesh, const Dims& shape);
 
-// What to add to such a position to get each that has the same boxes, itself included.
+// The offsets from such a position to each position with the same boxes, itself included.
 std::vector<size_t> copy_offsets(const OnMesh& mesh);
 
-// What `rank` holds of a tensor of `shape`, given its local tensor. No region is empty.
+// Returns what `rank` holds of a tensor of `shape`, given its local tensor. No region is empty.
 // Fails if the local tensor is not what the sharding says.
 std::vector<LocalRegion> local_regions_of(const Sharding& sharding, const Dims& shape, int rank,
                                           const Dims& local_shape, const Dims& local_strides);

@@ -1,4 +1,4 @@
-// What a name stands for, apart from where its content is.
+// The kind, dtype and shape that a name stands for, without the place of its content.
 #pragma once
 
 #include <optional>
@@ -15,13 +15,14 @@ enum class Kind : uint8_t {
   kContainer,  // No content: says that the names below this one form a list, a tuple or the like.
 };
 
-// Of a live entry, what it means if ranks give different data; of a stored one, how that was kept.
+// What it means if ranks have different data for an entry, or how such data was stored.
 enum class Scope : uint8_t {
   kShared,  // One for the whole job. If its copies come to differ, it is stored as kCopies.
-  kCopies,  // May differ from the start. Another layout gets a copy only if all agree, or by
-            // choice.
-  kOpaque,  // The same, for bytes that only their owner can read, whatever a guide says. Live only.
-  kBuffer,  // May differ, and the lowest rank's serves a job of another size.
+  // May differ. Another layout gets a copy only if all agree, or by choice.
+  kCopies,
+  // As kCopies, for bytes that only their owner can read. No guide applies.
+  kOpaque,
+  kBuffer,   // May differ, and the lowest rank's serves a job of another size.
   kPerRank,  // Each rank's own. A job of another size cannot load it.
 };
 
@@ -29,11 +30,11 @@ struct Spec {
   Kind kind = Kind::kTensor;
   Scope scope = Scope::kShared;
   DType dtype = DType::kUInt8;  // Of a tensor.
-  Dims shape;                   // Of a tensor, whole.
+  Dims shape;                   // Of the whole tensor, not of a shard.
   // What an adapter should make of it when the program offers nothing to fill: "numpy", "torch",
   // "list" and so on. The core stores it and gives it no meaning.
   std::string type;
-  // Of a master copy: the dtype in which the model computed with it.
+  // Set for master weights: the dtype in which the model computed.
   std::optional<DType> training_dtype;
 
   int64_t bytes() const { return kind == Kind::kTensor ? volume(shape) * size_of(dtype) : 0; }

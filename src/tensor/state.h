@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-// How a rank holds an entry. Many entries share one form, so its regions are worked out once.
+// How a rank holds an entry. Many entries share one layout, so its regions are worked out once.
 struct LocalLayout {
   Spec spec;
   Sharding sharding;
@@ -39,17 +39,17 @@ class State {
   // Fails, naming `name`, if the local tensor is not what the sharding says. Strides are in bytes.
   uint32_t add_layout(std::string_view name, Spec spec, Sharding sharding, const Dims& local_shape,
                       const Dims& local_strides);
-  // The form of a dense row-major tensor that this rank holds whole, or of a value or container.
+  // Adds the layout of a value, a container, or a dense tensor that this rank holds whole.
   uint32_t add_layout(const Spec& spec);
 
-  // One whose holdings have been worked out.
+  // Adds a layout whose `local_regions` the caller has worked out.
   uint32_t adopt_layout(LocalLayout layout);
 
-  // Entries with one form and one `data` are tied. Where the rank holds no element, `data` is
+  // Entries with one layout and one `data` are tied. Where the rank holds no element, `data` is
   // never read, and should still be an address that only the same tensor has.
   void add_tensor(std::string name, uint32_t layout, void* data, bool is_frozen = false,
                   bool is_deferrable = false);
-  // Marks the entries of these names. A tie is steady only if all of its names are.
+  // These two mark entries by name. A tied tensor is deferrable only if all of its names are.
   void freeze(std::span<const std::string_view> names);
   void set_deferrable(std::span<const std::string_view> names);
   // The names of the models. What is under them counts as weights, unless its scope is a buffer's
@@ -58,15 +58,15 @@ class State {
     models_ = std::move(names);
     extras_ = std::move(extras);
   }
-  // For a state that is only to be planned: the last entry is a tensor yet to be made, like the one
-  // whose address it was given.
+  // For a state that is only planned, never saved: says that the last entry is a tensor that does
+  // not exist yet, and so is not tied to the one whose address it borrowed.
   void mark_last_as_future();
-  // The way to the tensors that are on a device.
+  // Needed if any tensor is on a device.
   void set_device(std::shared_ptr<Device> device) { device_ = std::move(device); }
-  // One value or container under each of `names`, stored once.
+  // Adds one value or container under each of `names`. It is stored once.
   void add_value(std::span<const std::string> names, uint32_t layout, std::string json);
 
-  // Another name for the value or container that was added as entry `owner`.
+  // Adds another name for the value or container that was added as entry `owner`.
   void add_alias(std::string name, int32_t owner);
 
   // Finds the ties and refuses a name that is given twice. Call it once, after the last entry.
@@ -80,9 +80,9 @@ class State {
   const std::vector<LiveEntry>& entries() const { return entries_; }
   const LocalLayout& layout_of(const LiveEntry& entry) const { return layouts_[entry.layout]; }
   const std::string& json_of(const LiveEntry& entry) const;
-  // The holding of `entry` of which `region` is a part.
+  // Returns the local region of `entry` that contains `region`.
   const LocalRegion& local_region_with(const LiveEntry& entry, const Region& region) const;
-  // Where `box`, a part of `local`, lies in memory.
+  // Returns where `box`, a part of `local`, lies in memory.
   StridedView view_of(const LiveEntry& entry, const LocalRegion& local, const Box& box) const;
 
  private:

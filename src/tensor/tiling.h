@@ -14,7 +14,7 @@ struct TilingFlaw {
   std::vector<size_t> covering;  // The boxes that hold it: none for a gap, several for an overlap.
 };
 
-// Nothing if `boxes`, which lie within `shape`, tile it. Takes time linear in their number.
+// Returns nothing if `boxes`, which lie within `shape`, tile it. Takes time linear in their number.
 std::optional<TilingFlaw> find_tiling_flaw(const Dims& shape, std::span<const Box> boxes);
 
 }  // namespace shardkeep

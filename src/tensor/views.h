@@ -12,7 +12,7 @@ struct Patch {
   Dims to;
 };
 
-// The patches tile `shape`, and have the dtype of `like`, whose other properties it takes too.
+// The patches must tile `shape`. The result has the dtype and other properties of `like`.
 Item patchwork(const Item& like, Dims shape, std::vector<Patch> patches);
 
 // `size` indices of one dimension of `item`, from `begin` on.
@@ -22,18 +22,18 @@ struct Slab {
   int64_t size = 0;
 };
 
-// The slabs, of which there is at least one, end to end. They agree in all other dimensions.
+// Concatenates one or more slabs along `dim`. They must agree in all other dimensions.
 Item joined(const std::vector<Slab>& slabs, size_t dim);
 
-// Items of one shape and dtype, along a new first dimension.
+// Stacks items of one shape and dtype along a new first dimension.
 Item stacked(const std::vector<Item>& items);
-// One index of the first dimension, without that dimension.
+// Takes one index of the first dimension, and drops that dimension.
 Item unstacked(const Item& item, int64_t index);
 
-// With its last two dimensions exchanged. A tensor with fewer stays as it is.
+// Exchanges the last two dimensions. A tensor with fewer stays as it is.
 Item transposed(const Item& item);
 
-// The same elements in row-major order. The volumes are equal.
+// Gives the same elements, in row-major order, another shape of equal volume.
 Item reshaped(const Item& item, const Dims& shape);
 
 }  // namespace shardkeep

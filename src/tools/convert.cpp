@@ -15,8 +15,7 @@ namespace {
 void check_copies(const Conversion& conversion, const Format& format,
                   std::span<const std::string> keys) {
   for (const Entry& entry : conversion.source->catalog.entries()) {
-    if (!entry.copies || entry.is_chosen || (format.name == "shardkeep" && keeps_copies(entry)))
-      continue;
+    if (!entry.copies || entry.is_chosen || (format.keeps_copies && keeps_copies(entry))) continue;
     const bool is_written = std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
                             (entry.spec().kind == Kind::kTensor || format.contents == Format::kAll);
     if (is_written) entry.copies->check_agreement(conversion.io);
@@ -64,12 +63,19 @@ void log_casts(const Conversion& conversion, const Format& format,
 
 // A format that stores the guide can still drop the padding once the size is known.
 Checkpoint as_source_for(Checkpoint source, const Format& format) {
-  const bool stores_guide =
-      source.guide && (format.name == "shardkeep" || format.name == "megatron");
+  const bool stores_guide = source.guide && format.keeps_guide;
   for (Note& note : source.notes) {
     if (stores_guide && note.risk == Risk::kPadding) note.risk.reset();
   }
   return source;
+}
+
+std::string formats_with(bool Format::* trait) {
+  std::string names;
+  for (const Format& format : formats()) {
+    if (format.*trait) names.append(names.empty() ? "" : ", ").append(format.name);
+  }
+  return names;
 }
 
 void check_request(const Conversion& conversion, const Format& format) {
@@ -78,10 +84,11 @@ void check_request(const Conversion& conversion, const Format& format) {
          name_of(*conversion.dtype));
   }
   if (!format.has_shards && conversion.max_shard_size)
-    fail(Fault::kInvalid, "--max-shard-size is only for --to hf, paddle-unified and paddle-dist");
-  if (format.target_naming != GuideOptions::kMegatron &&
-      std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
-    fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to megatron");
+    fail(Fault::kInvalid, "--max-shard-size is only for --to {}",
+         formats_with(&Format::has_shards));
+  if (!format.has_ranks && std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
+    fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to {}",
+         formats_with(&Format::has_ranks));
   if (!conversion.rendezvous->leads()) return;
   check_destination(conversion, format);
 }
@@ -116,10 +123,10 @@ std::vector<std::string> keys_for(const Checkpoint& source, const Format& format
 }  // namespace
 
 const Format& writable_format(std::string_view name) {
-  const auto found = std::ranges::find(formats(), name, &Format::name);
-  if (found == formats().end() || found->write == nullptr)
+  const Format& format = format_named(name);
+  if (format.write == nullptr)
     fail(Fault::kInvalid, "{} is not a format that can be written", quote(name));
-  return *found;
+  return format;
 }
 
 std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view name) {

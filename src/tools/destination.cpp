@@ -57,7 +57,7 @@ class SourceGuard {
  private:
   void check_not_over(const Format& format) const {
     std::set<std::string> given = {source_.path};
-    // The native writer has words of its own for a run.
+    // The native writer has a message of its own for a run.
     if (!source_.given_path.empty() &&
         (source_.format != "shardkeep" || format.name != "shardkeep"))
       given.insert(source_.given_path);
@@ -89,7 +89,7 @@ class SourceGuard {
          quote(conversion_.path));
   }
 
-  // Those whose content decides what the source is.
+  // The folders whose content decides what the source opens as.
   std::set<std::string> source_folders() const {
     std::set<std::string> folders;
     if (is_folder_at(store_, origin_)) folders.insert(origin_);
@@ -99,7 +99,7 @@ class SourceGuard {
     return folders;
   }
 
-  // A run of Shardkeep's is told by its own names alone, so an export may lie in its folder.
+  // A run of Shardkeep's is recognized by its own names alone, so an export may lie in its folder.
   bool is_beside_steps(const std::string& path, const std::string& folder) const {
     if (source_.format != "shardkeep" || folder == origin_) return false;
     const std::string below = path.substr(join_path(folder, "").size());

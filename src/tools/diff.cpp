@@ -6,6 +6,7 @@
 #include "catalog/copy_choice.h"
 #include "engine/compare.h"
 #include "engine/copies.h"
+#include "tools/literal.h"
 
 namespace shardkeep {
 namespace {
@@ -14,8 +15,8 @@ using Cause = Difference::Cause;
 
 int count_copies(const Entry& entry) { return keeps_copies(entry) ? entry.copies->count() : 1; }
 
-// Copy 0 goes by the plain name. With `lists_all`, each other is compared with the twin's, or with
-// its only one.
+// Copy 0 goes by the plain name. With `lists_all`, each further copy is listed too, to be compared
+// with the other checkpoint's copy of that number, or with its only one.
 void list_copies(std::vector<Listed>& items, const Checkpoint& other, bool lists_all) {
   for (size_t at = 0, end = items.size(); at < end; ++at) {
     const Entry& entry = *items[at].entry;
@@ -54,7 +55,7 @@ bool is_dropped_tie(const Entry& entry, const Checkpoint& other) {
   return !entry.tied_to.empty() && other.catalog.find(entry.tied_to) != nullptr;
 }
 
-std::string brief(const std::string& json) { return shorten(printable(json), 40); }
+std::string brief(const std::string& json) { return python_literal(json, 40); }
 
 std::string versus(std::string_view a, std::string_view b) { return fmt::format("{} vs {}", a, b); }
 
@@ -62,7 +63,7 @@ std::string versus(std::string_view a, std::string_view b) { return fmt::format(
 bool same_value(const std::string& a, const std::string& b) {
   if (a.size() != b.size() || a == b) return a == b;
   return interpreting("a plain value",
-                      [&] { return parse_json(a).dump() == parse_json(b).dump(); });
+                      [&] { return dump_json(parse_json(a)) == dump_json(parse_json(b)); });
 }
 
 // What can be told without reading a tensor.

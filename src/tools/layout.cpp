@@ -24,7 +24,7 @@ std::string label_of(const Source& source, const std::string& folder) {
   return is_below ? source.path.substr(folder.size() + 1) : std::string(file_name_of(source.path));
 }
 
-// Fills in the keepers, and returns the number of each source's.
+// Fills in the owners, and returns the number of each source's.
 std::vector<size_t> find_owners(const Checkpoint& checkpoint, LayoutSurvey& survey) {
   using Key = std::tuple<bool, std::optional<int>, std::string>;
   std::map<Key, std::vector<size_t>> sources;

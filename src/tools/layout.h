@@ -28,7 +28,7 @@ struct KeptBox {
   friend auto operator<=>(const KeptBox&, const KeptBox&) = default;
 };
 
-// Tensors of one shape that are cut alike among the same keepers.
+// Tensors of one shape that are cut alike among the same owners.
 struct CutPattern {
   Dims shape;
   std::vector<KeptBox> boxes;  // No more than were asked for.

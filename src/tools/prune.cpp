@@ -23,7 +23,7 @@ void check_metric(Store& store, const std::string& run,
        known.empty() ? "they have no metrics" : "they have " + quote_some(known));
 }
 
-bool is_sound(Store& store, const RetentionDecision& decision) {
+bool is_valid(Store& store, const RetentionDecision& decision) {
   const std::string& path = decision.step.path;
   return decision.stays && decision.step.counts() && ignore_errors([&] {
            native::check_sizes(store, path, native::read_manifest(store, path));
@@ -46,13 +46,13 @@ std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
 
   const bool deletes_quarantined =
       options.delete_quarantined && std::ranges::any_of(decisions, [&](const RetentionDecision& r) {
-        return is_sound(store, r);
+        return is_valid(store, r);
       });
   for (const QuarantinedStep& folder : quarantined) {
     const bool is_link = store.status(folder.path).value_or(FileStatus()).is_link;
     decisions.push_back({{folder.step, folder.path, true, is_link, true},
                          true,
-                         folder.why == QuarantineReason::kDamaged ? "set aside as damaged"
+                         folder.why == QuarantineReason::kDamaged ? "quarantined as damaged"
                                                                   : "superseded by a rollback"});
   }
   std::ranges::sort(decisions, {},
@@ -61,7 +61,7 @@ std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
     const native::StepFolder& step = decision.step;
     if (step.superseded && !step.is_link && options.delete_quarantined) {
       decision.stays = !deletes_quarantined;
-      if (!deletes_quarantined) decision.reason += ", but the run has no other sound step";
+      if (!deletes_quarantined) decision.reason += ", but the run has no other valid step";
     }
     if (options.dry_run) continue;
     if (!decision.stays && !pruner.remove(step, std::nullopt)) decision = {step, true, "in use"};

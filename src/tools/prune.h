@@ -7,12 +7,12 @@ namespace shardkeep {
 
 struct PruneOptions {
   Retention retention;
-  bool delete_quarantined =
-      false;  // Also deletes the steps that are superseded, or were found damaged.
+  bool delete_quarantined = false;  // Also deletes quarantined and superseded steps.
   bool dry_run = false;
 };
 
-// By rising step. A step that is being read stays, and its ruling says so.
+// Returns a decision for each step, in rising order. A step that is being read stays, and its
+// decision says so.
 std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
                                          const PruneOptions& options);
 

@@ -1,4 +1,4 @@
-// Drafts the rules that a checkpoint lacks, for a person to check.
+// Suggests the rules that a checkpoint lacks, for a person to check.
 #pragma once
 
 #include "catalog/checkpoint.h"

@@ -49,7 +49,7 @@ std::vector<StepSurvey> survey_run(Store& store, const std::string& path) {
   for (const QuarantinedStep& folder : list_quarantined(store, path)) {
     surveys.push_back({folder.step, file_name_of(folder.path),
                        folder.why == QuarantineReason::kDamaged ? "damaged" : "superseded"});
-    surveys.back().problem = "set aside as " + surveys.back().folder;
+    surveys.back().problem = "quarantined as " + surveys.back().folder;
   }
   std::ranges::sort(surveys, {}, [](const StepSurvey& s) { return std::pair(s.step, s.folder); });
   return surveys;

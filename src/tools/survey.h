@@ -19,7 +19,7 @@ struct StepSurvey {
   std::string problem;
 };
 
-// By rising step. Empty if `path` is not the folder of a run.
+// By rising step. The result is empty if `path` is not the folder of a run.
 std::vector<StepSurvey> survey_run(Store& store, const std::string& path);
 
 struct Cuts {

@@ -28,7 +28,7 @@ struct FileDamage {
   }
 };
 
-// Each rank's own among them.
+// Lists every stored tensor, with each rank's own and each copy.
 std::vector<Listed> all_tensors(const Checkpoint& checkpoint) {
   std::vector<Listed> tensors;
   const auto add = [&](const Entry& entry, const std::optional<Item>& item) {
@@ -118,7 +118,7 @@ class Verifier {
         attempt(checkpoint_.metadata_checks[i]);
     }
     pool_damage();
-    if (!wounds_.empty()) name_tensors();
+    if (!file_damage_.empty()) name_tensors();
     list_unchecked();
     if (verdict_.damage.empty()) {
       attempt([&] { compare_second_copies(); });
@@ -148,28 +148,16 @@ class Verifier {
   }
 
   std::optional<size_t> attempt(const std::function<void()>& check) {
-    try {
-      check();
-      return std::nullopt;
-    } catch (const Error& error) {
-      if (error.is_inconclusive()) throw;
-      return record(error.what());
-    }
+    const auto error = capture_error(check);
+    if (error && error->is_inconclusive()) throw Error(*error);
+    return error ? std::optional(record(error->what())) : std::nullopt;
   }
 
-  // Of things that have an `item`, by their bytes.
+  // Returns this rank's share, by bytes, of things that have an `item`.
   template <typename Thing>
   std::vector<Thing> own_share(const std::vector<Thing>& things) const {
-    int64_t total = 0;
-    int64_t dealt = 0;
-    for (const Thing& thing : things) total += thing.item.spec->bytes();
-    std::vector<Thing> own;
-    for (const Thing& thing : things) {
-      const int64_t bytes = thing.item.spec->bytes();
-      if (rendezvous_.owner(dealt + (bytes / 2), total) == rendezvous_.rank()) own.push_back(thing);
-      dealt += bytes;
-    }
-    return own;
+    return rendezvous_.share_of(things,
+                                [](const Thing& thing) { return thing.item.spec->bytes(); });
   }
 
   // Adds what the other ranks have found.
@@ -194,7 +182,7 @@ class Verifier {
     }
   }
 
-  // A reader may find the seals of a piece only with the piece.
+  // Locates every piece, because a reader may learn of a CRC range only then.
   void locate_pieces() {
     if (std::ranges::none_of(sources_.files, [](const Source& file) { return !!file.crc_ranges; }))
       return;
@@ -206,11 +194,11 @@ class Verifier {
     }
   }
 
-  static bool is_sealed(const Source& file) {
+  static bool has_crcs(const Source& file) {
     return file.crc_ranges && !file.crc_ranges->meeting(0, file.size).empty();
   }
 
-  // The files' blocks are dealt out in order, so a large file is shared too.
+  // The files' blocks are distributed in order, so a large file is shared too.
   void check_files() {
     const auto blocks_of = [](const Source& file) {
       return file.is_file() ? std::max<int64_t>(1, ceil_div(file.size, kBlockSize)) : 0;
@@ -234,21 +222,21 @@ class Verifier {
         if (const std::string_view failure = in.get_text(); !failure.empty())
           failures.emplace(id, failure);
         const int64_t begin = in.get();
-        wounds_[id].ranges.emplace_back(begin, in.get());
+        file_damage_[id].ranges.emplace_back(begin, in.get());
       }
     }
-    for (auto& [id, wound] : wounds_) {
+    for (auto& [id, damaged] : file_damage_) {
       if (const auto failure = failures.find(id); failure != failures.end()) {
-        wound = {record(failure->second), {{0, INT64_MAX}}};
+        damaged = {record(failure->second), {{0, INT64_MAX}}};
         continue;
       }
       const Source& file = sources_.files.at(id);
-      const bool sealed = is_sealed(file);
-      wound.damage =
+      const bool is_zip = has_crcs(file);
+      damaged.damage =
           record(fmt::format("{} ({}) is damaged: wrong {} in {}, from byte {}", quote(file.path),
-                             file.role, sealed ? "CRC" : "checksum",
-                             count_of(std::ssize(wound.ranges), sealed ? "zip member" : "block"),
-                             wound.ranges[0].first));
+                             file.role, is_zip ? "CRC" : "checksum",
+                             count_of(std::ssize(damaged.ranges), is_zip ? "zip member" : "block"),
+                             damaged.ranges[0].first));
     }
   }
 
@@ -261,9 +249,9 @@ class Verifier {
       found.put(to);
     };
     try {
-      if (is_sealed(file)) {
-        for (const CrcRange& seal : find_broken_ranges(*sources_.store, file, begin, end, io_))
-          report("", seal.begin, seal.end);
+      if (has_crcs(file)) {
+        for (const CrcRange& crc_range : find_broken_ranges(*sources_.store, file, begin, end, io_))
+          report("", crc_range.begin, crc_range.end);
         return;
       }
       Excerpt excerpt(*sources_.store, file, begin, end);
@@ -280,9 +268,10 @@ class Verifier {
       const Spec& spec = *tensor.item.spec;
       passes([&] {
         tensor.item.pieces(Box::whole(spec.shape), [&](const Piece& piece) {
-          const auto wound = wounds_.find(piece.source);
-          if (wound != wounds_.end() && wound->second.reaches(piece, size_of(spec.dtype))) {
-            blame(wound->second.damage, tensor.name);
+          const auto damaged = file_damage_.find(piece.source);
+          if (damaged != file_damage_.end() &&
+              damaged->second.reaches(piece, size_of(spec.dtype))) {
+            blame(damaged->second.damage, tensor.name);
           }
         });
       });
@@ -292,7 +281,7 @@ class Verifier {
   void list_unchecked() {
     std::vector<std::string> bare;
     for (const Source& file : sources_.files) {
-      if (file.is_file() && !file.checksums && !is_sealed(file))
+      if (file.is_file() && !file.checksums && !has_crcs(file))
         bare.push_back(file_name_of(file.path));
     }
     if (std::ssize(bare) == stored_files(checkpoint_) && !bare.empty()) {
@@ -354,7 +343,7 @@ class Verifier {
   std::vector<Listed> tensors_;
   Verdict verdict_;
   std::map<std::string, size_t> numbers_;
-  std::map<uint32_t, FileDamage> wounds_;
+  std::map<uint32_t, FileDamage> file_damage_;
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace shardkeep {
 
 struct Damage {
   std::string message;
-  std::vector<std::string> tensors;  // That cannot be loaded because of it.
+  std::vector<std::string> tensors;  // Those that cannot be loaded because of it.
 };
 
 struct Verdict {
@@ -22,7 +22,7 @@ int64_t stored_files(const Checkpoint& checkpoint);
 struct VerifyOptions {
   bool finite = false;                          // NaN and Inf count as damage.
   std::function<void(int64_t bytes)> announce;  // Told how much will be read.
-  // Those that share the work, and all get the whole verdict. The engine is attached to it.
+  // The processes that share the work; each gets the full verdict. `io` is attached to it.
   std::shared_ptr<FileRendezvous> rendezvous = std::make_shared<FileRendezvous>();
 };
 

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import io
+import json
 import pathlib
 import shutil
 import sys
@@ -115,6 +116,8 @@ def main(out, scratch):
     own = (ROOT / "tests/cpp/small_megatron.h").read_bytes().split(b'R"(')[1].split(b')";')[0]
     seeds["guide"] = [own, b"split *.up ranges=0:4|4:12 view=-1,3\nsplit re:.*qkv default size=20"]
     seeds["guide"] += [file.read_bytes() for file in sorted(ROOT.glob("guides/*"))]
+    value = {"NaN": [float("nan"), None, -float("inf")], '"\\': 10**30, "t": {"$tuple": [0.5, "é"]}}
+    seeds["json"] = [json.dumps(value).encode(), json.dumps(value, indent=2).encode("utf-8-sig")]
     for target, inputs in seeds.items():
         (out / target).mkdir()
         for number, data in enumerate(inputs):

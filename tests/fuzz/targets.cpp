@@ -5,6 +5,7 @@
 
 #include "../cpp/fault_store.h"
 #include "../cpp/small_megatron.h"
+#include "base/json.h"
 #include "encoding/zip/reader.h"
 #include "encoding/zip/writer.h"
 #include "engine/read.h"
@@ -13,6 +14,7 @@
 #include "native/reader.h"
 #include "open/formats.h"
 #include "tools/convert.h"
+#include "tools/literal.h"
 #include "tools/suggest_guide.h"
 #include "tools/survey.h"
 #include "tools/verify.h"
@@ -109,6 +111,15 @@ void fuzz_pickle(std::string_view input) {
 // Also the legacy form of torch.save. Its seeds have no CRCs.
 void fuzz_file(std::string_view input) { open_folder({{"file", std::string(input)}}, "/in/file"); }
 
+// What is written back must parse to the same, and strict JSON must mean what the library says.
+void fuzz_json(std::string_view input) {
+  python_literal(input, 60);
+  const Json json = interpreting("", [&] { return parse_json(input); });
+  const std::string text = dump_json(json);
+  if (dump_json(parse_json(dump_json(parse_json<OrderedJson>(input), 2))) != text) std::abort();
+  if (Json::accept(input) && Json::parse(input) != Json::parse(text)) std::abort();
+}
+
 // A manifest, a zero byte and an index.
 void fuzz_manifest(std::string_view input) {
   const std::string body(input.substr(0, input.find('\0')));
@@ -157,7 +168,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const auto kTarget = [] {
     const std::map<std::string, void (*)(std::string_view)> targets = {
         {"pickle", fuzz_pickle},     {"zip", fuzz_file},    {"safetensors", fuzz_file},
-        {"manifest", fuzz_manifest}, {"guide", fuzz_guide}, {"folder", fuzz_folder}};
+        {"manifest", fuzz_manifest}, {"guide", fuzz_guide}, {"folder", fuzz_folder},
+        {"json", fuzz_json}};
     const char* name = std::getenv("SHARDKEEP_FUZZ");
     return targets.at(name != nullptr ? name : "");
   }();

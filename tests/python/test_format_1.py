@@ -63,7 +63,7 @@ def test_the_steps_are_whole(run):
     ]
     assert '"linked":true' in (run / "step-000000020/manifest.json").read_text()
     for folder in (*run.glob("step-*"), KEPT / "guided", KEPT / "progress"):
-        assert "is whole" in cli("verify", folder)
+        assert "is valid" in cli("verify", folder)
 
 
 @pytest.mark.parametrize(("folder", "step"), [("", 20), ("step-000000010", 10)])

@@ -221,7 +221,7 @@ def test_an_export_says_what_it_lacks(path, tmp_path):
         "convert", path, tmp_path / "out", "--to", "hf", "--rename", "ema=model"
     )
     assert cli_json("inspect", tmp_path / "out")["format"] == "hf"
-    assert "only for --to hf" in cli(
+    assert "--max-shard-size is only for --to" in cli(
         "convert", path, tmp_path / "x.pt", "--max-shard-size", "1GB", status=2
     )
 

@@ -1,7 +1,12 @@
 """The shardkeep program."""
 
+import collections
 import fcntl
+import html
+import io
+import math
 import os
+import pathlib
 import pty
 import re
 import struct
@@ -50,6 +55,44 @@ def test_inspect(run):
     assert found["values"] == [{"name": "epoch", "value": {"$tuple": [1, "x"]}}]
 
 
+Point = collections.namedtuple("Point", "x y")
+AS_REPR = [
+    *((0.9, 0.999), (1,), (), None, True, [1.0, 1e-8, 1e16, -math.inf, math.nan], -(2**70)),
+    *(b"a\x00\xff'", bytearray(b"\n"), "it's \\ é\t", "'\"", {2: "a", (1, 2): {"$b": [3]}}),
+    *({3}, set(), frozenset({"a"}), collections.Counter("aab"), collections.deque([1], 4)),
+    *(range(1, 9, 2), torch.bfloat16, torch.Size([2, 3]), np.float32(0.1), np.int8(-3)),
+    *(np.uint64(2**64 - 1), np.float64(0.1)),
+]
+LITERALS = [(value, repr(value)) for value in AS_REPR] + [
+    (collections.OrderedDict(b=1, a=2), "OrderedDict({'b': 1, 'a': 2})"),
+    (1 + 2j, "complex(1.0, 2.0)"),
+    (np.complex64(1 + 2j), "np.complex64(complex(1.0, 2.0))"),
+    (np.True_, "np.bool(True)"),
+    (pathlib.Path("a/b"), "Path('a/b')"),
+    (io.BytesIO(b"ab"), "BytesIO(b'ab')"),
+    (torch.device("cuda:1"), "torch.device('cuda:1')"),
+    (Point(1, None), "Point(1, None)"),
+    ("<b>\x1b\u202e", r"'<b>\x1b\u202e'"),
+    ("é" * 1000, "'" + "é" * 55 + "..."),
+]
+
+
+def test_inspect_shows_values_as_python_writes_them(path):
+    # In a list, so that a dict stays one value.
+    sk.save(path, {f"v{i}": [value] for i, (value, _) in enumerate(LITERALS)})
+    expected = [f"[{text}" + ("" if text.endswith("...") else "]") for _, text in LITERALS]
+    assert re.findall(r"^v\d+ +(.*)$", cli("inspect", path), re.MULTILINE) == expected
+    cells = re.findall(r"<td>v\d+<td>([^<]*)\n", cli("inspect", path, "--html"))
+    assert [html.unescape(cell) for cell in cells] == expected
+
+
+def test_inspect_shows_an_optimizers_settings(path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.Optimizer(model.parameters(), {"lr": torch.tensor(0.5)})
+    sk.save(path, {"model": model, "optimizer": optimizer})
+    assert "{'lr': torch.tensor(0.5, dtype=torch.float32)}" in cli("inspect", path)
+
+
 def test_inspect_lists_the_steps_of_a_run_whose_newest_is_damaged(run):
     flip_bit(run / "step-000001200/manifest.json", 60)
     steps = cli_json("inspect", run, status=2)["steps"]
@@ -83,6 +126,7 @@ def test_diff(run, tmp_path):
     text = cli("diff", run, tmp_path / "other", status=1)
     assert "in 1 of 12 elements, first at [2, 1], by up to 0.5" in text
     assert "float32 vs float64; the values are equal" in text
+    assert "(1, 'x') vs (2, 'x')" in text
 
 
 def test_diff_goes_by_bits_to_the_last_element(tmp_path):

@@ -117,7 +117,7 @@ def test_abandoned_attempts_go_and_steps_set_aside_go_only_when_asked(path):
     aside = ["damaged-step-000000005", "step-000000004"]
     assert set(names_in(path)) == {"step-000000002", "step-000000003", *aside}
     assert len(data_files(path / "step-000000002")) == 1
-    cli("prune", path, "--set-aside")
+    cli("prune", path, "--delete-quarantined")
     assert set(names_in(path)) == {"step-000000002", "step-000000003"}
 
 

@@ -180,7 +180,7 @@ def test_ranks_that_fail_or_disagree_are_named(source, tmp_path):
 def test_every_rank_has_the_verdict_of_one_process(source, tmp_path, to):
     path = tmp_path / "out"
     cli("convert", source, path, "--to", to)
-    assert "is whole" in srun(3, "verify", path, "--finite")[0]
+    assert "is valid" in srun(3, "verify", path, "--finite")[0]
     file = max((f for f in tmp_path.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
     for share in (0.95, 0.1):
         flip_bit(file, int(file.stat().st_size * share))
@@ -205,6 +205,6 @@ def test_wrong_usage(source, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "2")
     assert "RANK is 2, but WORLD_SIZE is 2" in cli("verify", source, "--split", status=2)
-    assert "is whole" in cli("verify", source)
+    assert "is valid" in cli("verify", source)
     said = cli("convert", source, tmp_path / "out", "--split", "--dry-run", status=2)
     assert "excludes" in said

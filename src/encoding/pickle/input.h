@@ -1,4 +1,4 @@
-// The bytes of a pickle, for its reader.
+// Buffered input for the pickle reader.
 #pragma once
 
 #include <cstring>
@@ -16,7 +16,7 @@ class Input {
 
   int64_t position() const { return at_; }
 
-  // Good until the next call.
+  // The result is valid until the next call.
   std::string_view take(int64_t count) {
     if (count > std::ssize(ahead_)) refill(count);
     const std::string_view taken = ahead_.substr(0, static_cast<size_t>(count));

@@ -43,10 +43,10 @@ struct Object {
   static const Object& none();
   bool is_none() const { return type == Type::kNone; }
 
-  // Of a record; None if it has no such part, or is no record.
+  // Returns a part of a record; None if there is no such part, or this is no record.
   const Object& part(Part which) const;
   const Object& argument(size_t index) const;
-  // Of the callable of a record; else empty.
+  // Returns the name of a record's callable; empty if this is no record.
   std::string_view class_name() const;
 
   int64_t integer(int64_t least = 0, int64_t most = INT64_MAX) const;
@@ -55,7 +55,7 @@ struct Object {
   bool is_true() const { return (type == Type::kBool || type == Type::kInt) && number != 0; }
 
   bool is_sequence() const;
-  // Of a list, a tuple or a torch.Size.
+  // Returns the elements of a list, a tuple or a torch.Size.
   Items elements() const;
   const Object& element(size_t index) const;
 

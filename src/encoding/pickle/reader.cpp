@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "catalog/limits.h"
-#include "encoding/pickle/decimal.h"
+#include "encoding/pickle/big_integer.h"
 #include "encoding/pickle/input.h"
 #include "encoding/pickle/opcodes.h"
 
@@ -146,9 +146,8 @@ class Machine {
     const std::string line = in_.line();
     if (line == "01") return push_shared(true_, Type::kBool, 1);
     if (line == "00") return push_shared(false_, Type::kBool, 0);
-    const auto bytes = twos_complement_of(line);
-    if (!bytes) malformed();
-    push_number(*bytes);
+    const std::string digits = line.substr(0, line.size() - (line.ends_with('L') ? 1 : 0));
+    if (!passes([&] { push_number(twos_complement_of(decimal_to_hex(digits))); })) malformed();
   }
 
   bool scalar(Op op) {

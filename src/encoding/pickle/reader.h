@@ -22,7 +22,7 @@ class Document {
   const std::vector<const Object*>& persistent_ids() const { return persistent_ids_; }
   // The content of a string or of bytes, of any size.
   std::string payload(const Object& object) const;
-  // Lets go of the file, after which large strings can no longer be read.
+  // Closes the file, after which large strings can no longer be read.
   void close() { file_ = nullptr; }
 
  private:

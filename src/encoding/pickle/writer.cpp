@@ -1,10 +1,10 @@
 #include "encoding/pickle/writer.h"
 
 #include <bit>
-#include <charconv>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "encoding/pickle/big_integer.h"
 
 namespace shardkeep::pickle {
 
@@ -20,20 +20,7 @@ void Writer::integer(int64_t value) {
 }
 
 void Writer::big_integer(std::string_view hex) {
-  const bool negative = hex.starts_with('-');
-  std::string_view digits = hex.substr(std::min<size_t>(hex.size(), negative ? 3 : 2));
-  std::string data;
-  unsigned carry = negative ? 1 : 0;
-  // One byte more than the digits take, for the sign.
-  for (size_t left = ((digits.size() + 1) / 2) + 1; left > 0; --left) {
-    const std::string_view pair = digits.substr(digits.size() - std::min<size_t>(2, digits.size()));
-    digits.remove_suffix(pair.size());
-    unsigned byte = 0;
-    std::from_chars(pair.data(), pair.data() + pair.size(), byte, 16);
-    byte = (negative ? byte ^ 0xFFU : byte) + carry;
-    carry = byte >> 8U;
-    data += static_cast<char>(byte);
-  }
+  const std::string data = twos_complement_of(hex);
   op(data.size() <= UINT8_MAX ? Op::kLong1 : Op::kLong4);
   number(data.size(), data.size() <= UINT8_MAX ? 1 : 4);
   bytes_ += data;

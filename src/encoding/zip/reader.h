@@ -11,12 +11,12 @@ namespace shardkeep::zip {
 struct Member {
   std::string name;
   int64_t offset = 0;  // Of its data, in the file.
-  int64_t size = 0;    // As it lies there.
+  int64_t size = 0;    // As stored, so compressed if it is.
   uint32_t crc = 0;
   bool is_stored = true;  // Neither compressed nor encrypted.
 };
 
-// Of the archive from `begin` to `end`, in the order of its directory. Errors do not name the file.
+// Lists the archive from `begin` to `end`, in its directory's order. Errors do not name the file.
 std::vector<Member> read_members(const ReadFile& file, int64_t begin, int64_t end);
 
 }  // namespace shardkeep::zip

@@ -20,7 +20,7 @@ class Writer {
   Extent finish_archive();
 
   int64_t size() const { return size_; }
-  // This and the arguments must outlive it.
+  // This writer and the arguments must outlive the result.
   Output output(std::string name, const Sources& sources, const std::vector<Listed>& items) const;
 
  private:

@@ -1,4 +1,4 @@
-// File names with numbers in them, such as ranks.
+// Parses file names with numbers in them, such as ranks.
 #pragma once
 
 #include <map>
@@ -11,8 +11,7 @@ namespace shardkeep {
 // The numbers of a name that is `pattern` with digits for each "#"; nothing for any other name.
 std::optional<std::vector<int64_t>> numbers_in(std::string_view name, std::string_view pattern);
 
-// One file for each rank. Ranks are parsed, so their spelling and the order of a listing play no
-// part.
+// One file for each rank. Ranks are parsed, so neither their spelling nor their order matters.
 class RankFiles {
  public:
   // `kind` is for messages: "optimizer file".

@@ -8,12 +8,12 @@
 namespace shardkeep {
 namespace {
 
-struct SlotSpelling {
-  std::string_view slot;
+struct OptStateSpelling {
+  std::string_view opt_state;
   std::string_view accumulator;
 };
 
-constexpr std::array<SlotSpelling, 4> kSlotSpellings = {{
+constexpr std::array<OptStateSpelling, 4> kOptStateSpellings = {{
     {"exp_avg", "moment1"},
     {"exp_avg_sq", "moment2"},
     {"max_exp_avg_sq", "moment2_max"},
@@ -30,13 +30,15 @@ double multiplied(Real beta, int64_t steps) {
 }  // namespace
 
 std::string_view optimizer_state_name(std::string_view accumulator) {
-  const auto* found = std::ranges::find(kSlotSpellings, accumulator, &SlotSpelling::accumulator);
-  return found == kSlotSpellings.end() ? accumulator : found->slot;
+  const auto* found =
+      std::ranges::find(kOptStateSpellings, accumulator, &OptStateSpelling::accumulator);
+  return found == kOptStateSpellings.end() ? accumulator : found->opt_state;
 }
 
-std::string_view accumulator_name(std::string_view slot) {
-  const auto* found = std::ranges::find(kSlotSpellings, slot, &SlotSpelling::slot);
-  return found == kSlotSpellings.end() ? slot : found->accumulator;
+std::string_view accumulator_name(std::string_view opt_state) {
+  const auto* found =
+      std::ranges::find(kOptStateSpellings, opt_state, &OptStateSpelling::opt_state);
+  return found == kOptStateSpellings.end() ? opt_state : found->accumulator;
 }
 
 double beta_power(double beta, int64_t steps, bool wide) {

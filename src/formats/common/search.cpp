@@ -69,9 +69,10 @@ std::vector<NamedStep> steps_in(Store& store, const std::string& folder) {
 std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   if (const auto latest = named_as_latest(store, folder)) {
     if (store.status(*latest)) return Lead{*latest, ""};
+    const bool is_universal = store.status(join_path(folder, kLatestNames[1])).has_value();
     fail(Fault::kDamaged,
-         "in {}, 'latest' names {}, which is not there. Give the folder of a step that is",
-         quote(folder), quote(file_name_of(*latest)));
+         "in {}, '{}' names {}, which is not there. Give the folder of a step that is",
+         quote(folder), kLatestNames.at(is_universal ? 1 : 0), quote(file_name_of(*latest)));
   }
   if (auto lead = in_hub_cache(store, folder)) return lead;
   std::vector<std::string> names = store.list(folder);

@@ -1,4 +1,4 @@
-// The way into a folder that is no checkpoint itself, but holds one.
+// Finds the checkpoint inside a folder that is not one itself.
 #pragma once
 
 #include "store/store.h"
@@ -7,8 +7,7 @@ namespace shardkeep {
 
 bool is_latest_name(std::string_view name);
 
-// The path that the folder's `latest` or `latest_universal` names; where both do, the first that
-// exists.
+// The path that the folder's `latest` or `latest_universal` names: the first that exists.
 std::optional<std::string> named_as_latest(Store& store, const std::string& folder);
 
 struct NamedStep {
@@ -27,8 +26,8 @@ struct Lead {
 };
 
 // A model of the hub's cache leads to its main snapshot; a run, to its latest or else its highest
-// step; any other folder, to the one checkpoint in it. Nothing if it has none. Fails if it is
-// unclear which is meant.
+// step; any other folder, to the one checkpoint in it. Returns nothing if it has none. Fails if it
+// is unclear which is meant.
 std::optional<Lead> search_folder(Store& store, const std::string& folder);
 
 }  // namespace shardkeep

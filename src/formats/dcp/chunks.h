@@ -1,4 +1,4 @@
-// What both kinds of DCP folder have to show of a tensor's chunks.
+// The check of a tensor's chunks that both kinds of DCP folder share.
 #pragma once
 
 #include <span>

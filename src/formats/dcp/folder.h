@@ -1,4 +1,4 @@
-// A folder of torch.distributed.checkpoint (DCP) as a checkpoint.
+// Reads and writes the folders of torch.distributed.checkpoint (DCP).
 #pragma once
 
 #include "catalog/builder.h"
@@ -10,7 +10,7 @@ namespace shardkeep::dcp {
 constexpr const char* kMetadataName = ".metadata";
 constexpr const char* kDataSuffix = ".distcp";
 
-// The folder, or one of its files.
+// `path` is the folder, or one of its files.
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status);
 
@@ -19,7 +19,7 @@ struct Contents {
   std::string provenance;  // Empty unless Shardkeep wrote it.
 };
 
-// For formats that are built on it.
+// Reads a DCP folder for a format that is built on DCP.
 Contents read_folder(CheckpointBuilder& builder, const std::string& folder);
 
 // Whether it is "shard-<rank + 1>-model-<i>-of-<n>.safetensors", as HuggingFaceStorageWriter names.
@@ -30,6 +30,6 @@ Checkpoint open_shards(const std::shared_ptr<Store>& store, const std::string& f
 // ".metadata", or "__<rank>.metadata" where each rank writes its own.
 bool is_metadata_name(const std::string& name);
 
-void convert(const Conversion& conversion);
+void write(const Conversion& conversion);
 
 }  // namespace shardkeep::dcp

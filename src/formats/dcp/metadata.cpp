@@ -53,7 +53,7 @@ class MetadataReader {
     return path;
   }
 
-  // Nothing if another rank's metadata has it.
+  // Returns nothing if another rank's metadata has it.
   std::optional<Place> place_of(std::string_view key, const Dims& offset) {
     const auto found = places_.find({key, offset});
     if (found == places_.end()) return std::nullopt;

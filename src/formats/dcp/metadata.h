@@ -20,7 +20,7 @@ struct Leaf {
   std::string key;
   std::vector<tree::Key> path;  // In the nested state. Numbers are positions in lists.
   std::optional<Spec> tensor;
-  // Of a tensor, without the empty ones. A value has one, whose box means nothing.
+  // A tensor's chunks, without the empty ones. A value has one chunk, whose box means nothing.
   std::map<Box, Place> chunks;
 };
 

@@ -1,7 +1,7 @@
 // Opens a DCP folder. A chunk's archive is looked into only when the chunk is wanted.
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "catalog/limits.h"
 #include "formats/common/file_names.h"
 #include "formats/dcp/chunks.h"
@@ -81,7 +81,7 @@ class Chunked {
   }
 
   const Piece& locate(Chunk& chunk) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (chunk.piece) return *chunk.piece;
     chunk.piece = with_archive(*parts_, key_, chunk.place, [&](const torch::Archive& archive) {
       const auto view = archive.view(archive.root());
@@ -98,7 +98,7 @@ class Chunked {
   std::shared_ptr<const SourceFiles> parts_;
   std::string key_;
   DType dtype_;
-  std::mutex mutex_;
+  Mutex mutex_;  // Guards the `piece` of each chunk.
   std::vector<Chunk> chunks_;
   std::vector<int64_t> largest_;  // Of the chunks, in each dimension.
 };
@@ -106,7 +106,7 @@ class Chunked {
 // Builds the nested state from paths that come in any order.
 class Nest {
  public:
-  // False if the path runs into, or ends at, what is there.
+  // Returns false if the path runs into, or ends at, what is there.
   bool put(std::span<const tree::Key> path, Node node) {
     if (leaf_) return false;
     if (path.empty()) {
@@ -139,7 +139,7 @@ class Nest {
   }
 
  private:
-  // Nothing unless the keys are positions, with few enough gaps to be those of a list.
+  // Returns nothing unless the keys are positions, with few enough gaps to be those of a list.
   std::optional<int64_t> list_length() const {
     constexpr int64_t kMostPerMember = 64;
     int64_t length = 0;
@@ -235,7 +235,7 @@ class FolderReader {
     }
   }
 
-  // Only a chunk's own archive says that it is a conjugate view. Nothing if none is.
+  // Only a chunk's own archive says that it is a conjugate view. Returns nothing if none is.
   std::optional<Item> with_conjugates(const Leaf& leaf, const Spec& spec) const {
     std::vector<Patch> patches;
     bool has_any = false;
@@ -263,7 +263,7 @@ class FolderReader {
       stored.push_back({box, (*parts_)[place.file].number});
     }
     check_chunks(folder_, leaf.key, spec.shape, boxes, {});
-    if (spec.dtype == DType::kComplex64 || spec.dtype == DType::kComplex128) {
+    if (is_complex(spec.dtype)) {
       if (auto item = with_conjugates(leaf, spec)) return Node::tensor(std::move(*item));
     }
     const auto chunked = std::make_shared<Chunked>(parts_, leaf.key, spec.dtype, leaf.chunks);

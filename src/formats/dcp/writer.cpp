@@ -182,20 +182,18 @@ class Flattener {
 
 }  // namespace
 
-void convert(const Conversion& conversion) {
-  FolderOutput draft(conversion);
+void write(const Conversion& conversion) {
+  FolderOutput folder_output(conversion);
   const tree::Nested nested = tree::nest(conversion);
   Flattener flat(conversion);
   flat.add(nested.root);
-  int64_t bytes = 0;
-  for (const torch::ArchiveWriter& file : flat.files) bytes += file.size();
-  conversion.announce(bytes);
+
   for (size_t number = 0; number < flat.files.size(); ++number) {
-    draft.add(flat.files[number].output(data_name(number)));
+    folder_output.add(flat.files[number].output(data_name(number)));
   }
-  draft.add(kMetadataName, MetadataWriter().write(flat.leaves, nested.provenance.encode()));
-  draft.publish(is_metadata_name,
-                [](const std::string& name) { return name.ends_with(kDataSuffix); });
+  folder_output.add(kMetadataName, MetadataWriter().write(flat.leaves, nested.provenance.encode()));
+  folder_output.publish(is_metadata_name,
+                        [](const std::string& name) { return name.ends_with(kDataSuffix); });
 }
 
 }  // namespace shardkeep::dcp

@@ -15,7 +15,7 @@ struct Holders {
 int64_t expert_parallel_size(const Model& model, const std::vector<Shaped>& group,
                              int64_t partitions);
 
-// One for each expert-parallel rank. With `data_first`, its ranks are neighbours.
+// Returns the holders for each expert-parallel rank. With `data_first`, its ranks are neighbours.
 std::vector<Holders> holders_of(const Model& model, const std::vector<Shaped>& group,
                                 int64_t expert_ranks, bool data_first);
 

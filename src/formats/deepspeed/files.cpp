@@ -60,21 +60,18 @@ TagFiles::TagFiles(std::string path, const std::vector<std::string>& names, bool
 void for_each_archive(const std::vector<SourceFile>& parts,
                       const std::function<void(size_t, torch::Archive)>& use) {
   constexpr int kLeastThreads = 4;  // They mostly wait for storage.
-  // So that of several faults the same one is told each time.
-  std::vector<std::exception_ptr> failures(parts.size());
-  run_tasks(
-      {}, std::ssize(parts), std::max(kLeastThreads, default_threads()), [&](int64_t at, int) {
-        const auto index = static_cast<size_t>(at);
-        try {
-          torch::Archive archive = torch::Archive::open(parts[index]);
-          reading(parts[index].path(), [&] { use(index, std::move(archive)); });
-        } catch (const Error& error) {
-          failures[index] = std::make_exception_ptr(
-              Error(error.fault(), fmt::format("{} ({})", error.what(), parts[index].source.role)));
-        }
-      });
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
+  // Collects all failures, so that the lowest rank's is reported whichever thread is first.
+  std::vector<std::optional<Error>> failures(parts.size());
+  parallel_for(std::ssize(parts), std::max(kLeastThreads, default_threads()), [&](int64_t at, int) {
+    const auto index = static_cast<size_t>(at);
+    failures[index] = capture_error([&] {
+      torch::Archive archive = torch::Archive::open(parts[index]);
+      reading(parts[index].path(), [&] { use(index, std::move(archive)); });
+    });
+  });
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (const auto& error = failures[i])
+      fail(error->fault(), "{} ({})", error->what(), parts[i].source.role);
   }
 }
 

@@ -21,7 +21,7 @@ class FlatLayout {
 
   // The first of `partitions` whose size or dtype does not suit.
   std::optional<size_t> find_misfit(const std::vector<torch::View>& partitions) const;
-  // One for each parameter. The partitions must suit.
+  // Returns an item for each parameter. `find_misfit` must have accepted the partitions.
   std::vector<Item> items(std::vector<torch::View> partitions) const;
 
  private:

@@ -9,10 +9,10 @@ namespace shardkeep::deepspeed {
 struct Shaped {
   std::string name;  // Without the attributes of wrappers, which `module` may have or lack.
   Dims shape;
-  std::string spelling;  // With them.
+  std::string spelling;  // With those attributes.
 };
 
-// As in Shaped.
+// Returns a name without the attributes of wrappers.
 std::string plain_name(const pickle::Object& name);
 
 // From {name: shape}.
@@ -30,10 +30,10 @@ class Model {
   // Its place in `module`; past the end if it is not there.
   size_t position(const std::string& name) const;
 
-  // For what the files of layers and experts have.
+  // Adds to `module` what the files of layers and experts have.
   void add(std::string name, tree::Node node);
 
-  // Of a config that was given as a file, DeepSpeed may have kept only the path.
+  // Also true if the config is unknown: of one given as a file, DeepSpeed may keep only the path.
   bool may_be_round_robin() const;
   // Whether `module` has this master, rounded.
   bool agrees(CheckpointBuilder& builder, const std::string& name, const Item& master) const;
@@ -42,9 +42,10 @@ class Model {
   tree::Node rest;  // All else in the file.
   // The parameters of each flat group, in their order there. Empty if the file does not say.
   std::vector<std::vector<Shaped>> groups;
-  std::unordered_map<std::string, std::string> owners;  // By the other names of a parameter.
+  // The first name of a tied parameter, by each other name.
+  std::unordered_map<std::string, std::string> owners;
   std::set<std::string> buffers;
-  int64_t ranks = 1;  // Data-parallel ones.
+  int64_t ranks = 1;  // The number of data-parallel ranks.
 
  private:
   void read(CheckpointBuilder& builder);

@@ -36,7 +36,7 @@ Partitions::Partitions(CheckpointBuilder& builder, const RankFileSet& files, int
       for (const Object* count : counts.is_sequence() ? counts.elements() : Object::Items()) {
         most = std::max(most, count->integer());
       }
-      // Groups of experts are cut into fewer.
+      // Groups of experts have fewer partitions.
       const bool fits = most == ranks || (!files.experts.empty() && most > 0 && ranks % most == 0);
       if (fits && masters(rank).is_sequence() && masters(rank).elements().size() == group_count())
         return;
@@ -68,11 +68,12 @@ torch::View Partitions::master(size_t rank, size_t group) const {
   return *view;
 }
 
-const Object& Partitions::slots(size_t rank, size_t group) const {
+const Object& Partitions::opt_states(size_t rank, size_t group) const {
   if (inner(rank).is_sequence()) return inner(rank).element(group);
   const Object* found = &Object::none();
-  inner(rank)["state"].for_each_member([&](const Object& key, const Object& slots) {
-    if (key.type == pickle::Type::kInt && key.number == static_cast<int64_t>(group)) found = &slots;
+  inner(rank)["state"].for_each_member([&](const Object& key, const Object& opt_states) {
+    if (key.type == pickle::Type::kInt && key.number == static_cast<int64_t>(group))
+      found = &opt_states;
   });
   return *found;
 }

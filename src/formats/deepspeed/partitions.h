@@ -18,14 +18,14 @@ class Partitions {
   }
   bool is_stage3() const { return is_stage3_; }
   size_t group_count() const { return masters(0).elements().size(); }
-  // Into how many the optimizer says that a group is cut.
+  // The number of partitions that the optimizer says a group has.
   int64_t count(size_t group) const;
   // None in an elastic checkpoint.
   const pickle::Object& param_groups() const { return inner(0)["param_groups"]; }
 
   torch::View master(size_t rank, size_t group) const;
   // The inner optimizer's state for a flat group. None before its first step.
-  const pickle::Object& slots(size_t rank, size_t group) const;
+  const pickle::Object& opt_states(size_t rank, size_t group) const;
 
   // "the optimizer file of rank 3 ('...')".
   std::string describe(size_t rank) const;

@@ -24,10 +24,10 @@ void give_shape(Training& training, const std::string& name, const Dims& shape) 
     if (own == name) shape_if_flat(master);
   }
   for (tree::Optimizer::Group& group : training.optimizer.groups) {
-    for (auto& [own, slots] : group.parameters) {
-      for (auto& [key, slot] : slots.members) {
-        if (own.text == name && slot.form == Node::kTensor && key.text != "step")
-          shape_if_flat(slot.item);
+    for (auto& [own, opt_states] : group.parameters) {
+      for (auto& [key, opt_state] : opt_states.members) {
+        if (own.text == name && opt_state.form == Node::kTensor && key.text != "step")
+          shape_if_flat(opt_state.item);
       }
     }
   }

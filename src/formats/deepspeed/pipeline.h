@@ -7,21 +7,21 @@ namespace shardkeep::deepspeed {
 
 constexpr std::string_view kTiedPrefix = "tied_modules.";
 
-// For BF16_Optimizer at stage 0, whose model file may not list them. Their shapes are flat.
+// Finds BF16_Optimizer's groups, with flat shapes: at stage 0 the model file may not list them.
 std::vector<std::vector<Shaped>> groups_in_fragments(const Partitions& partitions);
 
-// Those of one tensor-parallel rank.
+// The layers of one tensor-parallel rank.
 class Layers {
  public:
   Layers(CheckpointBuilder& builder, const LayerFiles& files, int64_t tp_rank);
 
-  // Gives a stage the layers that its parameters name, and those their shapes. Call it for all
-  // stages before anything else.
+  // Gives a stage the layers that its parameters name, and gives those parameters their shapes.
+  // Call it for all stages before anything else.
   void give_own(Model& model);
-  // Nothing records the file of a tied module, so it is told by its values. `training` gets the
-  // shapes, if it lacks them.
+  // Gives a stage its tied modules. Nothing records their files, so their values identify them.
+  // `training` gets the shapes, if it lacks them.
   void give_tied(Model& model, Training& training);
-  // Those with nothing that is trained.
+  // Gives a stage the layers that have no trained parameter.
   void give_rest(Model& model);
 
  private:

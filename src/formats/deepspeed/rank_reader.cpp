@@ -11,7 +11,7 @@ namespace {
 
 using tree::Node;
 
-// Of the model file. Any other key is the program's own, and stays at the top level.
+// DeepSpeed's keys in the model file. Any other is the program's own, and stays at the top level.
 constexpr std::array<std::string_view, 15> kEngineKeys = {"global_steps",
                                                           "global_samples",
                                                           "skipped_steps",
@@ -147,7 +147,7 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
   for (const auto& [key, node] : model_.module.members) {
     const auto owner = model_.owners.find(key.text);
     auto master = by_name.find(key.text);
-    // DeepSpeed takes all parameters without elements for one.
+    // DeepSpeed records all parameters without elements as tied to each other.
     const bool empty =
         node.form == Node::kTensor && !files_.has_model_per_rank && node.item.spec->bytes() == 0;
     if (master == by_name.end() && owner != model_.owners.end() && !empty)
@@ -178,11 +178,11 @@ Node RankReader::weights(const std::vector<std::pair<std::string, Item>>& master
 Node RankReader::optimizer(tree::Optimizer state) const {
   for (tree::Optimizer::Group& group : state.groups) {
     if (is_by_position_) break;
-    // As the program is likely to have had them, and not as ZeRO has shuffled them.
+    // Restores the order that the program likely had, which ZeRO has shuffled.
     std::ranges::stable_sort(group.parameters, {},
                              [&](const auto& p) { return model_.position(p.key.text); });
-    for (auto& [key, slots] : group.parameters) {
-      Node* step = slots.find("step");
+    for (auto& [key, opt_states] : group.parameters) {
+      Node* step = opt_states.find("step");
       if (step != nullptr && step->form == Node::kTensor) step->item = untied(step->item);
     }
   }

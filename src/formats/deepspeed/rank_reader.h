@@ -1,4 +1,4 @@
-// What one model-parallel rank and its data-parallel peers have saved, as a nested state.
+// Reads what one model-parallel rank and its data-parallel peers have saved, as a nested state.
 #pragma once
 
 #include "formats/deepspeed/pipeline.h"
@@ -16,13 +16,13 @@ class RankReader {
 
   // Opens ZeRO's files, for `read_training`.
   void read_partitions();
-  // `is_alone` if it is the only one, and no pipeline.
+  // `is_alone` says that this is the only model-parallel rank, and that there is no pipeline.
   void read_training(bool is_alone);
-  // In place of those two.
+  // Takes the place of `read_partitions` and `read_training`.
   void read_universal(const TagFiles& all, bool is_model_parallel);
   bool has_unnamed_state() const;
 
-  // Only the first rank's has more than the model and the optimizer.
+  // Only the first rank's state has more than the model and the optimizer.
   tree::Node state() &&;
 
  private:

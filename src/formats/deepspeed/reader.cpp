@@ -83,7 +83,7 @@ class TagReader {
     for (int rank = 0; rank < tp_ * stages_; ++rank) {
       RankReader& reader = rank == 0 ? ranks_[0] : ranks_.emplace_back(builder_, files_.of(rank));
       check_same_save(reader.model());
-      // Only the job's first rank lists them.
+      // Only the job's first rank lists the ties.
       if (rank > 0 && rank < tp_) reader.model().owners = ranks_[0].model().owners;
       if (has_partitions) reader.read_partitions();
       if (is_pipeline_ && rank < tp_) layers_.emplace_back(builder_, files_.layers, rank);
@@ -162,7 +162,8 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
     return open_tag(store, parent_of(path));
   }
   if (auto checkpoint = open_tag(store, path)) return checkpoint;
-  // Here, and not by the search, so that a Trainer's folder gives these and not its bare weights.
+  // Follows `latest` here, and not in the search, so that a Trainer's folder opens as DeepSpeed's
+  // checkpoint and not as its bare weights.
   const auto latest = named_as_latest(*store, path);
   if (!latest) return std::nullopt;
   if (!store->status(join_path(path, hf::kTrainerState))) return open_tag(store, *latest);

@@ -1,4 +1,4 @@
-// DeepSpeed's universal_checkpoint_info, as a guide.
+// Turns DeepSpeed's universal_checkpoint_info into a guide.
 #pragma once
 
 #include "formats/tree/node.h"
@@ -14,7 +14,7 @@ struct Described {
   std::vector<std::string> buffers;  // The record's default is not for them.
 };
 
-// Nothing if it has nothing to say. What cannot be put as a rule becomes a refusal.
+// Returns nothing if the record says nothing. What no rule can express becomes a refuse rule.
 std::optional<GuideText> guide_of(const tree::Node& record, const Described& model);
 
 }  // namespace shardkeep::deepspeed

@@ -1,4 +1,4 @@
-// The master weights and the optimizer's state, from wherever a kind of checkpoint has them.
+// Reads the master weights and the optimizer state from each kind of DeepSpeed checkpoint.
 #pragma once
 
 #include "formats/deepspeed/partitions.h"

@@ -4,6 +4,7 @@
 #include "formats/torch/file.h"
 #include "formats/torch/unpickler.h"
 #include "tensor/items.h"
+#include "tensor/views.h"
 
 namespace shardkeep::deepspeed {
 namespace {
@@ -29,9 +30,10 @@ class UniversalReader {
       training_.wrapper = wrapper_state(builder_, common_, state);
       training_.optimizer.groups = groups_in(builder_, common_, state["param_groups"]);
       numbers_ = group_numbers(state["param_groups"]);
-      if (const Object* slots = state.find(kSlotsKey)) {
-        slots_.clear();
-        for (const Object* slot : slots->elements()) slots_.emplace_back(slot->string());
+      if (const Object* opt_states = state.find(kOptStatesKey)) {
+        opt_states_.clear();
+        for (const Object* opt_state : opt_states->elements())
+          opt_states_.emplace_back(opt_state->string());
       }
     });
     add_groups(model_.groups);
@@ -53,11 +55,12 @@ class UniversalReader {
     while (!groups.empty() && groups.back().parameters.empty() &&
            groups.back().settings.members.empty())
       groups.pop_back();
-    if (seen_.empty() && state.find(kSlotsKey) == nullptr) {
+    if (seen_.empty() && state.find(kOptStatesKey) == nullptr) {
       fail(Fault::kInvalid, "the model files in {} do not list the parameters",
            quote(files_.folder));
     }
-    if (common_.root()["param_groups"].items.empty() && slots_.empty()) training_.optimizer = {};
+    if (common_.root()["param_groups"].items.empty() && opt_states_.empty())
+      training_.optimizer = {};
     return std::move(training_);
   }
 
@@ -69,10 +72,9 @@ class UniversalReader {
       if (added) all.emplace_back();
       for (const Shaped& parameter : groups[flat]) {
         if (!seen_.insert(parameter.name).second) continue;
-        // Not inside the braces: GCC 12 destroys a nested aggregate twice if what follows it
-        // throws.
-        Node slots = read_parameter(parameter, flat);
-        all[number->second].parameters.push_back({{parameter.name}, std::move(slots)});
+        // Outside the braces: GCC 12 destroys a nested aggregate twice if what follows throws.
+        Node opt_states = read_parameter(parameter, flat);
+        all[number->second].parameters.push_back({{parameter.name}, std::move(opt_states)});
       }
     }
   }
@@ -100,14 +102,7 @@ class UniversalReader {
       fail(Fault::kDamaged, "{} has shape {}, but its parameter {}", quote(path),
            to_string(spec.shape), to_string(parameter.shape));
     }
-    const auto finder = [flat = node.item, shape = parameter.shape](const Box&,
-                                                                    const PieceVisitor& visit) {
-      flat.pieces(Box::whole(flat.spec->shape), [&](const Piece& piece) {
-        visit_flat(Region::of(Box::whole(shape)), piece.source, piece.offset, piece.strides[0],
-                   visit);
-      });
-    };
-    return Node::tensor(tensor_item(tensor_spec(spec.dtype, parameter.shape, spec.type), finder));
+    return Node::tensor(reshaped(node.item, parameter.shape));
   }
 
   // ds_to_universal cuts the flat groups of such a run at the wrong places.
@@ -124,7 +119,7 @@ class UniversalReader {
          quote(folder_), quote(parameter.name));
   }
 
-  // Adds the master, and returns the slots.
+  // Adds the master, and returns the optimizer state.
   Node read_parameter(const Shaped& parameter, size_t flat) {
     const std::string folder = path_within(folder_, parameter.spelling, model_.archive().path());
     const Node master = read_file(join_path(folder, "fp32.pt"), parameter, true);
@@ -132,32 +127,32 @@ class UniversalReader {
       fail(Fault::kDamaged, "{} holds no tensor", quote(join_path(folder, "fp32.pt")));
     check_order(parameter, master.item);
     training_.masters.emplace_back(parameter.name, master.item);
-    Node slots;
-    for (const std::string& key : slots_)
-      slots.add({key},
-                read_file(path_within(folder, key + ".pt", common_.path()), parameter, true));
+    Node opt_states;
+    for (const std::string& key : opt_states_)
+      opt_states.add({key},
+                     read_file(path_within(folder, key + ".pt", common_.path()), parameter, true));
     const std::string step = join_path(folder, "step.pt");
     if (!has_steps_) has_steps_ = builder_.store().status(step).has_value();
     if (*has_steps_ || builder_.store().status(step)) {
       if (!*has_steps_)
         fail(Fault::kDamaged, "in {}, the step.pt of the first parameter is missing",
              quote(folder_));
-      slots.add({"step"}, read_file(step, parameter, false));
-      return slots;
+      opt_states.add({"step"}, read_file(step, parameter, false));
+      return opt_states;
     }
     common_.root()["optimizer_state_dict"]["state"].for_each_member(
         [&](const Object& key, const Object& state) {
           if (key.number != static_cast<int64_t>(flat) || state["step"].is_none()) return;
-          slots.add({"step"}, torch::Unpickler(common_, builder_).node(state["step"]));
+          opt_states.add({"step"}, torch::Unpickler(common_, builder_).node(state["step"]));
         });
-    return slots;
+    return opt_states;
   }
 
   CheckpointBuilder& builder_;
   const TagFiles& files_;
   const Model& model_;
   bool is_model_parallel_;
-  std::vector<std::string> slots_ = {"exp_avg", "exp_avg_sq"};
+  std::vector<std::string> opt_states_ = {"exp_avg", "exp_avg_sq"};
   std::string folder_;
   torch::Archive common_;
   std::map<int64_t, size_t> numbers_;

@@ -11,12 +11,10 @@ using pickle::Object;
 using tree::Node;
 
 // Parameters of the module that lie end to end in one storage, or just one of them.
-struct Stretch {
+struct FlatParameters {
   Item values;
   std::vector<Shaped> parameters;
 };
-
-bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
 // The module's parameters, each under its first name.
 template <typename Visit>
@@ -31,8 +29,8 @@ void for_each_parameter(const Model& model, const Visit& visit) {
   });
 }
 
-std::vector<Stretch> single_parameters(const Model& model) {
-  std::vector<Stretch> all;
+std::vector<FlatParameters> single_parameters(const Model& model) {
+  std::vector<FlatParameters> all;
   for_each_parameter(model, [&](const std::string& name, const torch::View& view) {
     all.push_back({view.item(), {{name, view.shape}}});
   });
@@ -40,27 +38,27 @@ std::vector<Stretch> single_parameters(const Model& model) {
 }
 
 // A fused optimizer makes the parameters of a group views of one tensor, and torch.save keeps that.
-std::vector<Stretch> filled_storages(const Model& model) {
+std::vector<FlatParameters> filled_storages(const Model& model) {
   std::map<int64_t, std::multimap<int64_t, std::pair<std::string, torch::View>>> storages;
   for_each_parameter(model, [&](const std::string& name, const torch::View& view) {
     storages[view.storage.begin].emplace(view.offset, std::pair(name, view));
   });
-  std::vector<Stretch> all;
+  std::vector<FlatParameters> all;
   for (const auto& [begin, views] : storages) {
     torch::View whole = views.begin()->second.second;
     const int64_t item = size_of(whole.dtype);
-    Stretch stretch;
+    FlatParameters flat;
     int64_t end = begin;
     for (const auto& [offset, named] : views) {
       if (offset != end) break;
-      stretch.parameters.push_back({named.first, named.second.shape});
+      flat.parameters.push_back({named.first, named.second.shape});
       end += volume(named.second.shape) * item;
     }
     if (end != whole.storage.end || whole.offset != begin) continue;
     whole.shape = {(end - begin) / item};
     whole.strides = {item};
-    stretch.values = whole.item();
-    all.push_back(std::move(stretch));
+    flat.values = whole.item();
+    all.push_back(std::move(flat));
   }
   return all;
 }
@@ -70,29 +68,29 @@ void collect_tensors(const Node& node, std::vector<Item>& items) {
   for (const tree::Member& member : node.members) collect_tensors(member.node, items);
 }
 
-// The part of `item`, which has the shape of `stretch`, that belongs to each of its parameters.
-std::vector<Item> split(const Item& item, const Stretch& stretch) {
-  if (stretch.parameters.size() == 1 && stretch.parameters[0].shape == item.spec->shape)
-    return {item};
+// The part of `item`, which has the shape of `flat`, that belongs to each of its parameters.
+std::vector<Item> split(const Item& item, const FlatParameters& flat) {
+  if (flat.parameters.size() == 1 && flat.parameters[0].shape == item.spec->shape) return {item};
   std::vector<torch::View> views;
   item.pieces(Box::whole(item.spec->shape), [&](const Piece& piece) {
     views.push_back(
         {item.spec->dtype, item.spec->shape, piece.strides, piece.source, piece.offset, {}});
   });
-  return FlatLayout::sliced(stretch.parameters, 1).items(std::move(views));
+  return FlatLayout::sliced(flat.parameters, 1).items(std::move(views));
 }
 
-std::vector<tree::Optimizer::Parameter> name_slots(const Node& slots, const Stretch& stretch) {
+std::vector<tree::Optimizer::Parameter> name_opt_states(const Node& opt_states,
+                                                        const FlatParameters& flat) {
   std::vector<tree::Optimizer::Parameter> named;
-  named.reserve(stretch.parameters.size());
-  for (const Shaped& parameter : stretch.parameters) named.push_back({{parameter.name}, {}});
-  for (const auto& [key, slot] : slots.members) {
-    const bool follows = slot.form == Node::kTensor && key.text != "step" &&
-                         slot.item.spec->shape == stretch.values.spec->shape;
-    const std::vector<Item> parts = follows ? split(slot.item, stretch) : std::vector<Item>();
+  named.reserve(flat.parameters.size());
+  for (const Shaped& parameter : flat.parameters) named.push_back({{parameter.name}, {}});
+  for (const auto& [key, opt_state] : opt_states.members) {
+    const bool follows = opt_state.form == Node::kTensor && key.text != "step" &&
+                         opt_state.item.spec->shape == flat.values.spec->shape;
+    const std::vector<Item> parts = follows ? split(opt_state.item, flat) : std::vector<Item>();
     for (size_t i = 0; i < named.size(); ++i) {
-      Node& own = named[i].slots.add(key, slot);
-      if (slot.form == Node::kTensor) own.item = follows ? parts[i] : untied(slot.item);
+      Node& own = named[i].opt_states.add(key, opt_state);
+      if (opt_state.form == Node::kTensor) own.item = follows ? parts[i] : untied(opt_state.item);
     }
   }
   return named;
@@ -121,9 +119,10 @@ Training read_unsharded(CheckpointBuilder& builder, const Model& model, Node sta
   if (count != masters.size() || !std::ranges::all_of(masters, is_real)) {
     fail(Fault::kDamaged, "its master weights do not suit its optimizer");
   }
-  const std::vector<Stretch> candidates = fused ? filled_storages(model) : single_parameters(model);
+  const std::vector<FlatParameters> candidates =
+      fused ? filled_storages(model) : single_parameters(model);
   std::vector<Item> values;
-  std::ranges::transform(candidates, std::back_inserter(values), &Stretch::values);
+  std::ranges::transform(candidates, std::back_inserter(values), &FlatParameters::values);
   const std::vector<const Item*> found = identify(builder, masters, values);
   Node unnamed;
   size_t position = 0;
@@ -132,17 +131,18 @@ Training read_unsharded(CheckpointBuilder& builder, const Model& model, Node sta
     for (tree::Optimizer::Parameter& parameter : group.parameters) {
       const Item& master = masters[position];
       const Item* own = found[position++];
-      const Stretch* stretch =
+      const FlatParameters* flat =
           own == nullptr ? nullptr : &candidates[static_cast<size_t>(own - values.data())];
-      if (stretch == nullptr) {
+      if (flat == nullptr) {
         unnamed.add(tree::Key::number(static_cast<int64_t>(position) - 1), Node::tensor(master));
         parameters.push_back(std::move(parameter));
         continue;
       }
-      const std::vector<Item> parts = split(master, *stretch);
+      const std::vector<Item> parts = split(master, *flat);
       for (size_t i = 0; i < parts.size(); ++i)
-        training.masters.emplace_back(stretch->parameters[i].name, parts[i]);
-      std::ranges::move(name_slots(parameter.slots, *stretch), std::back_inserter(parameters));
+        training.masters.emplace_back(flat->parameters[i].name, parts[i]);
+      std::ranges::move(name_opt_states(parameter.opt_states, *flat),
+                        std::back_inserter(parameters));
     }
     group.parameters = std::move(parameters);
   }

@@ -27,7 +27,7 @@ Node shape_node(const Dims& shape) {
 class UniversalWriter {
  public:
   explicit UniversalWriter(const Conversion& conversion)
-      : conversion_(conversion), draft_(conversion), rest_(tree::nest(conversion).root) {
+      : conversion_(conversion), folder_output_(conversion), rest_(tree::nest(conversion).root) {
     model_ = rest_.take("model").value_or(Node());
     io_ = rest_.take("deepspeed").value_or(Node());
     step_ = io_.take("global_steps")
@@ -53,22 +53,20 @@ class UniversalWriter {
     Node shapes{Node::kList};
     for (const tree::Optimizer::Group& group : optimizer_.groups) {
       Node& own = shapes.add({}, {});
-      for (const auto& [key, slots] : group.parameters) {
+      for (const auto& [key, opt_states] : group.parameters) {
         own.add(key, shape_node(weights_.at(key.text)->item.spec->shape));
-        add_parameter(key.text, slots);
+        add_parameter(key.text, opt_states);
       }
     }
     add_file("zero/optimizer_state.pt", optimizer_state());
     add_model_files(std::move(shapes));
     // The largest first, so that none is left to be written alone.
     std::ranges::stable_sort(files_, std::greater(), &Output::size);
-    int64_t bytes = 0;
-    for (const Output& file : files_) bytes += file.size;
-    conversion_.announce(bytes);
-    draft_.add(files_);
-    draft_.add("latest_universal", tag_);
-    draft_.publish([](const std::string& name) { return name == "latest_universal"; },
-                   [](const std::string&) { return false; });
+
+    folder_output_.add(files_);
+    folder_output_.add("latest_universal", tag_);
+    folder_output_.publish([](const std::string& name) { return name == "latest_universal"; },
+                           [](const std::string&) { return false; });
   }
 
  private:
@@ -90,9 +88,9 @@ class UniversalWriter {
     has_optimizer_ = true;
     if (tree::Optimizer::is_one(*state))
       optimizer_ = tree::Optimizer::from_state_dict(std::move(*state));
-    if (optimizer_.groups.empty()) refuse("its 'optimizer' is not the whole state of one");
+    if (optimizer_.groups.empty()) refuse("its 'optimizer' is not an optimizer's complete state");
     for (const tree::Optimizer::Group& group : optimizer_.groups) {
-      for (const auto& [key, slots] : group.parameters) check_parameter(key, slots);
+      for (const auto& [key, opt_states] : group.parameters) check_parameter(key, opt_states);
     }
   }
 
@@ -102,28 +100,28 @@ class UniversalWriter {
          quote(conversion_.source->path), why);
   }
 
-  void check_parameter(const tree::Key& key, const Node& slots) {
+  void check_parameter(const tree::Key& key, const Node& opt_states) {
     if (!key.is_text) refuse("its optimizer does not say which parameters its state belongs to");
     const auto weight = weights_.find(key.text);
     if (weight == weights_.end())
       refuse(fmt::format("its model lacks {}, which its optimizer has", quote(key.text)));
     std::vector<std::string> names;
-    for (const auto& [name, slot] : slots.members) {
-      if (name.text == "step" && !first_step_) first_step_ = slot;
+    for (const auto& [name, opt_state] : opt_states.members) {
+      if (name.text == "step" && !first_step_) first_step_ = opt_state;
       if (name.text == "step") continue;
-      if (slot.form != Node::kTensor || slot.item.spec->shape != weight->second->item.spec->shape ||
-          name.text == "fp32")
+      if (opt_state.form != Node::kTensor ||
+          opt_state.item.spec->shape != weight->second->item.spec->shape || name.text == "fp32")
         refuse(fmt::format("the {} of {} is not shaped like it", printable(name.text),
                            quote(key.text)));
       names.push_back(name.text);
     }
     std::ranges::sort(names);
-    if (slots_.value_or(names) != names)
-      refuse(fmt::format("{} has other slots than the first parameter", quote(key.text)));
-    slots_ = std::move(names);
+    if (opt_states_.value_or(names) != names)
+      refuse(fmt::format("{} has other optimizer state than the first parameter", quote(key.text)));
+    opt_states_ = std::move(names);
   }
 
-  // What tells a tensor-parallel rank of DeepSpeed how to cut its shard.
+  // Returns the members that tell a tensor-parallel rank of DeepSpeed how to cut its shard.
   Node cutting_of(const std::string& name, const Dims& shape) const {
     Node notes;
     const auto& guide = conversion_.source->guide;
@@ -170,7 +168,7 @@ class UniversalWriter {
         torch::archive_file(conversion_, join_path(tag_, name), node, std::move(dtype_of)));
   }
 
-  void add_parameter(const std::string& name, const Node& slots) {
+  void add_parameter(const std::string& name, const Node& opt_states) {
     const Node& weight = *weights_.at(name);
     const Node cutting = cutting_of(name, weight.item.spec->shape);
     const auto add = [&](const std::string& key, const Node& tensor) {
@@ -186,7 +184,7 @@ class UniversalWriter {
       });
     };
     add("fp32", weight);
-    for (const auto& [key, slot] : slots.members) add(key.text, slot);
+    for (const auto& [key, opt_state] : opt_states.members) add(key.text, opt_state);
     trained_.insert(name);
   }
 
@@ -202,9 +200,9 @@ class UniversalWriter {
     while (has_optimizer_ && padded.members.size() < kLeastGroups)
       padded.add({}, {}).add({"params"}, {Node::kList});
     state.add({"ds_version"}, Node::string(kOldestReader));
-    Node& slots = state.add({kSlotsKey}, {Node::kList});
-    for (const std::string& slot : slots_.value_or(std::vector<std::string>()))
-      slots.add({}, Node::string(slot));
+    Node& opt_states = state.add({kOptStatesKey}, {Node::kList});
+    for (const std::string& opt_state : opt_states_.value_or(std::vector<std::string>()))
+      opt_states.add({}, Node::string(opt_state));
     // Stage 3 looks here.
     Node& inner = state.add({"optimizer_state_dict"}, {});
     inner.add({"param_groups"}, std::move(groups));
@@ -275,7 +273,7 @@ class UniversalWriter {
   }
 
   const Conversion& conversion_;
-  FolderOutput draft_;
+  FolderOutput folder_output_;
   Node rest_;
   Node model_;
   Node io_;
@@ -284,7 +282,7 @@ class UniversalWriter {
   std::map<std::string, const Node*> weights_;
   tree::Optimizer optimizer_;
   bool has_optimizer_ = false;
-  std::optional<std::vector<std::string>> slots_;
+  std::optional<std::vector<std::string>> opt_states_;
   std::optional<Node> first_step_;
   std::set<std::string> trained_;
   std::vector<Output> files_;
@@ -292,6 +290,6 @@ class UniversalWriter {
 
 }  // namespace
 
-void convert(const Conversion& conversion) { UniversalWriter(conversion).write(); }
+void write(const Conversion& conversion) { UniversalWriter(conversion).write(); }
 
 }  // namespace shardkeep::deepspeed

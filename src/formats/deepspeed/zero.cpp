@@ -1,4 +1,4 @@
-// Puts the parameters and their slots together from ZeRO's partitions.
+// Puts the parameters and their optimizer state together from ZeRO's partitions.
 #include "formats/deepspeed/experts.h"
 #include "formats/deepspeed/flat.h"
 #include "formats/deepspeed/partitions.h"
@@ -78,7 +78,7 @@ class ZeroReader {
     return layout.items(std::move(views));
   }
 
-  // Whether the weights that the model files have come out of the partitions.
+  // Whether the partitions give the weights that the model files have.
   bool agrees(size_t flat, const Holders& holders) const {
     const std::vector<Item> masters = masters_of(flat, holders, layout_of(flat, holders));
     for (size_t i = 0; i < masters.size(); ++i) {
@@ -94,7 +94,7 @@ class ZeroReader {
       return holders_of(model_, group, size,
                         config["use_data_before_expert_parallelism"].is_true());
     }
-    // Of a config that was given as a file, only the path is kept.
+    // DeepSpeed keeps only the path of a config that was given as a file, so both orders are tried.
     for (const bool data_first : {false, true}) {
       std::vector<Holders> all = holders_of(model_, group, size, data_first);
       bool suits = false;
@@ -107,8 +107,9 @@ class ZeroReader {
          "in no order of the ranks does flat group {} agree with the experts' files", flat);
   }
 
-  // A rank's fragments say where in the group it is, except that they are wrong with
-  // round_robin_gradients. So only fragments that are just another rank's count as a fault.
+  // Checks that no two ranks' files have changed places. A rank's fragments say where in the group
+  // it is, but they are wrong with round_robin_gradients. So only fragments that fit another rank
+  // exactly count as damage.
   void check_places(size_t flat, const Holders& holders, const FlatLayout& layout) const {
     if (partitions_.is_stage3() || holders.ranks.size() != partitions_.size()) return;
 
@@ -143,7 +144,8 @@ class ZeroReader {
     }
   }
 
-  // Ranks can hold the same only if that is padding, or the like.
+  // Fails if one rank's file is a copy of another's. Equal files are fine only if they hold padding
+  // or the like, which has few distinct values.
   void check_distinct() const {
     std::unordered_map<uint64_t, size_t> seen;
     for (size_t rank = 0; rank < partitions_.size() && partitions_.group_count() > 0; ++rank) {
@@ -161,11 +163,11 @@ class ZeroReader {
     }
   }
 
-  // A slot that is one number for the whole group, which all ranks must agree on if it is the step.
+  // Reads optimizer state that is one number for the whole group. All ranks must agree on the step.
   Node scalar(size_t flat, const Holders& holders, std::string_view key) const {
     const auto node_on = [&](size_t rank) {
       return torch::Unpickler(partitions_.archive(rank), builder_)
-          .node(partitions_.slots(rank, flat)[key]);
+          .node(partitions_.opt_states(rank, flat)[key]);
     };
     const auto content = [&](const Node& node) {
       return to_json(
@@ -181,14 +183,14 @@ class ZeroReader {
     return first;
   }
 
-  // For each parameter; none if the slot is not laid out as the weights are.
-  std::vector<Node> slot(size_t flat, const Holders& holders, const FlatLayout& layout,
-                         std::string_view key) const {
+  // Returns each parameter's optimizer state `key`; none if it is not laid out as the weights are.
+  std::vector<Node> opt_state(size_t flat, const Holders& holders, const FlatLayout& layout,
+                              std::string_view key) const {
     std::vector<torch::View> views;
     for (const size_t rank : holders.ranks) {
-      const Object* held = partitions_.slots(rank, flat).find(key);
+      const Object* held = partitions_.opt_states(rank, flat).find(key);
       if (held == nullptr) {
-        fail(Fault::kDamaged, "{} lacks the slot {}, so it is from another save",
+        fail(Fault::kDamaged, "{} lacks the optimizer state {}, so it is from another save",
              partitions_.describe(rank), quote(key));
       }
       if (const auto view = partitions_.archive(rank).view(*held)) views.push_back(*view);
@@ -217,14 +219,16 @@ class ZeroReader {
       training_.masters.emplace_back(holders.parameters[i].name, masters[i]);
       group.parameters.push_back({{holders.parameters[i].name}, {}});
     }
-    const Object& slots = partitions_.slots(holders.ranks[0], flat);
+    const Object& opt_states = partitions_.opt_states(holders.ranks[0], flat);
     for (const size_t rank : holders.ranks) {
-      if (partitions_.slots(rank, flat).members().size() == slots.members().size()) continue;
-      fail(Fault::kDamaged, "{} has other slots than that of rank {}, so it is from another save",
+      if (partitions_.opt_states(rank, flat).members().size() == opt_states.members().size())
+        continue;
+      fail(Fault::kDamaged,
+           "{} has other optimizer state than that of rank {}, so it is from another save",
            partitions_.describe(rank), holders.ranks[0]);
     }
-    slots.for_each_member([&](const Object& key, const Object&) {
-      std::vector<Node> nodes = slot(flat, holders, layout, key.string());
+    opt_states.for_each_member([&](const Object& key, const Object&) {
+      std::vector<Node> nodes = opt_state(flat, holders, layout, key.string());
       if (nodes.size() != masters.size()) {
         std::vector<std::string> names;
         names.reserve(holders.parameters.size());
@@ -239,17 +243,17 @@ class ZeroReader {
             names);
       }
       for (size_t i = 0; i < nodes.size(); ++i) {
-        group.parameters[first + i].slots.add({std::string(key.text)}, std::move(nodes[i]));
+        group.parameters[first + i].opt_states.add({std::string(key.text)}, std::move(nodes[i]));
       }
     });
     // Some fused optimizers count steps by group.
     const Node* step = group.settings.find("step");
     if (step == nullptr) step = training_.wrapper.find("base_optimizer_state_step");
-    if (step == nullptr || !step->integer() || slots.members().empty() ||
-        slots.find("step") != nullptr)
+    if (step == nullptr || !step->integer() || opt_states.members().empty() ||
+        opt_states.find("step") != nullptr)
       return;
     for (size_t i = first; i < group.parameters.size(); ++i)
-      group.parameters[i].slots.add({"step"}, *step);
+      group.parameters[i].opt_states.add({"step"}, *step);
   }
 
   CheckpointBuilder& builder_;

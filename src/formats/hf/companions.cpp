@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/json.h"
 #include "formats/torch/file.h"
 
 namespace shardkeep::hf {
@@ -21,48 +22,34 @@ constexpr std::array<Companion, 6> kCompanions = {{
     {kTrainerState, "trainer_state"},
 }};
 
-// Python writes NaN and Infinity, as of a loss, which JSON lacks.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kNonFinite = {{
-    {"NaN", R"({"$float":"nan"})"},
-    {"Infinity", R"({"$float":"inf"})"},
-    {"-Infinity", R"({"$float":"-inf"})"},
-}};
-
-std::string without_non_finite(std::string_view text) {
-  std::string json;
-  bool in_string = false;
-  while (!text.empty()) {
-    size_t length = in_string && text[0] == '\\' ? 2 : 1;
-    std::string_view spelled = text.substr(0, length);
-    if (text[0] == '"') in_string = !in_string;
-    for (const auto& [word, tag] : kNonFinite) {
-      if (in_string || !text.starts_with(word)) continue;
-      length = word.size();
-      spelled = tag;
-    }
-    json += spelled;
-    text.remove_prefix(std::min(length, text.size()));
+// Turns the tags that stand for NaN, infinities and big integers back into those numbers.
+void untag_numbers(OrderedJson& json) {
+  if (!json.is_structured()) return;
+  const bool may_be_tag = json.size() == 1 && json.front().is_string();
+  if (may_be_tag && json.contains("$float")) {
+    json = std::strtod(json.front().get<std::string>().c_str(), nullptr);
+  } else if (may_be_tag && json.contains("$int")) {
+    json = big_integer_json<OrderedJson>(hex_to_decimal(json.front().get<std::string>()));
+  } else {
+    for (OrderedJson& member : json) untag_numbers(member);
   }
-  return json;
 }
 
-}  // namespace
-
+// Also sets the checkpoint's step.
 tree::Node read_trainer_state(CheckpointBuilder& builder, const std::string& path) {
-  const std::string text = without_non_finite(read_small_file(builder.store(), path));
+  const std::string text = read_small_file(builder.store(), path);
   tree::Node state = reading(path, [&] { return tree::from_json(text); });
   if (const tree::Node* step = state.find("global_step"))
     builder.checkpoint().step = step->integer();
   return state;
 }
 
+}  // namespace
+
 std::string trainer_state_text(const tree::Node& state) {
-  std::string text = tree::to_json(state);
-  for (const auto& [word, tag] : kNonFinite) {
-    for (size_t at = text.find(tag); at != std::string::npos; at = text.find(tag, at))
-      text.replace(at, tag.size(), word);
-  }
-  return text + "\n";
+  auto json = parse_json<OrderedJson>(tree::to_json(state));
+  untag_numbers(json);
+  return dump_json(json) + "\n";
 }
 
 std::vector<std::string> companions_in(Store& store, const std::string& folder) {
@@ -74,20 +61,23 @@ std::vector<std::string> companions_in(Store& store, const std::string& folder) 
   return names;
 }
 
+void add_companion(CheckpointBuilder& builder, const std::string& path, const std::string& key,
+                   tree::Node (*read)(CheckpointBuilder&, const SourceFile&), tree::Node& root) {
+  try {
+    root.add({key}, path.ends_with(kTrainerState)
+                        ? read_trainer_state(builder, path)
+                        : read(builder, builder.add_file(path, "the " + key)));
+  } catch (const Error& error) {
+    if (error.is_inconclusive()) throw;
+    builder.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
+  }
+}
+
 void add_companions(CheckpointBuilder& builder, const std::string& folder, tree::Node& root) {
   for (const std::string& name : companions_in(builder.store(), folder)) {
     const std::string key(std::ranges::find(kCompanions, name, &Companion::file)->key);
-    if (root.find(key) != nullptr) continue;
-    const std::string path = join_path(folder, name);
-    try {
-      tree::Node state = name == kTrainerState
-                             ? read_trainer_state(builder, path)
-                             : torch::read_state(builder, builder.add_file(path, "the " + key));
-      root.add({key}, std::move(state));
-    } catch (const Error& error) {
-      if (error.is_inconclusive()) throw;
-      builder.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
-    }
+    if (root.find(key) == nullptr)
+      add_companion(builder, join_path(folder, name), key, torch::read_state, root);
   }
 }
 

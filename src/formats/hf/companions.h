@@ -1,4 +1,4 @@
-// What a Trainer, or Accelerate, saves beside the weights.
+// Reads what a Trainer, or Accelerate, saves beside the weights.
 #pragma once
 
 #include "catalog/builder.h"
@@ -8,15 +8,16 @@ namespace shardkeep::hf {
 
 constexpr const char* kTrainerState = "trainer_state.json";
 
-// Also sets the checkpoint's step.
-tree::Node read_trainer_state(CheckpointBuilder& builder, const std::string& path);
 std::string trainer_state_text(const tree::Node& state);
 
-// The names of those that `folder` has.
+// Returns the names of such files that `folder` has.
 std::vector<std::string> companions_in(Store& store, const std::string& folder);
 
-// Adds each under its top-level key, unless `root` has that. The weights are of use without them,
-// so one that cannot be read is only a gap.
+// Reads the file at `path` into `root`, under `key`. `read` is for all but the trainer's state. The
+// weights are usable without it, so a file that cannot be read is only noted as a gap.
+void add_companion(CheckpointBuilder& builder, const std::string& path, const std::string& key,
+                   tree::Node (*read)(CheckpointBuilder&, const SourceFile&), tree::Node& root);
+// Adds each of them, unless `root` has its key.
 void add_companions(CheckpointBuilder& builder, const std::string& folder, tree::Node& root);
 
 }  // namespace shardkeep::hf

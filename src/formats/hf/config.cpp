@@ -38,6 +38,11 @@ bool is_model_code(const std::string& name) {
          });
 }
 
+// Returns null if the config has no such key.
+OrderedJson setting_in(const std::string& config, const char* key) {
+  return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
+}
+
 }  // namespace
 
 Config::Config(Store& store, const Checkpoint& source, const std::string& given,
@@ -51,7 +56,7 @@ Config::Config(Store& store, const Checkpoint& source, const std::string& given,
       fail(Fault::kInvalid, "{} is no JSON object, so no config", quote(path));
     return;
   }
-  // In the source's folder, or in the one that has the source.
+  // Looks in the source's folder, and then in its parent.
   if (try_path(join_path(source.path, name_), false) || source.format == "hf") return;
   try_path(join_path(parent_of(source.path), name_), false);
 }
@@ -60,7 +65,9 @@ bool Config::try_path(const std::string& path, bool given) {
   const auto status = store_.status(path);
   if (!status || status->is_folder) return false;
   std::string text = read_small_file(store_, path);
-  // Many programs have a config.json.
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // transformers would refuse it.
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  // Many other programs have a config.json too.
   const auto has = [&](const char* key) {
     return text.find(json_string(key)) != std::string::npos;
   };
@@ -70,22 +77,20 @@ bool Config::try_path(const std::string& path, bool given) {
   }
   path_ = path;
   text_ = std::move(text);
-  // Paddle's leave out what is their own default, and transformers has another.
+  // Paddle's configs leave out this key when it is true, but transformers has another default.
   if (auto json = json_object_in(text_);
       json && is_paddles() && json->emplace("tie_word_embeddings", true).second)
-    text_ = json->dump(2) + "\n";
+    text_ = dump_json(*json, 2) + "\n";
   return true;
 }
 
 std::optional<DType> Config::dtype() const {
-  const OrderedJson name =
-      json_object_in(text_).value_or(OrderedJson::object()).value("dtype", OrderedJson());
+  const OrderedJson name = setting_in(text_, "dtype");
   return name.is_string() ? find_dtype(name.get<std::string>()) : std::nullopt;
 }
 
 int64_t Config::vocabulary() const {
-  const OrderedJson size =
-      json_object_in(text_).value_or(OrderedJson::object()).value("vocab_size", OrderedJson());
+  const OrderedJson size = setting_in(text_, "vocab_size");
   return size.is_number_integer() ? size.get<int64_t>() : 0;
 }
 
@@ -95,15 +100,11 @@ bool Config::is_paddles() const {
 }
 
 std::string Config::model_type() const {
-  const auto json = json_object_in(text_);
-  const bool found = json && json->contains("model_type") && json->at("model_type").is_string();
-  return found ? json->at("model_type").get<std::string>() : "";
+  const OrderedJson type = setting_in(text_, "model_type");
+  return type.is_string() ? type.get<std::string>() : "";
 }
 
-bool Config::forbids_ties() const {
-  const auto json = json_object_in(text_);
-  return json && json->contains("tie_word_embeddings") && json->at("tie_word_embeddings") == false;
-}
+bool Config::forbids_ties() const { return setting_in(text_, "tie_word_embeddings") == false; }
 
 std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DType> dtype) const {
   if (!is_found()) return {};
@@ -113,7 +114,7 @@ std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DTy
     if (!json->contains("dtype") || json->contains("torch_dtype"))
       (*json)["torch_dtype"] = name_of(*dtype);
     (*json)["dtype"] = name_of(*dtype);
-    found[0].second = json->dump(2) + "\n";
+    found[0].second = dump_json(*json, 2) + "\n";
   }
   for (const std::string& name : store_.list(parent_of(path_))) {
     if (std::ranges::count(kBesideConfig, name) == 0 && !is_model_code(name)) continue;

@@ -7,7 +7,7 @@ namespace shardkeep::hf {
 
 class Config {
  public:
-  // That at the path `given`, or else one beside the source. Fails if `given` leads to none.
+  // Reads the config at `given`, or else one beside the source. Fails if `given` leads to none.
   Config(Store& store, const Checkpoint& source, const std::string& given,
          const Naming& naming = kNamings[0]);
 
@@ -15,17 +15,18 @@ class Config {
   const std::string& path() const { return path_; }
   const std::string& text() const { return text_; }
   void set_text(std::string text) { text_ = std::move(text); }
-  // Empty if it has none.
+  // The result is empty if it has none.
   std::string model_type() const;
   // Whether it says that the model has no tied embeddings.
   bool forbids_ties() const;
-  // That in which the model computes.
+  // The dtype in which the model computes.
   std::optional<DType> dtype() const;
-  // 0 if it has none.
+  // The size of the vocabulary; 0 if the config has none.
   int64_t vocabulary() const;
   // Whether PaddleNLP or PaddleFormers wrote it.
   bool is_paddles() const;
-  // Names and texts: the config, with `dtype` put in, and the tokenizer and so on from beside it.
+  // Returns the names and texts of the files to export: the config, with `dtype` put in, and the
+  // tokenizer's and other files from beside it.
   std::vector<std::pair<std::string, std::string>> files(std::optional<DType> dtype) const;
 
  private:

@@ -1,4 +1,4 @@
-// A folder of Hugging Face's libraries as a checkpoint: a model, an adapter, or a Trainer's step.
+// Reads and writes Hugging Face's folders: a model, an adapter or a Trainer's step.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ struct Naming {
   std::string single() const { return std::string(stem) + std::string(suffix); }
   std::string index() const { return single() + ".index.json"; }
   std::string shard(int64_t number, int64_t count) const;
-  // The number and the count.
+  // Returns the number and the count in a shard's name.
   std::optional<std::vector<int64_t>> numbers_of(const std::string& name) const;
   bool has(const std::string& name) const {
     return name == single() || name == index() || numbers_of(name);
@@ -33,13 +33,16 @@ constexpr std::array<Naming, 6> kNamings = {{
     {"diffusion_pytorch_model", ".bin", "config.json"},
 }};
 
-// That of a file of weights; null for any other.
+// Returns the naming of a file of weights; null for any other file.
 const Naming* naming_of(const std::string& name);
+// Reads an index: each tensor's key and file, in the index's order.
+std::vector<std::pair<std::string, std::string>> read_weight_map(Store& store,
+                                                                 const std::string& path);
 
-// The folder or its config. A shard or the index stands for all of the weights, and no more.
+// `path` is the folder or its config. A shard or the index gives all weights, and nothing else.
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status);
 
-void convert(const Conversion& conversion);
+void write(const Conversion& conversion);
 
 }  // namespace shardkeep::hf

@@ -53,8 +53,8 @@ class FolderReader {
     return shard == names_.end() ? "" : *shard;
   }
 
-  // An adapter beside the model, and any complete set whose values are not those of `weights`.
-  // Many folders have one model in two forms.
+  // Lists the other weights in the folder: an adapter beside the model, and any complete set whose
+  // values are not those of `weights`. Many folders have one model in two forms.
   std::vector<std::string> other_sets(const Node& weights, bool is_sharded) {
     std::vector<std::string> others;
     for (const Naming& naming : kNamings) {
@@ -75,8 +75,8 @@ class FolderReader {
     return others;
   }
 
-  // By samples of the tensors that both have, in the narrower dtype. A form may leave out ties and
-  // constant buffers, so the names need only mostly agree.
+  // Compares samples of the tensors that both have, in the narrower dtype. A form may leave out
+  // ties and constant buffers, so the names need only mostly agree.
   bool agree(const Node& weights, FolderReader& other, const Node& theirs) {
     constexpr int64_t kSample = 4096;
     std::unordered_map<std::string_view, const Item*> items;
@@ -103,7 +103,7 @@ class FolderReader {
     return 2 * common > std::max(items.size(), theirs.members.size());
   }
 
-  // Accelerate's further models and optimizers.
+  // Notes Accelerate's further models and optimizers.
   void note_further_files() {
     constexpr std::array kFurther = {"model_#.safetensors", "pytorch_model_#.bin",
                                      "optimizer_#.bin", "scheduler_#.bin"};
@@ -128,15 +128,6 @@ class FolderReader {
     return weights;
   }
 
-  // The file of each tensor.
-  std::map<std::string, std::string> read_index() {
-    const std::string path = join_path(folder_, naming_.index());
-    const std::string text = read_small_file(builder_.store(), path);
-    return interpreting(path, [&] {
-      return parse_json(text).at("weight_map").get<std::map<std::string, std::string>>();
-    });
-  }
-
   // With no index, the names say how many there are.
   std::set<std::string> shards_by_name() const {
     std::set<int64_t> counts;
@@ -145,7 +136,7 @@ class FolderReader {
       const auto numbers = naming_.numbers_of(name);
       if (!numbers) continue;
       counts.insert(std::max(numbers->at(0), numbers->at(1)));
-      if (numbers->at(0) == 0) files.insert(name);  // Some programs count from there.
+      if (numbers->at(0) == 0) files.insert(name);  // Some programs count from 0.
     }
     if (counts.size() != 1 || *counts.begin() > kMostShards) {
       fail(Fault::kDamaged, "{} has shards of several saves, and no {} to tell which count",
@@ -159,7 +150,10 @@ class FolderReader {
 
   Node read_shards() {
     const bool indexed = names_.contains(naming_.index());
-    auto owed = indexed ? read_index() : std::map<std::string, std::string>();
+    std::map<std::string, std::string> owed;
+    if (indexed)
+      std::ranges::move(read_weight_map(*store_, join_path(folder_, naming_.index())),
+                        std::inserter(owed, owed.end()));
     std::set<std::string> files = indexed ? std::set<std::string>() : shards_by_name();
     for (const auto& [key, file] : owed) files.insert(file);
     std::vector<std::string> absent;
@@ -211,7 +205,7 @@ class FolderReader {
   const Naming& naming_;
 };
 
-// A file of Shardkeep's own may have been given the name.
+// Whether it is Shardkeep's own safetensors export, which a user may have given this name.
 bool is_export(Store& store, const std::string& path) {
   const auto header = safetensors::read_header(*store.open(path), path);
   return header && header->metadata.contains(safetensors::kRoleKey);
@@ -224,7 +218,7 @@ const Naming* preferred_among(const std::vector<std::string>& names) {
   return found == kNamings.end() ? nullptr : found;
 }
 
-// That of any "<stem>-<i>-of-<n>", such as a variant's "model.fp16". It refers to `name`.
+// The naming of any "<stem>-<i>-of-<n>", such as a variant's "model.fp16". It refers to `name`.
 std::optional<Naming> naming_of_shard(const std::string& name) {
   const size_t of = name.rfind("-of-");
   if (of == std::string::npos || of == 0) return std::nullopt;
@@ -250,6 +244,18 @@ std::optional<std::vector<int64_t>> Naming::numbers_of(const std::string& name) 
 const Naming* naming_of(const std::string& name) {
   const auto* found = std::ranges::find_if(kNamings, [&](const Naming& n) { return n.has(name); });
   return found == kNamings.end() ? nullptr : found;
+}
+
+std::vector<std::pair<std::string, std::string>> read_weight_map(Store& store,
+                                                                 const std::string& path) {
+  const std::string text = read_small_file(store, path);
+  std::vector<std::pair<std::string, std::string>> files;
+  interpreting(path, [&] {
+    const auto json = parse_json<OrderedJson>(text);
+    for (const auto& [key, file] : json.at("weight_map").get_ref<const OrderedJson::object_t&>())
+      files.emplace_back(key, file.get<std::string>());
+  });
+  return files;
 }
 
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,

@@ -9,7 +9,7 @@ namespace {
 constexpr const char* kPaddleRope = "rope_scaling_type";
 constexpr const char* kPaddleRopeFactor = "rope_scaling_factor";
 
-// What PaddleNLP's class for a model makes of its config. The model's built-in guide says so.
+// Whether PaddleNLP's class for this model has `trait`, as the model's built-in guide declares.
 bool has_paddle_trait(const Config& config, const std::string& trait) {
   const auto text = builtin_guide("paddle-" + config.model_type());
   return text && Guide(*text).declares("paddle_" + trait);
@@ -30,7 +30,7 @@ void spell_for_paddle(Config& config, const Conversion& conversion) {
   const bool is_linear = type == "linear" && rope.contains("factor") &&
                          has_paddle_trait(config, "scales_rope_linearly");
   if (is_linear) json->update({{kPaddleRope, type}, {kPaddleRopeFactor, rope["factor"]}});
-  config.set_text(json->dump(2) + "\n");
+  config.set_text(dump_json(*json, 2) + "\n");
   if (has_paddle_trait(config, "ignores_biases") &&
       (json->value("attention_bias", OrderedJson()) == true ||
        json->value("mlp_bias", OrderedJson()) == true)) {
@@ -45,7 +45,7 @@ void spell_for_paddle(Config& config, const Conversion& conversion) {
   conversion.require_allowed(
       Risk::kRopeScaling,
       fmt::format("the config has the RoPE scaling {}, which PaddleNLP's {} is not known to apply",
-                  printable(type.dump()), quote(config.model_type())));
+                  dump_json(type), quote(config.model_type())));
 }
 
 void spell_for_transformers(Config& config, const Conversion& conversion) {
@@ -55,11 +55,11 @@ void spell_for_transformers(Config& config, const Conversion& conversion) {
   if (type != "linear" || !has_paddle_trait(config, "scales_rope_linearly")) {
     return conversion.require_allowed(
         Risk::kRopeScaling, fmt::format("the config's {} is {}, which transformers does not apply",
-                                        kPaddleRope, printable(type.dump())));
+                                        kPaddleRope, dump_json(type)));
   }
   (*json)["rope_scaling"] = {{"rope_type", type},
                              {"factor", json->value(kPaddleRopeFactor, OrderedJson(1.0))}};
-  config.set_text(json->dump(2) + "\n");
+  config.set_text(dump_json(*json, 2) + "\n");
 }
 
 }  // namespace shardkeep::hf

@@ -1,4 +1,4 @@
-// The keys of a config that PaddleNLP and transformers spell differently.
+// Translates the keys of a config that PaddleNLP and transformers spell differently.
 #pragma once
 
 #include "export/conversion.h"

@@ -1,5 +1,4 @@
 // Writes the weights of a checkpoint as save_pretrained does.
-#include <ranges>
 #include <set>
 
 #include "base/json.h"
@@ -8,6 +7,7 @@
 #include "formats/hf/companions.h"
 #include "formats/hf/config.h"
 #include "formats/hf/spelling.h"
+#include "formats/safetensors/file.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kUsualShardSize = 5'000'000'000;
 constexpr std::string_view kModel = "model/";
 
-// An adapter stays one, and its config makes one.
+// The output is an adapter if the source is one, or if --config leads to an adapter's config.
 const Naming& naming_for(const Conversion& conversion) {
   const auto is_config = [&](const Naming& naming) {
     return file_name_of(conversion.config) == naming.config ||
@@ -32,7 +32,7 @@ const Naming& naming_for(const Conversion& conversion) {
   return found == kNamings.end() ? kNamings[0] : *found;
 }
 
-// Under their own keys.
+// Returns the model's tensors, named without "model/".
 std::vector<Entry> weights_in(const Conversion& conversion) {
   const Checkpoint& source = *conversion.source;
   std::vector<Entry> weights;
@@ -70,17 +70,13 @@ std::vector<Entry> weights_in(const Conversion& conversion) {
 }
 
 bool is_in_numbered_layer(std::string_view name) {
-  for (const auto word : std::views::split(name, '.')) {
-    if (parse_digits(std::string_view(word.begin(), word.end()))) return true;
-  }
-  return false;
+  return std::ranges::any_of(split_text(name, "."), [](auto word) { return !!parse_digits(word); });
 }
 
 struct Shard {
-  std::vector<Listed> tensors;
+  std::vector<safetensors::TensorToWrite> tensors;
   safetensors::Metadata metadata{{"format", "pt"}};
   int64_t bytes = 0;
-  Image image;
 };
 
 class Exporter {
@@ -88,7 +84,7 @@ class Exporter {
   explicit Exporter(const Conversion& conversion)
       : conversion_(conversion),
         naming_(naming_for(conversion)),
-        draft_(conversion),
+        folder_output_(conversion),
         config_(*conversion.store, *conversion.source, conversion.config, naming_),
         weights_(weights_in(conversion)) {}
 
@@ -97,23 +93,18 @@ class Exporter {
     plan_shards();
     spell_for_transformers(config_, conversion_);
     const auto small_files = config_.files(main_dtype());
-    int64_t bytes = 0;
-    for (Shard& shard : shards_) {
-      lay_out(shard);
-      bytes += shard.image.size();
-    }
-    conversion_.announce(bytes);
-    for (const auto& [name, text] : small_files) draft_.add(name, text);
+
+    for (const auto& [name, text] : small_files) folder_output_.add(name, text);
     for (size_t i = 0; i < shards_.size(); ++i) {
-      draft_.add(stored_file(file_of(i), std::move(shards_[i].image), conversion_.sources(),
-                             shards_[i].tensors));
+      folder_output_.add(safetensors::file_of(file_of(i), shards_[i].tensors, shards_[i].metadata,
+                                              conversion_.sources()));
     }
-    if (shards_.size() > 1) draft_.add(naming_.index(), index());
+    if (shards_.size() > 1) folder_output_.add(naming_.index(), index());
     const auto is_rival = [&](const std::string& name) {
       const Naming* naming = naming_of(name);
       return naming != nullptr && naming->config == naming_.config;
     };
-    draft_.publish(
+    folder_output_.publish(
         [&](const std::string& name) {
           return is_rival(name) && !naming_of(name)->numbers_of(name);
         },
@@ -151,7 +142,7 @@ class Exporter {
 
   int64_t bytes_of(const Spec& spec) const { return volume(spec.shape) * size_of(dtype_of(spec)); }
 
-  // That of most of the numbers, among those in which a model can be built.
+  // The dtype that most elements have; nothing if any weight is an 8-bit float.
   std::optional<DType> main_dtype() const {
     std::map<DType, int64_t> counts;
     for (const Entry& weight : weights_) {
@@ -186,25 +177,14 @@ class Exporter {
       if (shards_.empty() || (shards_.back().bytes > 0 && shards_.back().bytes + bytes > most)) {
         shards_.emplace_back();
       }
-      shards_.back().tensors.push_back({weight.name, weight.item, &weight});
+      shards_.back().tensors.push_back(
+          {{weight.name, weight.item, &weight}, dtype_of(weight.spec())});
       shards_.back().bytes += bytes;
       homes[weight.name] = shards_.size() - 1;
     }
     if (dropped.empty()) return;
     conversion_.log(Level::kInfo,
                     "tied, and so left for transformers to tie again: " + quote_some(dropped));
-  }
-
-  void lay_out(Shard& shard) const {
-    std::ranges::stable_sort(shard.tensors, {},
-                             [&](const Listed& t) { return -size_of(dtype_of(*t.item.spec)); });
-    safetensors::HeaderWriter header(shard.metadata);
-    for (uint32_t id = 0; id < shard.tensors.size(); ++id) {
-      const Spec& spec = *shard.tensors[id].item.spec;
-      const int64_t offset = header.add(shard.tensors[id].name, dtype_of(spec), spec.shape);
-      shard.image.boxes.push_back({id, Box::whole(spec.shape), dtype_of(spec), offset});
-    }
-    shard.image.header = header.finish();
   }
 
   std::string file_of(size_t shard) const {
@@ -217,7 +197,7 @@ class Exporter {
     Json files = Json::object();
     int64_t bytes = 0;
     for (size_t i = 0; i < shards_.size(); ++i) {
-      for (const Listed& tensor : shards_[i].tensors) files[tensor.name] = file_of(i);
+      for (const auto& written : shards_[i].tensors) files[written.tensor.name] = file_of(i);
       bytes += shards_[i].bytes;
     }
     return Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", files}}.dump(2) + "\n";
@@ -225,7 +205,7 @@ class Exporter {
 
   const Conversion& conversion_;
   const Naming& naming_;
-  FolderOutput draft_;
+  FolderOutput folder_output_;
   Config config_;
   std::vector<Entry> weights_;
   std::vector<Shard> shards_;
@@ -233,6 +213,6 @@ class Exporter {
 
 }  // namespace
 
-void convert(const Conversion& conversion) { Exporter(conversion).run(); }
+void write(const Conversion& conversion) { Exporter(conversion).run(); }
 
 }  // namespace shardkeep::hf

@@ -15,7 +15,7 @@ using tree::Node;
 
 constexpr std::array kMasterKeys = {"fp32_param", "param"};
 
-// Older saves keep a slot as [blocks along each dimension..., elements of a block].
+// Older saves keep optimizer state as [blocks along each dimension..., elements of a block].
 std::optional<Item> unblocked(const Item& item, const Dims& shape) {
   const Dims& stored = item.spec->shape;
   if (stored == shape) return item;
@@ -92,8 +92,8 @@ class DistributedReader {
     } else if (name.starts_with(kState) && node.form == Node::kTensor) {
       name.remove_prefix(kState.size());
       const size_t dot = name.find('.');
-      slots_[std::string(name.substr(dot + 1))].add({std::string(name.substr(0, dot))},
-                                                    std::move(node));
+      opt_states_[std::string(name.substr(dot + 1))].add({std::string(name.substr(0, dot))},
+                                                         std::move(node));
     } else if (name.starts_with("optimizer.")) {
       has_buckets_ = true;
     } else if (node.form == Node::kTensor) {
@@ -113,15 +113,15 @@ class DistributedReader {
           "--dist-ckpt-optim-fully-reshardable to have it read";
     std::unordered_map<std::string, Node*> weights;
     for (auto& [key, node] : weights_.members) weights[key.text] = &node;
-    for (auto& [name, slots] : slots_) {
-      for (auto& [key, slot] : slots.members) {
+    for (auto& [name, opt_states] : opt_states_) {
+      for (auto& [key, opt_state] : opt_states.members) {
         const auto item = weights.contains(name)
-                              ? unblocked(slot.item, weights[name]->item.spec->shape)
+                              ? unblocked(opt_state.item, weights[name]->item.spec->shape)
                               : std::nullopt;
         if (!item)
           why = fmt::format("the {} of {} is not laid out as a weight is", printable(key.text),
                             quote(name));
-        slot.item = item.value_or(slot.item);
+        opt_state.item = item.value_or(opt_state.item);
       }
     }
     if (why.empty() && !has_true_masters()) {
@@ -130,31 +130,33 @@ class DistributedReader {
           "only their remainders";
     }
     if (!why.empty()) builder_.note_unread_optimizer(why);
-    if (!why.empty() || slots_.empty()) return std::nullopt;
+    if (!why.empty() || opt_states_.empty()) return std::nullopt;
     tree::Optimizer optimizer;
     Node counter;
     optimizer.groups.push_back({shared_settings(common, counter), {}});
     for (auto& [key, weight] : weights_.members) {
-      const auto slots = slots_.find(key.text);
-      if (slots == slots_.end()) continue;
+      const auto opt_states = opt_states_.find(key.text);
+      if (opt_states == opt_states_.end()) continue;
       for (const char* spelling : kMasterKeys) {
-        const auto master = slots->second.take(spelling);
+        const auto master = opt_states->second.take(spelling);
         if (!master) continue;
         builder_.checkpoint().second_copies.push_back({key.text, master->item, weight.item});
         weight.item = trained_in(master->item, weight.item.spec->dtype);
       }
-      add_step(slots->second, counter);
-      optimizer.groups[0].parameters.push_back({key, std::move(slots->second)});
+      add_step(opt_states->second, counter);
+      optimizer.groups[0].parameters.push_back({key, std::move(opt_states->second)});
     }
     return std::move(optimizer).state_dict();
   }
 
-  // By the first that has one. Later weights may be of 8 bits, and further from their masters.
+  // Whether the masters round to the weights. Only the first is checked: later weights may be of 8
+  // bits, and further from their masters.
   bool has_true_masters() {
     for (const auto& [key, weight] : weights_.members) {
-      const auto slots = slots_.find(key.text);
+      const auto opt_states = opt_states_.find(key.text);
       for (const char* spelling : kMasterKeys) {
-        const Node* master = slots != slots_.end() ? slots->second.find(spelling) : nullptr;
+        const Node* master =
+            opt_states != opt_states_.end() ? opt_states->second.find(spelling) : nullptr;
         if (master != nullptr && master->item.spec->dtype != weight.item.spec->dtype)
           return is_rounded(builder_, master->item, weight.item);
       }
@@ -162,7 +164,8 @@ class DistributedReader {
     return true;
   }
 
-  // Nothing says which parameter is in which group. Gives `counter` the step.
+  // Returns the settings that all groups share, because nothing says which parameter is in which
+  // group. Adds the step to `counter`.
   Node shared_settings(const Node& common, Node& counter) {
     std::vector<const Node*> groups;
     const Node* step = nullptr;
@@ -210,7 +213,7 @@ class DistributedReader {
   CheckpointBuilder builder_;
   std::string folder_;
   Node weights_;
-  std::map<std::string, Node> slots_;  // By parameter.
+  std::map<std::string, Node> opt_states_;  // By parameter.
   Node objects_;
   std::optional<Node> common_;
   bool has_buckets_ = false;

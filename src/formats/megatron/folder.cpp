@@ -9,7 +9,7 @@ namespace {
 
 bool is_rank_folder(const std::string& name) { return rank_folder_numbers(name).has_value(); }
 
-// Empty unless Megatron-Core has finished a save here.
+// The result is empty unless Megatron-Core has finished a save here.
 std::string backend_in(Store& store, const std::string& folder) {
   const std::string path = join_path(folder, "metadata.json");
   const auto status = store.status(path);

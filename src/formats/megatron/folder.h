@@ -1,4 +1,4 @@
-// A folder of Megatron as a checkpoint: one file for each model-parallel rank, or torch_dist.
+// Reads and writes Megatron's folders: one file for each model-parallel rank, or torch_dist.
 #pragma once
 
 #include "catalog/builder.h"
@@ -16,13 +16,13 @@ constexpr const char* kNotesKey = "shardkeep";
 // "iter_0001000", or "release" for no step.
 std::string iteration_folder(std::optional<int64_t> step);
 
-// The folder of an iteration, a folder or file in it, or the folder above.
+// `path` is the folder of an iteration, a folder or file in it, or the folder above.
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status);
 
 // "mp_rank_01_002".
 std::string rank_folder(const Coordinates& place);
-// Nothing if it is no such name.
+// Returns nothing if it is no such name.
 std::optional<std::vector<int64_t>> rank_folder_numbers(const std::string& name);
 Checkpoint open_ranks(const std::shared_ptr<Store>& store, const std::string& folder);
 Checkpoint open_distributed(const std::shared_ptr<Store>& store, const std::string& folder);
@@ -31,6 +31,6 @@ Checkpoint open_distributed(const std::shared_ptr<Store>& store, const std::stri
 Sizes sizes_of(const tree::Node& state);
 
 std::vector<Entry> plan(const Conversion& conversion);
-void convert(const Conversion& conversion);
+void write(const Conversion& conversion);
 
 }  // namespace shardkeep::megatron

@@ -13,7 +13,7 @@ struct Trained {
   std::vector<Item> masters;  // In the order of the groups' parameters.
 };
 
-// False unless it is an optimizer with a master for each parameter.
+// Returns false unless it is an optimizer with a master for each parameter.
 bool add_optimizer(Trained& trained, const Node& state) {
   const Node* inner = state.find("optimizer");
   const Node* masters = state.find("fp32_from_fp16_params");
@@ -34,10 +34,10 @@ bool add_optimizer(Trained& trained, const Node& state) {
 
 }  // namespace
 
-void add_step(Node& slots, const Node& settings) {
+void add_step(Node& opt_states, const Node& settings) {
   const Node* step = settings.find("step");
-  if (step == nullptr || slots.members.empty() || slots.find("step") != nullptr) return;
-  Node& own = slots.add({"step"}, *step);
+  if (step == nullptr || opt_states.members.empty() || opt_states.find("step") != nullptr) return;
+  Node& own = opt_states.add({"step"}, *step);
   if (own.form == Node::kTensor) own.item = untied(own.item);
 }
 
@@ -77,12 +77,12 @@ std::optional<std::vector<Stage>> with_optimizer(CheckpointBuilder& builder,
   std::map<const Content*, Item> masters;
   size_t position = 0;
   for (size_t number = 0; number < trained.groups.size(); ++number) {
-    for (auto& [key, slots] : trained.groups[number].parameters) {
+    for (auto& [key, opt_states] : trained.groups[number].parameters) {
       const Item& weight = *found[position];
       const auto& [stage, name] = owners[static_cast<size_t>(&weight - weights.data())];
       masters[weight.content.get()] = trained_in(trained.masters[position++], weight.spec->dtype);
-      add_step(slots, trained.groups[number].settings);
-      stage->optimizer.groups[number].parameters.push_back({{name}, std::move(slots)});
+      add_step(opt_states, trained.groups[number].settings);
+      stage->optimizer.groups[number].parameters.push_back({{name}, std::move(opt_states)});
     }
   }
   for (Stage& stage : stages) {

@@ -1,4 +1,4 @@
-// The optimizer in a rank's file, which has no names for its master weights and slots.
+// Reads the optimizer in a rank's file, which has no names for its master weights and state.
 #pragma once
 
 #include "catalog/builder.h"
@@ -6,16 +6,16 @@
 
 namespace shardkeep::megatron {
 
-// Some fused optimizers count steps by group. Makes that a slot, unless there is one.
-void add_step(tree::Node& slots, const tree::Node& settings);
+// Gives a parameter its group's step, unless it has one: some fused optimizers count by group.
+void add_step(tree::Node& opt_states, const tree::Node& settings);
 
 struct Stage {
   tree::Node weights;
   tree::Optimizer optimizer;
 };
 
-// `stages` are the rank's virtual ones. Returns them with their masters and their optimizer state,
-// or else nothing, and then says in `why` what the optimizer is.
+// `stages` are the rank's virtual stages. Returns them with their masters and optimizer state. If
+// it cannot, returns nothing, and says in `why` what kind of optimizer it met.
 std::optional<std::vector<Stage>> with_optimizer(CheckpointBuilder& builder,
                                                  std::vector<Stage> stages,
                                                  const tree::Node& optimizer, std::string& why);

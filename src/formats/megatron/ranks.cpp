@@ -77,7 +77,7 @@ class RanksReader {
     Checkpoint& checkpoint = builder_.checkpoint();
     checkpoint.own_guide = builtin_guide("megatron");
     checkpoint.sizes = sizes_of(rest_);
-    // Megatron itself takes it so.
+    // Megatron too takes a missing version for 0.
     checkpoint.sizes.emplace("checkpoint_version", 0);
     if (const auto notes = rest_.take(kNotesKey)) {
       checkpoint.sizes = sizes_of(*notes);
@@ -109,8 +109,8 @@ class RanksReader {
         "that no two ranks' files have changed places, which nothing records");
   }
 
-  // With no arguments, "mp_rank_00_001" may be either. The first and the last stage differ in what
-  // they have beside their layers, and expert-parallel ranks do not.
+  // With no saved arguments, "mp_rank_00_001" may be a stage or an expert-parallel rank. The first
+  // and the last stage differ in what they have beside layers; expert-parallel ranks do not.
   bool has_only_expert_ranks() {
     const auto names_in = [](const Node& state) {
       std::vector<std::string> names;
@@ -176,7 +176,7 @@ class RanksReader {
   int pp_ = 1;
   int ep_ = 1;
   std::optional<bool> has_optimizer_;
-  std::string why_;  // The optimizer is left out.
+  std::string why_;  // Why the optimizer is left out, if it is.
 };
 
 }  // namespace

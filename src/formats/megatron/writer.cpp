@@ -68,26 +68,23 @@ class Sharder {
   }
 
   void write() {
-    FolderOutput draft(conversion_);
+    FolderOutput folder_output(conversion_);
     conversion_.warn_of_buffers(weights_);
     const auto dtype_of = [&](const Spec& spec) { return conversion_.weight_dtype_of(spec); };
     std::vector<Output> files;
-    int64_t bytes = 0;
     for (const auto& [place, held] : ranks_) {
       const std::string name =
           fmt::format("{}/{}/{}", iteration_folder(step()), rank_folder(place), kRankFileName);
-      bytes +=
-          files.emplace_back(torch::archive_file(conversion_, name, state_of(held), dtype_of)).size;
+      files.push_back(torch::archive_file(conversion_, name, state_of(held), dtype_of));
     }
-    conversion_.announce(bytes);
-    // So that the way back finds them.
+    // Copies the config and the tokenizer, so that a conversion back to transformers finds them.
     for (const auto& [name, text] :
          hf::Config(*conversion_.store, source_, conversion_.config).files(conversion_.dtype))
-      draft.add(name, text);
-    draft.add(files);
-    draft.add(kLatestName, step() ? std::to_string(step().value_or(0)) : "release");
-    draft.publish([](const std::string& name) { return name == kLatestName; },
-                  [](const std::string&) { return false; });
+      folder_output.add(name, text);
+    folder_output.add(files);
+    folder_output.add(kLatestName, step() ? std::to_string(step().value_or(0)) : "release");
+    folder_output.publish([](const std::string& name) { return name == kLatestName; },
+                          [](const std::string&) { return false; });
     if (!step()) return;
     conversion_.log(Level::kInfo,
                     "only the weights are written, so start Megatron with --finetune, or with "
@@ -98,7 +95,7 @@ class Sharder {
   // Megatron takes no iteration 0.
   std::optional<int64_t> step() const { return source_.step > 0 ? source_.step : std::nullopt; }
 
-  // Nothing if no rule says.
+  // Returns nothing if no rule says.
   std::optional<int> stage_of(const std::string& parameter) const {
     const Rule* rule = guide_.find({Verb::kFirst, Verb::kLast}, parameter).rule;
     if (rule == nullptr && conversion_.pp > 1) return std::nullopt;
@@ -160,7 +157,7 @@ class Sharder {
     Node& arguments = notes.add({"args"}, {});
     for (const auto& [name, value] : sizes)
       arguments.add({name}, Node::value(std::to_string(value)));
-    // With no "args", which Megatron would compare with its own.
+    // It has no "args", because Megatron would compare them with its own.
     Node state;
     const auto version = sizes.find("checkpoint_version");
     state.add({"checkpoint_version"},
@@ -187,6 +184,6 @@ class Sharder {
 
 std::vector<Entry> plan(const Conversion& conversion) { return Sharder(conversion).plan(); }
 
-void convert(const Conversion& conversion) { Sharder(conversion).write(); }
+void write(const Conversion& conversion) { Sharder(conversion).write(); }
 
 }  // namespace shardkeep::megatron

@@ -172,7 +172,8 @@ class ChunkReader {
     }
   }
 
-  // Paddle keeps the old metadata when it saves into a folder again.
+  // Returns a chunk's tensor, checked against the metadata: Paddle keeps the old metadata when it
+  // saves into a folder again.
   const tree::Node& stored(const Chunked& tensor, const Chunk& chunk) {
     const tree::Node& node = files_[chunk.file][tensor.key];
     const auto complain = [&](const std::string& what) {
@@ -249,13 +250,14 @@ std::optional<Checkpoint> open_distributed(const std::shared_ptr<Store>& store,
   if (!status.is_folder && !save) return std::nullopt;
   std::string folder = status.is_folder ? path : parent_of(path);
   const std::string inner = has_chunks(*store, folder) ? folder : join_path(folder, "dist_ckpt");
-  const bool is_whole = has_chunks(*store, inner);
-  if (!is_whole && !has_chunks(*store, join_path(folder, kParts[0].first))) return std::nullopt;
+  const bool is_one_folder = has_chunks(*store, inner);
+  if (!is_one_folder && !has_chunks(*store, join_path(folder, kParts[0].first)))
+    return std::nullopt;
   if (file_name_of(inner) == "dist_ckpt") folder = parent_of(inner);
   CheckpointBuilder builder(store, "paddle-dist", folder);
-  tree::Node root = is_whole ? ChunkReader(builder, inner).read(save) : tree::Node();
+  tree::Node root = is_one_folder ? ChunkReader(builder, inner).read(save) : tree::Node();
   for (const auto& [name, key] : kParts) {
-    if (is_whole || !store->status(join_path(folder, name))) continue;
+    if (is_one_folder || !store->status(join_path(folder, name))) continue;
     tree::Node part = ChunkReader(builder, join_path(folder, name)).read(std::nullopt);
     tree::Node& dict = root.find(key) != nullptr ? *root.find(key) : root.add({key}, {});
     std::ranges::move(part.members, std::back_inserter(dict.members));

@@ -1,4 +1,4 @@
-// One file that Paddle wrote, as a nested state. Paddle has no uint16, and tags bfloat16 as that.
+// Reads one file of Paddle's as a nested state. Paddle has no uint16, and tags bfloat16 as that.
 #pragma once
 
 #include "catalog/builder.h"
@@ -9,8 +9,8 @@ namespace shardkeep::paddle {
 // The table in a flat state_dict, from each key to the static name of its tensor.
 constexpr std::string_view kNameTable = "StructuredToParameterName@@";
 
-// A pickle of paddle.save, or safetensors. The `text` of a tensor's node is its static name, if the
-// file has that.
+// Reads a pickle of paddle.save, or safetensors. The `text` of a tensor's node is its static name,
+// if the file has that.
 tree::Node read_file(CheckpointBuilder& builder, const SourceFile& part);
 
 // The same, but it fails unless the file holds a dict.

@@ -1,4 +1,4 @@
-// The checkpoints of PaddlePaddle and PaddleNLP.
+// Reads and writes the checkpoints of PaddlePaddle and PaddleNLP.
 #pragma once
 
 #include "export/conversion.h"
@@ -6,25 +6,25 @@
 
 namespace shardkeep::paddle {
 
-// Those of a Unified Checkpoint.
+// The file names of a Unified Checkpoint.
 constexpr hf::Naming kWeights{"model", ".safetensors", "config.json"};
 constexpr hf::Naming kAdapter{"peft_model", ".safetensors", "config.json"};
-constexpr hf::Naming kSlots{"optimizer", ".safetensors", "config.json"};
+constexpr hf::Naming kOptStates{"optimizer", ".safetensors", "config.json"};
 constexpr hf::Naming kMasters{"master_weights", ".safetensors", "config.json"};
 
-// In the header of each shard that is written here. Paddle's own are told by the files beside them.
+// Marks the shards that Shardkeep writes. Paddle's own are recognized by the files beside them.
 constexpr const char* kOwnMark = "paddle_unified_checkpoint";
 
-// A file of paddle.save, or a folder with one for each rank.
+// Opens a file of paddle.save, or a folder with one for each rank.
 std::optional<Checkpoint> open_pickles(const std::shared_ptr<Store>& store, const std::string& path,
                                        const FileStatus& status);
 
-// The folder. A shard or the index of the weights stands for all of those, and no more.
+// `path` is the folder. A shard or the index of the weights stands for all of those, and no more.
 std::optional<Checkpoint> open_unified(const std::shared_ptr<Store>& store, const std::string& path,
                                        const FileStatus& status);
 void write_unified(const Conversion& conversion);
 
-// What save_state_dict writes, or a trainer's folder with that in it.
+// Opens what save_state_dict writes, or a trainer's folder with that in it.
 std::optional<Checkpoint> open_distributed(const std::shared_ptr<Store>& store,
                                            const std::string& path, const FileStatus& status);
 void write_distributed(const Conversion& conversion);

@@ -10,7 +10,7 @@ namespace {
 using tree::Node;
 
 bool is_layer_state(const Node& dict) {
-  return dict.form == Node::kDict && !dict.members.empty() && !has_slots(dict) &&
+  return dict.form == Node::kDict && !dict.members.empty() && !has_opt_states(dict) &&
          std::ranges::all_of(dict.members, [](const tree::Member& member) {
            return member.key.is_text && member.node.form == Node::kTensor;
          });
@@ -23,10 +23,10 @@ Node with_keys(Node root) {
     nested.add({"model"}, std::move(root));
     return nested;
   }
-  if (!has_slots(root) || root.find("optimizer") != nullptr) return root;
+  if (!has_opt_states(root) || root.find("optimizer") != nullptr) return root;
   Node nested;
   Node loose;
-  Node slots;
+  Node opt_states;
   const bool is_mixed = root.find("model") == nullptr;
   const Tensors all(root);
   for (auto& [key, node] : root.members) {
@@ -35,10 +35,13 @@ Node with_keys(Node root) {
     const bool is_loose = is_mixed && node.form == Node::kTensor;
     const bool is_master = is_loose && key.text.ends_with(kMasterSuffix) &&
                            all.find(key.text.substr(0, key.text.rfind('.'))) != nullptr;
-    (is_master || has_slots(one) ? slots : is_loose ? loose : nested).add(key, std::move(node));
+    (is_master || has_opt_states(one) ? opt_states
+     : is_loose                       ? loose
+                                      : nested)
+        .add(key, std::move(node));
   }
   if (!loose.members.empty()) nested.add({"model"}, std::move(loose));
-  nested.add({"optimizer"}, std::move(slots));
+  nested.add({"optimizer"}, std::move(opt_states));
   return nested;
 }
 
@@ -82,7 +85,8 @@ void add_nested(CheckpointBuilder& builder, Node root, Record record) {
   std::vector<tree::Member> optimizers;
   Node rest;
   for (auto& [key, node] : root.members) {
-    const bool is_optimizer = has_slots(node) || (key.text == "optimizer" && is_layer_state(node));
+    const bool is_optimizer =
+        has_opt_states(node) || (key.text == "optimizer" && is_layer_state(node));
     if (key.is_text && !is_optimizer && is_layer_state(node)) {
       Model& model =
           *models.insert(key.text == "model" ? models.begin() : models.end(), {key.text});

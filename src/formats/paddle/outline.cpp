@@ -29,8 +29,6 @@ constexpr std::array kTrainerKeys = {"epoch",       "global_step",      "consume
                                      "max_steps",   "num_train_epochs", "total_flos",
                                      "log_history", "best_metric",      "best_model_checkpoint"};
 
-bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
-
 class Outliner {
  public:
   explicit Outliner(const Conversion& conversion)
@@ -88,20 +86,20 @@ class Outliner {
 
   void add_optimizer(Node state) {
     if (!tree::Optimizer::is_one(state))
-      refuse("its 'optimizer' is not the whole state of one, by the names of its weights");
+      refuse("its 'optimizer' is not an optimizer's complete state, by the names of its weights");
     const tree::Optimizer optimizer = tree::Optimizer::from_state_dict(std::move(state));
     std::set<std::string> trained;
     for (const tree::Optimizer::Group& group : optimizer.groups) {
-      for (const auto& [key, slots] : group.parameters) {
+      for (const auto& [key, opt_states] : group.parameters) {
         if (!key.is_text)
           refuse("its optimizer does not say which parameters its state belongs to");
         const Item* weight = model_.find(key.text);
         if (weight == nullptr)
           refuse(fmt::format("its model lacks {}, which its optimizer has", quote(key.text)));
-        // Paddle's loaders look for the slots of a tied weight under any of its names.
+        // Paddle's loaders look for the optimizer state of a tied weight under any of its names.
         for (const std::string& name : names_[identity_of(*weight)]) {
-          if (!slots.members.empty() && trained.insert(name).second)
-            add_slots(name, *weight->spec, slots, group.settings);
+          if (!opt_states.members.empty() && trained.insert(name).second)
+            add_opt_states(name, *weight->spec, opt_states, group.settings);
         }
       }
     }
@@ -114,28 +112,29 @@ class Outliner {
     }
   }
 
-  void add_slots(const std::string& name, const Spec& weight, const Node& slots,
-                 const Node& settings) {
+  void add_opt_states(const std::string& name, const Spec& weight, const Node& opt_states,
+                      const Node& settings) {
     const DType dtype =
         conversion_.weight_dtype_of(weight) == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-    const auto add = [&](std::string_view slot, const Item& item) {
+    const auto add = [&](std::string_view opt_state, const Item& item) {
       const bool is_number =
-          item.spec->shape.empty() && (is_power_slot(slot) || !weight.shape.empty());
-      outline_.slots.push_back({name, fmt::format("{}_0", accumulator_name(slot)),
-                                is_number ? reshaped(item, {1}) : item,
-                                is_float(item.spec->dtype) ? dtype : item.spec->dtype});
+          item.spec->shape.empty() && (is_power_state(opt_state) || !weight.shape.empty());
+      outline_.opt_states.push_back({name, fmt::format("{}_0", accumulator_name(opt_state)),
+                                     is_number ? reshaped(item, {1}) : item,
+                                     is_float(item.spec->dtype) ? dtype : item.spec->dtype});
     };
-    for (const auto& [key, slot] : slots.members) {
-      if (slot.form == Node::kTensor && key.text != kStepSlot) add(key.text, slot.item);
+    for (const auto& [key, opt_state] : opt_states.members) {
+      if (opt_state.form == Node::kTensor && key.text != kStepState) add(key.text, opt_state.item);
     }
-    if (slots.find("exp_avg_sq") == nullptr || slots.find(kFirstPowerSlot) != nullptr) return;
-    const Node* step = slots.find(kStepSlot);
+    if (opt_states.find("exp_avg_sq") == nullptr || opt_states.find(kFirstPowerState) != nullptr)
+      return;
+    const Node* step = opt_states.find(kStepState);
     const Node* betas = settings.find("betas");
     if (step == nullptr || betas == nullptr || betas->members.size() != 2)
       refuse(fmt::format("it lacks the step or the betas of {}, which give Adam's powers",
                          quote(name)));
     for (const size_t i : {0U, 1U}) {
-      add(i == 0 ? kFirstPowerSlot : kSecondPowerSlot,
+      add(i == 0 ? kFirstPowerState : kSecondPowerState,
           power_item(number_of(betas->members[i].node), number_of(*step), dtype));
     }
   }
@@ -196,7 +195,7 @@ class Outliner {
       return std::ranges::count(kTrainerKeys, member.key.text) == 0 || member.node.has_tensors();
     });
     const auto step = conversion_.source->step;
-    if (step && !outline_.slots.empty() && state.find("global_step") == nullptr)
+    if (step && !outline_.opt_states.empty() && state.find("global_step") == nullptr)
       state.add({"global_step"}, Node::value(std::to_string(*step)));
     if (!state.members.empty())
       outline_.companions.push_back(text_file(hf::kTrainerState, hf::trainer_state_text(state)));
@@ -215,20 +214,15 @@ class Outliner {
 
 Outline outline_of(const Conversion& conversion) { return Outliner(conversion).run(); }
 
-void publish(const Conversion& conversion, FolderOutput& draft, const Outline& outline,
-             const std::vector<Output>& files, const FolderOutput::Picker& is_old) {
-  int64_t bytes = 0;
-  for (const auto* some : {&outline.companions, &files}) {
-    for (const Output& file : *some) bytes += file.size;
-  }
-  conversion.announce(bytes);
-  draft.add(outline.companions);
-  for (const Output& file : files) draft.add(file);
-  draft.publish([&](const std::string& name) { return name == files.back().name; },
-                [&](const std::string& name) {
-                  return is_old(name) || name == kSchedulerFile || name == kScalerFile ||
-                         name == hf::kTrainerState;
-                });
+void publish(FolderOutput& folder_output, const Outline& outline, const std::vector<Output>& files,
+             const FolderOutput::Picker& is_old) {
+  folder_output.add(outline.companions);
+  for (const Output& file : files) folder_output.add(file);
+  folder_output.publish([&](const std::string& name) { return name == files.back().name; },
+                        [&](const std::string& name) {
+                          return is_old(name) || name == kSchedulerFile || name == kScalerFile ||
+                                 name == hf::kTrainerState;
+                        });
 }
 
 }  // namespace shardkeep::paddle

@@ -1,4 +1,4 @@
-// A catalog as Paddle would have stored it, for both writers.
+// Arranges a catalog as Paddle would have stored it, for both writers.
 #pragma once
 
 #include "export/atomic_output.h"
@@ -9,7 +9,7 @@ namespace shardkeep::paddle {
 struct Outline {
   struct Tensor {
     std::string parameter;
-    std::string accumulator;  // Of a slot: "moment1_0".
+    std::string accumulator;  // For optimizer state: "moment1_0".
     Item item;
     DType dtype;
 
@@ -18,9 +18,10 @@ struct Outline {
   using Group = std::vector<Tensor>;
 
   Group weights;
-  Group masters;  // With an optimizer, if any weight has 16 bits: then of all that it trains.
-  Group slots;
-  // The source's, and those of what had to be computed. The files that are made refer to it.
+  // If there is an optimizer and any weight has 16 bits, the masters of all that it trains.
+  Group masters;
+  Group opt_states;
+  // The source's files, and the tensors that had to be computed. The outputs refer to it.
   std::shared_ptr<Sources> sources;
   std::vector<Output> companions;  // The config and the trainer's own files.
 };
@@ -28,7 +29,7 @@ struct Outline {
 Outline outline_of(const Conversion& conversion);
 
 // Writes `files`, the last of which completes the checkpoint, in place of any that `is_old` picks.
-void publish(const Conversion& conversion, FolderOutput& draft, const Outline& outline,
-             const std::vector<Output>& files, const FolderOutput::Picker& is_old);
+void publish(FolderOutput& folder_output, const Outline& outline, const std::vector<Output>& files,
+             const FolderOutput::Picker& is_old);
 
 }  // namespace shardkeep::paddle

@@ -10,7 +10,7 @@ namespace shardkeep::paddle {
 // Whether Paddle has it, and numpy can hold it.
 bool has_type(DType dtype);
 
-// That which stands for it in a file.
+// The dtype that stands for `dtype` in Paddle's files.
 inline DType tag_of(DType dtype) { return dtype == DType::kBFloat16 ? DType::kUInt16 : dtype; }
 
 // A pickle whose tensors are numpy arrays. Their bytes are read only when the file is written.

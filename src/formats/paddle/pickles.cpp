@@ -123,7 +123,7 @@ class RankReader {
     return dicts;
   }
 
-  // It tells of the weights that are stored only as their masters.
+  // The meta file describes the weights that are stored only as their masters.
   void apply_meta(const Place& at, Training& training, Owners& owners, Shapes& shapes) const {
     interpreting(join_path(folder_, kMetaFile), [&] {
       const auto key =
@@ -142,7 +142,7 @@ class RankReader {
     });
   }
 
-  // A file that was copied over another rank's.
+  // Fails if the file is a copy of another rank's.
   void check_is_own(const Place& at, const Tensors& weights) {
     const Deriver deriver(builder_.checkpoint().sources);
     for (const auto& [other, theirs] : seen_) {
@@ -225,7 +225,7 @@ bool has_static_names(const tree::Node& node) {
          std::ranges::any_of(node.members, has_static_names, &tree::Member::node);
 }
 
-// An optimizer's file takes the weights of its name along, which say whose its slots are.
+// An optimizer's file is opened with the weights of the same name, which tell whose its state is.
 std::optional<Checkpoint> open_file(const std::shared_ptr<Store>& store, const std::string& path) {
   const std::string name = file_name_of(path);
   const size_t dot = std::min(name.rfind('.'), name.size());
@@ -241,7 +241,8 @@ std::optional<Checkpoint> open_file(const std::shared_ptr<Store>& store, const s
   const auto read = [&] { root = read_file(builder, part); };
   is_named ? read() : static_cast<void>(passes(read));
   if (!is_named && !has_static_names(root)) return std::nullopt;
-  const bool is_optimizer = has_slots(root) || Tensors(root).all().size() == root.members.size();
+  const bool is_optimizer =
+      has_opt_states(root) || Tensors(root).all().size() == root.members.size();
   const std::string weights = join_path(parent_of(path), name.substr(0, dot) += kWeightsSuffix);
   if (name.ends_with(kOptimizerSuffix) && is_optimizer && store->status(weights)) {
     tree::Node both;
@@ -265,7 +266,7 @@ std::optional<std::string> sole_pair(const std::vector<std::string>& names) {
   return stems.size() == 1 ? found : std::nullopt;
 }
 
-// Whether only the whole folder makes sense of it.
+// Whether the file can be read only together with the rest of a trainer's folder.
 bool is_of_trainer(const std::string& name) {
   const auto is_ranks = [&](std::string_view stem) {
     return place_in(name, stem, kWeightsSuffix) &&

@@ -50,60 +50,48 @@ struct Quantized {
   }
 };
 
-class MomentFile : public ReadFile {
- public:
-  MomentFile(const Sources& sources, Quantized moment)
-      : sources_(sources), moment_(std::move(moment)) {}
+template <typename Number>
+std::vector<Number> flat(const Sources& sources, const std::string& name, const Item& item,
+                         int64_t begin, int64_t end, DType dtype) {
+  std::vector<Number> numbers(static_cast<size_t>(end - begin));
+  read_region(sources, name, item, {Box::whole(item.spec->shape), begin, end}, dtype,
+              reinterpret_cast<std::byte*>(numbers.data()));
+  return numbers;
+}
 
-  int64_t size() const override { return volume(moment_.codes.spec->shape) * kItem; }
-
-  void read(int64_t offset, std::span<std::byte> out) const override {
-    if (out.empty()) return;
-    const int64_t begin = offset / kItem;
-    const int64_t end = ceil_div(offset + std::ssize(out), kItem);
-    const Dims& scales = moment_.most.spec->shape;
-    const int64_t columns = scales.empty() ? 1 : scales[scales.size() - 1];
-    const int64_t group = volume(moment_.codes.spec->shape) / (volume(scales) / columns);
-    const int64_t first = begin / group * columns;
-    const int64_t last = ceil_div(end, group) * columns;
-    const auto codes = flat<uint8_t>(moment_.codes, begin, end, moment_.codes.spec->dtype);
-    const auto most = flat<float>(moment_.most, first, last, DType::kFloat32);
-    const auto least = moment_.least ? flat<float>(*moment_.least, first, last, DType::kFloat32)
-                                     : std::vector<float>();
-    std::vector<float> values(codes.size());
-    for (int64_t at = begin; at < end;) {
-      auto scale = static_cast<size_t>((at / group * columns) + (at % columns) - first);
-      const int64_t stop = columns == 1 ? std::min(end, round_up(at + 1, group))
-                                        : std::min(end, round_up(at + 1, columns));
-      for (; at < stop; ++at, scale += columns > 1 ? 1 : 0) {
-        const auto i = static_cast<size_t>(at - begin);
-        values[i] = least.empty() ? moment_.first(static_cast<int8_t>(codes[i]), most[scale])
-                                  : moment_.second(codes[i], least[scale], most[scale]);
-      }
+void compute_moment(const Quantized& moment, const Sources& sources, const Region& region,
+                    std::span<std::byte> out) {
+  const auto& [box, begin, end] = region;
+  const Dims& scales = moment.most.spec->shape;
+  const int64_t columns = scales.empty() ? 1 : scales[scales.size() - 1];
+  const int64_t group = volume(moment.codes.spec->shape) / (volume(scales) / columns);
+  const int64_t first = begin / group * columns;
+  const int64_t last = ceil_div(end, group) * columns;
+  const auto codes =
+      flat<uint8_t>(sources, moment.name, moment.codes, begin, end, moment.codes.spec->dtype);
+  const auto most = flat<float>(sources, moment.name, moment.most, first, last, DType::kFloat32);
+  const auto least =
+      moment.least ? flat<float>(sources, moment.name, *moment.least, first, last, DType::kFloat32)
+                   : std::vector<float>();
+  std::vector<float> values(codes.size());
+  for (int64_t at = begin; at < end;) {
+    auto scale = static_cast<size_t>((at / group * columns) + (at % columns) - first);
+    const int64_t stop = columns == 1 ? std::min(end, round_up(at + 1, group))
+                                      : std::min(end, round_up(at + 1, columns));
+    for (; at < stop; ++at, scale += columns > 1 ? 1 : 0) {
+      const auto i = static_cast<size_t>(at - begin);
+      values[i] = least.empty() ? moment.first(static_cast<int8_t>(codes[i]), most[scale])
+                                : moment.second(codes[i], least[scale], most[scale]);
     }
-    std::memcpy(out.data(), std::as_bytes(std::span(values)).data() + (offset % kItem), out.size());
   }
-
- private:
-  static constexpr int64_t kItem = sizeof(float);
-
-  template <typename Number>
-  std::vector<Number> flat(const Item& item, int64_t begin, int64_t end, DType dtype) const {
-    std::vector<Number> numbers(static_cast<size_t>(end - begin));
-    read_region(sources_, moment_.name, item, {Box::whole(item.spec->shape), begin, end}, dtype,
-                reinterpret_cast<std::byte*>(numbers.data()));
-    return numbers;
-  }
-
-  const Sources& sources_;
-  Quantized moment_;
-};
+  std::memcpy(out.data(), values.data(), out.size());
+}
 
 Item moment_item(CheckpointBuilder& builder, const Quantized& moment) {
   moment.check();
   return Deriver(builder.checkpoint().sources)
       .computed(tensor_spec(DType::kFloat32, moment.codes.spec->shape),
-                [moment](const Sources& all) { return std::make_unique<MomentFile>(all, moment); });
+                std::bind_front(compute_moment, moment));
 }
 
 }  // namespace

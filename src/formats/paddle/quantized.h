@@ -1,4 +1,4 @@
-// Adam's moments as a Unified Checkpoint stores them under ckpt_quant_stage.
+// Reads Adam's moments as a Unified Checkpoint stores them under ckpt_quant_stage.
 #pragma once
 
 #include "catalog/builder.h"
@@ -6,7 +6,7 @@
 
 namespace shardkeep::paddle {
 
-// Replaces those in one file, and their scales, by float32 tensors that are computed when read.
+// Replaces a file's moments and their scales by float32 tensors that are computed when read.
 void dequantize(CheckpointBuilder& builder, tree::Node& file);
 
 }  // namespace shardkeep::paddle

@@ -24,12 +24,13 @@ class Unsharder {
     }
   }
 
-  void finish(Tensors& whole, bool are_slots) {
+  void finish(Tensors& whole, bool are_opt_states) {
     for (const std::string& key : keys_) {
-      const auto [name, accumulator] = are_slots ? split_slot_key(key) : std::pair(key, "");
+      const auto [name, accumulator] =
+          are_opt_states ? split_opt_state_key(key) : std::pair(key, "");
       const auto shape = shapes_.find(name);
       const std::vector<Item>& pieces = pieces_[key];
-      const bool is_number = is_power_slot(accumulator);
+      const bool is_number = is_power_state(accumulator);
       if (shape == shapes_.end() && !is_number && pieces.size() > 1)
         refuse(key, "has no known shape");
       whole.add(key, is_number || shape == shapes_.end() ? pieces[0]
@@ -54,7 +55,7 @@ class Unsharder {
       if (piece.spec->shape.size() != 1 || piece.spec->dtype != pieces[0].spec->dtype)
         refuse(key,
                fmt::format("is {}, for a weight of {}", to_string(*piece.spec), to_string(shape)));
-      // Ranges are aligned, so one number only holds the place of an empty one.
+      // Ranges are aligned, so a range of one element is only a placeholder for an empty one.
       if (piece.spec->shape[0] == 1 || left == 0) continue;
       slabs.push_back({piece, 0, std::min(left, piece.spec->shape[0])});
       left -= slabs.back().size;
@@ -139,14 +140,14 @@ Place widest(const Place& a, const Place& b) {
 void unshard(CheckpointBuilder& builder, const std::vector<Training>& ranks, const Shapes& shapes,
              Training& whole) {
   Unsharder masters(builder, shapes);
-  Unsharder slots(builder, shapes);
+  Unsharder opt_states(builder, shapes);
   for (const Training& rank : ranks) {
     masters.add(rank.masters);
-    slots.add(rank.slots);
+    opt_states.add(rank.opt_states);
     if (!whole.scheduler) whole.scheduler = rank.scheduler;
   }
   masters.finish(whole.masters, false);
-  slots.finish(whole.slots, true);
+  opt_states.finish(whole.opt_states, true);
 }
 
 }  // namespace shardkeep::paddle

@@ -18,7 +18,7 @@ struct Place {
   friend auto operator<=>(const Place&, const Place&) = default;
 };
 
-// Of "<stem>[.tp00_pp01_shard02_moe00]<suffix>"; nothing for any other name.
+// Parses "<stem>[.tp00_pp01_shard02_moe00]<suffix>"; nothing for any other name.
 std::optional<Place> place_in(std::string_view name, std::string_view stem,
                               std::string_view suffix);
 
@@ -29,7 +29,7 @@ class RankSet {
 
   bool empty() const { return names_.empty(); }
   const std::map<Place, std::string>& names() const { return names_; }
-  // The least sizes of a job that has them.
+  // The sizes of the smallest job that could have written these files.
   Place sizes() const;
   // The names of those that a job of `sizes` would have written beside them.
   std::vector<std::string> missing(const Place& sizes) const;
@@ -40,13 +40,13 @@ class RankSet {
   std::map<Place, std::string> names_;
 };
 
-// The greater on each axis.
+// Returns the greater size on each axis.
 Place widest(const Place& a, const Place& b);
 
 using Shapes = std::unordered_map<std::string, Dims>;
 
-// Adds to `whole` the masters and slots of the ranks of one sharding group, in their order. Each
-// parameter is one rank's, or under split_param is flat, padded and cut among several.
+// Adds to `whole` the masters and optimizer state of the ranks of one sharding group, in their
+// order. Each parameter is one rank's, or under split_param is flat, padded and cut among several.
 void unshard(CheckpointBuilder& builder, const std::vector<Training>& ranks, const Shapes& shapes,
              Training& whole);
 

@@ -31,15 +31,7 @@ Record read_record(CheckpointBuilder& builder, const std::string& folder) {
                                   {kScalerFile, "scaler"},
                                   {hf::kTrainerState, "trainer_state"}}) {
     const std::string path = join_path(folder, name);
-    if (!store.status(path)) continue;
-    try {
-      record.companions.add({key}, name == hf::kTrainerState
-                                       ? hf::read_trainer_state(builder, path)
-                                       : read_file(builder, builder.add_file(path, "the " + key)));
-    } catch (const Error& error) {
-      if (error.is_inconclusive()) throw;
-      builder.note_gap(key, fmt::format("{} is left out: {}", quote(key), error.what()));
-    }
+    if (store.status(path)) hf::add_companion(builder, path, key, read_file, record.companions);
   }
   record.counter.recorded_step = builder.checkpoint().step;
   passes([&] { read_arguments(store, join_path(folder, "training_args.bin"), record); });

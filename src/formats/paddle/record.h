@@ -1,4 +1,4 @@
-// What PaddleNLP's trainers record beside the weights and the optimizer.
+// Reads what PaddleNLP's trainers record beside the weights and the optimizer.
 #pragma once
 
 #include "catalog/builder.h"
@@ -19,7 +19,7 @@ struct Record {
   int64_t sharding = 0;
 };
 
-// The weights are of use without these, so one that cannot be read is only a gap.
+// The weights are usable without these files, so one that cannot be read is only noted as a gap.
 Record read_record(CheckpointBuilder& builder, const std::string& folder);
 
 // Each member of `from` replaces that of `into` with its key, or is added.

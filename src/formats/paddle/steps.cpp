@@ -11,7 +11,7 @@ namespace {
 constexpr std::array kUsualBetas = {0.9,   0.999, 0.95,   0.98,   0.99, 0.995, 0.997,
                                     0.998, 0.96,  0.9995, 0.9999, 0.8,  0.85,  0.5};
 
-// Past where the powers of all of those have underflowed, so that Adam corrects no bias.
+// After this many steps the powers of all usual betas have underflowed, so Adam corrects no bias.
 constexpr int64_t kLongRun = 1'000'000;
 
 }  // namespace

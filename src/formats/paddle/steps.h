@@ -20,7 +20,7 @@ class StepCounter {
     std::optional<int64_t> steps;
     std::optional<Betas> betas;
   };
-  // Betas count only if multiplying them gives the very powers, or those have underflowed.
+  // Accepts betas only if they give exactly these powers, or if the powers have underflowed.
   Count count(const Betas& powers, bool wide);
 
  private:
@@ -28,7 +28,7 @@ class StepCounter {
   Count search(const Betas& powers, bool wide);
 
   std::map<Betas, Count> known_;
-  int64_t budget_ = int64_t{1} << 30U;  // Of multiplications.
+  int64_t budget_ = int64_t{1} << 30U;  // How many multiplications the searches may still take.
 };
 
 }  // namespace shardkeep::paddle

@@ -10,7 +10,7 @@ namespace shardkeep::paddle {
 class Tensors {
  public:
   Tensors() = default;
-  // Those directly in it.
+  // Takes the tensors that are direct members of `dict`.
   explicit Tensors(const tree::Node& dict) {
     for (const auto& [key, node] : dict.members) {
       if (node.form == tree::Node::kTensor) add(key.text, node.item);

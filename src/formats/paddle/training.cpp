@@ -14,7 +14,7 @@ namespace {
 
 using tree::Node;
 
-// Those of Paddle's own optimizers. One that ends in another comes before it.
+// The accumulators of Paddle's own optimizers. A name that ends in another comes before that one.
 constexpr std::array<std::string_view, 20> kAccumulators = {"moment1",
                                                             "moment2",
                                                             "moment2_max",
@@ -36,28 +36,28 @@ constexpr std::array<std::string_view, 20> kAccumulators = {"moment1",
                                                             "prevs",
                                                             "learning_rates"};
 
-// Without the "_0" by which Paddle makes a name unique. Nothing if it has none.
+// Without the "_0" by which Paddle makes a name unique. Returns nothing if it has none.
 std::optional<std::string> uncounted(const std::string& key) {
   const size_t mark = key.rfind('_');
   if (mark == std::string::npos || !parse_digits(std::string_view(key).substr(mark + 1))) return {};
   return key.substr(0, mark);
 }
 
-struct SlotKey {
+struct OptStateKey {
   std::string owner;
   std::string accumulator;
   bool is_static = true;
 };
 
 // "<static>[_fp32_master_0]_moment1_0", or "<structured>.moment1_0".
-std::optional<SlotKey> parse_slot_key(const std::string& key, const Owners& owners) {
+std::optional<OptStateKey> parse_opt_state_key(const std::string& key, const Owners& owners) {
   const std::string stem = uncounted(key).value_or("");
   const auto split_at = [&](size_t mark) {
-    SlotKey slot{stem.substr(0, mark), stem.substr(mark + 1), stem[mark] == '_'};
+    OptStateKey opt_state{stem.substr(0, mark), stem.substr(mark + 1), stem[mark] == '_'};
     constexpr std::string_view kMaster = "_fp32_master";
-    if (const auto owner = uncounted(slot.owner); owner && owner->ends_with(kMaster))
-      slot.owner.resize(owner->size() - kMaster.size());
-    return slot;
+    if (const auto owner = uncounted(opt_state.owner); owner && owner->ends_with(kMaster))
+      opt_state.owner.resize(owner->size() - kMaster.size());
+    return opt_state;
   };
   for (const std::string_view name : kAccumulators) {
     if (stem.size() <= name.size() + 1 || !stem.ends_with(name)) continue;
@@ -123,25 +123,26 @@ class Assembler {
   void put_optimizer(Node& root) {
     std::vector<tree::Optimizer::Parameter> parameters;
     std::unordered_map<std::string, size_t> positions;
-    const auto slots_of = [&](const std::string& name) -> Node& {
+    const auto opt_states_of = [&](const std::string& name) -> Node& {
       const auto [found, added] = positions.try_emplace(name, parameters.size());
       if (added) parameters.push_back({{name}, {}});
-      return parameters[found->second].slots;
+      return parameters[found->second].opt_states;
     };
     std::set<std::string> owners;
-    for (const auto& [key, item] : training_.slots.all()) owners.insert(split_slot_key(key).first);
+    for (const auto& [key, item] : training_.opt_states.all())
+      owners.insert(split_opt_state_key(key).first);
     // Files are in any order, and PyTorch's optimizers may be loaded by position.
     for (const auto& [name, item] : model_.all()) {
-      if (owners.contains(name)) slots_of(name);
+      if (owners.contains(name)) opt_states_of(name);
     }
-    for (const auto& [key, item] : training_.slots.all()) {
-      const auto [name, accumulator] = split_slot_key(key);
-      slots_of(name).add({std::string(optimizer_state_name(accumulator))},
-                         Node::tensor(shaped(key, item, model_.find(name))));
+    for (const auto& [key, item] : training_.opt_states.all()) {
+      const auto [name, accumulator] = split_opt_state_key(key);
+      opt_states_of(name).add({std::string(optimizer_state_name(accumulator))},
+                              Node::tensor(shaped(key, item, model_.find(name))));
     }
     if (training_.by_static_name) {
       for (const auto& [name, master] : training_.masters.all())
-        slots_of(name).add({"master_weight"}, Node::tensor(master));
+        opt_states_of(name).add({"master_weight"}, Node::tensor(master));
     }
     if (!parameters.empty()) root.add({key_}, grouped(std::move(parameters)).state_dict());
   }
@@ -162,35 +163,37 @@ class Assembler {
 
   // Paddle keeps one number in the shape [1].
   Item shaped(const std::string& key, const Item& item, const Item* weight) const {
-    const std::string accumulator = split_slot_key(key).second;
+    const std::string accumulator = split_opt_state_key(key).second;
     const bool is_moment = optimizer_state_name(accumulator) != accumulator;
     if (is_moment && weight != nullptr) require_shape(key, item, *weight);
     const bool follows = weight != nullptr && weight->spec->shape == item.spec->shape;
-    const bool is_number = is_power_slot(accumulator) || (!is_moment && !follows);
+    const bool is_number = is_power_state(accumulator) || (!is_moment && !follows);
     return is_number && item.spec->shape == Dims{1} ? reshaped(item, {}) : item;
   }
 
   // Adds the step, and gives the betas.
-  std::optional<Betas> count_steps(Node& slots) {
-    const Node* first = slots.find(kFirstPowerSlot);
+  std::optional<Betas> count_steps(Node& opt_states) {
+    const Node* first = opt_states.find(kFirstPowerState);
     if (first == nullptr) return std::nullopt;
     Betas powers{-1, -1};
-    const auto read = [&](const Node* slot, double& power) {
-      if (slot == nullptr || !slot->item.spec->shape.empty() || !is_float(slot->item.spec->dtype))
+    const auto read = [&](const Node* opt_state, double& power) {
+      if (opt_state == nullptr || !opt_state->item.spec->shape.empty() ||
+          !is_float(opt_state->item.spec->dtype))
         return;
-      std::memcpy(&power, builder_.sample(slot->item, 0, 1, DType::kFloat64).data(), sizeof power);
+      std::memcpy(&power, builder_.sample(opt_state->item, 0, 1, DType::kFloat64).data(),
+                  sizeof power);
     };
     read(first, powers[0]);
-    read(slots.find(kSecondPowerSlot), powers[1]);
+    read(opt_states.find(kSecondPowerState), powers[1]);
     const auto [steps, betas] = counter_.count(powers, first->item.spec->dtype == DType::kFloat64);
     lacks_steps_ = lacks_steps_ || !steps;
     if (!steps) return betas;
     most_steps_ = std::max<int64_t>(most_steps_, *steps);
     const auto number = static_cast<float>(*steps);
-    slots.add({std::string(kStepSlot)},
-              Node::tensor(
-                  builder_.add_in_memory(tensor_spec(DType::kFloat32, {}), {},
-                                         {reinterpret_cast<const char*>(&number), sizeof number})));
+    opt_states.add({std::string(kStepState)},
+                   Node::tensor(builder_.add_in_memory(
+                       tensor_spec(DType::kFloat32, {}), {},
+                       {reinterpret_cast<const char*>(&number), sizeof number})));
     return betas;
   }
 
@@ -198,7 +201,7 @@ class Assembler {
     tree::Optimizer optimizer;
     std::map<std::optional<Betas>, size_t> groups;
     for (tree::Optimizer::Parameter& parameter : parameters) {
-      const auto betas = count_steps(parameter.slots);
+      const auto betas = count_steps(parameter.opt_states);
       const auto [group, added] = groups.try_emplace(betas, groups.size());
       if (added) optimizer.groups.emplace_back();
       if (added && betas) {
@@ -212,7 +215,7 @@ class Assembler {
                                       "Paddle does not need, but PyTorch's optimizers do",
                                       quote(builder_.checkpoint().path), quote(key_)));
     }
-    // A loss scaler only makes them fewer.
+    // A loss scaler can skip updates, but never add any.
     if (const auto step = builder_.checkpoint().step; step && most_steps_ > *step) {
       builder_.checkpoint().notes.push_back(
           {.key = key_,
@@ -237,7 +240,7 @@ class Assembler {
 
 }  // namespace
 
-std::pair<std::string, std::string> split_slot_key(const std::string& key) {
+std::pair<std::string, std::string> split_opt_state_key(const std::string& key) {
   const size_t slash = key.rfind('/');
   const std::string accumulator = key.substr(slash + 1);
   return {key.substr(0, slash), uncounted(accumulator).value_or(accumulator)};
@@ -273,19 +276,20 @@ void Training::add_weights(CheckpointBuilder& builder, const Node& dict, Owners&
 
 Node Training::add_optimizer(Node dict, const Owners& owners) {
   if (auto state = dict.take("LR_Scheduler")) scheduler = std::move(state);
-  std::vector<std::pair<SlotKey, Item>> found;
+  std::vector<std::pair<OptStateKey, Item>> found;
   const Node kept = dict.take("master_weights").value_or(Node());
   for (const auto& [key, node] : kept.members) {
     if (node.form == Node::kTensor)
-      found.emplace_back(SlotKey{key.text, "", weights.find(key.text) == nullptr}, node.item);
+      found.emplace_back(OptStateKey{key.text, "", weights.find(key.text) == nullptr}, node.item);
   }
   Node rest;
   for (auto& [key, node] : dict.members) {
-    auto slot = parse_slot_key(key.text, owners);
+    auto opt_state = parse_opt_state_key(key.text, owners);
     const std::string stem = key.text.substr(0, key.text.rfind(kMasterSuffix));
-    if (key.text == stem + kMasterSuffix && weights.find(stem) != nullptr) slot = {stem, "", false};
-    if (slot && node.form == Node::kTensor) {
-      found.emplace_back(std::move(*slot), node.item);
+    if (key.text == stem + kMasterSuffix && weights.find(stem) != nullptr)
+      opt_state = {stem, "", false};
+    if (opt_state && node.form == Node::kTensor) {
+      found.emplace_back(std::move(*opt_state), node.item);
     } else {
       rest.add(key, std::move(node));
     }
@@ -294,21 +298,21 @@ Node Training::add_optimizer(Node dict, const Owners& owners) {
     const auto owner = owners.find(entry.first.owner);
     return entry.first.is_static && (owner == owners.end() || owner->second.empty());
   });
-  for (const auto& [slot, item] : found) {
+  for (const auto& [opt_state, item] : found) {
     const std::string& name =
-        slot.is_static && !by_static_name ? owners.at(slot.owner) : slot.owner;
-    if (!(slot.accumulator.empty()
+        opt_state.is_static && !by_static_name ? owners.at(opt_state.owner) : opt_state.owner;
+    if (!(opt_state.accumulator.empty()
               ? masters.add(name, item)
-              : slots.add(fmt::format("{}/{}_0", name, slot.accumulator), item)))
-      fail(Fault::kDamaged, "{} has its {} twice", quote(name), printable(slot.accumulator));
+              : opt_states.add(fmt::format("{}/{}_0", name, opt_state.accumulator), item)))
+      fail(Fault::kDamaged, "{} has its {} twice", quote(name), printable(opt_state.accumulator));
   }
   return rest;
 }
 
-bool has_slots(const Node& dict) {
+bool has_opt_states(const Node& dict) {
   return dict.form == Node::kDict && std::ranges::any_of(dict.members, [](const tree::Member& m) {
            return m.node.form == Node::kTensor
-                      ? parse_slot_key(m.key.text, {}).has_value()
+                      ? parse_opt_state_key(m.key.text, {}).has_value()
                       : m.key.text == "LR_Scheduler" || m.key.text == "master_weights";
          });
 }
@@ -323,10 +327,11 @@ void put_training(CheckpointBuilder& builder, const Training& training, StepCoun
     root.add({scheduler_key}, *training.scheduler);
   constexpr const char* kDoubt = "that no master weights are lost, as 16-bit weights have none";
   std::vector<std::string>& unchecked = builder.checkpoint().unchecked;
-  const bool is_doubtful = std::ranges::any_of(training.slots.all(), [&](const auto& slot) {
-    const Item* weight = training.weights.find(split_slot_key(slot.first).first);
-    return training.masters.empty() && weight != nullptr && size_of(weight->spec->dtype) == 2;
-  });
+  const bool is_doubtful =
+      std::ranges::any_of(training.opt_states.all(), [&](const auto& opt_state) {
+        const Item* weight = training.weights.find(split_opt_state_key(opt_state.first).first);
+        return training.masters.empty() && weight != nullptr && size_of(weight->spec->dtype) == 2;
+      });
   if (is_doubtful && std::ranges::count(unchecked, kDoubt) == 0) unchecked.emplace_back(kDoubt);
 }
 

@@ -13,28 +13,28 @@ using Owners = std::unordered_map<std::string, std::string>;
 // Ends the key of a master weight in a sharded_state_dict.
 constexpr const char* kMasterSuffix = ".w_0";
 
-// "<parameter>" and "moment1" of "<parameter>/moment1_0".
-std::pair<std::string, std::string> split_slot_key(const std::string& key);
+// Splits "<parameter>/moment1_0" into "<parameter>" and "moment1".
+std::pair<std::string, std::string> split_opt_state_key(const std::string& key);
 
 struct Training {
   Tensors weights;
   Tensors masters;
-  Tensors slots;  // As "<parameter>/moment1_0".
+  Tensors opt_states;  // As "<parameter>/moment1_0".
   std::optional<tree::Node> scheduler;
   // The dtypes of weights that are stored only as their masters.
   std::unordered_map<std::string, DType> dtypes;
-  // Further names of those, and the first.
+  // Pairs of a further name of such a weight, and its first name.
   std::vector<std::pair<std::string, std::string>> aliases;
-  bool by_static_name = false;  // Of the masters and slots.
+  bool by_static_name = false;  // The masters and the optimizer state have static names.
 
-  // Ties those with one static name, and adds them to `owners`.
+  // Adds the weights, ties those with one static name, and records them in `owners`.
   void add_weights(CheckpointBuilder& builder, const tree::Node& dict, Owners& owners);
-  // From an optimizer's state_dict or sharded_state_dict. Returns what is no part of one.
+  // Adds an optimizer's state_dict or sharded_state_dict. Returns the other members of `dict`.
   tree::Node add_optimizer(tree::Node dict, const Owners& owners);
 };
 
 // Whether it has the keys of an optimizer's state_dict among its own.
-bool has_slots(const tree::Node& dict);
+bool has_opt_states(const tree::Node& dict);
 
 // Adds the model, the optimizer and the scheduler to `root`, as far as it has them.
 void put_training(CheckpointBuilder& builder, const Training& training, StepCounter& counter,

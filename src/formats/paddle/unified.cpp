@@ -26,19 +26,6 @@ std::string listed(const Lacks& lacks) {
   return text;
 }
 
-// The file of each key, in the order of the index, which is that of the model.
-std::vector<std::pair<std::string, std::string>> homes_in(const std::string& index) {
-  auto files = parse_json(index).at("weight_map").get<std::map<std::string, std::string>>();
-  std::vector<std::pair<std::string, std::string>> homes;
-  std::ignore = Json::parse(index, [&](int depth, Json::parse_event_t event, const Json& key) {
-    if (depth != 2 || event != Json::parse_event_t::key) return true;
-    if (auto home = files.extract(key.get<std::string>()))
-      homes.emplace_back(home.key(), home.mapped());
-    return false;
-  });
-  return homes;
-}
-
 class UnifiedReader {
  public:
   UnifiedReader(const std::shared_ptr<Store>& store, const std::string& folder,
@@ -63,7 +50,7 @@ class UnifiedReader {
     }
     for (const std::string& lack : lacks_)
       builder_.note_gap("optimizer", fmt::format("in {}, {}", quote(folder_), lack));
-    if (!lacks_.empty()) training_.slots = {};
+    if (!lacks_.empty()) training_.opt_states = {};
     builder_.checkpoint().drops_ties = true;
     if (by_tp_.size() > 1) return join_ranks();
     tie_to_trained();
@@ -103,13 +90,9 @@ class UnifiedReader {
       lacks.push_back(fmt::format("{}, the index of {}, is missing", quote(naming.index()), role));
       return found;
     }
-    const std::string text = read_small_file(builder_.store(), index);
-    std::vector<std::pair<std::string, std::string>> homes;
+    const auto homes = hf::read_weight_map(builder_.store(), index);
     std::map<std::string, std::vector<std::string>> keys;
-    interpreting(index, [&] {
-      homes = homes_in(text);
-      for (const auto& [key, file] : homes) keys[file].push_back(key);
-    });
+    for (const auto& [key, file] : homes) keys[file].push_back(key);
     std::map<std::string, Tensors> files;
     for (const auto& [file, owed] : keys) {
       const std::string path = path_within(folder_, file, index);
@@ -137,28 +120,27 @@ class UnifiedReader {
   void read_optimizer() {
     Json index = Json::object();
     try {
-      index = read_index(kSlots);
+      index = read_index(kOptStates);
     } catch (const Error& error) {
       if (error.fault() != Fault::kDamaged) throw;
       lacks_.emplace_back(error.what());
     }
-    const RankSet slots(names_, std::string(kSlots.stem), std::string(kSlots.suffix));
-    if (!index.contains("weight_map") && lacks_.empty() && (!slots.empty() || has(kSlots.index())))
-      return read_ranks(slots);
+    const RankSet opt_states(names_, std::string(kOptStates.stem), std::string(kOptStates.suffix));
+    if (!index.contains("weight_map") && lacks_.empty() &&
+        (!opt_states.empty() || has(kOptStates.index())))
+      return read_ranks(opt_states);
     // A trainer saves its scheduler only with its optimizer.
-    if (lacks_.empty() && (has_any(kSlots) || has_any(kMasters) || has(kSchedulerFile)))
-      training_.slots = read_stem(kSlots, "the optimizer", lacks_);
+    if (lacks_.empty() && (has_any(kOptStates) || has_any(kMasters) || has(kSchedulerFile)))
+      training_.opt_states = read_stem(kOptStates, "the optimizer", lacks_);
     const bool has_masters = index.value("master_weights", Json()) == true;
-    const auto is_half = [](const auto& weight) {
-      return is_float(weight.second.spec->dtype) && size_of(weight.second.spec->dtype) == 2;
-    };
+    const auto is_16_bit = [](const auto& weight) { return is_half(weight.second.spec->dtype); };
     if (has_any(kMasters) ||
-        (has_masters && std::ranges::any_of(training_.weights.all(), is_half))) {
+        (has_masters && std::ranges::any_of(training_.weights.all(), is_16_bit))) {
       training_.masters = read_stem(kMasters, "the master weights", fatal_);
     } else if (has_masters) {
       mark_as_masters();
     }
-    if (lacks_.empty() && fatal_.empty()) check_slots();
+    if (lacks_.empty() && fatal_.empty()) check_opt_states();
   }
 
   // Under skip_save_model_weight, the masters stand in the place of the weights.
@@ -172,14 +154,14 @@ class UnifiedReader {
   }
 
   // A key may be missing from its index as well.
-  void check_slots() {
-    std::map<std::string, std::set<std::string>> slots;
+  void check_opt_states() {
+    std::map<std::string, std::set<std::string>> opt_states;
     std::set<std::string> kinds;
-    for (const auto& [key, item] : training_.slots.all()) {
+    for (const auto& [key, item] : training_.opt_states.all()) {
       const size_t slash = std::min(key.rfind('/'), key.size());
-      kinds.insert(*slots[key.substr(0, slash)].insert(key.substr(slash)).first);
+      kinds.insert(*opt_states[key.substr(0, slash)].insert(key.substr(slash)).first);
     }
-    for (const auto& [name, own] : slots) {
+    for (const auto& [name, own] : opt_states) {
       for (const std::string& kind : kinds) {
         if (!own.contains(kind))
           lacks_.push_back(fmt::format("no file has {}", quote(name + kind)));
@@ -193,11 +175,11 @@ class UnifiedReader {
   }
 
   // Under ignore_merge_optimizer each rank writes its own.
-  void read_ranks(const RankSet& slots) {
+  void read_ranks(const RankSet& opt_states) {
     const RankSet masters(names_, std::string(kMasters.stem), std::string(kMasters.suffix));
-    const Place sizes = widest(widest(slots.sizes(), masters.sizes()),
+    const Place sizes = widest(widest(opt_states.sizes(), masters.sizes()),
                                {record_.pp, 1, record_.tp, record_.sharding});
-    for (const std::string& name : slots.missing(sizes))
+    for (const std::string& name : opt_states.missing(sizes))
       lacks_.push_back(quote(name) + " is missing");
     if (!masters.empty()) {
       for (const std::string& name : masters.missing(sizes))
@@ -206,11 +188,11 @@ class UnifiedReader {
     if (!lacks_.empty() && !masters.empty())
       std::ranges::move(std::exchange(lacks_, {}), std::back_inserter(fatal_));
     if (!lacks_.empty() || !fatal_.empty()) return;
-    builder_.checkpoint().world_size = static_cast<int>(slots.names().size());
+    builder_.checkpoint().world_size = static_cast<int>(opt_states.names().size());
     by_tp_.resize(static_cast<size_t>(sizes.tp));
-    for (const auto& [at, name] : slots.names()) {
+    for (const auto& [at, name] : opt_states.names()) {
       Training& rank = by_tp_[static_cast<size_t>(at.tp)].emplace_back();
-      rank.slots = read_part(join_path(folder_, name), "a rank's optimizer");
+      rank.opt_states = read_part(join_path(folder_, name), "a rank's optimizer");
       if (masters.empty()) continue;
       rank.masters =
           read_part(join_path(folder_, masters.names().at(at)), "a rank's master weights");
@@ -220,22 +202,22 @@ class UnifiedReader {
       leave_ranks_out("was saved by each rank under both split_param and tensor parallelism");
     if (by_tp_.size() != 1) return;
     unshard(builder_, by_tp_[0], shapes(), training_);
-    check_slots();
+    check_opt_states();
   }
 
   bool has_flat_pieces() const {
     return std::ranges::any_of(by_tp_[0], [&](const Training& rank) {
-      return std::ranges::any_of(rank.slots.all(), [&](const auto& slot) {
-        const Item* weight = training_.weights.find(split_slot_key(slot.first).first);
+      return std::ranges::any_of(rank.opt_states.all(), [&](const auto& opt_state) {
+        const Item* weight = training_.weights.find(split_opt_state_key(opt_state.first).first);
         return weight != nullptr && weight->spec->shape.size() > 1 &&
-               slot.second.spec->shape.size() == 1 && slot.second.spec->shape[0] > 1;
+               opt_state.second.spec->shape.size() == 1 && opt_state.second.spec->shape[0] > 1;
       });
     });
   }
 
-  void leave_ranks_out(std::string_view why) {
+  void leave_ranks_out(const std::string& why) {
     by_tp_.clear();
-    builder_.note_unread_optimizer(fmt::format("it {}", why));
+    builder_.note_unread_optimizer("it " + why);
   }
 
   Shapes shapes() const {
@@ -244,7 +226,7 @@ class UnifiedReader {
     return all;
   }
 
-  // The weights are whole, so on each rank a slot stands in for its shard of one.
+  // The weights are whole, so each rank's optimizer state stands in for its shards of them.
   Checkpoint join_ranks() {
     builder_.checkpoint().sizes[kRanksSize] = std::ssize(by_tp_);
     tree::ShardCollector collector(builder_, static_cast<int>(by_tp_.size()));
@@ -253,11 +235,11 @@ class UnifiedReader {
       Training rank;
       for (const Training& part : by_tp_[tp]) {
         for (const auto& [name, item] : part.masters.all()) rank.masters.add(name, item);
-        for (const auto& [key, item] : part.slots.all()) rank.slots.add(key, item);
+        for (const auto& [key, item] : part.opt_states.all()) rank.opt_states.add(key, item);
       }
-      for (const auto& [key, item] : rank.slots.all()) {
-        const auto [name, accumulator] = split_slot_key(key);
-        if (!is_power_slot(accumulator) && rank.masters.find(name) == nullptr)
+      for (const auto& [key, item] : rank.opt_states.all()) {
+        const auto [name, accumulator] = split_opt_state_key(key);
+        if (!is_power_state(accumulator) && rank.masters.find(name) == nullptr)
           rank.weights.add(name, untied(item));
       }
       for (const auto& [name, item] : training_.weights.all()) rank.dtypes[name] = item.spec->dtype;
@@ -271,11 +253,12 @@ class UnifiedReader {
     return std::move(collector).finish();
   }
 
-  // One process stores the master and the slots of a tied weight under just one of its names.
+  // One process stores a tied weight's master and optimizer state under just one of its names.
   void tie_to_trained() {
     std::set<std::string> trained;
     for (const auto& [name, item] : training_.masters.all()) trained.insert(name);
-    for (const auto& [key, item] : training_.slots.all()) trained.insert(split_slot_key(key).first);
+    for (const auto& [key, item] : training_.opt_states.all())
+      trained.insert(split_opt_state_key(key).first);
     if (config_.forbids_ties()) return;
     const Deriver deriver(builder_.checkpoint().sources);
     const Tensors stored = std::exchange(training_.weights, {});
@@ -308,7 +291,7 @@ class UnifiedReader {
   Record record_;
   Training training_;
   std::vector<std::vector<Training>> by_tp_;  // Of an optimizer that was not merged.
-  Lacks fatal_;                               // Those without which the model is not whole.
+  Lacks fatal_;                               // What is missing from the model itself.
   Lacks lacks_;
 };
 
@@ -332,7 +315,7 @@ std::string maker_of(Store& store, const std::string& folder,
 std::optional<Checkpoint> open_unified(const std::shared_ptr<Store>& store, const std::string& path,
                                        const FileStatus& status) {
   const auto is_state = [](const std::string& name) {
-    return std::ranges::any_of(std::array{kSlots, kMasters}, [&](const hf::Naming& naming) {
+    return std::ranges::any_of(std::array{kOptStates, kMasters}, [&](const hf::Naming& naming) {
       return naming.has(name) || place_in(name, naming.stem, naming.suffix);
     });
   };
@@ -356,7 +339,7 @@ std::optional<Checkpoint> open_unified(const std::shared_ptr<Store>& store, cons
   }
   if (naming == &kWeights) {
     const std::string maker = maker_of(*store, folder, names);
-    const bool is_marked = maker == kOwnMark || std::ranges::count(names, kSlots.index()) > 0 ||
+    const bool is_marked = maker == kOwnMark || std::ranges::count(names, kOptStates.index()) > 0 ||
                            std::ranges::count(names, kMasters.index()) > 0;
     // Other programs write safetensors through numpy too.
     const bool is_paddles = is_marked || std::ranges::count(names, kSchedulerFile) > 0 ||

@@ -1,11 +1,11 @@
 // Writes a Unified Checkpoint, and what paddle.distributed.load_state_dict reads.
 #include "base/json.h"
-#include "encoding/safetensors_header.h"
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/outline.h"
 #include "formats/paddle/pickler.h"
 #include "formats/paddle/ranks.h"
+#include "formats/safetensors/file.h"
 
 namespace shardkeep::paddle {
 namespace {
@@ -31,48 +31,33 @@ std::string unified_key(const Outline::Tensor& tensor) {
                                     : tensor.parameter + "/" + tensor.accumulator;
 }
 
-Output shard_file(std::string name, std::span<Outline::Tensor> tensors, const Outline& outline) {
-  std::ranges::stable_sort(tensors, {}, [](const Outline::Tensor& t) { return -size_of(t.dtype); });
-  safetensors::HeaderWriter header(safetensors::Metadata{{"format", "np"}, {kOwnMark, "1"}});
-  Image image;
-  std::vector<Listed> items;
-  for (const Outline::Tensor& tensor : tensors) {
-    const Dims& shape = tensor.item.spec->shape;
-    image.boxes.push_back({static_cast<uint32_t>(items.size()), Box::whole(shape), tensor.dtype,
-                           header.add(unified_key(tensor), tag_of(tensor.dtype), shape)});
-    items.push_back({unified_key(tensor), tensor.item, nullptr});
-  }
-  image.header = header.finish();
-  return stored_file(std::move(name), std::move(image), outline.sources, std::move(items));
-}
-
 // The shards, and then their index, which also gets what `index` has.
 void add_stem(const Conversion& conversion, const Outline& outline, const hf::Naming& naming,
-              Outline::Group tensors, Json index, std::vector<Output>& files) {
+              Outline::Group tensors, OrderedJson index, std::vector<Output>& files) {
   if (tensors.empty()) return;
   const auto runs = runs_of(tensors, conversion.max_shard_size.value_or(INT64_MAX));
-  if (runs.size() > 1 && !outline.slots.empty()) {
+  if (runs.size() > 1 && !outline.opt_states.empty()) {
     conversion.require_allowed(
         Risk::kSeveralShards, fmt::format("{} has several shards, and a trainer on one card "
                                           "resumes only from the first. Leave out --max-shard-size",
                                           quote(naming.stem)));
   }
-  std::string homes;
+  OrderedJson::object_t homes;
   int64_t bytes = 0;
   for (size_t i = 0; i < runs.size(); ++i) {
     const std::string name = naming.shard(static_cast<int64_t>(i) + 1, std::ssize(runs));
+    std::vector<safetensors::TensorToWrite> written;
     for (const Outline::Tensor& tensor : runs[i]) {
-      homes += fmt::format("{}\n    {}: {}", homes.empty() ? "" : ",",
-                           json_string(unified_key(tensor)), json_string(name));
+      homes.emplace_back(unified_key(tensor), name);
+      written.push_back({{unified_key(tensor), tensor.item}, tensor.dtype, tag_of(tensor.dtype)});
       bytes += tensor.bytes();
     }
-    files.push_back(shard_file(name, runs[i], outline));
+    files.push_back(safetensors::file_of(name, std::move(written),
+                                         {{"format", "np"}, {kOwnMark, "1"}}, outline.sources));
   }
   index["metadata"] = {{"total_size", bytes}};
-  std::string text = index.dump(2);
-  text.resize(text.size() - 2);  // The keys keep their order, which `Json` would not.
-  files.push_back(text_file(naming.index(),
-                            fmt::format("{},\n  \"weight_map\": {{{}\n  }}\n}}\n", text, homes)));
+  index["weight_map"] = std::move(homes);
+  files.push_back(text_file(naming.index(), index.dump(2) + "\n"));
 }
 
 struct Keyed : Outline::Tensor {
@@ -88,7 +73,7 @@ std::vector<Keyed> keyed_tensors(const Outline& outline) {
     all.push_back({t, t.parameter});
     dtypes[t.parameter] = t.dtype;
   }
-  for (const Outline::Tensor& t : outline.slots)
+  for (const Outline::Tensor& t : outline.opt_states)
     all.push_back({t, t.parameter + "." + t.accumulator});
   for (const Outline::Tensor& t : outline.masters) {
     if (dtypes.at(t.parameter) != t.dtype) all.push_back({t, t.parameter + kMasterSuffix});
@@ -170,10 +155,10 @@ class MetadataWriter {
 }  // namespace
 
 void write_unified(const Conversion& conversion) {
-  FolderOutput draft(conversion);
+  FolderOutput folder_output(conversion);
   Outline outline = outline_of(conversion);
-  Json index = Json::object();
-  // An adapter stays one.
+  OrderedJson index = OrderedJson::object();
+  // An adapter is written as an adapter.
   for (const auto& [config, type] :
        {std::pair{"lora_config.json", "lora"}, {"prefix_config.json", "ptuning"}}) {
     const std::string path = join_path(conversion.source->path, config);
@@ -182,14 +167,14 @@ void write_unified(const Conversion& conversion) {
     outline.companions.push_back(text_file(config, read_small_file(*conversion.store, path)));
   }
   std::vector<Output> files;
-  add_stem(conversion, outline, kMasters, outline.masters, Json::object(), files);
-  add_stem(conversion, outline, kSlots, outline.slots,
+  add_stem(conversion, outline, kMasters, outline.masters, OrderedJson::object(), files);
+  add_stem(conversion, outline, kOptStates, outline.opt_states,
            {{"master_weights", !outline.masters.empty()}}, files);
   add_stem(conversion, outline, index.empty() ? kWeights : kAdapter, outline.weights, index, files);
-  publish(conversion, draft, outline, files, [](const std::string& name) {
+  publish(folder_output, outline, files, [](const std::string& name) {
     return name.starts_with("rng_state") ||
            std::ranges::any_of(
-               std::array{kWeights, kAdapter, kSlots, kMasters}, [&](const hf::Naming& naming) {
+               std::array{kWeights, kAdapter, kOptStates, kMasters}, [&](const hf::Naming& naming) {
                  return naming.has(name) || place_in(name, naming.stem, naming.suffix);
                });
   });
@@ -198,7 +183,7 @@ void write_unified(const Conversion& conversion) {
 void write_distributed(const Conversion& conversion) {
   // Paddle reads a file whole, into memory.
   constexpr int64_t kUsualFileSize = 2'000'000'000;
-  FolderOutput draft(conversion);
+  FolderOutput folder_output(conversion);
   const Outline outline = outline_of(conversion);
   std::vector<Keyed> tensors = keyed_tensors(outline);
   const auto runs = runs_of(tensors, conversion.max_shard_size.value_or(kUsualFileSize));
@@ -206,7 +191,7 @@ void write_distributed(const Conversion& conversion) {
   files.reserve(runs.size());
   for (const std::span<Keyed> run : runs) files.push_back(data_file(files.size(), run, outline));
   files.push_back(text_file("0.metadata", MetadataWriter(runs).finish()));
-  publish(conversion, draft, outline, files, is_distributed_name);
+  publish(folder_output, outline, files, is_distributed_name);
 }
 
 }  // namespace shardkeep::paddle

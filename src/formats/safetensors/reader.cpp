@@ -10,7 +10,7 @@
 namespace shardkeep::safetensors {
 namespace {
 
-// Reads what `convert` wrote down beside the tensors.
+// Reads what `write` wrote down beside the tensors.
 class ExportReader {
  public:
   explicit ExportReader(const Header& header) {

@@ -1,5 +1,4 @@
 // Writes a checkpoint as one safetensors file.
-#include <numeric>
 
 #include "base/json.h"
 #include "catalog/spec_json.h"
@@ -46,36 +45,37 @@ std::string catalog_notes(const Conversion& conversion) {
       .dump();
 }
 
-Image image_of(const std::vector<Listed>& tensors, const Conversion& conversion) {
-  HeaderWriter header(
-      {{"format", "pt"}, {kRoleKey, kExportRole}, {"catalog", catalog_notes(conversion)}});
-  Image image;
-  for (uint32_t id = 0; id < tensors.size(); ++id) {
-    const Listed& tensor = tensors[id];
-    if (tensor.name == kMetadataKey) {
-      fail(Fault::kInvalid, "safetensors cannot hold a tensor named {}", quote(tensor.name));
-    }
-    const Spec& spec = *tensor.item.spec;
-    const DType dtype = conversion.dtype_of(spec);
-    image.boxes.push_back(
-        {id, Box::whole(spec.shape), dtype, header.add(tensor.name, dtype, spec.shape)});
-  }
-  image.header = header.finish();
-  return image;
-}
-
 }  // namespace
 
-void convert(const Conversion& conversion) {
+Output file_of(std::string name, std::vector<TensorToWrite> tensors, const Metadata& metadata,
+               std::shared_ptr<const Sources> sources) {
+  std::ranges::stable_sort(tensors, {}, [](const TensorToWrite& t) { return -size_of(t.dtype); });
+  HeaderWriter header(metadata);
+  Image image;
+  std::vector<Listed> items;
+  for (auto& [tensor, dtype, tag] : tensors) {
+    if (tensor.name == kMetadataKey)
+      fail(Fault::kInvalid, "safetensors cannot hold a tensor named {}", quote(tensor.name));
+    const Dims& shape = tensor.item.spec->shape;
+    image.boxes.push_back({static_cast<uint32_t>(items.size()), Box::whole(shape), dtype,
+                           header.add(tensor.name, tag, shape)});
+    items.push_back(std::move(tensor));
+  }
+  image.header = header.finish();
+  return stored_file(std::move(name), std::move(image), std::move(sources), std::move(items));
+}
+
+void write(const Conversion& conversion) {
   check_file_destination(conversion);
-  std::vector<Listed> tensors =
-      list_items(conversion.source->catalog, conversion.source->world_size);
-  std::erase_if(tensors, [](const Listed& t) { return t.item.spec->kind != Kind::kTensor; });
-  std::ranges::stable_sort(
-      tensors, {}, [&](const Listed& t) { return -size_of(conversion.dtype_of(*t.item.spec)); });
-  Image image = image_of(tensors, conversion);
-  write_whole_file(conversion,
-                   stored_file("", std::move(image), conversion.sources(), std::move(tensors)));
+  std::vector<TensorToWrite> tensors;
+  for (const Listed& listed :
+       list_items(conversion.source->catalog, conversion.source->world_size)) {
+    const Spec& spec = *listed.item.spec;
+    if (spec.kind == Kind::kTensor) tensors.push_back({listed, conversion.dtype_of(spec)});
+  }
+  const Metadata metadata = {
+      {"format", "pt"}, {kRoleKey, kExportRole}, {"catalog", catalog_notes(conversion)}};
+  write_whole_file(conversion, file_of("", std::move(tensors), metadata, conversion.sources()));
 }
 
 }  // namespace shardkeep::safetensors

@@ -146,7 +146,7 @@ void Archive::read_zip(const SourceFile& part, int64_t begin, int64_t end) {
   }
   const std::string folder = pickled->name.substr(0, pickled->name.find('/') + 1);
   // PyTorch can be told to leave the CRCs out.
-  const bool sealed = pickled->crc != 0;
+  const bool has_crcs = pickled->crc != 0;
   for (const zip::Member& member : members) {
     if (!member.name.starts_with(folder)) continue;
     const std::string name = member.name.substr(folder.size());
@@ -157,18 +157,18 @@ void Archive::read_zip(const SourceFile& part, int64_t begin, int64_t end) {
            "PyTorch and save it again",
            quote(name));
     }
-    const CrcRange seal{member.offset, member.offset + member.size, sealed ? member.crc : 0};
-    if (!members_.emplace(name, seal).second) {
+    const CrcRange crc_range{member.offset, member.offset + member.size, has_crcs ? member.crc : 0};
+    if (!members_.emplace(name, crc_range).second) {
       fail(Fault::kDamaged, "it has the member {} twice", quote(name));
     }
-    if (!sealed) continue;
-    part.source.crc_ranges->add(seal);
-    if (name.starts_with("data")) fingerprint_ = mix(fingerprint_, seal.crc);
+    if (!has_crcs) continue;
+    part.source.crc_ranges->add(crc_range);
+    if (name.starts_with("data")) fingerprint_ = mix(fingerprint_, crc_range.crc);
   }
-  const CrcRange& seal = members_.at("data.pkl");
-  check(seal, "data.pkl");
+  const CrcRange& crc_range = members_.at("data.pkl");
+  check(crc_range, "data.pkl");
   if (member("byteorder") == "big") refuse_big_endian();
-  document_ = std::make_unique<pickle::Document>(file_, seal.begin, seal.end);
+  document_ = std::make_unique<pickle::Document>(file_, crc_range.begin, crc_range.end);
 }
 
 void Archive::read_legacy(int64_t begin, int64_t end) {
@@ -203,25 +203,25 @@ void Archive::read_legacy(int64_t begin, int64_t end) {
   }
 }
 
-void Archive::check(const CrcRange& seal, std::string_view name) const {
+void Archive::check(const CrcRange& crc_range, std::string_view name) const {
   if (fingerprint_ == 0) return;
   uint32_t crc = 0;
-  for (int64_t at = seal.begin; at < seal.end; at += kMiB) {
-    const std::string bytes = read_text(*file_, at, std::min(kMiB, seal.end - at));
-    crc ^=
-        crc32_share(crc32_of(std::as_bytes(std::span(bytes))), seal.end - at - std::ssize(bytes));
+  for (int64_t at = crc_range.begin; at < crc_range.end; at += kMiB) {
+    const std::string bytes = read_text(*file_, at, std::min(kMiB, crc_range.end - at));
+    crc ^= crc32_share(crc32_of(std::as_bytes(std::span(bytes))),
+                       crc_range.end - at - std::ssize(bytes));
   }
-  if (crc != seal.crc) fail(Fault::kDamaged, "it is damaged: its {} fails its CRC", name);
+  if (crc != crc_range.crc) fail(Fault::kDamaged, "it is damaged: its {} fails its CRC", name);
 }
 
 std::optional<std::string> Archive::member(const std::string& name) const {
   const auto found = members_.find(name);
   if (found == members_.end()) return std::nullopt;
-  const CrcRange& seal = found->second;
-  if (seal.end - seal.begin > kLargestJsonFile)
+  const CrcRange& crc_range = found->second;
+  if (crc_range.end - crc_range.begin > kLargestJsonFile)
     fail(Fault::kDamaged, "its {} is larger than the limit of 100 MB", name);
-  check(seal, name);
-  return read_text(*file_, seal.begin, seal.end - seal.begin);
+  check(crc_range, name);
+  return read_text(*file_, crc_range.begin, crc_range.end - crc_range.begin);
 }
 
 void Archive::close() {

@@ -1,4 +1,4 @@
-// What torch.save writes, in the zip or the legacy form: a pickle, and storages that it refers to.
+// Reads what torch.save writes, in the zip or the legacy form: a pickle and its storages.
 #pragma once
 
 #include <unordered_map>
@@ -21,7 +21,7 @@ struct View {
   bool is_negated = false;
   bool is_conjugated = false;
 
-  // As it is in the file.
+  // The tensor as it is in the file, with no sign changed.
   Item item(Scope scope = Scope::kShared) const;
 };
 
@@ -31,13 +31,13 @@ class Archive {
   // Whether the file starts as either form does.
   static bool is_one(const ReadFile& file);
 
-  // The archive from `begin` to `end` of `file`, which is `part`. Adds to the part's seals, and
-  // checks the pickle's.
+  // Opens the archive from `begin` to `end` of `file`, which is `part`. Adds its members to the
+  // part's CRC ranges, and checks the CRC of the pickle.
   Archive(const SourceFile& part, const std::shared_ptr<const ReadFile>& file, int64_t begin,
           int64_t end);
-  // A bare pickle, such as Paddle writes, whose only tensors are numpy's.
+  // Opens a bare pickle, such as Paddle writes, whose only tensors are numpy's.
   Archive(const SourceFile& part, const std::shared_ptr<const ReadFile>& file);
-  // All of a file. This one's errors name it.
+  // Opens a whole file. Unlike the others, its errors name the file.
   static Archive open(const SourceFile& part);
 
   const std::string& path() const { return path_; }
@@ -49,19 +49,19 @@ class Archive {
   // Equal for two archives with the same content; 0 if it has no CRCs.
   uint64_t fingerprint() const { return fingerprint_; }
 
-  // Nothing unless `object` is a dense tensor, or a storage, of a known dtype. Fails if it is one,
-  // but does not lie in its storage.
+  // Returns nothing unless `object` is a dense tensor, or a storage, of a known dtype. Fails if it
+  // is one, but does not lie in its storage.
   std::optional<View> view(const pickle::Object& object) const;
   // The same, but also for a negative or a conjugate view.
   std::optional<View> signed_view(const pickle::Object& object) const;
 
-  // Lets go of the file. Large strings and members can no longer be read.
+  // Closes the file. Large strings and members can no longer be read.
   void close();
 
  private:
   void read_zip(const SourceFile& part, int64_t begin, int64_t end);
   void read_legacy(int64_t begin, int64_t end);
-  void check(const CrcRange& seal, std::string_view name) const;
+  void check(const CrcRange& crc_range, std::string_view name) const;
   std::optional<View> storage(const pickle::Object& object) const;
 
   std::string path_;

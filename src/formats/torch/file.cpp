@@ -8,7 +8,7 @@
 namespace shardkeep::torch {
 namespace {
 
-// Under another name, DeepSpeed's reader has passed it by, and its tensors may be pieces.
+// Refuses a renamed file of one DeepSpeed rank, whose tensors may be shards.
 void refuse_piece(const pickle::Object& root) {
   if (root["ds_version"].is_none()) return;
   const auto is_placeholder = [&] {
@@ -54,7 +54,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   return std::move(builder).finish();
 }
 
-void convert(const Conversion& conversion) {
+void write(const Conversion& conversion) {
   check_file_destination(conversion);
   const tree::Nested nested = tree::nest(conversion);
   ArchiveWriter writer(conversion);

@@ -1,4 +1,4 @@
-// One file of torch.save as a checkpoint.
+// Reads and writes one file of torch.save.
 #pragma once
 
 #include "catalog/builder.h"
@@ -10,9 +10,9 @@ namespace shardkeep::torch {
 std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
                                const FileStatus& status);
 
-// All that a file of a larger checkpoint holds.
+// Reads all that a file of a larger checkpoint holds.
 tree::Node read_state(CheckpointBuilder& builder, const SourceFile& part);
 
-void convert(const Conversion& conversion);
+void write(const Conversion& conversion);
 
 }  // namespace shardkeep::torch

@@ -1,55 +1,27 @@
 #include "formats/torch/pickler.h"
 
-#include <cstring>
-
 #include "base/json.h"
 #include "formats/torch/archive.h"
-#include "kernels/cast.h"
 
 namespace shardkeep::torch {
 namespace {
 
 using tree::Node;
 
-// The Python number with the same value, since weights_only refuses numpy's.
-void write_numpy(pickle::Writer& out, DType dtype, std::string bytes) {
-  bytes.resize(static_cast<size_t>(size_of(dtype)));
-  const auto real = [&](DType type, int64_t index) {
-    double number = 0;
-    cast(reinterpret_cast<std::byte*>(&number), DType::kFloat64,
-         reinterpret_cast<const std::byte*>(bytes.data()) + (index * size_of(type)), type, 1);
-    out.real(number);
-  };
-  if (is_float(dtype)) return real(dtype, 0);
-  if (dtype == DType::kComplex64 || dtype == DType::kComplex128) {
-    return out.call("__builtin__", "complex", [&] {
-      for (const int part : {0, 1}) {
-        real(dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64, part);
-      }
-    });
-  }
-  if (dtype == DType::kBool) return out.boolean(bytes[0] != 0);
-  const bool negative =
-      name_of(dtype).starts_with("int") && static_cast<signed char>(bytes.back()) < 0;
-  int64_t number = negative ? -1 : 0;
-  std::memcpy(&number, bytes.data(), bytes.size());
-  if (negative || number >= 0) return out.integer(number);
-  out.big_integer(fmt::format("{:#x}", static_cast<uint64_t>(number)));
-}
-
 void write_torch_value(pickle::Writer& out, const Json& parts, const NodeWriter& write) {
   const std::string kind = parts.at(0);
   if (kind == "dtype")
     return out.global("torch", name_of(parse_dtype(parts.at(1).get<std::string>())));
-  const Node content = tree::from_json(parts.at(1).dump());
+  const Node content = tree::from_json(dump_json(parts.at(1)));
   if (kind == "tensor") return write(content);
   out.call("torch", kind == "size" ? "Size" : "device", [&] { write(content); });
 }
 
-// What weights_only refuses becomes the nearest thing that it takes.
+// Writes a tagged value. What weights_only refuses, such as a numpy scalar, becomes the nearest
+// thing that it takes.
 void write_tagged(pickle::Writer& out, const std::string& tag, const Json& content,
                   const NodeWriter& write) {
-  const auto write_json = [&](const Json& json) { write(tree::from_json(json.dump())); };
+  const auto write_json = [&](const Json& json) { write(tree::from_json(dump_json(json))); };
   const auto bytes = [](const Json& json) { return tree::from_base64(json.get<std::string>()); };
   if (tag == "$int") return out.big_integer(content.get<std::string>());
   if (tag == "$float") return out.real(std::strtod(content.get<std::string>().c_str(), nullptr));
@@ -72,7 +44,7 @@ void write_tagged(pickle::Writer& out, const std::string& tag, const Json& conte
     return out.call("__builtin__", "complex", [&] { std::ranges::for_each(content, write_json); });
   }
   if (tag == "$numpy") {
-    return write_numpy(out, parse_dtype(content.at(0).get<std::string>()), bytes(content.at(1)));
+    return write(Node::number(parse_dtype(content.at(0).get<std::string>()), bytes(content.at(1))));
   }
   if (tag == "$torch") return write_torch_value(out, content, write);
   write_json(tag == "$deque" ? content.at(0) : content);
@@ -84,6 +56,7 @@ void write_value(pickle::Writer& out, const std::string& text, const NodeWriter&
     if (json.is_null()) return out.none();
     if (json.is_boolean()) return out.boolean(json.get<bool>());
     if (json.is_number_float()) return out.real(json.get<double>());
+    if (const auto digits = big_integer_in(json)) return out.big_integer(decimal_to_hex(*digits));
     if (json.is_number()) return out.integer(json_int(json, INT64_MIN));
     if (json.is_string()) return out.string(json.get_ref<const std::string&>());
     if (json.is_object() && json.size() == 1 && json.begin().key().starts_with('$')) {

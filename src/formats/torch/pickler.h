@@ -14,7 +14,7 @@ namespace shardkeep::torch {
 // The member of an archive that holds a tree::Provenance.
 constexpr const char* kProvenanceName = "shardkeep.json";
 
-// One file of archives.
+// Lays out one file, which may hold several archives.
 class ArchiveWriter {
  public:
   using DTypeChoice = std::function<DType(const Spec&)>;
@@ -24,11 +24,11 @@ class ArchiveWriter {
 
   // Tied tensors share a storage.
   zip::Writer::Extent add(const tree::Node& node, std::string_view provenance = "");
-  // A box of a tensor, as a tensor of its own.
+  // Adds a box of a tensor, as a tensor of its own.
   zip::Writer::Extent add(const tree::Node& tensor, const Box& box);
 
   int64_t size() const { return zip_.size(); }
-  // This must outlive it.
+  // This writer must outlive the result.
   Output output(std::string name) const {
     return zip_.output(std::move(name), conversion_.source->sources, items_);
   }

@@ -5,7 +5,7 @@
 
 namespace shardkeep::torch {
 
-// The values of `view`, computed when they are read. Nothing for a dtype that has no sign bit.
+// Returns the values of `view`, computed when read; nothing for a dtype with no sign bit.
 std::optional<Item> with_signs_applied(const View& view, Sources& sources);
 
 }  // namespace shardkeep::torch

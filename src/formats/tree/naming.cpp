@@ -141,14 +141,15 @@ class Namer {
     builder_.add(name, std::move(item));
   }
 
-  // A learning rate or a step may be a tensor. Nothing if it is too large, or of a rare dtype.
+  // Spells a tensor, such as a learning rate, as a value; nothing if it is large or of a rare
+  // dtype.
   std::optional<std::string> spell(const Item& item) {
     constexpr int64_t kMostElements = 4096;
     const Spec& spec = *item.spec;
     const bool is_real = is_float(spec.dtype);
-    const bool is_whole = spec.dtype == DType::kInt32 || spec.dtype == DType::kInt64;
+    const bool is_integer = spec.dtype == DType::kInt32 || spec.dtype == DType::kInt64;
     const int64_t count = volume(spec.shape);
-    if (count == 0 || count > kMostElements || (!is_real && !is_whole)) return std::nullopt;
+    if (count == 0 || count > kMostElements || (!is_real && !is_integer)) return std::nullopt;
     const std::string bytes =
         builder_.sample(item, 0, count, is_real ? DType::kFloat64 : spec.dtype);
     const char* at = bytes.data();
@@ -212,10 +213,10 @@ class Namer {
       if (group.parameters.empty()) {
         builder_.add(fmt::format("{}/{}{}", name, kEmptyGroupPrefix, number), settings);
       }
-      for (auto& [key, slots] : group.parameters) {
+      for (auto& [key, opt_states] : group.parameters) {
         const std::string prefix = name_below(name, label_of(key));
         builder_.add(name_below(prefix, kSettingsPart), settings);
-        add_members(prefix, slots);
+        add_members(prefix, opt_states);
       }
     }
     if (!optimizer.extras.members.empty()) add(name_below(name, kExtrasPart), optimizer.extras);

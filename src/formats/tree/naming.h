@@ -19,14 +19,13 @@ struct Provenance {
   static Provenance decode(std::string_view text);
 };
 
-// Without the attributes under which torch.compile, FSDP1 and activation checkpointing keep a
-// module.
+// Removes the attributes that torch.compile, FSDP1 and activation checkpointing add to a name.
 std::string unwrapped(std::string key);
 
 // A module's state, with the keys of nested dicts joined by ".".
 Node flattened(Node weights);
 
-// Takes the state as it is.
+// Adds a state that Shardkeep wrote, with its keys as they are.
 void add_state(CheckpointBuilder& builder, Node root, const Provenance& provenance);
 
 // Finds the model, the optimizer, the scheduler and the step under their usual spellings, and

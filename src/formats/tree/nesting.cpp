@@ -123,7 +123,7 @@ class Nester {
     return node;
   }
 
-  // The branches that have the settings of a group. Returns false if some slots have none.
+  // The branches that have the settings of a group. Returns false if some optimizer state has none.
   static bool find_parameters(const Branch& branch, std::vector<const Branch*>& found) {
     if (std::ranges::count(branch.children, kSettingsPart, &Branch::part) > 0) {
       found.push_back(&branch);
@@ -186,7 +186,7 @@ class Nester {
     const auto has = [&](std::string_view part) {
       return std::ranges::count(parameter.children, part, &Branch::part) > 0;
     };
-    if (powers_ == Powers::kKeep || !has(kFirstPowerSlot) || has(kStepSlot)) return;
+    if (powers_ == Powers::kKeep || !has(kFirstPowerState) || has(kStepState)) return;
     const std::string key(top_level_key(parameter.name));
     Conversion::refuse_names(
         fmt::format("nothing tells how many steps {} has made, and PyTorch's Adam needs that",
@@ -194,7 +194,7 @@ class Nester {
         {&key, 1});
   }
 
-  // Nothing if only a part of it was chosen, which then is nested as it is named.
+  // Returns nothing if only a part of it was chosen, which then is nested as it is named.
   std::optional<Optimizer> optimizer_of(const Branch& branch) {
     Optimizer optimizer;
     std::vector<const Branch*> parameters;
@@ -217,13 +217,13 @@ class Nester {
       const auto [group, added] = groups.try_emplace(*label++, groups.size());
       if (added) optimizer.groups.push_back({from_json(settings_of(*parameter).json()), {}});
       check_step(*parameter);
-      Branch slots = *parameter;
-      std::erase_if(slots.children, [&](const Branch* b) {
-        return b->part == kSettingsPart || (powers_ == Powers::kDrop && is_power_slot(b->part));
+      Branch opt_states = *parameter;
+      std::erase_if(opt_states.children, [&](const Branch* b) {
+        return b->part == kSettingsPart || (powers_ == Powers::kDrop && is_power_state(b->part));
       });
       optimizer.groups[group->second].parameters.push_back(
           {key_of(std::string_view(parameter->name).substr(branch.name.size() + 1)),
-           dict_of(slots, false)});
+           dict_of(opt_states, false)});
     }
     for (auto& [number, settings] : empty_groups) {
       const auto at = optimizer.groups.begin() + std::min(number, std::ssize(optimizer.groups));

@@ -1,4 +1,4 @@
-// A catalog as a nested state, laid out as PyTorch's own checkpoints are.
+// Turns a catalog into a nested state, laid out as PyTorch's own checkpoints are.
 #pragma once
 
 #include "export/conversion.h"
@@ -11,11 +11,10 @@ struct Nested {
   Provenance provenance;
 };
 
-// Those of Adam's betas, which only Paddle keeps up to date.
+// Whether to keep the powers of Adam's betas, which only Paddle keeps up to date.
 enum class Powers : uint8_t { kDrop, kKeep };
 
-// Optimizers become state_dicts by parameter name. What each rank saved for itself becomes a dict
-// by rank.
+// Optimizers become state_dicts by parameter name, and per-rank entries become dicts by rank.
 Nested nest(const Conversion& conversion, Powers powers = Powers::kDrop);
 
 }  // namespace shardkeep::tree

@@ -1,9 +1,11 @@
 #include "formats/tree/node.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "base/json.h"
 #include "catalog/refusals.h"
+#include "kernels/cast.h"
 
 namespace shardkeep::tree {
 namespace {
@@ -35,8 +37,10 @@ Node dict_of(std::string kind, const OrderedJson& pairs) {
 
 Node node_of(const OrderedJson& json) {
   if (json.is_number_float()) return Node::real(json.get<double>());
+  if (const auto digits = big_integer_in(json))
+    return Node::value(tagged("$int", json_string(decimal_to_hex(*digits))));
   if (json.is_array()) return sequence_of(Node::kList, json);
-  if (!json.is_object()) return Node::value(json.dump(-1, ' ', true));
+  if (!json.is_object()) return Node::value(dump_json(json));
   if (json.size() != 1 || !json.begin().key().starts_with('$')) {
     Node node;
     for (const auto& [key, value] : json.items()) node.add({key}, node_of(value));
@@ -48,7 +52,7 @@ Node node_of(const OrderedJson& json) {
   if (tag == "$dict") return dict_of("", json.front());
   if (tag == "$ordered") return dict_of("OrderedDict", json.front());
   if (tag == "$counter") return dict_of("Counter", json.front());
-  return Node::value(json.dump(-1, ' ', true));
+  return Node::value(dump_json(json));
 }
 
 }  // namespace
@@ -61,15 +65,32 @@ Node Node::value(std::string json) { return {kValue, std::move(json), {}, {}}; }
 
 Node Node::tensor(Item item) { return {kTensor, {}, std::move(item), {}}; }
 
-Node Node::string(std::string_view text) {
-  return value(Json(text).dump(-1, ' ', true, Json::error_handler_t::replace));
-}
+Node Node::string(std::string_view text) { return value(dump_json(Json(text))); }
 
 Node Node::real(double number) {
   if (std::isnan(number)) return value(tagged("$float", R"("nan")"));
   if (std::isinf(number)) return value(tagged("$float", number > 0 ? R"("inf")" : R"("-inf")"));
   const std::string digits = fmt::format("{}", number);
   return value(digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits);
+}
+
+Node Node::number(DType dtype, std::string bytes) {
+  bytes.resize(static_cast<size_t>(size_of(dtype)));
+  const DType part = real_dtype_of(dtype);
+  if (is_float(part)) {
+    std::array<double, 2> parts{};
+    cast(reinterpret_cast<std::byte*>(parts.data()), DType::kFloat64,
+         reinterpret_cast<const std::byte*>(bytes.data()), part, is_complex(dtype) ? 2 : 1);
+    if (!is_complex(dtype)) return real(parts[0]);
+    return value(
+        tagged("$complex", fmt::format("[{},{}]", real(parts[0]).text, real(parts[1]).text)));
+  }
+  if (dtype == DType::kBool) return value(bytes[0] != 0 ? "true" : "false");
+  const bool negative =
+      name_of(dtype).starts_with("int") && static_cast<signed char>(bytes.back()) < 0;
+  uint64_t bits = negative ? UINT64_MAX : 0;
+  std::memcpy(&bits, bytes.data(), bytes.size());
+  return negative ? value(std::to_string(static_cast<int64_t>(bits))) : node_of(OrderedJson(bits));
 }
 
 Node& Node::add(Key key, Node node) {
@@ -119,7 +140,7 @@ std::optional<int64_t> Node::integer() const {
 
 std::optional<std::string> Node::as_string() const {
   if (form != kValue || !text.starts_with('"')) return std::nullopt;
-  return Json::parse(text).get<std::string>();
+  return parse_json(text).get<std::string>();
 }
 
 std::string to_json(const Node& node, const std::function<std::string(const Item&)>& spell) {

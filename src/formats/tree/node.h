@@ -19,9 +19,8 @@ struct Node {
   enum Form : uint8_t { kValue, kTensor, kDict, kList, kTuple };
 
   Form form = kDict;
-  // Of a value, its JSON. Of a dict, its class if that is OrderedDict or Counter; for a writer,
-  // also "<module>.<class>" of an object with these attributes. Of a tensor to be written, its
-  // name.
+  // A value's JSON. A dict's class, if it is OrderedDict or Counter, or for a writer the
+  // "<module>.<class>" of an object with these attributes. The name of a tensor to be written.
   std::string text;
   Item item;                    // Of a tensor.
   std::vector<Member> members;  // The keys of a list or a tuple are not used.
@@ -33,6 +32,8 @@ struct Node {
   static Node tensor(Item item);
   static Node string(std::string_view text);
   static Node real(double number);
+  // The Python number with the value of one element of `dtype`.
+  static Node number(DType dtype, std::string bytes);
 
   Node& add(Key key, Node node);
   // These search the members one by one.

@@ -68,8 +68,8 @@ Optimizer unflatten(Node node) {
     if (dot == std::string::npos) {
       optimizer.extras.add(key, std::move(value));
     } else {
-      Node& slots = optimizer.groups[group_of[rest.substr(0, dot)]].parameters[0].slots;
-      slots.add({rest.substr(dot + 1)}, std::move(value));
+      Node& opt_states = optimizer.groups[group_of[rest.substr(0, dot)]].parameters[0].opt_states;
+      opt_states.add({rest.substr(dot + 1)}, std::move(value));
     }
   }
   return optimizer;
@@ -112,7 +112,7 @@ Optimizer Optimizer::from_state_dict(Node node) {
       const auto text = param.as_string();
       Parameter parameter{{text.value_or(param.text), text.has_value()}, {}};
       if (const auto found = unclaimed.extract(parameter.key.text)) {
-        parameter.slots = std::exchange(found.mapped()->node, Node{Node::kTensor});
+        parameter.opt_states = std::exchange(found.mapped()->node, Node{Node::kTensor});
       }
       if (!text && named && names.members.size() == params.members.size()) {
         if (const auto name = names.members[i].node.as_string()) parameter.key = {*name};
@@ -134,9 +134,9 @@ Node Optimizer::state_dict() && {
   Node list{Node::kList};
   for (Group& group : groups) {
     Node params{Node::kList};
-    for (auto& [key, slots] : group.parameters) {
+    for (auto& [key, opt_states] : group.parameters) {
       params.add({}, key.is_text ? Node::string(key.text) : Node::value(key.text));
-      if (!slots.members.empty()) state.add(key, std::move(slots));
+      if (!opt_states.members.empty()) state.add(key, std::move(opt_states));
     }
     group.settings.add({"params"}, std::move(params));
     list.add({}, std::move(group.settings));

@@ -5,18 +5,19 @@
 
 namespace shardkeep::tree {
 
-// Below an optimizer's name.
-constexpr std::string_view kOptimizerType = "optimizer:";  // Starts that of its container.
+// These are the parts of names below an optimizer's name.
+constexpr std::string_view kOptimizerType = "optimizer:";  // Starts the type of its container.
 constexpr std::string_view kSettingsPart = "param_group";  // Below each parameter.
 constexpr std::string_view kUnnamedPrefix = "@param";      // With the parameter's position.
-constexpr std::string_view kPositionsPart = "@positions";  // Then, the size of each group.
+// For unnamed parameters: each group's size.
+constexpr std::string_view kPositionsPart = "@positions";
 constexpr std::string_view kEmptyGroupPrefix = "@group";
 constexpr std::string_view kExtrasPart = "@extra";
 
 struct Optimizer {
   struct Parameter {
     Key key;  // Its name, or its position.
-    Node slots;
+    Node opt_states;
   };
   struct Group {
     Node settings;
@@ -25,7 +26,7 @@ struct Optimizer {
   std::vector<Group> groups;
   Node extras;
 
-  // With "state" and "param_groups", or flattened as torch.distributed.checkpoint can.
+  // Whether `node` has "state" and "param_groups", or is flattened as DCP can do.
   static bool is_one(const Node& node);
   static Optimizer from_state_dict(Node node);
   Node state_dict() &&;

@@ -10,8 +10,7 @@ void ShardCollector::add(int tp, int stage, int ep, Node root, std::string samen
   shards_.ranks.push_back({tp, stage, ep, builder_.take_entries(), std::move(sameness)});
 }
 
-// Each rank has its own copy of each group of the optimizer, and the groups of a stage may be
-// empty.
+// Makes one group of the ranks' copies of each optimizer group. A stage's groups may be empty.
 void ShardCollector::merge_groups() {
   const std::string suffix = fmt::format("/{}", kSettingsPart);
   const std::string empty = fmt::format("optimizer/{}", kEmptyGroupPrefix);

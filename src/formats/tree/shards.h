@@ -10,7 +10,7 @@ class ShardCollector {
  public:
   ShardCollector(CheckpointBuilder& builder, int tp) : builder_(builder) { shards_.tp = tp; }
 
-  // In any order. `sameness` is that of a Shards::Rank.
+  // Ranks may be added in any order. For `sameness`, see Shards::Rank.
   void add(int tp, int stage, int ep, Node root, std::string sameness = "");
   void add_whole(std::string name, Item item) {
     shards_.whole.push_back({std::move(name), std::move(item)});
