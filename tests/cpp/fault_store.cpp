@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 
 #include "base/error.h"
 #include "store/descriptor.h"
@@ -239,7 +240,13 @@ bool FaultStore::make_folder(const std::string& path) {
 void FaultStore::remove_folder(const std::string& path) {
   const auto lock = begin("remove_folder", path);
   const auto inside = names_.lower_bound(path + "/");
-  if (inside == names_.end() || !inside->first.starts_with(path + "/")) names_.erase(path);
+  const bool is_empty = inside == names_.end() || !inside->first.starts_with(path + "/");
+  if (is_empty && names_.contains(path) && names_[path]->is_folder) names_.erase(path);
+}
+
+std::string FaultStore::canonical(const std::string& path) {
+  const std::string normal = std::filesystem::path(path + "/").lexically_normal();
+  return normal.substr(0, std::max<size_t>(normal.size() - 1, 1));
 }
 
 void FaultStore::sync_folder(const std::string& path) {

@@ -50,7 +50,7 @@ class FaultStore : public Store {
   void sync_folder(const std::string& path) override;
   std::vector<std::string> list(const std::string& path) override;
   std::optional<FileStatus> status(const std::string& path) override;
-  std::string canonical(const std::string& path) override { return path; }
+  std::string canonical(const std::string& path) override;
 
  private:
   struct Node {

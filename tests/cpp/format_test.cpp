@@ -88,27 +88,5 @@ TEST(Index, RefusesWhatWouldLeadAReaderAstray) {
   EXPECT_GT(refused, 2000);
 }
 
-TEST(PosixStore, WritesBulkFilesOfAnySizeAndNeverOverAnother) {
-  const TemporaryFolder folder;
-  const auto store = posix_store();
-  const Memory memory = Memory::allocate(2 * kIoAlignment);
-  std::ranges::fill(memory.span(0, memory.size()), std::byte{'x'});
-  make_folders(*store, folder / "a/b/");
-  const auto file = store->create(folder / "a/b/f", 5000, FileUse::kBulk);
-  file->write(0, memory.span(0, memory.size()));
-  file->finish();
-  EXPECT_EQ(read_text(*store, folder / "a/b/f"), std::string(5000, 'x'));
-  EXPECT_THAT(error_of([&] { store->create(folder / "a/b/f", 1, FileUse::kSmall); }),
-              HasSubstr("exists"));
-
-  write_text(*store, folder / "a/b/g", "g", Sync::kYes);
-  EXPECT_FALSE(store->rename(folder / "a/b/g", folder / "a/b/f", Replace::kNo));
-  EXPECT_TRUE(store->rename(folder / "a/b/g", folder / "a/b/f", Replace::kYes));
-  store->remove_folder(folder / "a/b");
-  EXPECT_THAT(store->list(folder / "a/b"), ElementsAre("f"));
-  EXPECT_THAT(store->list(folder / "none"), IsEmpty());
-  EXPECT_EQ(store->canonical(folder / "a/../a/b/"), store->canonical(folder / "a/b"));
-}
-
 }  // namespace
 }  // namespace shardkeep::testing

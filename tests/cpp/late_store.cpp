@@ -24,7 +24,7 @@ class LateFileSystem::Client : public Store {
       : all_(all), server_(*all.server), machine_(machine) {}
 
   bool is_remote(const std::string& /*path*/) override { return true; }
-  std::string canonical(const std::string& path) override { return path; }
+  std::string canonical(const std::string& path) override { return server_.canonical(path); }
   void sync_folder(const std::string& path) override { server_.sync_folder(path); }
   std::unique_ptr<Lock> try_lock(const std::string& path, Locking /*how*/) override {
     open(path);

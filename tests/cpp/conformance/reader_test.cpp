@@ -1,0 +1,254 @@
+// The contract that every format in the table of open/formats.cpp must pass. A format's sample
+// comes from its writer; one that has no writer needs a function in `write_sample`.
+#include <numeric>
+
+#include "../fault_store.h"
+#include "../support.h"
+#include "catalog/reading.h"
+#include "catalog/refusals.h"
+#include "export/atomic_output.h"
+#include "formats/paddle/pickler.h"
+#include "formats/torch/pickler.h"
+#include "open/formats.h"
+#include "save/save.h"
+#include "tensor/views.h"
+#include "tools/convert.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using tree::Node;
+
+constexpr const char* kSample = "/samples/sample";
+constexpr const char* kValueName = "progress";
+constexpr const char* kValue =
+    R"([7,0.5,"NaN",null,{"$float":"-inf"},{"$int":"0x400000000000000000"}])";
+
+struct Weight {
+  std::string name;
+  Dims shape;
+  float first;  // Its elements count up from this.
+};
+
+std::vector<Weight> weights() {
+  return {{"a.weight", {6, 10}, 100}, {"b.weight", {4, 5, 3}, 200}, {"b.bias", {8}, 300}};
+}
+
+Checkpoint save_source(const std::shared_ptr<Store>& store) {
+  State state(0);
+  std::deque<std::vector<float>> tensors;
+  for (const auto& [name, shape, first] : weights()) {
+    std::vector<float>& values = tensors.emplace_back(volume(shape));
+    std::iota(values.begin(), values.end(), first);
+    state.add_tensor("model/" + name,
+                     state.add_layout({Kind::kTensor, Scope::kShared, DType::kFloat32, shape}),
+                     values.data());
+  }
+  state.add_value(std::vector<std::string>{kValueName}, state.add_layout({Kind::kValue}), kValue);
+  state.finish();
+  save(
+      store, "/source", *lone_group(), [&]() -> const State& { return state; }, Replace::kNo, {},
+      "split *");
+  return open_checkpoint(store, "/source");
+}
+
+Node weights_of(const Checkpoint& source) {
+  Node dict;
+  for (const Weight& weight : weights())
+    dict.add({weight.name}, Node::tensor(source.catalog.find("model/" + weight.name)->item));
+  return dict;
+}
+
+// As two ranks save it under ZeRO's stage 2.
+void add_deepspeed_files(const Conversion& conversion, FolderOutput& folder) {
+  Node model = tree::from_json(R"({"dp_world_size":2,"param_shapes":[{}]})");
+  Node& shapes = model.find("param_shapes")->members[0].node;
+  std::vector<Slab> slabs;
+  for (const auto& [key, node] : model.add({"module"}, weights_of(*conversion.source)).members) {
+    const Dims& shape = node.item.spec->shape;
+    shapes.add(key, Node::value(fmt::format(R"({{"$torch":["size",{}]}})", to_string(shape))));
+    slabs.push_back({reshaped(node.item, {volume(shape)}), 0, volume(shape)});
+  }
+  folder.add(torch::archive_file(conversion, "tag0/mp_rank_00_model_states.pt", model));
+  const Item flat = joined(slabs, 0);
+  const int64_t half = flat.spec->shape[0] / 2;
+  for (const int rank : {0, 1}) {
+    Node root = tree::from_json(R"({"optimizer_state_dict":{"partition_count":[2],
+        "base_optimizer_state":{"state":{},"param_groups":[{"params":[0]}]}}})");
+    root.members[0]
+        .node.add({"single_partition_of_fp32_groups"}, {Node::kList})
+        .add({}, Node::tensor(joined({{flat, rank * half, half}}, 0)));
+    folder.add(torch::archive_file(
+        conversion, fmt::format("tag0/zero_pp_rank_{}_mp_rank_00_optim_states.pt", rank), root));
+  }
+  folder.add("latest", "tag0");
+}
+
+void write_sample(const Format& format, const Checkpoint& source,
+                  const std::shared_ptr<Store>& store) {
+  Conversion conversion{&source, store, kSample, {}, Replace::kNo, {}, ignore_log, [](int64_t) {}};
+  if (format.has_shards) conversion.max_shard_size = 1;
+  if (format.has_ranks) conversion.tp = 2;
+  Checkpoint model = source;
+  if (format.contents != Format::kAll) model = select(source, {.only = {"model"}});
+  conversion.source = &model;
+  if (format.write != nullptr) return convert(conversion, format.name);
+
+  FolderOutput folder(conversion);
+  if (format.name == "deepspeed") {
+    add_deepspeed_files(conversion, folder);
+  } else if (format.name == "paddle") {
+    folder.add(paddle::pickle_file("model_state.pdparams", weights_of(source),
+                                   std::make_shared<Sources>(source.sources)));
+  } else {
+    FAIL() << "the format " << format.name << " has no writer, so it needs a sample here";
+  }
+  const auto none = [](const std::string&) { return false; };
+  folder.publish(none, none);
+}
+
+void expect_box(const Checkpoint& checkpoint, const Weight& weight, const Box& box) {
+  const Entry* entry = checkpoint.catalog.find("model/" + weight.name);
+  ASSERT_NE(entry, nullptr) << weight.name << " is missing, with no error";
+  ASSERT_EQ(entry->spec().dtype, DType::kFloat32);
+  ASSERT_EQ(entry->spec().shape, weight.shape);
+  std::vector<float> found(static_cast<size_t>(box.volume()));
+  read_part(checkpoint, entry->name, entry->item, box, DType::kFloat32,
+            reinterpret_cast<std::byte*>(found.data()), IoOptions::serial());
+  std::vector<float> expected;
+  for (const int64_t position : positions_of(box, weight.shape))
+    expected.push_back(weight.first + static_cast<float>(position));
+  EXPECT_EQ(found, expected) << weight.name << to_string(box);
+}
+
+class EveryReader : public ::testing::TestWithParam<Format> {
+ protected:
+  void SetUp() override { write_sample(GetParam(), save_source(store), store); }
+
+  // Opens the sample in `from`, and reads all of it as a conversion would. Whatever it gets must be
+  // right. Returns the error, if any.
+  static std::string read_all(const std::shared_ptr<Store>& from) {
+    return error_of([&] {
+      const Checkpoint checkpoint = open_checkpoint(from, kSample);
+      check_convertible(checkpoint, std::vector<std::string>{"model", "optimizer", kValueName});
+      for (const Weight& weight : weights())
+        expect_box(checkpoint, weight, Box::whole(weight.shape));
+      if (GetParam().write == nullptr || GetParam().contents != Format::kAll) return;
+      const Entry* value = checkpoint.catalog.find(kValueName);
+      EXPECT_EQ(value != nullptr ? value->item.json() : "", kValue);
+    });
+  }
+
+  std::vector<std::string> sample_files() const {
+    std::vector<std::string> paths = store->paths();
+    std::erase_if(paths, [&](const std::string& path) {
+      return !path.starts_with(kSample) || store->status(path).value_or(FileStatus{}).is_folder;
+    });
+    return paths;
+  }
+
+  // Whether the sample cannot be read without this file.
+  bool holds_weights(const std::string& path) const {
+    const Checkpoint checkpoint = open_checkpoint(store, kSample);
+    bool found = false;
+    for (const Weight& weight : weights()) {
+      checkpoint.catalog.find("model/" + weight.name)->item.boxes([&](const StoredBox& stored) {
+        found = found || checkpoint.sources.files[stored.source].path == path;
+      });
+    }
+    return found;
+  }
+
+  std::shared_ptr<FaultStore> store = std::make_shared<FaultStore>();
+};
+
+TEST_P(EveryReader, GivesBackTheTensorsAndValues) {
+  EXPECT_EQ(open_checkpoint(store, kSample).format, GetParam().name);
+  EXPECT_EQ(read_all(store), "");
+  EXPECT_TRUE(std::ranges::any_of(sample_files(), [&](auto& path) { return holds_weights(path); }));
+}
+
+TEST_P(EveryReader, ReadsAnyBox) {
+  const Checkpoint checkpoint = open_checkpoint(store, kSample);
+  Random random(1);
+  for (int round = 0; round < 30; ++round) {
+    for (const Weight& weight : weights())
+      expect_box(checkpoint, weight, random.box_in(weight.shape));
+  }
+}
+
+TEST_P(EveryReader, NamesAFileThatIsCutOff) {
+  for (const std::string& path : sample_files()) {
+    const size_t size = store->content(path).size();
+    for (const size_t kept : {size_t{0}, size_t{5}, size / 2, size - 1}) {
+      if (kept >= size) continue;
+      SCOPED_TRACE(fmt::format("{} is cut to {} of {} bytes", path, kept, size));
+      const auto damaged = store->copy();
+      damaged->content(path).resize(kept);
+      const std::string error = read_all(damaged);
+      if (!error.empty() || holds_weights(path)) {
+        EXPECT_THAT(error, HasSubstr(file_name_of(path)));
+      }
+    }
+  }
+}
+
+TEST_P(EveryReader, NamesAFileThatIsMissing) {
+  const std::vector<std::string> paths = sample_files();
+  for (const std::string& path : paths) {
+    SCOPED_TRACE(path + " is missing");
+    const auto damaged = store->copy();
+    damaged->remove(path);
+    const std::string error = read_all(damaged);
+    if (error.empty() && !holds_weights(path)) continue;
+    // Where ranks number their files, the rank names the file. A sole file leaves only its folder.
+    const std::string name = paths.size() == 1 ? "sample" : file_name_of(path);
+    EXPECT_THAT(error, ::testing::AnyOf(HasSubstr(name),
+                                        ::testing::ContainsRegex("of rank [01] is missing")));
+  }
+}
+
+TEST_P(EveryReader, NeverTakesAnErrorOfStorageForAbsenceOrDamage) {
+  int64_t query = 0;
+  for (bool was_met = true; was_met; ++query) {
+    store->fail_queries(EIO, query, 1);
+    const std::string error = read_all(store);
+    was_met = store->failed_queries() > 0;
+    if (!error.empty()) {
+      EXPECT_THAT(error, HasSubstr("Input/output error")) << "at query " << query;
+    }
+  }
+  EXPECT_GT(query, 3);
+}
+
+// Each file's or folder's name, wherever another file has it, gets "../" for its first characters.
+TEST_P(EveryReader, FollowsNoNameOutOfItsFolder) {
+  const std::vector<std::string> paths = sample_files();
+  int edits = 0;
+  for (const std::string& named : store->paths()) {
+    if (!named.starts_with(kSample + std::string("/"))) continue;
+    for (const std::string& path : paths) {
+      const auto edited = store->copy();
+      const size_t at = edited->content(path).find(file_name_of(named));
+      if (at == std::string::npos) continue;
+      ++edits;
+      edited->content(path).replace(at, 3, "../");
+      edited->set_hook([&](std::string_view operation, const std::string& reached) {
+        EXPECT_EQ(reached.find("/../"), std::string::npos) << operation << " " << reached;
+      });
+      ignore_errors([&] { open_checkpoint(edited, kSample); });
+    }
+  }
+  EXPECT_EQ(edits > 0, paths.size() > 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Conformance, EveryReader,
+                         ::testing::ValuesIn(formats().begin(), formats().end()),
+                         [](const auto& test) {
+                           std::string name(test.param.name);
+                           std::ranges::replace(name, '-', '_');
+                           return name;
+                         });
+
+}  // namespace
+}  // namespace shardkeep::testing
