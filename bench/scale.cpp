@@ -133,7 +133,7 @@ Json first_plan(const std::string& folder, const Layout& layout, int rank) {
   Chorus group(rank, layout.ranks, job.descriptions());
   const Stopwatch watch;
   const SavePlanner::Result agreed =
-      SavePlanner().reach(group, "save", [&]() -> const State& { return state; }, IoOptions());
+      SavePlanner().agree_on({&state}, group, "save", IoOptions());
   Json result = watch.read();
   const Balance balance = balance_of(agreed.local_plan->bound.plan.index, layout);
   result.update({{"collectives", group.collectives},

@@ -2,43 +2,32 @@
 
 #include <cmath>
 
-#include "checkpointer/preallocate.h"
-#include "recovery/snapshot_persister.h"
-#include "save/snapshot.h"
-#include "staging/inventory.h"
+#include "base/text.h"
 #include "store/machine.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
 namespace {
 
-std::shared_ptr<Overlap> finish_in_background(Rank& rank, const std::shared_ptr<Snapshot>& copy,
-                                              const Watch& watch) {
-  const auto finish = [&rank, copy, watch] {
-    std::optional<Error> failure;
-    try {
-      copy->finish(rank.options.io.threads, watch);
-    } catch (const Error& error) {
-      failure = error;
-    } catch (const std::exception& error) {
-      failure.emplace(Fault::kIo, error.what());
-    }
-    rank.pool.poke();
-    if (failure) fail(failure->fault(), "step {} was not saved: {}", copy->step(), failure->what());
-  };
-  try {
-    return std::make_shared<Overlap>(rank.background.run(finish));
-  } catch (const std::system_error&) {  // Out of threads.
-    copy->finish(rank.options.io.threads);
-    return nullptr;
-  }
+Phase save_phase(int64_t step, const SaveOptions& options) {
+  const bool overwrites = options.replace == Replace::kYes;
+  return {fmt::format("save {} {} {}", step, options.persist, overwrites),
+          fmt::format("the save of step {}{}{}", step, options.persist ? "" : " (persist=False)",
+                      overwrites ? " (overwrite=True)" : "")};
+}
+
+Phase restore_phase(std::optional<int64_t> step) {
+  if (!step) return "restore";
+  return {fmt::format("restore {}", *step), fmt::format("the restore of step {}", *step)};
 }
 
 }  // namespace
 
 Checkpointer::Checkpointer(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
                            CheckpointerOptions options)
-    : rank_(make_rank(store, std::move(group), std::move(options))),
-      reporter_(rank_->options, rank_->group->rank() == 0) {}
+    : group_(std::move(group)),
+      job_(start_job(store, *group_, std::move(options))),
+      pool_(store, job_.options, job_.neighbours) {}
 
 std::shared_ptr<Checkpointer> Checkpointer::open(const std::shared_ptr<Store>& store,
                                                  std::shared_ptr<Group> group,
@@ -50,185 +39,83 @@ std::shared_ptr<Checkpointer> Checkpointer::open(const std::shared_ptr<Store>& s
 }
 
 Checkpointer::~Checkpointer() {
-  if (!closed_) {
-    end_background(false, {});
-    rank_->replicator.disown();
-    rank_->pool.disown();
-  }
+  if (!is_closed_) disown_slots();
+}
+
+void Checkpointer::disown_slots() {
+  snapshotter_.end_background(false, {});
+  replicator_.disown();
+  pool_.disown();
 }
 
 void Checkpointer::check_open() const {
-  if (closed_)
-    fail(Fault::kInvalid, "the Checkpointer of {} is closed", quote(rank_->options.folder));
+  if (is_closed_)
+    fail(Fault::kInvalid, "the Checkpointer of {} is closed", quote(job_.options.folder));
 }
 
 std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
                                               const RestoreOptions& options,
                                               const StateSource& expected_state) {
   check_open();
-  const std::string phase =
-      options.step ? fmt::format("the restore of step {}", *options.step) : "restore";
-  const RetryScope attended(rank_->options.io.poll, rank_->options.log);
-  settle(phase);
-  before_newest_.reset();
-  checked_ = nullptr;
-  rank_->pool.take_in(rank_->replicator.hand_over());
+  const Phase phase = restore_phase(options.step);
+  const RetryScope attended(job_.options.io.poll, job_.options.log);
+  drain_all_ranks(phase);
+  tracker_.restore_begun();
+  checked_plan_ = nullptr;
+  pool_.take_in(replicator_.hand_over());
   Device::Pinner pin;
   const auto request = [&](const Checkpoint& checkpoint) {
     Request asked = receiver.request(checkpoint);
     if (const auto& device = asked.state->device()) pin = device->pinner();
     return asked;
   };
-  auto restored = shardkeep::restore(*rank_, {request, receiver.accept}, options, phase);
-  has_been_finite_ = restored && restored->is_finite;
-  if (expected_state) reserve_slots(*rank_, expected_state, std::move(pin), phase);
+  auto restored = Restorer(job_, *commit_, lease_, tracker_, persister_, recovery_, steps_,
+                           continuity_, options, phase)
+                      .run({request, receiver.accept});
+  tracker_.restore_finished(restored && restored->is_finite);
+  if (expected_state) snapshotter_.preallocate(expected_state, std::move(pin), phase);
   return restored;
-}
-
-void Checkpointer::end_overlap(const IoOptions& io) {
-  if (!overlapped_) return;
-  const Saved saved = *overlapped_;
-  const auto failure = saved.overlap->await(io);
-  overlapped_.reset();
-  if (!failure) return;
-  if (saved.future) {
-    doomed_ = saved.future;
-  } else if (!saved.overlap->is_raised() || rank_->group->size() > 1) {
-    snapshot_failure_ = failure;
-  }
-  rank_->set_newest(before_newest_);
-}
-
-// Afterwards this thread has the slots to itself.
-void Checkpointer::end_background(bool keeps_reserving, const IoOptions& io) {
-  rank_->pool.end_reserving(!keeps_reserving, io);
-  end_overlap(io);
-  divergence_.finish(rank_->options.io.threads);
-}
-
-// This rank's part before the ranks agree on a save.
-void Checkpointer::prepare(int64_t step, const SaveOptions& options, SaveFlags& flags,
-                           Saved& saved) {
-  if (step < 0) fail(Fault::kInvalid, "a step cannot be negative, as {} is", step);
-  if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
-  const bool may_skip = options.skip_if_busy && !options.persist;
-  const bool is_doomed = doomed_ && !doomed_->is_raised();
-  flags = {rank_->pending.review() || is_doomed || rank_->committer.has_failed(),
-           may_skip && rank_->replicator.is_copying(),
-           options.stop,
-           rank_->replicator.is_behind(),
-           !rank_->committer.is_due(),
-           options.persist || options.stop,
-           has_diverged()};
-  if (options.stop) rank_->pool.hurry();
-  if (flags.objection || rank_->pool.has_room()) return;
-  flags.busy = may_skip;
-  if (flags.busy) return;
-  const auto start = Clock::now();
-  rank_->pool.await_room();
-  saved.wait_seconds = seconds_since(start);
-  flags.objection = rank_->pending.review();
-}
-
-// What the ranks have to do together for the saves before this one.
-void Checkpointer::catch_up(const SavePlanner::Result& agreed, const std::string& phase,
-                            Saved& saved) {
-  if (!agreed.flags.unsealed) rank_->committer.advance(rank_->lease.generation(), phase);
-  if (!agreed.flags.copying || !agreed.local_plan) return;
-  const auto start = Clock::now();
-  rank_->replicator.catch_up(phase);
-  saved.wait_seconds += seconds_since(start);
-}
-
-void Checkpointer::check_layout(const SavePlanner::Result& agreed, int64_t step,
-                                const std::string& phase) {
-  if (agreed.local_plan == checked_) return;
-  try {
-    rank_->continuity.check(agreed.local_plan->bound.plan.index, *agreed.state, phase);
-  } catch (const Error& error) {
-    rank_->record({EventKind::kFailure, step, fmt::format("not saved: {}", error.what())});
-    throw;
-  }
-  weights_ = weight_ranges(*agreed.local_plan, *agreed.state);
-  checked_ = agreed.local_plan;
-}
-
-// Fails unless `step` may be saved. False if the job is to stop at a step that is committed
-// already.
-bool Checkpointer::admit(const SavePlanner::Result& agreed, int64_t step, SaveOptions& options,
-                         const std::string& phase) {
-  Rank& rank = *rank_;
-  const std::string& run = rank.options.folder;
-  if (!rank.lease.is_claimed()) take_over(rank, phase);
-  rank.lease.require_writable(phase);
-  if (!rank.steps.is_ahead(step)) {
-    settle(phase);
-    const auto& newest = rank.newest;
-    // A later step that is only in memory would otherwise give way to this earlier one.
-    if (newest && newest->target.step > step) persist_newest(*rank_, phase);
-    // What the user saved to memory may be saved again, whether or not an agent has rescued it.
-    if (newest && newest->target.step == step && !newest->requested &&
-        rank.lease.is_own({newest->target.attempt.job, {}})) {
-      options.replace = Replace::kYes;
-    }
-    rank.steps.read(*rank.store, run, *rank.group, phase);
-    if (options.stop && step == rank.steps.highest() && options.replace == Replace::kNo)
-      return false;
-    rank.steps.check(run, step, options.replace);
-  }
-  check_layout(agreed, step, phase);
-  rank.steps.make_way(*rank.store, run, step, rank.domain.leads, *rank.group, phase);
-  rank.steps.note(step);
-  return true;
 }
 
 Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOptions& given) {
   check_open();
   const auto start = Clock::now();
-  const RetryScope attended(rank_->options.io.poll, rank_->options.log);
+  const RetryScope attended(job_.options.io.poll, job_.options.log);
   SaveOptions options = given;
-  const std::string phase =
-      fmt::format("the save of step {}{}{}", step, options.persist ? "" : " (persist=False)",
-                  options.replace == Replace::kYes ? " (overwrite=True)" : "");
-  Saved saved;
-  saved.step = step;
-  SaveFlags flags;
-  const auto prepared = [&]() -> const State& {
-    prepare(step, options, flags, saved);
-    return source();
-  };
+  const Phase phase = save_phase(step, options);
+  Saved saved{.step = step};
   SavePlanner::Result agreed;
   try {
-    end_background(true, rank_->options.io);
-    agreed = planner_.reach(*rank_->group, phase, prepared, rank_->options.io, flags, history());
-    if (agreed.flags.objection) {
-      settle(phase);
-      fail(Fault::kIo, "an earlier save has failed");
-    }
-    if (agreed.histories_differ) realign(phase);
-    if (agreed.flags.diverged) face_divergence(phase);
-    catch_up(agreed, phase, saved);
-    saved.stop = options.stop = agreed.flags.stop;
+    snapshotter_.end_background(true, job_.options.io);
+    SaveProposal own{.fingerprint = fingerprint()};
+    own.problem = capture_error([&] {
+      own.flags = prepare_save(step, options, saved);
+      own.state = &source();
+    });
+    agreed = planner_.agree_on(own, job_.group, phase, job_.options.io);
+    attend_to_earlier_saves(agreed, phase, saved);
+    saved.stop = options.stop = static_cast<bool>(agreed.flags.stops);
     options.persist = options.persist || saved.stop;
     saved.skipped = !agreed.local_plan || !admit(agreed, step, options, phase);
   } catch (const Error&) {
     throw;
   } catch (...) {
     // An interrupt, on this rank alone. The others may have gone on, and would wait for it.
-    rank_->replicator.sit_out();
-    if (options.persist && rank_->group->size() > 1 && rank_->lease.is_claimed()) {
-      void_attempt(*rank_->store, next_target(step, options), rank_->group->rank(),
+    replicator_.sit_out();
+    if (options.persist && job_.group.size() > 1 && lease_.is_held()) {
+      void_attempt(*job_.store, new_attempt(step, options), job_.group.rank(),
                    "its save was interrupted");
     }
     throw;
   }
   const auto copy = [&] {
-    if (!saved.skipped) snapshot(agreed, options, start, saved);
-    if (saved.stop) rank_->pool.hurry();
+    if (!saved.skipped)
+      snapshotter_.take(agreed, new_attempt(step, options), options, start, saved);
+    if (saved.stop) pool_.hurry();
   };
-  if (saved.stop && rank_->domain.is_one_of_many()) {  // No later save will establish the commit.
-    run_collectively(*rank_->group, phase, copy);
-    settle(phase);
+  if (saved.stop && !commit_->agents_commit()) {  // No later save will make the commit.
+    run_collectively(job_.group, phase, copy);
+    drain_all_ranks(phase);
   } else {
     copy();
   }
@@ -237,257 +124,236 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
   return saved;
 }
 
-SaveAttempt Checkpointer::next_target(int64_t step, const SaveOptions& options) {
-  SaveAttempt target{rank_->options.folder,
-                     rank_->lease.next_attempt(),
-                     step,
-                     rank_->group->size(),
-                     options.replace,
-                     options.metrics,
-                     rank_->options.guide,
-                     rank_->domain.is_one_of_many(),
-                     rank_->options.mount};
-  std::erase_if(target.metrics, [](const auto& metric) { return !std::isfinite(metric.second); });
-  return target;
+// This rank's part before the ranks agree on a save. It waits for a free slot, unless it may skip.
+SaveFlags Checkpointer::prepare_save(int64_t step, const SaveOptions& options, Saved& saved) {
+  if (step < 0) fail(Fault::kInvalid, "a step cannot be negative, as {} is", step);
+  snapshotter_.raise_failure();
+  const bool may_skip = options.skip_if_busy && !options.persist;
+  const bool has_torn_save = snapshotter_.has_torn_save();
+  SaveFlags flags{.has_failure = pending_.review() || has_torn_save || commit_->has_failed(),
+                  .wants_to_skip = may_skip && replicator_.is_copying(),
+                  .stops = options.stop,
+                  .replicas_behind = replicator_.is_behind(),
+                  .no_commit_due = !commit_->is_commit_due(),
+                  .persists = options.persist || options.stop,
+                  .has_diverged = has_diverged()};
+  if (options.stop) pool_.hurry();
+  if (flags.has_failure || pool_.has_room()) return flags;
+  flags.wants_to_skip = may_skip;
+  if (may_skip) return flags;
+  const auto start = Clock::now();
+  pool_.await_room();
+  saved.wait_seconds = seconds_since(start);
+  flags.has_failure = pending_.review();
+  return flags;
 }
 
-void Checkpointer::snapshot(const SavePlanner::Result& agreed, const SaveOptions& options,
-                            Clock::time_point start, Saved& saved) {
-  Rank& rank = *rank_;
-  const SaveAttempt target = next_target(saved.step, options);
-  bool labelled = false;  // From then on, the slot speaks for itself.
-  const auto give_up = [&](std::string_view cause) {
-    rank.replicator.start(std::nullopt, rank.pool.node());
-    // The other ranks have gone on. They hear of it through storage, or at the next collective.
-    if (options.persist) {
-      if (!labelled) void_attempt(*rank.store, target, rank.group->rank(), cause);
-    } else if (rank.group->size() > 1) {
-      snapshot_failure_.emplace(Fault::kIo,
-                                fmt::format("step {} was not saved: {}", saved.step, cause));
+// Does together what any rank has reported of the saves before this one.
+void Checkpointer::attend_to_earlier_saves(const SavePlanner::Result& agreed, const Phase& phase,
+                                           Saved& saved) {
+  const SaveFlags& any = agreed.flags;
+  if (any.has_failure) {
+    drain_all_ranks(phase);  // It raises that failure.
+    fail(Fault::kIo, "an earlier save has failed");
+  }
+  if (agreed.fingerprints_differ) realign(phase);
+  if (any.has_diverged) handle_divergence(phase);
+  if (!any.no_commit_due) commit_->start_commits(lease_.generation(), phase);
+  if (!any.replicas_behind || !agreed.local_plan) return;
+  const auto start = Clock::now();
+  replicator_.catch_up(phase);
+  saved.wait_seconds += seconds_since(start);
+}
+
+// Fails unless `step` may be saved. Returns false if the job is to stop at a step that is committed
+// already.
+bool Checkpointer::admit(const SavePlanner::Result& agreed, int64_t step, SaveOptions& options,
+                         const Phase& phase) {
+  if (!lease_.is_held()) {
+    steps_.forget();
+    recovery_.take_over(phase);
+  }
+  lease_.require_writable(phase);
+  if (!steps_.is_ahead(step)) {
+    drain_all_ranks(phase);
+    const auto& newest = tracker_.newest();
+    // A later step that is only in memory would otherwise give way to this earlier one.
+    if (newest && newest->target.step > step) persister_.persist_newest(phase);
+    // What the user saved to memory may be saved again, whether or not an agent has rescued it.
+    if (newest && newest->target.step == step && !newest->is_requested &&
+        lease_.is_own(newest->target.attempt.job)) {
+      options.replace = Replace::kYes;
     }
-  };
-  before_newest_ = rank.newest;
-  has_been_finite_ = has_been_finite_ || (rank.newest && !rank.newest->is_non_finite);
+    steps_.read(phase);
+    if (options.stop && step == steps_.highest() && options.replace == Replace::kNo) return false;
+    steps_.check(step, options.replace);
+  }
+  check_layout(agreed, step, phase);
+  steps_.make_way(step, phase);
+  steps_.note(step);
+  return true;
+}
+
+void Checkpointer::check_layout(const SavePlanner::Result& agreed, int64_t step,
+                                const Phase& phase) {
+  if (agreed.local_plan == checked_plan_) return;
   try {
-    const auto& device = agreed.state->device();
-    const int threads = rank.options.io.threads;
-    SlotHeader header{target, rank.group->rank(), rank.pool.local_ranks(), rank.options.policy};
-    header.weights = weights_;
-    const auto copy =
-        std::make_shared<Snapshot>(agreed.local_plan, *agreed.state, std::move(header));
-    const auto slot =
-        rank.pool.take(copy->slot_size(), saved.wait_seconds, device ? device->pinner() : nullptr);
-    const auto begun = Clock::now();
-    const SlotView view = copy->begin(
-        slot, options.persist ? std::optional(PersistFlags{.awaited = true}) : std::nullopt);
-    labelled = true;
-    if (options.overlap && !options.stop && copy->copy_undeferrable(threads)) {
-      saved.overlap = finish_in_background(rank, copy, options.overlap);
-      const std::scoped_lock lock(mutex_);
-      last_overlap_ = saved.overlap;
-    } else {
-      copy->finish(threads);
-    }
-    saved.snapshot_seconds = seconds_since(begun);
-    if (options.persist) {
-      rank.pending.add(saved.future = rank.pool.track(view, start));
-      rank.committer.expect(saved.future);
-    }
-    if (saved.overlap) overlapped_ = saved;
-    saved.bytes = slot->payload(view.header).bytes();
-    divergence_.start(rank.background, view);
-    rank.replicator.start(view, rank.pool.node());
+    continuity_.check(agreed.local_plan->bound.plan.index, *agreed.state, phase);
   } catch (const Error& error) {
-    give_up(error.what());
-    throw;
-  } catch (const std::bad_alloc&) {
-    give_up("out of memory");
-    fail(Fault::kIo, "step {} was not saved: out of memory", saved.step);
-  } catch (...) {
-    give_up("its save was interrupted");
+    job_.record({EventKind::kFailure, step, fmt::format("not saved: {}", error.what())});
     throw;
   }
-  rank.set_newest(Rank::Newest{target, options.persist});
+  snapshotter_.set_layout(agreed);
+  checked_plan_ = agreed.local_plan;
+}
+
+SaveAttempt Checkpointer::new_attempt(int64_t step, const SaveOptions& options) {
+  SaveAttempt target{.step = step,
+                     .world_size = job_.group.size(),
+                     .replace = options.replace,
+                     .metrics = options.metrics,
+                     .guide = job_.options.guide};
+  std::erase_if(target.metrics, [](const auto& metric) { return !std::isfinite(metric.second); });
+  return lease_.new_attempt(std::move(target));
 }
 
 bool Checkpointer::has_turned_non_finite() {
   check_open();
-  const std::string phase = "the check of the last save's weights";
-  run_collectively(*rank_->group, phase, [&] { end_background(true, rank_->options.io); });
-  face_divergence(phase);
-  const auto& newest = rank_->newest;
-  return has_been_finite_ && newest && newest->is_non_finite;
+  const Phase phase("has_turned_non_finite", "the check of the last save's weights");
+  run_collectively(job_.group, phase, [&] { snapshotter_.end_background(true, job_.options.io); });
+  handle_divergence(phase);
+  return tracker_.has_turned_non_finite();
 }
 
 bool Checkpointer::agree_to_stop(bool asked) {
   check_open();
-  return agree(*rank_->group, "preempted()", std::nullopt, {asked})[0] != 0;
-}
-
-void Checkpointer::wait(PersistFuture& future) const {
-  future.wait(false, rank_->pool.wait_options());
-  if (const auto result = future.result(); result && result->failure) {
-    future.set_raised();
-    throw Error(*result->failure);
-  }
+  return on_any_rank(job_.group, "preempted()", asked);
 }
 
 void Checkpointer::wait(const Saved& saved) const {
-  const auto failure = saved.overlap ? saved.overlap->await(rank_->options.io) : std::nullopt;
-  if (saved.future) return wait(*saved.future);
+  const auto failure = saved.overlap ? saved.overlap->await(job_.options.io) : std::nullopt;
+  if (saved.future) {
+    saved.future->wait(false, pool_.wait_options());
+    const auto result = saved.future->result();
+    if (!result || !result->failure) return;
+    saved.future->set_raised();
+    throw Error(*result->failure);
+  }
   if (!failure) return;
   saved.overlap->set_raised();
   throw Error(*failure);
 }
 
-void Checkpointer::await_snapshot() const {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Overlap> overlap = last_overlap_;
-  lock.unlock();
-  if (overlap) overlap->hold_up_training(rank_->options.io);
-}
-
-void Checkpointer::await_slots() { rank_->pool.end_reserving(false, rank_->options.io); }
-
-void Checkpointer::drain() {
-  end_overlap(rank_->options.io);
-  rank_->replicator.await();
-  rank_->pending.drain(rank_->pool.wait_options());
-}
-
 void Checkpointer::wait() {
   drain();
-  if (rank_->group->size() > 1) return;  // They all hear of it together, in the next collective.
-  if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
-  if (!closed_ && divergence_.finish(rank_->options.io.threads) && has_diverged())
-    face_divergence("wait");
+  if (job_.group.size() > 1)
+    return;  // All ranks hear of the rest together, in the next collective.
+  snapshotter_.raise_failure();
+  if (!is_closed_ && snapshotter_.end_divergence_check() && has_diverged())
+    handle_divergence("wait");
 }
 
-std::string Checkpointer::history() const {
-  const auto& newest = rank_->newest;
-  return fmt::format("{} {} {}", rank_->lease.history(), rank_->steps.highest(),
-                     newest ? newest->target.attempt.text() + (newest->requested ? "!" : "") : "");
-}
-
-// For when a call was interrupted, or a snapshot failed, on only some of the ranks.
-void Checkpointer::realign(const std::string& phase) {
-  Rank& rank = *rank_;
-  rank.lease.realign(phase);
-  rank.steps.forget();
-  const auto name_of = [](const std::optional<Rank::Newest>& snapshot) {
-    return snapshot ? fmt::format("<{}>", snapshot->target.attempt.text()) : "<>";
-  };
-  const auto offers =
-      gather_distinct(*rank.group, name_of(rank.newest) + name_of(before_newest_), phase);
-  const auto all_have = [&](const std::optional<Rank::Newest>& snapshot) {
-    return snapshot && std::ranges::all_of(offers, [&](const Collapsed& offer) {
-             return offer.bytes.find(name_of(snapshot)) != std::string::npos;
-           });
-  };
-  const std::optional<Rank::Newest> last = rank.newest;
-  const bool drops = last && !all_have(last);
-  if (drops) rank.set_newest(all_have(before_newest_) ? before_newest_ : std::nullopt);
-  before_newest_.reset();
-  const Votes votes =
-      agree(*rank.group, phase, std::nullopt, {rank.newest && !rank.newest->requested});
-  if (rank.newest) rank.newest->requested = votes[0] == 0;
-  if (drops && !last->requested) {
-    rank.options.log(Level::kWarning,
-                     fmt::format("step {} is dropped from memory, since not every rank has it",
-                                 last->target.step));
-  }
+// Waits for this rank's saves, and raises the failures of the persistent ones.
+void Checkpointer::drain() {
+  snapshotter_.end_overlap(job_.options.io);
+  replicator_.await();
+  pending_.drain(pool_.wait_options());
 }
 
 // Leaves nothing in flight on any rank, and raises on all ranks what has failed on any.
-void Checkpointer::settle(const std::string& phase) {
-  Group& group = *rank_->group;
+void Checkpointer::drain_all_ranks(const Phase& phase) {
   const auto problem = capture_error([&] {
-    end_background(false, rank_->options.io);
+    snapshotter_.end_background(false, job_.options.io);
     drain();
-    if (const auto failure = std::exchange(snapshot_failure_, std::nullopt)) throw Error(*failure);
+    snapshotter_.raise_failure();
   });
-  if (agree(group, phase, problem, {sameness_vote(group, history())})[0] != 0) realign(phase);
-  rank_->committer.finish(rank_->lease.generation(), phase);
+  if (!same_on_all_ranks(job_.group, phase, fingerprint(), problem)) realign(phase);
+  commit_->finish_commits(lease_.generation(), phase);
+}
+
+// What the ranks count on having in common. It differs after a call was interrupted, or a snapshot
+// failed, on only some of them. `realign` then makes it the same again.
+std::string Checkpointer::fingerprint() const {
+  return fmt::format("{} {} {}", lease_.fingerprint(), steps_.highest(), tracker_.fingerprint());
+}
+
+void Checkpointer::realign(const Phase& phase) {
+  lease_.realign(phase);
+  steps_.forget();
+  tracker_.realign(phase);
+}
+
+std::vector<SlotView> Checkpointer::newest_slots() const {
+  const auto& newest = tracker_.newest();
+  return newest ? complete_slots_of(pool_.own(), newest->target.attempt) : std::vector<SlotView>();
 }
 
 // Whether this rank knows that the newest snapshot is not finite, and the job does not yet.
 bool Checkpointer::has_diverged() const {
-  const auto& newest = rank_->newest;
-  if (!newest || newest->is_non_finite) return false;
-  return std::ranges::any_of(rank_->pool.own(), [&](const std::shared_ptr<Slot>& slot) {
-    return slot->finding(slot->status().serial).is_non_finite() &&
-           !complete_slots_of({slot}, newest->target.attempt).empty();
-  });
+  const auto& newest = tracker_.newest();
+  return newest && !newest->is_non_finite && has_non_finite(pool_.own(), newest->target.attempt);
 }
 
 // The next snapshot takes the slot of the one before the newest. If that is the last with finite
 // weights, and is only in memory, it goes to storage first.
-void Checkpointer::face_divergence(const std::string& phase) {
-  Rank& rank = *rank_;
-  if (!rank.newest || rank.newest->is_non_finite) return;
-  std::string weight = has_diverged() ? "its weights" : "";
-  for (const SlotView& view : complete_slots_of(rank.pool.own(), rank.newest->target.attempt)) {
-    if (const std::string name = non_finite_weight(view); !name.empty()) weight = quote(name);
-  }
-  for (Collapsed& sent : gather_distinct(*rank.group, weight, phase)) {
-    if (sent.bytes.starts_with('\'') || weight.empty()) weight = std::move(sent.bytes);
-  }
-  if (weight.empty()) return;
+void Checkpointer::handle_divergence(const Phase& phase) {
+  const auto& newest = tracker_.newest();
+  if (!newest || newest->is_non_finite) return;
+  const auto weight = find_non_finite_weight(job_.group, newest_slots(), phase);
+  if (!weight) return;
   // Retention would take a step that is sealed, and not yet committed, for an abandoned one.
-  if (rank.domain.is_one_of_many()) settle(phase);
-  if (!rank.newest) return;
-  const bool is_news = !before_newest_ || !before_newest_->is_non_finite;
-  if (is_news && before_newest_) rescue_if_in_memory(rank, *before_newest_, phase);
-  rank.newest->is_non_finite = true;
-  if (!is_news) return;
+  if (!commit_->agents_commit()) drain_all_ranks(phase);
+  if (!newest) return;
+  const bool is_first = !tracker_.previous() || !tracker_.previous()->is_non_finite;
+  if (is_first) persister_.rescue_previous(phase);
+  tracker_.found_non_finite();
+  if (!is_first) return;
   const std::string message = fmt::format(
       "step {} has NaN or Inf in {}. Such steps are saved, but take no finite step's place, and "
       "restore() goes back to the newest finite one",
-      rank.newest->target.step, weight);
-  rank.record({EventKind::kNonFinite, rank.newest->target.step, message});
-  if (rank.group->rank() == 0) rank.options.log(Level::kWarning, message);
+      newest->target.step, weight->empty() ? "its weights" : quote(*weight));
+  job_.record({EventKind::kNonFinite, newest->target.step, message});
+  job_.warn(message);
 }
 
 void Checkpointer::close() {
-  if (closed_) return;
-  const std::string phase = "close";
-  const RetryScope attended(rank_->options.io.poll, rank_->options.log);
+  if (is_closed_) return;
+  const Phase phase = "close";
+  const RetryScope attended(job_.options.io.poll, job_.options.log);
   bool is_unsaved = false;
   try {
-    settle(phase);
-    face_divergence(phase);
-    persist_newest(*rank_, phase);
-    is_unsaved = agree(*rank_->group, phase, std::nullopt, {has_failed_newest(*rank_)})[0] != 0;
+    drain_all_ranks(phase);
+    handle_divergence(phase);
+    persister_.persist_newest(phase);
+    is_unsaved =
+        on_any_rank(job_.group, phase, std::ranges::any_of(newest_slots(), &SlotView::is_refused));
   } catch (const Error&) {
     abandon();  // What is in the slots may yet be rescued.
     throw;
   }
-  if (is_unsaved || (rank_->holds_inheritance && !rank_->newest)) {
+  if (is_unsaved || (tracker_.has_inheritance() && !tracker_.newest())) {
     abandon();
   } else {
-    closed_ = true;
-    rank_->replicator.free_all();
-    rank_->replicator.disown();
-    rank_->pool.free_all();
-    rank_->lease.end();
+    is_closed_ = true;
+    replicator_.free_all();
+    replicator_.disown();
+    pool_.free_all();
+    lease_.end();
   }
-  // So that no rank starts the next job while another still has this one's things.
-  ignore_errors([&] { agree(*rank_->group, phase, std::nullopt); });
+  // So that no rank starts the next job while another still has this one's slots or lock.
+  ignore_errors([&] { agree(job_.group, phase, {}); });
 }
 
 void Checkpointer::abandon() {
-  if (std::exchange(closed_, true)) return;
-  end_background(false, {});
-  rank_->replicator.disown();
-  rank_->pool.disown();
+  if (std::exchange(is_closed_, true)) return;
+  disown_slots();
   const auto leave = [&] {
-    rank_->pool.leave();
-    rank_->lease.drop();
+    pool_.leave();
+    lease_.drop();
   };
   try {
-    if (const auto problem = capture_error([&] { wait(); })) {
-      rank_->options.log(Level::kWarning, problem->what());
-    }
+    if (const auto problem = capture_error([&] { wait(); }))
+      job_.options.log(Level::kWarning, problem->what());
   } catch (...) {
     leave();
     throw;

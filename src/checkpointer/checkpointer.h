@@ -1,10 +1,8 @@
 // The life of a run, as one rank sees it: restore, then save without stopping.
 #pragma once
 
-#include "checkpointer/saved.h"
+#include "checkpointer/snapshotter.h"
 #include "recovery/restore.h"
-#include "save/divergence.h"
-#include "save/planner.h"
 
 namespace shardkeep {
 
@@ -18,23 +16,23 @@ class Checkpointer {
   static std::shared_ptr<Checkpointer> open(const std::shared_ptr<Store>& store,
                                             std::shared_ptr<Group> group,
                                             CheckpointerOptions options);
-  // Without `close`, it leaves the slots as dying would.
+  // Without `close`, it leaves the slots to the agent, as a crash would.
   ~Checkpointer();
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
 
-  // Loads the newest step that is complete, valid and finite. Nothing, and the state is untouched,
-  // on a new run. With `expected_state`, which all ranks give or none, the slots are then set up in
-  // the background.
+  // Loads the newest step that is complete, valid and finite. On a new run it returns nothing, and
+  // the state is untouched. With `expected_state`, which all ranks give or none, the slots are then
+  // preallocated in the background.
   std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {},
                                   const StateSource& expected_state = {});
 
-  // Returns once the state is copied, or with `overlap` all but its steady tensors. First fails,
-  // without saving, if an earlier save has failed and that has not been raised yet.
+  // Returns once the state is copied, or with `overlap` all but its deferrable tensors. It fails
+  // without saving if an earlier save has failed, and that has not been raised yet.
   Saved save(int64_t step, const StateSource& source, const SaveOptions& options);
 
   // Not collective. See Continuity::vouch_for.
-  void vouch_for(std::optional<int64_t> step) { rank_->continuity.vouch_for(step); }
+  void vouch_for(std::optional<int64_t> step) { continuity_.vouch_for(step); }
 
   // Whether the last save's weights have NaN or Inf, though the job has had finite ones.
   bool has_turned_non_finite();
@@ -43,16 +41,15 @@ class Checkpointer {
   bool agree_to_stop(bool asked);
 
   // Not collective, and for any thread. Waits for the commit of one save, and raises its failure.
-  // In node-local folders it waits only until this rank's part is sealed.
-  void wait(PersistFuture& future) const;
-  // The same for any save. One to memory is waited for until it is copied.
+  // In node-local folders it waits only until this rank's part is sealed, and for a save to memory
+  // until it is copied.
   void wait(const Saved& saved) const;
-  // Not collective, and for any thread. Waits until the state may change, and raises nothing.
-  void await_snapshot() const;
-  // Not collective. Waits until the slots that `restore` has asked for are set up.
-  void await_slots();
   // Not collective. The same for every save so far, and for retention and replicas.
   void wait();
+  // Not collective, and for any thread. Waits until the state may change, and raises nothing.
+  void await_snapshot() const { snapshotter_.await_copy(); }
+  // Not collective. Waits until the slots that `restore` has asked for are preallocated.
+  void await_slots() { pool_.end_preallocation(false, job_.options.io); }
 
   // Persists the newest step if it is only in memory, waits, and frees the slots.
   void close();
@@ -62,38 +59,40 @@ class Checkpointer {
 
  private:
   void check_open() const;
-  void prepare(int64_t step, const SaveOptions& options, SaveFlags& flags, Saved& saved);
-  void catch_up(const SavePlanner::Result& agreed, const std::string& phase, Saved& saved);
-  void check_layout(const SavePlanner::Result& agreed, int64_t step, const std::string& phase);
+  SaveFlags prepare_save(int64_t step, const SaveOptions& options, Saved& saved);
+  void attend_to_earlier_saves(const SavePlanner::Result& agreed, const Phase& phase, Saved& saved);
   bool admit(const SavePlanner::Result& agreed, int64_t step, SaveOptions& options,
-             const std::string& phase);
-  SaveAttempt next_target(int64_t step, const SaveOptions& options);
-  void snapshot(const SavePlanner::Result& agreed, const SaveOptions& options,
-                Clock::time_point start, Saved& saved);
-  void end_background(bool keeps_reserving, const IoOptions& io);
-  void end_overlap(const IoOptions& io);
+             const Phase& phase);
+  void check_layout(const SavePlanner::Result& agreed, int64_t step, const Phase& phase);
+  SaveAttempt new_attempt(int64_t step, const SaveOptions& options);
   void drain();
-  std::string history() const;
-  void realign(const std::string& phase);
-  void settle(const std::string& phase);
+  void drain_all_ranks(const Phase& phase);
+  std::string fingerprint() const;
+  void realign(const Phase& phase);
+  std::vector<SlotView> newest_slots() const;
   bool has_diverged() const;
-  void face_divergence(const std::string& phase);
+  void handle_divergence(const Phase& phase);
+  void disown_slots();
 
-  std::unique_ptr<Rank> rank_;
-  bool closed_ = false;
+  // Each part owns its state, and knows only parts that come before it.
+  const std::shared_ptr<Group> group_;
+  const JobContext job_;
+  const std::unique_ptr<CommitStrategy> commit_ = make_commit_strategy(job_);
+  RunLease lease_{job_, *commit_};
+  SlotPool pool_;
+  Replicator replicator_{job_};
+  PendingSaves pending_{job_.options.log};
+  SnapshotTracker tracker_{job_, pool_};
+  SnapshotPersister persister_{job_, *commit_, lease_, pool_, tracker_};
+  CrashRecovery recovery_{job_, *commit_, lease_, pool_, pending_, tracker_, persister_};
+  StepCache steps_{job_};
+  Continuity continuity_{job_};
   SavePlanner planner_;
-  std::shared_ptr<const LocalSavePlan> checked_;  // The last layout that was found fit to be saved.
-  std::vector<WeightRange> weights_;              // In that layout.
-  DivergenceCheck divergence_;
-  bool has_been_finite_ = false;
-  std::optional<Rank::Newest> before_newest_;  // In case another rank turns out to lack the newest.
-  std::optional<Error> snapshot_failure_;      // Of a save to memory, not yet raised on all ranks.
-  std::optional<Saved> overlapped_;  // The last save, until the end of its copy has been seen.
-  std::shared_ptr<PersistFuture>
-      doomed_;  // Its copy has failed, which the agent may not have seen yet.
-  mutable std::mutex mutex_;
-  std::shared_ptr<Overlap> last_overlap_;  // With the mutex.
-  Reporter reporter_;
+  Reporter reporter_{job_};
+  Snapshotter snapshotter_{job_, *commit_, pool_, replicator_, pending_, tracker_};
+
+  std::shared_ptr<const LocalSavePlan> checked_plan_;  // The last that was found fit to be saved.
+  bool is_closed_ = false;
 };
 
 }  // namespace shardkeep

@@ -5,8 +5,8 @@
 namespace shardkeep {
 namespace {
 
-// With room for what a forecast leaves out: values, objects' state, and buffers that come to
-// differ.
+// With room for what the expected state leaves out: values, objects' state, and buffers that come
+// to differ.
 int64_t expected_size(const Descriptions& descriptions, int world_size, int rank) {
   const Index index = plan_writes(descriptions, {}, world_size, rank).index;
   const native::RankLayout layout = native::layout_of(index, native::Offsets(index), rank);
@@ -22,24 +22,23 @@ int64_t expected_size(const Descriptions& descriptions, int world_size, int rank
 
 }  // namespace
 
-void reserve_slots(Rank& rank, const StateSource& expected_state, Device::Pinner pin,
-                   const std::string& phase) {
-  Group& group = *rank.group;
+void preallocate_slots(Group& group, SlotPool& pool, Background& background,
+                       const StateSource& expected_state, Device::Pinner pin, const Phase& phase) {
   // Before the collective, and so before any neighbour has taken its share.
-  const int64_t room = rank.pool.room();
-  const std::optional<int64_t> known = rank.pool.fitting_size();
+  const int64_t room = pool.room();
+  const std::optional<int64_t> known = pool.fitting_size();
   std::function<int64_t()> size = [known] { return known.value_or(0); };
-  if (agree(group, phase, std::nullopt, {!known})[0] != 0) {
+  if (on_any_rank(group, phase, !known)) {
     const State* state = nullptr;
     const bool failed = capture_error([&] { state = &expected_state(); }).has_value();
-    if (agree(group, phase, std::nullopt, {failed})[0] != 0) return;
+    if (on_any_rank(group, phase, failed)) return;
     Descriptions descriptions = gather_descriptions(group, describe(*state), phase);
     if (!known)
       size = std::bind_front(expected_size, std::move(descriptions), group.size(), group.rank());
     if (state->device()) pin = state->device()->pinner();
   }
   try {
-    rank.pool.reserve(rank.background, room, std::move(size), std::move(pin));
+    pool.preallocate(background, room, std::move(size), std::move(pin));
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): out of threads.
   }
 }

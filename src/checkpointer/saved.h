@@ -1,7 +1,7 @@
 // What became of a save, and what the log says of it.
 #pragma once
 
-#include "job/options.h"
+#include "job/context.h"
 #include "save/overlap.h"
 #include "staging/persist_future.h"
 
@@ -23,9 +23,9 @@ struct Saved {
 // Logs each save, and warns once of what the user had better change.
 class Reporter {
  public:
-  // `options` must outlive it.
-  Reporter(const CheckpointerOptions& options, bool is_first_rank)
-      : options_(options), is_first_(is_first_rank) {}
+  // `job` must outlive it.
+  explicit Reporter(const JobContext& job)
+      : options_(job.options), is_first_(job.group.rank() == 0) {}
   void report(const Saved& saved, const SaveOptions& options);
 
  private:

@@ -175,7 +175,7 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
         add(sent, asker, serving.reply, const_cast<std::byte*>(serving.data.get()));
     }
   }
-  group_.exchange(sent, received, phase_);
+  group_.exchange(sent, received, phase_.text);
   return false;
 }
 

@@ -4,7 +4,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -15,7 +15,7 @@ namespace shardkeep {
 class PeerReader : public Group {
  public:
   // `group` must outlive its use.
-  PeerReader(Group& group, std::shared_ptr<Files> served, std::string phase)
+  PeerReader(Group& group, std::shared_ptr<Files> served, Phase phase)
       : group_(group), served_(std::move(served)), phase_(std::move(phase)) {}
 
   // Thread-safe. Fills `out` from the file that `holder` has at `path`, and returns that file's
@@ -38,7 +38,7 @@ class PeerReader : public Group {
 
   Group& group_;
   std::shared_ptr<Files> served_;
-  std::string phase_;
+  Phase phase_;
   std::mutex mutex_;
   std::condition_variable round_ended_;
   std::vector<Want*> wants_;

@@ -58,7 +58,7 @@ class BounceBuffer {
 }  // namespace
 
 void exchange_anywhere(Group& group, Device* device, std::span<const PeerBuffer> sent,
-                       std::span<const PeerBuffer> received, const std::string& phase) {
+                       std::span<const PeerBuffer> received, const Phase& phase) {
   auto outward = trips_of(sent);
   auto inward = trips_of(received);
   outward.resize(std::max(outward.size(), inward.size()));
@@ -67,7 +67,7 @@ void exchange_anywhere(Group& group, Device* device, std::span<const PeerBuffer>
     BounceBuffer out(device, Device::Way::kDown, std::move(outward[trip]));
     BounceBuffer in(device, Device::Way::kUp, std::move(inward[trip]));
     out.move();
-    group.exchange(out.peer_buffers(), in.peer_buffers(), phase);
+    group.exchange(out.peer_buffers(), in.peer_buffers(), phase.text);
     in.move();
   }
 }

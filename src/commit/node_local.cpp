@@ -9,11 +9,7 @@
 namespace shardkeep {
 namespace {
 
-std::string step_in(const std::string& run, int64_t step) {
-  return join_path(run, native::step_folder_name(step));
-}
-
-// Makes one folder agree with the others.
+// Gives one folder the manifest of a step, and its mark if it is superseded.
 void record_step(Store& store, const std::string& folder, const native::Manifest& manifest,
                  bool superseded, int rank) {
   std::optional<native::Attempt> there;
@@ -53,45 +49,48 @@ std::string record_and_prune(Store& store, const std::string& run, int rank,
 
 }  // namespace
 
-void Committer::expect(std::shared_ptr<PersistFuture> future) {
-  if (domain_.is_one_of_many()) futures_.push_back(std::move(future));
+void NodeLocalCommit::track(const std::shared_ptr<PersistFuture>& save) {
+  if (!agents_commit()) saves_.push_back(save);
 }
 
-bool Committer::is_due() const {
+bool NodeLocalCommit::is_commit_due() const {
   const bool is_busy = work_.valid() && work_.wait_for(Seconds(0)) != std::future_status::ready;
-  return !is_busy && !futures_.empty() && futures_.front()->is_settled();
+  return !is_busy && !saves_.empty() && saves_.front()->is_settled();
 }
 
-bool Committer::has_failed() {
+bool NodeLocalCommit::has_failed() {
   return work_.valid() && work_.wait_for(Seconds(0)) == std::future_status::ready &&
          capture_error([&] { work_.get(); });
 }
 
-void Committer::await() {
+void NodeLocalCommit::await() {
   if (!work_.valid()) return;
-  const Seconds timeout = options_.policy.timeout;
+  const Seconds timeout = job_.options.policy.timeout;
   for (const auto began = Clock::now();
        work_.wait_for(Seconds(0.05)) != std::future_status::ready;) {
-    options_.io.check();
+    job_.options.io.check();
     if (Clock::now() - began < timeout) continue;
-    fail(Fault::kTimeout, "a commit to {} has not ended after {:g} s", quote(options_.folder),
+    fail(Fault::kTimeout, "a commit to {} has not ended after {:g} s", quote(job_.options.folder),
          timeout.count());
   }
   const std::string notice = std::exchange(work_, {}).get();
-  if (!notice.empty()) options_.log(Level::kWarning, "older steps could not be deleted: " + notice);
+  if (!notice.empty())
+    job_.options.log(Level::kWarning, "older steps could not be deleted: " + notice);
 }
 
-std::vector<StepState> Committer::start(int64_t first, int64_t last, const Generation& generation,
-                                        const std::string& phase) {
-  const std::string& run = options_.folder;
+// Starts to commit the complete steps from `first` to `last`, and returns them.
+std::vector<StepState> NodeLocalCommit::commit_steps(int64_t first, int64_t last,
+                                                     const Generation& generation,
+                                                     const Phase& phase) {
+  const std::string& run = job_.options.folder;
   const auto list = [&] {
     await();
-    StepFolders folders = step_folders(*store_, run);
+    StepFolders folders = step_folders(*job_.store, run);
     std::erase_if(folders, [&](const auto& one) { return one.first < first || one.first > last; });
     return folders;
   };
   std::vector<StepState> step_states =
-      survey_steps(*store_, domain_.leads, list, generation, group_, phase).step_states;
+      survey_steps(*job_.store, job_.domain.leads, list, generation, job_.group, phase).step_states;
   std::erase_if(step_states, [&](const StepState& one) {
     return !one.lacking.empty() || one.superseded || !generation.admits(one.attempt);
   });
@@ -99,12 +98,12 @@ std::vector<StepState> Committer::start(int64_t first, int64_t last, const Gener
   for (const StepState& step_state : step_states) {
     if (!step_state.is_known_to_all)
       manifests.push_back(
-          manifest_of(step_state, *store_, step_in(run, step_state.step), group_, phase));
+          manifest_of(step_state, *job_.store, job_.folder_of(step_state.step), job_.group, phase));
   }
-  if (!domain_.leads || manifests.empty()) return step_states;
+  if (!job_.domain.leads || manifests.empty()) return step_states;
   // Nothing joins the thread, since storage may hang.
-  std::packaged_task<std::string()> task([store = store_, run, rank = group_.rank(),
-                                          retention = options_.policy.retention,
+  std::packaged_task<std::string()> task([store = job_.store, run, rank = job_.group.rank(),
+                                          retention = job_.options.policy.retention,
                                           manifests = std::move(manifests)] {
     return record_and_prune(*store, run, rank, retention, manifests);
   });
@@ -113,10 +112,10 @@ std::vector<StepState> Committer::start(int64_t first, int64_t last, const Gener
   return step_states;
 }
 
-// Drops the tickets up to `last`. Returns those of their steps that have failed on no rank.
-std::vector<int64_t> Committer::take_sealed(int64_t last, const std::string& phase) {
+// Forgets the saves up to step `last`. Returns those of their steps that have failed on no rank.
+std::vector<int64_t> NodeLocalCommit::take_sealed(int64_t last, const Phase& phase) {
   std::vector<int64_t> steps;
-  std::erase_if(futures_, [&](const std::shared_ptr<PersistFuture>& future) {
+  std::erase_if(saves_, [&](const std::shared_ptr<PersistFuture>& future) {
     if (future->step() > last) return false;
     if (const auto result = future->result(); result && !result->failure)
       steps.push_back(future->step());
@@ -124,21 +123,21 @@ std::vector<int64_t> Committer::take_sealed(int64_t last, const std::string& pha
   });
   WireWriter out;
   out.put_list(steps);
-  for (const Collapsed& sent : gather_distinct(group_, out.take(), phase)) {
+  for (const Collapsed& sent : gather_distinct(job_.group, out.take(), phase)) {
     const auto theirs = WireReader(sent.bytes).get_list<std::vector<int64_t>>();
     std::erase_if(steps, [&](int64_t step) { return std::ranges::count(theirs, step) == 0; });
   }
   return steps;
 }
 
-void Committer::advance(const Generation& generation, const std::string& phase) {
-  const auto unsettled = std::ranges::find_if_not(futures_, &PersistFuture::is_settled);
-  const int64_t own = unsettled == futures_.end() ? INT64_MAX : (*unsettled)->step() - 1;
-  const int64_t last = -highest_of(group_, -own, phase);
-  const std::vector<StepState> whole =
-      start(futures_.empty() ? INT64_MAX : futures_.front()->step(), last, generation, phase);
+void NodeLocalCommit::start_commits(const Generation& generation, const Phase& phase) {
+  const auto unsettled = std::ranges::find_if_not(saves_, &PersistFuture::is_settled);
+  const int64_t own = unsettled == saves_.end() ? INT64_MAX : (*unsettled)->step() - 1;
+  const int64_t last = -highest_of(job_.group, -own, phase);
+  const std::vector<StepState> complete =
+      commit_steps(saves_.empty() ? INT64_MAX : saves_.front()->step(), last, generation, phase);
   for (const int64_t step : take_sealed(last, phase)) {
-    if (std::ranges::find(whole, step, &StepState::step) != whole.end()) continue;
+    if (std::ranges::find(complete, step, &StepState::step) != complete.end()) continue;
     fail(Fault::kIo,
          "step {} was not saved: every rank had written its part, but some files have since gone "
          "from a node-local folder, or changed in size",
@@ -146,45 +145,46 @@ void Committer::advance(const Generation& generation, const std::string& phase) 
   }
 }
 
-void Committer::finish(const Generation& generation, const std::string& phase) {
-  if (!domain_.is_one_of_many()) return;
-  advance(generation, phase);
-  run_collectively(group_, phase, [&] { await(); });
+void NodeLocalCommit::finish_commits(const Generation& generation, const Phase& phase) {
+  if (agents_commit()) return;
+  start_commits(generation, phase);
+  run_collectively(job_.group, phase, [&] { await(); });
 }
 
-bool Committer::commit(const SaveAttempt& target, const std::string& phase) {
-  const bool is_complete = !start(target.step, target.step, {0, {target.attempt}}, phase).empty();
-  run_collectively(group_, phase, [&] { await(); });
+bool NodeLocalCommit::commit_sealed(const SaveAttempt& target, const Phase& phase) {
+  const bool is_complete =
+      !commit_steps(target.step, target.step, {0, {target.attempt}}, phase).empty();
+  run_collectively(job_.group, phase, [&] { await(); });
   return is_complete;
 }
 
-Reconciled Committer::reconcile(const Generation& generation, const std::string& phase) {
-  if (!options_.node_local) return {};
-  futures_.clear();  // Their generation ends here.
-  std::map<int64_t, std::string> lacks;
-  const std::string& run = options_.folder;
+Reconciled NodeLocalCommit::reconcile(const Generation& generation, const Phase& phase) {
+  saves_.clear();  // Their generation ends here.
+  std::map<int64_t, std::string> missing_files;
+  const std::string& run = job_.options.folder;
   const Survey survey = survey_steps(
-      *store_, domain_.leads, [&] { return step_folders(*store_, run); }, generation, group_,
-      phase);
+      *job_.store, job_.domain.leads, [&] { return step_folders(*job_.store, run); }, generation,
+      job_.group, phase);
   bool has_later = false;
   for (const StepState& step_state : std::views::reverse(survey.step_states)) {
     const bool is_complete = step_state.lacking.empty();
-    // Retention may have been taking it.
+    // An incomplete step below a complete one may be one that retention was deleting.
     const bool spreads = !step_state.is_known_to_all && (is_complete || !has_later);
     has_later = has_later || (is_complete && !step_state.superseded);
     if (is_complete && !spreads) continue;
-    const std::string folder = step_in(run, step_state.step);
-    const native::Manifest manifest = manifest_of(step_state, *store_, folder, group_, phase);
-    if (!is_complete) lacks[step_state.step] = describe_lack(step_state, manifest);
+    const std::string folder = job_.folder_of(step_state.step);
+    const native::Manifest manifest =
+        manifest_of(step_state, *job_.store, folder, job_.group, phase);
+    if (!is_complete) missing_files[step_state.step] = describe_lack(step_state, manifest);
     const auto problem = capture_error([&] {
-      if (spreads && domain_.leads)
-        record_step(*store_, folder, manifest, step_state.superseded, group_.rank());
+      if (spreads && job_.domain.leads)
+        record_step(*job_.store, folder, manifest, step_state.superseded, job_.group.rank());
     });
-    const auto failure = capture_error([&] { agree(group_, phase, problem); });
+    const auto failure = capture_error([&] { agree(job_.group, phase, problem); });
     if (failure && failure->fault() != Fault::kDamaged) throw Error(*failure);
-    if (failure) lacks[step_state.step] = failure->what();
+    if (failure) missing_files[step_state.step] = failure->what();
   }
-  return {std::move(lacks), survey.undecided, !survey.step_states.empty()};
+  return {std::move(missing_files), survey.undecided, !survey.step_states.empty()};
 }
 
 }  // namespace shardkeep

@@ -1,60 +1,45 @@
-// Commits to node-local folders. Agents only seal their parts there, as none sees the others'.
-// Trainers then find out together what is whole, and each folder gets the manifest.
+// The commit to folders on each machine's own disk. No agent sees the other folders, so agents only
+// seal their parts. The ranks then find out together what is complete, and each folder gets the
+// manifest.
 #pragma once
 
 #include <deque>
 #include <future>
 
+#include "commit/strategy.h"
 #include "commit/survey.h"
-#include "job/options.h"
-#include "job/storage_domain.h"
-#include "staging/persist_future.h"
 
 namespace shardkeep {
 
-// How node-local folders stand once they agree.
-struct Reconciled {
-  std::map<int64_t, std::string> lacks;    // What is missing of a committed step.
-  std::vector<native::Attempt> undecided;  // A machine that is away may have the rest.
-  bool has_steps = false;
-};
-
-// It does nothing unless the job has `node_local`. Calls that take a phase are collective.
-class Committer {
+class NodeLocalCommit final : public CommitStrategy {
  public:
-  // The references must outlive it.
-  Committer(std::shared_ptr<Store> store, Group& group, const CheckpointerOptions& options,
-            StorageDomain domain)
-      : store_(std::move(store)), group_(group), options_(options), domain_(domain) {}
+  explicit NodeLocalCommit(const JobContext& job) : job_(job) {}
 
-  // For each persistent save.
-  void expect(std::shared_ptr<PersistFuture> future);
-  // Whether `advance` would have something to do, if this is so on all ranks.
-  bool is_due() const;
-  bool has_failed();
-  // Commits the saves that all ranks have sealed, and applies retention, in the background.
-  // Fails if the folders no longer have all of one.
-  void advance(const Generation& generation, const std::string& phase);
-  // Returns once the same is done, and raises its failure.
-  void finish(const Generation& generation, const std::string& phase);
-  // The same for one attempt that has been sealed. Returns whether it is committed.
-  bool commit(const SaveAttempt& target, const std::string& phase);
+  bool spreads_steps() const override { return true; }
+  // A job on one machine has one folder, though an earlier job of its run may have had more.
+  bool agents_commit() const override { return job_.domain.count == 1; }
+  void check_folder(const native::Attempt& /*attempt*/, const Phase& /*phase*/) override {}
+  void await_same_view(const Phase& /*phase*/) override {}
+  Reconciled reconcile(const Generation& generation, const Phase& phase) override;
+  // The generation's file stays, to outrank that of a machine which comes back.
+  void end_generation(RunLock& /*lock*/, uint64_t /*job*/) override {}
 
-  // Gives every folder the manifests and marks that any has, so that one can speak for all.
-  Reconciled reconcile(const Generation& generation, const std::string& phase);
+  void track(const std::shared_ptr<PersistFuture>& save) override;
+  bool is_commit_due() const override;
+  bool has_failed() override;
+  void start_commits(const Generation& generation, const Phase& phase) override;
+  void finish_commits(const Generation& generation, const Phase& phase) override;
+  bool commit_sealed(const SaveAttempt& target, const Phase& phase) override;
 
  private:
-  std::vector<StepState> start(int64_t first, int64_t last, const Generation& generation,
-                               const std::string& phase);
-  std::vector<int64_t> take_sealed(int64_t last, const std::string& phase);
+  std::vector<StepState> commit_steps(int64_t first, int64_t last, const Generation& generation,
+                                      const Phase& phase);
+  std::vector<int64_t> take_sealed(int64_t last, const Phase& phase);
   void await();
 
-  std::shared_ptr<Store> store_;
-  Group& group_;
-  const CheckpointerOptions& options_;
-  StorageDomain domain_;
-  std::deque<std::shared_ptr<PersistFuture>> futures_;
-  std::shared_future<std::string> work_;  // Gives the failure of retention, if any.
+  const JobContext& job_;
+  std::deque<std::shared_ptr<PersistFuture>> saves_;  // Not committed yet, oldest first.
+  std::shared_future<std::string> work_;              // Gives the failure of retention, if any.
 };
 
 }  // namespace shardkeep

@@ -109,13 +109,13 @@ StepFolders step_folders(Store& store, const std::string& run) {
 }
 
 Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>& list,
-                    const Generation& generation, Group& group, const std::string& phase) {
+                    const Generation& generation, Group& group, const Phase& phase) {
   WireWriter out;
   const auto problem = capture_error([&] {
     if (!look) return;
     for (const auto& [step, folder] : list()) put_traces(out, store, step, folder, generation);
   });
-  const size_t lookers = agree(group, phase, problem, {look})[0];
+  const size_t lookers = agree<Vote>(group, phase, problem, look).sum;
   const std::vector<Collapsed> views = gather_distinct(group, out.take(), phase);
   std::map<std::pair<int64_t, std::string>, Traces> all;
   for (const Collapsed& view : views) {
@@ -147,7 +147,7 @@ Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>&
 }
 
 native::Manifest manifest_of(const StepState& step_state, Store& store, const std::string& folder,
-                             Group& group, const std::string& phase) {
+                             Group& group, const Phase& phase) {
   if (step_state.receipts) return *step_state.receipts;
   const std::string path = join_path(folder, native::kManifestName);
   std::string text;

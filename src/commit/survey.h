@@ -1,7 +1,7 @@
 // How the steps in node-local folders stand, when all of those are taken together.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "run/generation.h"
 #include "run/persist.h"
 
@@ -34,11 +34,11 @@ StepFolders step_folders(Store& store, const std::string& run);
 
 // `list` is called on the ranks that `look`, at least one for each disk.
 Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>& list,
-                    const Generation& generation, Group& group, const std::string& phase);
+                    const Generation& generation, Group& group, const Phase& phase);
 
 // `folder` is this rank's for the step.
 native::Manifest manifest_of(const StepState& step_state, Store& store, const std::string& folder,
-                             Group& group, const std::string& phase);
+                             Group& group, const Phase& phase);
 
 // Not collective. "no node has the files of ranks 2-3, which were saved on 'node-7'".
 std::string describe_lack(const StepState& step_state, const native::Manifest& manifest);

@@ -49,7 +49,7 @@ void CooperativeLoad::Team::for_each_in_share(size_t member, const Visit& visit)
 }
 
 CooperativeLoad::CooperativeLoad(const Sources& sources, const State& state, const Match& match,
-                                 Group& group, const std::string& phase)
+                                 Group& group, const Phase& phase)
     : group_(group), phase_(phase), device_(state.device().get()) {
   // Whole tensors, boxes and flat ranges, since each kind may be shared with other ranks.
   std::array<Team, 3> kinds;
@@ -82,7 +82,7 @@ CooperativeLoad::CooperativeLoad(const Sources& sources, const State& state, con
   std::vector<uint64_t> digests(kinds.size() * ranks);
   for (size_t kind = 0; kind < kinds.size(); ++kind)
     digests[(kind * ranks) + static_cast<size_t>(group.rank())] = kinds.at(kind).digest;
-  group.sum(digests, phase);
+  group.sum(digests, phase.text);
   for (size_t kind = 0; kind < kinds.size(); ++kind) {
     Team& team = kinds.at(kind);
     for (int rank = 0; rank < group.size(); ++rank) {
@@ -131,7 +131,7 @@ void CooperativeLoad::pass_on() const {
     const uint64_t digest = mix(team.digest, digest_anywhere(device_, peer_buffers(0, 0, size)));
     vote += ring_term(digest, group_.rank(), team.ranks[(team.place + 1) % size]);
   }
-  if (agree(group_, phase_, std::nullopt, {vote})[0] != 0) {
+  if (agree<Vote>(group_, phase_, {}, vote)) {
     fail(Fault::kIo,
          "tensors that the ranks have passed on to each other have arrived damaged; the checkpoint "
          "itself is sound, so load it again");

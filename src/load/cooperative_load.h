@@ -10,7 +10,7 @@ class CooperativeLoad {
  public:
   // Collective. The arguments must outlive it.
   CooperativeLoad(const Sources& sources, const State& state, const Match& match, Group& group,
-                  const std::string& phase);
+                  const Phase& phase);
 
   // What this rank is to read of the holdings that it does not read whole.
   Portions portions() const;
@@ -39,7 +39,7 @@ class CooperativeLoad {
   };
 
   Group& group_;
-  const std::string& phase_;
+  const Phase& phase_;
   Device* device_;
   std::vector<Team> teams_;
 };

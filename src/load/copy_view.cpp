@@ -97,13 +97,13 @@ std::vector<CopyView::Demand> CopyView::demands_of(const Checkpoint& named, cons
 }
 
 bool CopyView::settle(const Checkpoint& named, const State& state, const Match& match,
-                      const IoOptions& io, const std::string& phase) {
+                      const IoOptions& io, const Phase& phase) {
   std::vector<uint64_t> words;
   run_collectively(group_, phase, [&] {
     for (const Demand& demand : demands_of(named, state, match))
       words.insert(words.end(), {demand.own, demand.other, demand.strict, demand.borrows});
   });
-  group_.sum(words, phase);
+  group_.sum(words, phase.text);
 
   bool has_changed = false;
   std::map<size_t, const Copies*> to_check;

@@ -24,7 +24,7 @@ class CopyView {
   // if ranks are to share a copy, none is chosen, and the copies differ by more than rounding.
   // Returns whether `checkpoint()` has changed, so that the state must be matched again.
   bool settle(const Checkpoint& named, const State& state, const Match& match, const IoOptions& io,
-              const std::string& phase);
+              const Phase& phase);
 
   // The names, as they were saved and as they were asked for, that the ranks load from copies.
   const std::vector<std::string>& loaded_names() const { return loaded_names_; }

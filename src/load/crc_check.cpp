@@ -5,7 +5,7 @@
 namespace shardkeep {
 
 void check_crcs_together(const Sources& verified, Group& group, const IoOptions& io,
-                         const std::string& phase) {
+                         const Phase& phase) {
   using Place = std::pair<uint32_t, int64_t>;
   const auto is_costly = [](const CrcVerifier::Open& open) { return open.unread > 64 * kKiB; };
   std::vector<CrcVerifier::Open> crc_ranges = verified.verifier->open_crc_ranges();

@@ -1,7 +1,7 @@
 // Finishes checking the CRCs of a foreign checkpoint that the ranks have each read a part of.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "engine/crc_verifier.h"
 
 namespace shardkeep {
@@ -9,6 +9,6 @@ namespace shardkeep {
 // Collective. Every seal that any rank has read from is checked by at least one, so however many
 // ranks there are, the job reads it only about twice.
 void check_crcs_together(const Sources& verified, Group& group, const IoOptions& io,
-                         const std::string& phase);
+                         const Phase& phase);
 
 }  // namespace shardkeep

@@ -57,9 +57,9 @@ Checkpoint narrow(Checkpoint checkpoint, const LoadOptions& options) {
 // Nothing if no folder has a native checkpoint.
 std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const std::string& path,
                                       Group& group, const Receiver& receiver,
-                                      const LoadOptions& options, const std::string& phase) {
+                                      const LoadOptions& options, const Phase& phase) {
   constexpr int64_t kItself = -1;
-  require_links(group, phase);
+  require_links(group, phase.text);
   const auto list = [&] {
     StepFolders folders = step_folders(*store, path);
     folders[kItself] = path;
@@ -103,7 +103,7 @@ std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, i
 }
 
 Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
-                         const LoadOptions& options, Group& group, const std::string& phase) {
+                         const LoadOptions& options, Group& group, const Phase& phase) {
   Checkpoint checkpoint;
   const auto identity = [&] {
     return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
@@ -112,7 +112,7 @@ Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string&
     const auto problem = capture_error([&] {
       checkpoint = narrow(open_checkpoint(store, where, options.guide_options), options);
     });
-    return agree(group, phase, problem, {sameness_vote(group, identity())})[0] == 0;
+    return same_on_all_ranks(group, phase, identity(), problem);
   };
   if (open_alike(path)) return checkpoint;
   // A step may have been committed while the ranks were looking for the newest.
@@ -129,7 +129,7 @@ Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string&
 }
 
 Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
-            const LoadOptions& options, const std::string& phase) {
+            const LoadOptions& options, const Phase& phase) {
   Loaded loaded;
   loaded.step = opened.step;
   Match matched;
@@ -175,19 +175,25 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   const auto first_file = std::ranges::find_if(plain.files, &Source::is_file);
   const bool is_far = group.has_links() && first_file != plain.files.end() &&
                       plain.store->is_remote(first_file->path);
-  const Votes votes = agree(group, phase, problem,
-                            {request.keys.empty() ? 0U : 1U, options.strict ? 1U : 0U,
-                             sameness_vote(group, matched.uses), takes ? 1U : 0U, is_far});
-  if (votes[0] == 0) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
-  if (votes[3] == 0 && !options.selection.only.empty()) {
+  struct Votes {
+    Vote has_keys, is_strict, uses_differ, takes_any, is_far;
+  };
+  const Votes any = agree(group, phase, problem,
+                          Votes{.has_keys = !request.keys.empty(),
+                                .is_strict = options.strict,
+                                .uses_differ = difference_vote(group, matched.uses),
+                                .takes_any = takes,
+                                .is_far = is_far});
+  if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
+  if (!any.takes_any && !options.selection.only.empty()) {
     fail(Fault::kInvalid, "the state has none of the names that only= chooses, which are under {}",
          quote_some(top_level_keys(checkpoint.catalog)));
   }
   loaded.missing = std::move(matched.missing);
-  loaded.unused =
-      unused_names(checkpoint.catalog, votes[2] == 0 ? std::vector<Collapsed>{{matched.uses, {}}}
-                                                     : gather_distinct(group, matched.uses, phase));
-  if (votes[1] != 0 && !loaded.unused.empty()) {
+  loaded.unused = unused_names(checkpoint.catalog,
+                               !any.uses_differ ? std::vector<Collapsed>{{matched.uses, {}}}
+                                                : gather_distinct(group, matched.uses, phase));
+  if (any.is_strict && !loaded.unused.empty()) {
     fail(Fault::kInvalid,
          "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
          quote(checkpoint.path), quote_some(loaded.unused));
@@ -196,7 +202,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
       std::ranges::any_of(plain.files, [](const Source& file) { return !!file.crc_ranges; });
   const Sources verified = sealed ? CrcVerifier::of(plain) : Sources();
   std::optional<CooperativeLoad> cooperative;
-  if (votes[4] != 0) cooperative.emplace(plain, *request.state, matched, group, phase);
+  if (any.is_far) cooperative.emplace(plain, *request.state, matched, group, phase);
   run_collectively(group, phase, [&] {
     fill(sealed ? verified : plain, *request.state, matched, options.io,
          cooperative ? cooperative->portions() : Portions());
@@ -213,7 +219,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
 
 Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
             const Receiver& receiver, LoadOptions options) {
-  const std::string phase = "sk.load";
+  const Phase phase = "sk.load";
   std::optional<Catalog> stored;
   options.selecting = [&](const Catalog& catalog) { stored = catalog; };
   options.done = [&](const Checkpoint& checkpoint, const auto& keys, const Loaded& loaded) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/log.h"
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "engine/io_options.h"
 #include "guide/numbering.h"
 #include "open/apply_guide.h"
@@ -54,11 +54,11 @@ std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, i
 
 // Collective. All ranks open the same checkpoint.
 Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
-                         const LoadOptions& options, Group& group, const std::string& phase);
+                         const LoadOptions& options, Group& group, const Phase& phase);
 
 // Collective. Nothing is changed unless names, shapes and dtypes suit on every rank.
 Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
-            const LoadOptions& options, const std::string& phase);
+            const LoadOptions& options, const Phase& phase);
 
 // Collective. Both of the above. `options.io.threads` of 0 shares the cores among the ranks.
 Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,

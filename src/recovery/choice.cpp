@@ -49,17 +49,18 @@ std::optional<Candidate> choose_in_memory(Store& store, const std::vector<StepFo
   for (const HeldAttempt& held : memory) {
     const SaveAttempt& target = held.target;
     if (target.step != wanted.step.value_or(target.step)) continue;
-    if (!held.at_hand && !held.committed) continue;
+    if (!held.is_readable && !held.committed) continue;
     Counterpart stored = counterpart_of(store, steps, target.step);
-    if (wanted.lacks.contains(target.step)) stored.damage = wanted.lacks.at(target.step);
+    if (wanted.missing_files.contains(target.step))
+      stored.damage = wanted.missing_files.at(target.step);
     // Whoever deletes a run's newest step does not want to go on from it, nor from just before it.
     if (held.committed && !stored.committed && generation.admits(target.attempt)) break;
-    if (!held.at_hand) continue;
+    if (!held.is_readable) continue;
     const bool same = stored.attempt == target.attempt;
     if (same && stored.superseded && !wanted.step) continue;
     if (!same && !generation.admits(target.attempt)) continue;
-    if (!same && stored.attempt && !wanted.spoiled.contains(target.step) &&
-        !wanted.lacks.contains(target.step)) {
+    if (!same && stored.attempt && !wanted.damaged.contains(target.step) &&
+        !wanted.missing_files.contains(target.step)) {
       const bool replaces = target.replace == Replace::kYes && !held.committed &&
                             !native::is_later({.attempt = *stored.attempt}, target.attempt);
       if (!replaces) continue;
@@ -67,7 +68,7 @@ std::optional<Candidate> choose_in_memory(Store& store, const std::vector<StepFo
     // The files of an attempt that this one replaces may be going right now.
     Candidate candidate{
         target.step, target.attempt, true, same,
-        same || !stored.attempt || wanted.lacks.contains(target.step) ? stored.damage : ""};
+        same || !stored.attempt || wanted.missing_files.contains(target.step) ? stored.damage : ""};
     if (held.is_non_finite) candidate.non_finite = held.non_finite;
     if (same && !stored.non_finite.empty()) candidate.non_finite = stored.non_finite;
     if (!candidate.non_finite || eligible == Eligible::kAny) return candidate;
@@ -84,7 +85,7 @@ std::optional<Candidate> choose_among(Store& store, const std::vector<StepFolder
     if (in_memory && in_memory->step >= folder.step) break;
     const bool is_wanted =
         wanted.step ? folder.committed && folder.step == wanted.step : folder.counts();
-    if (!is_wanted || wanted.spoiled.contains(folder.step)) continue;
+    if (!is_wanted || wanted.damaged.contains(folder.step)) continue;
     Candidate stored{folder.step, {}, false, true};
     if (const auto manifest = native::find_manifest(store, folder.path)) {
       stored.attempt = manifest->attempt;

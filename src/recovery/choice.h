@@ -22,9 +22,10 @@ struct Candidate {
 };
 
 struct RestoreTarget {
-  std::optional<int64_t> step;           // Otherwise the newest finite one, if any is.
-  std::set<int64_t> spoiled;             // Steps whose folders have been found damaged.
-  std::map<int64_t, std::string> lacks;  // What node-local folders are known to lack of a step.
+  std::optional<int64_t> step;  // Otherwise the newest finite one, if any is.
+  std::set<int64_t> damaged;    // Steps whose folders have been found damaged.
+  std::map<int64_t, std::string>
+      missing_files;  // What node-local folders are known to lack of a step.
 };
 
 // `memory` has the sound attempts, newest first, of which `generation` says which may be used

@@ -71,7 +71,7 @@ void Continuity::go_on_from(const Checkpoint& checkpoint, const std::vector<std:
 }
 
 // For a job that has not restored: the step that it has read with `sk.load`, or else the newest.
-void Continuity::find_baseline(const std::string& phase) {
+void Continuity::find_baseline(const Phase& phase) {
   const std::string steps =
       run_on_root(group_, phase, [&] { return describe_newest(store_, options_.folder); });
   Known newest{.is_new = true};
@@ -83,7 +83,7 @@ void Continuity::find_baseline(const std::string& phase) {
     if (newest.is_new && vouched_ == found.step) {
       for (const std::string& key : found.stored) baseline.loaded.try_emplace(key);
     }
-    if (agree(group_, phase, std::nullopt, {baseline.loaded.size()})[0] != 0) {
+    if (on_any_rank(group_, phase, !baseline.loaded.empty())) {
       known_ = std::move(found);
       return;
     }
@@ -100,7 +100,7 @@ void Continuity::find_baseline(const std::string& phase) {
   known_ = std::move(newest);
 }
 
-std::set<std::string> Continuity::loaded_by_any_rank(const std::string& phase) {
+std::set<std::string> Continuity::loaded_by_any_rank(const Phase& phase) {
   WireWriter out;
   if (known_.baseline) {
     add_remembered_loads(*known_.baseline);
@@ -172,7 +172,7 @@ void Continuity::check_same_model(const std::string& key, const Baseline::Key& s
        count_of(std::ssize(restored), "tensor"));
 }
 
-void Continuity::check(const Index& index, const State& state, const std::string& phase) {
+void Continuity::check(const Index& index, const State& state, const Phase& phase) {
   if (index.names.empty()) fail(Fault::kInvalid, "the state is empty, so there is nothing to save");
   if (options_.fresh.all) return;
   if (!known_.is_new && !known_.baseline) find_baseline(phase);

@@ -2,7 +2,7 @@
 // and retention would then delete the only ones with the trained values.
 #pragma once
 
-#include "job/options.h"
+#include "job/context.h"
 #include "load/baseline.h"
 #include "plan/index.h"
 
@@ -10,9 +10,9 @@ namespace shardkeep {
 
 class Continuity {
  public:
-  // The arguments must outlive it.
-  Continuity(Store& store, Group& group, const CheckpointerOptions& options)
-      : store_(store), group_(group), options_(options) {}
+  // `job` must outlive it.
+  explicit Continuity(const JobContext& job)
+      : store_(*job.store), group_(job.group), options_(job.options) {}
 
   // A restore has begun. What the job has restored or saved before counts again if it succeeds.
   void begin_restore() { earlier_ = std::exchange(known_, {}); }
@@ -30,7 +30,7 @@ class Continuity {
 
   // Collective, for each new layout. Fails if `index` is empty, has a key that the run has and
   // this job has not restored, or has another model in place of the restored one.
-  void check(const Index& index, const State& state, const std::string& phase);
+  void check(const Index& index, const State& state, const Phase& phase);
 
  private:
   struct Known {
@@ -41,8 +41,8 @@ class Continuity {
     std::set<std::string> accepted;  // The keys that the job has saved.
   };
 
-  void find_baseline(const std::string& phase);
-  std::set<std::string> loaded_by_any_rank(const std::string& phase);
+  void find_baseline(const Phase& phase);
+  std::set<std::string> loaded_by_any_rank(const Phase& phase);
   void check_unrestored(std::set<std::string> keys) const;
   void check_left_out(const State& state) const;
   void check_same_model(const std::string& key, const Baseline::Key& stored,

@@ -6,84 +6,87 @@
 
 namespace shardkeep {
 
-void RunLease::align(const std::string& phase) {
-  if (!options_.node_local) align_views(*store_, options_.folder, leads_machine_, group_, phase);
-}
-
-LatestGeneration RunLease::claim(const std::string& phase) {
-  claimed_ = written_ = false;
-  align(phase);
+LatestGeneration RunLease::claim(const Phase& phase) {
+  const CheckpointerOptions& options = job_.options;
+  is_held_ = is_written_ = false;
+  commit_.await_same_view(phase);
   const auto problem = capture_error([&] {
-    if (!domain_.leads) return;
+    if (!job_.domain.leads) return;
     if (lock_) {
       lock_->renew();
     } else {
-      lock_.emplace(store_, options_.folder, options_.mount, options_.policy.timeout);
+      lock_.emplace(job_.store, options.folder, options.mount, options.policy.timeout);
     }
   });
-  // The time, so that the number also rises past that of a generation which is gone.
-  const Votes proposal{native::Attempt::first().job, static_cast<uint64_t>(std::time(nullptr))};
-  const Votes agreed = agree(group_, phase, problem, group_.rank() == 0 ? proposal : Votes());
+  // Rank 0 chooses. With the time, the number also rises past that of a generation which is gone.
+  struct Votes {
+    Vote job, time;
+  } chosen;
+  if (job_.group.rank() == 0)
+    chosen = {native::Attempt::first().job, static_cast<uint64_t>(std::time(nullptr))};
+  chosen = agree(job_.group, phase, problem, chosen);
   LatestGeneration latest =
-      find_latest_generation(*store_, options_.folder, domain_.leads, group_, phase);
-  const int64_t number = std::max(static_cast<int64_t>(agreed[1]), latest.newest.number + 1);
-  generation_ = {agreed[0], {}, number, domain_.count};
+      find_latest_generation(*job_.store, options.folder, job_.domain.leads, job_.group, phase);
+  const int64_t number = std::max(static_cast<int64_t>(chosen.time.sum), latest.newest.number + 1);
+  generation_ = {chosen.job.sum, {}, number, job_.domain.count};
   serial_ = 0;
   return latest;
 }
 
-void RunLease::write(const std::string& phase) {
-  written_ = false;
-  run_collectively(group_, phase, [&] {
+void RunLease::write_generation(const Phase& phase) {
+  is_written_ = false;
+  run_collectively(job_.group, phase, [&] {
     if (lock_) lock_->begin(generation_);
   });
-  written_ = true;
+  is_written_ = true;
   begun_job_ = generation_.job;
-  align(phase);
+  commit_.await_same_view(phase);
 }
 
-void RunLease::begin(std::vector<native::Attempt> inherited, const std::string& phase) {
+void RunLease::begin_generation(std::vector<native::Attempt> inherited, const Phase& phase) {
   generation_.inherited = std::move(inherited);
-  const auto problem = capture_error([&] { write(phase); });
+  const auto problem = capture_error([&] { write_generation(phase); });
   if (problem && problem->fault() != Fault::kIo) throw Error(*problem);
-  claimed_ = true;
-  if (problem && group_.rank() == 0) {
-    options_.log(Level::kWarning, fmt::format("saves to {} will fail while this lasts: {}",
-                                              quote(options_.folder), problem->what()));
-  }
+  is_held_ = true;
+  if (!problem) return;
+  job_.warn(fmt::format("saves to {} will fail while this lasts: {}", quote(job_.options.folder),
+                        problem->what()));
 }
 
-void RunLease::require_writable(const std::string& phase) {
-  if (!written_) write(phase);
-  if (checked_ || options_.node_local) return;
-  check_shared_folder(*store_, options_.folder, {generation_.job, 0}, group_, phase);
-  checked_ = true;
+void RunLease::require_writable(const Phase& phase) {
+  if (!is_written_) write_generation(phase);
+  if (!is_folder_checked_) commit_.check_folder({generation_.job, 0}, phase);
+  is_folder_checked_ = true;
 }
 
-void RunLease::check_in_place(const std::string& phase) {
-  run_collectively(group_, phase, [&] {
+void RunLease::check_in_place(const Phase& phase) {
+  const CheckpointerOptions& options = job_.options;
+  run_collectively(job_.group, phase, [&] {
     if (lock_) lock_->check_in_place();
-    if (!store_->status(options_.folder)) check_mounted(options_.folder, options_.mount);
+    if (!job_.store->status(options.folder)) check_mounted(options.folder, options.mount);
   });
 }
 
-std::string RunLease::step_state() const {
-  return fmt::format("{} {} {} {}", generation_.job, claimed_, written_, checked_);
+SaveAttempt RunLease::new_attempt(SaveAttempt target) {
+  target.run = job_.options.folder;
+  target.attempt = {generation_.job, serial_++};
+  target.node_local = !commit_.agents_commit();
+  target.mount = job_.options.mount;
+  return target;
 }
 
-std::string RunLease::history() const { return fmt::format("{} {}", step_state(), serial_); }
+std::string RunLease::progress() const {
+  return fmt::format("{} {} {} {}", generation_.job, is_held_, is_written_, is_folder_checked_);
+}
 
-void RunLease::realign(const std::string& phase) {
-  if (gather_distinct(group_, step_state(), phase).size() > 1)
-    claimed_ = written_ = checked_ = false;
-  for (const Collapsed& sent : gather_distinct(group_, std::to_string(serial_), phase)) {
-    serial_ = std::max(serial_, static_cast<uint32_t>(std::stoul(sent.bytes)));
-  }
+void RunLease::realign(const Phase& phase) {
+  if (!same_on_all_ranks(job_.group, phase, progress()))
+    is_held_ = is_written_ = is_folder_checked_ = false;
+  serial_ = static_cast<uint32_t>(highest_of(job_.group, serial_, phase));
 }
 
 void RunLease::end() {
-  // In a node-local folder it stays, to outrank that of a machine which comes back.
-  if (lock_ && begun_job_ && !options_.node_local) lock_->end(*begun_job_);
+  if (lock_ && begun_job_) commit_.end_generation(*lock_, *begun_job_);
   lock_.reset();
 }
 

@@ -1,68 +1,60 @@
-// A job's hold on its run: the claim against other jobs, and the generation that its saves are of.
+// A job's lease on its run: the lock against other jobs, and the generation that its saves are of.
 #pragma once
 
-#include "job/options.h"
-#include "job/storage_domain.h"
+#include "commit/strategy.h"
 
 namespace shardkeep {
 
-// All calls that take a phase are collective.
+// Calls that take a phase are collective.
 class RunLease {
  public:
   // The arguments must outlive it.
-  RunLease(const std::shared_ptr<Store>& store, Group& group, const CheckpointerOptions& options,
-           StorageDomain domain, bool leads_machine)
-      : store_(store),
-        group_(group),
-        options_(options),
-        domain_(domain),
-        leads_machine_(leads_machine) {}
+  RunLease(const JobContext& job, CommitStrategy& commit) : job_(job), commit_(commit) {}
 
-  // Fails if another live job has the run. Otherwise ends this job's own generation, if it has one,
-  // and returns the one that the run is in.
-  LatestGeneration claim(const std::string& phase);
-  const Generation& generation() const { return generation_; }
-  bool is_claimed() const { return claimed_; }
-  // Whether `generation` was begun by this job.
-  bool is_own(const Generation& generation) const { return generation.job == begun_job_; }
-
+  // Locks the run, and fails if another live job has it. Ends this job's own generation, if it has
+  // one, and returns the one that the run is in.
+  LatestGeneration claim(const Phase& phase);
   // After `claim`, and again if fewer attempts are to be inherited. Storage that cannot be written
   // is only a warning, so that a run can be restored from a full or read-only disk.
-  void begin(std::vector<native::Attempt> inherited, const std::string& phase);
-  // Fails unless the generation has begun, and all ranks have the same folder. Costs nothing if so.
-  void require_writable(const std::string& phase);
+  void begin_generation(std::vector<native::Attempt> inherited, const Phase& phase);
+  // Whether both have been done.
+  bool is_held() const { return is_held_; }
+  const Generation& generation() const { return generation_; }
+  // Whether this job has begun the generation, or made the attempt, with that id.
+  bool is_own(uint64_t job) const { return job == begun_job_; }
 
+  // Fails unless the generation is written, and the ranks have the right folders. Once that is so,
+  // it costs nothing.
+  void require_writable(const Phase& phase);
   // Fails if the run has gone from its path. Files that were missed meanwhile then prove nothing.
-  void check_in_place(const std::string& phase);
+  void check_in_place(const Phase& phase);
 
-  native::Attempt next_attempt() { return {generation_.job, serial_++}; }
+  // A new attempt of this generation, with the step and the settings of `target`.
+  SaveAttempt new_attempt(SaveAttempt target);
+
   // The same on all ranks, unless a call was interrupted on some.
-  std::string history() const;
-  // Makes it so again, if need be by giving up the claim.
-  void realign(const std::string& phase);
+  std::string fingerprint() const { return fmt::format("{} {}", progress(), serial_); }
+  // Makes the fingerprints equal again, if need be by giving the lease up.
+  void realign(const Phase& phase);
 
-  // For a clean close.
+  // For a clean close: ends the generation, and unlocks the run.
   void end();
-  // As dying would.
+  // Only unlocks the run, as the job's death would. Its snapshots can then still be rescued.
   void drop() { lock_.reset(); }
 
  private:
-  void write(const std::string& phase);
-  void align(const std::string& phase);
-  std::string step_state() const;
+  void write_generation(const Phase& phase);
+  std::string progress() const;
 
-  const std::shared_ptr<Store>& store_;
-  Group& group_;
-  const CheckpointerOptions& options_;
-  StorageDomain domain_;
-  bool leads_machine_;
-  std::optional<RunLock> lock_;  // On the rank that leads a disk.
+  const JobContext& job_;
+  CommitStrategy& commit_;
+  std::optional<RunLock> lock_;  // On the rank that leads in a folder.
   Generation generation_;
   std::optional<uint64_t> begun_job_;
   uint32_t serial_ = 0;
-  bool claimed_ = false;  // And what was in memory has been seen to.
-  bool written_ = false;
-  bool checked_ = false;
+  bool is_held_ = false;
+  bool is_written_ = false;
+  bool is_folder_checked_ = false;
 };
 
 }  // namespace shardkeep

@@ -1,6 +1,6 @@
 #include "recovery/snapshot_persister.h"
 
-#include "native/commit.h"
+#include "commit/by_ranks.h"
 #include "node/slot_store.h"
 #include "node/weights.h"
 #include "staging/inventory.h"
@@ -8,63 +8,64 @@
 namespace shardkeep {
 namespace {
 
-// Collective. This rank's share of the attempt's slots, such that each is some rank's once.
-std::vector<SlotView> share_out(const Rank& rank, const SaveAttempt& target,
-                                const std::string& phase) {
-  std::vector<SlotView> own = complete_slots_of(rank.pool.own(), target.attempt, Replicas::kYes);
-  WireWriter out;
-  for (const SlotView& slot : own) out.put(slot.header.rank);
-  std::map<int, int> writers;
-  for (const Collapsed& sent : gather_distinct(*rank.group, out.take(), phase)) {
-    for (WireReader in(sent.bytes); !in.done();) writers.try_emplace(in.get<int>(), sent.ranks[0]);
-  }
-  if (std::ssize(writers) != target.world_size)
-    fail(Fault::kIo, "step {} was not saved: it is no longer in memory", target.step);
-  std::erase_if(own, [&](const SlotView& slot) {
-    return std::exchange(writers[slot.header.rank], -1) != rank.group->rank();
-  });
-  return own;
-}
-
-// Of a dead job's attempt, a rank need have no slot.
-bool is_overwritten(const Rank& rank, const SaveAttempt& target) {
-  return rank.lease.is_own({target.attempt.job, {}}) &&
-         complete_slots_of(rank.pool.own(), target.attempt).empty();
+[[noreturn]] void fail_not_in_memory(const SaveAttempt& target) {
+  fail(Fault::kIo, "step {} was not saved: it is no longer in memory", target.step);
 }
 
 }  // namespace
 
-void persist_together(Rank& rank, const SaveAttempt& target, bool rescue,
-                      const std::string& phase) {
-  Group& group = *rank.group;
-  SlotPool& pool = rank.pool;
-  const auto problem = capture_error([&] { pool.await_idle(); });
-  const std::vector<SlotView> slots = complete_slots_of(pool.own(), target.attempt);
-  const auto any = [&](Outcome outcome) {
+// The slots and replicas that this rank is to write, such that each part is written once.
+std::vector<SlotView> SnapshotPersister::distribute_slots(const SaveAttempt& target,
+                                                          const Phase& phase) const {
+  std::vector<SlotView> own = complete_slots_of(pool_.own(), target.attempt, Replicas::kYes);
+  WireWriter out;
+  for (const SlotView& slot : own) out.put(slot.header.rank);
+  std::map<int, int> writers;
+  for (const Collapsed& sent : gather_distinct(job_.group, out.take(), phase)) {
+    for (WireReader in(sent.bytes); !in.done();) writers.try_emplace(in.get<int>(), sent.ranks[0]);
+  }
+  if (std::ssize(writers) != target.world_size) fail_not_in_memory(target);
+  std::erase_if(own, [&](const SlotView& slot) {
+    return std::exchange(writers[slot.header.rank], -1) != job_.group.rank();
+  });
+  return own;
+}
+
+// A rank has a slot for each attempt of its own job, but need have none for a dead job's.
+bool SnapshotPersister::is_overwritten(const SaveAttempt& target) const {
+  return lease_.is_own(target.attempt.job) &&
+         complete_slots_of(pool_.own(), target.attempt).empty();
+}
+
+void SnapshotPersister::persist_by_agents(const SaveAttempt& target, bool rescue,
+                                          const Phase& phase) {
+  const auto problem = capture_error([&] { pool_.await_idle(); });
+  const std::vector<SlotView> slots = complete_slots_of(pool_.own(), target.attempt);
+  const auto any_has = [&](Outcome outcome) {
     return std::ranges::any_of(slots,
                                [&](const SlotView& s) { return s.status.outcome == outcome; });
   };
-  const Votes votes =
-      agree(group, phase, problem, {any(Outcome::kCommitted), any(Outcome::kFailed)});
-  if (votes[0] != 0) return;
-  if (votes[1] != 0) {
-    run_collectively(group, phase, [&] {
-      if (rank.domain.leads) clear_markers(*rank.store, target);
-    });
-  }
-  run_collectively(group, phase, [&] {
+  struct Votes {
+    Vote committed, failed;
+  };
+  const Votes before =
+      agree(job_.group, phase, problem,
+            Votes{.committed = any_has(Outcome::kCommitted), .failed = any_has(Outcome::kFailed)});
+  if (before.committed) return;
+  if (before.failed) job_.in_each_folder(phase, [&] { clear_markers(*job_.store, target); });
+  run_collectively(job_.group, phase, [&] {
     std::vector<std::shared_ptr<PersistFuture>> futures;
     for (const SlotView& slot : slots) {
-      // The agent may just have begun a rescue of its own.
+      // The request is refused while the agent is busy with a rescue of its own.
       const auto request = [&] {
         return slot.slot->status().copy != CopyState::kComplete ||
                slot.slot->request(slot.status.serial, {.awaited = true, .rescue = rescue});
       };
-      await_slots({slot.slot}, request, pool.wait_options());
-      futures.push_back(pool.track(slot, Clock::now()));
+      await_slots({slot.slot}, request, pool_.wait_options());
+      futures.push_back(pool_.track(slot, Clock::now()));
     }
     for (const std::shared_ptr<PersistFuture>& future : futures) {
-      future->wait(true, pool.wait_options());
+      future->wait(true, pool_.wait_options());
       const auto result = future->result();
       if (!result || !result->failure) continue;
       const bool is_overtaken =
@@ -72,81 +73,72 @@ void persist_together(Rank& rank, const SaveAttempt& target, bool rescue,
       if (!rescue || !is_overtaken) throw Error(*result->failure);
     }
   });
-  if (target.node_local && !rank.committer.commit(target, phase) && !rescue)
+  if (target.node_local && !commit_.commit_sealed(target, phase) && !rescue)
     fail(Fault::kIo, "step {} was not saved: the node-local folders do not have all of it",
          target.step);
 }
 
-void rewrite_together(Rank& rank, const SaveAttempt& target, bool rescue,
-                      const std::string& phase) {
-  Group& group = *rank.group;
-  Store& store = *rank.store;
-  bool is_there = false;
+void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, bool rescue,
+                                         const Phase& phase) {
+  Store& store = *job_.store;
+  bool is_stored = false;
   const auto problem = capture_error([&] {
-    rank.pool.await_idle();
-    is_there = group.rank() == 0 && is_committed(store, target);
+    pool_.await_idle();
+    is_stored = job_.group.rank() == 0 && is_committed(store, target);
   });
-  if (agree(group, phase, problem, {is_there})[0] != 0) return;
-  const std::vector<SlotView> slots = share_out(rank, target, phase);
-  rank.lease.require_writable(phase);
-  SaveAttempt anew = target;
-  anew.attempt = rank.lease.next_attempt();
-  anew.node_local = rank.domain.is_one_of_many();
-  anew.mount = rank.options.mount;
-  const std::string folder = anew.folder();
-  WireWriter out;
-  run_collectively(group, phase, [&] {
+  if (on_any_rank(job_.group, phase, is_stored, problem)) return;
+  const std::vector<SlotView> slots = distribute_slots(target, phase);
+  lease_.require_writable(phase);
+  SaveAttempt anew = lease_.new_attempt(target);
+  RankCommit commit{anew.folder(), anew.attempt, anew.replace};
+  for (const SlotView& slot : slots) commit.ranks.push_back(slot.header.rank);
+  commit.write = [&] {
     check_admitted(store, anew);
-    store.make_folder(folder);
+    store.make_folder(commit.folder);
+    std::vector<native::Manifest> receipts;
     for (const SlotView& slot : slots) {
       verify_slot(slot, {});
       anew.metrics = slot.header.target.metrics;
       anew.guide = slot.header.target.guide;
       const native::Payload payload = slot.slot->payload(slot.header);
       const native::RankRecord record =
-          native::write_rank(store, folder, anew.attempt, payload, rank.options.io);
+          native::write_rank(store, commit.folder, anew.attempt, payload, job_.options.io);
       check_weights(slot);
-      out.put_text(native::encode_manifest(
-          receipt_for(anew, record, {rescue, non_finite_weight(slot)}, payload.index)));
+      receipts.push_back(
+          receipt_for(anew, record, {rescue, non_finite_weight(slot)}, payload.index));
     }
-  });
-  const std::vector<Collapsed> receipts = gather_distinct(group, out.take(), phase);
-  run_collectively(group, phase, [&] {
-    if (!rank.domain.leads) return;
-    const native::Manifest manifest = join_sent_receipts(receipts);
-    native::commit(store, folder, manifest, group.rank(), target.replace,
-                   [&] { check_admitted(store, anew); });
-    record_commit(store, anew.run, manifest);
-  });
-  if (rank.domain.leads) prune(store, anew, rank.options.policy.retention);
+    return receipts;
+  };
+  commit.fence = [&] { check_admitted(store, anew); };
+  commit.committed = [&](const native::Manifest& done) { record_commit(store, anew.run, done); };
+  write_and_commit(job_, commit, phase);
+  if (job_.domain.leads) prune(store, anew, job_.options.policy.retention);
 }
 
-void persist_newest(Rank& rank, const std::string& phase) {
-  auto& newest = rank.newest;
-  if (!newest || newest->requested) return;
-  run_collectively(*rank.group, phase, [&] {
-    if (is_overwritten(rank, newest->target))
-      fail(Fault::kIo, "step {} was not saved: it is no longer in memory", newest->target.step);
+void SnapshotPersister::persist(const SaveAttempt& target, Writers writers, Purpose purpose,
+                                const Phase& phase) {
+  const bool rescue = purpose == Purpose::kRescue;
+  writers == Writers::kRanks ? persist_by_ranks(target, rescue, phase)
+                             : persist_by_agents(target, rescue, phase);
+}
+
+void SnapshotPersister::persist_newest(const Phase& phase) {
+  const std::optional<TrackedSnapshot>& newest = tracker_.newest();
+  if (!newest || newest->is_requested) return;
+  run_collectively(job_.group, phase, [&] {
+    if (is_overwritten(newest->target)) fail_not_in_memory(newest->target);
   });
-  (newest->needs_replicas ? rewrite_together : persist_together)(rank, newest->target, false,
-                                                                 phase);
-  newest->requested = true;
+  persist(newest->target, writers_if(newest->needs_replicas), Purpose::kSave, phase);
+  tracker_.persist_requested(newest->target.attempt);
 }
 
-void rescue_if_in_memory(Rank& rank, Rank::Newest& snapshot, const std::string& phase) {
-  if (rank.options.slots == 1) return;
-  if (agree(*rank.group, phase, std::nullopt, {is_overwritten(rank, snapshot.target)})[0] != 0)
-    return;
-  if (!snapshot.requested)
-    (snapshot.needs_replicas ? rewrite_together : persist_together)(rank, snapshot.target, true,
-                                                                    phase);
-  snapshot.requested = true;
-}
-
-bool has_failed_newest(const Rank& rank) {
-  if (!rank.newest) return false;
-  return std::ranges::any_of(complete_slots_of(rank.pool.own(), rank.newest->target.attempt),
-                             &SlotView::is_refused);
+void SnapshotPersister::rescue_previous(const Phase& phase) {
+  const std::optional<TrackedSnapshot>& previous = tracker_.previous();
+  if (!previous || job_.options.slots == 1) return;
+  if (on_any_rank(job_.group, phase, is_overwritten(previous->target))) return;
+  if (!previous->is_requested)
+    persist(previous->target, writers_if(previous->needs_replicas), Purpose::kRescue, phase);
+  tracker_.persist_requested(previous->target.attempt);
 }
 
 }  // namespace shardkeep

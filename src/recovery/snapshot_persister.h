@@ -1,27 +1,48 @@
-// Takes a step that is in memory to storage while the job waits.
+// Takes a step that is only in memory to storage, while the job waits.
 #pragma once
 
-#include "recovery/rank.h"
+#include "recovery/run_lease.h"
+#include "staging/snapshot_tracker.h"
 
 namespace shardkeep {
 
-// Both are collective, and return once the step is committed.
+// Why a snapshot is persisted. A rescue is marked as such, and gives way to a later commit.
+enum class Purpose : uint8_t { kSave, kRescue };
 
-// Has the agents persist an attempt from the slots that have it, unless it is committed.
-void persist_together(Rank& rank, const SaveAttempt& target, bool rescue, const std::string& phase);
+// Agents write an attempt from their slots. The ranks can also write it from replicas. They make it
+// a new attempt of their job, since the agent of a machine that is only cut off may still be
+// writing the old one.
+enum class Writers : uint8_t { kAgents, kRanks };
+inline Writers writers_if(bool needs_replicas) {
+  return needs_replicas ? Writers::kRanks : Writers::kAgents;
+}
 
-// The ranks write it themselves, from replicas where need be, unless it is committed. It becomes an
-// attempt of this job, since the agent of a machine that is only cut off may still write the old
-// one.
-void rewrite_together(Rank& rank, const SaveAttempt& target, bool rescue, const std::string& phase);
+// All calls are collective, and return once the step is committed.
+class SnapshotPersister {
+ public:
+  // The arguments must outlive it.
+  SnapshotPersister(const JobContext& job, CommitStrategy& commit, RunLease& lease, SlotPool& pool,
+                    SnapshotTracker& tracker)
+      : job_(job), commit_(commit), lease_(lease), pool_(pool), tracker_(tracker) {}
 
-// Persists the job's newest snapshot, unless that has been asked for.
-void persist_newest(Rank& rank, const std::string& phase);
+  // Persists an attempt, unless it is committed.
+  void persist(const SaveAttempt& target, Writers writers, Purpose purpose, const Phase& phase);
+  // Persists the job's newest snapshot, unless that has been asked for.
+  void persist_newest(const Phase& phase);
+  // Rescues the one before it. Does nothing if a rank's slot has been used again.
+  void rescue_previous(const Phase& phase);
 
-// The same, as a rescue, for an older one. Does nothing if a rank's slot has been used again.
-void rescue_if_in_memory(Rank& rank, Rank::Newest& snapshot, const std::string& phase);
+ private:
+  void persist_by_agents(const SaveAttempt& target, bool rescue, const Phase& phase);
+  void persist_by_ranks(const SaveAttempt& target, bool rescue, const Phase& phase);
+  std::vector<SlotView> distribute_slots(const SaveAttempt& target, const Phase& phase) const;
+  bool is_overwritten(const SaveAttempt& target) const;
 
-// Not collective. Whether storage has refused this rank's part of the newest snapshot.
-bool has_failed_newest(const Rank& rank);
+  const JobContext& job_;
+  CommitStrategy& commit_;
+  RunLease& lease_;
+  SlotPool& pool_;
+  SnapshotTracker& tracker_;
+};
 
 }  // namespace shardkeep

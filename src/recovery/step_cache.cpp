@@ -6,10 +6,10 @@
 
 namespace shardkeep {
 
-void StepCache::read(Store& store, const std::string& run, Group& group, const std::string& phase) {
-  const std::string listed = run_on_root(group, phase, [&] {
+void StepCache::read(const Phase& phase) {
+  const std::string listed = run_on_root(job_.group, phase, [&] {
     WireWriter out;
-    for (const native::StepFolder& folder : native::list_steps(store, run)) {
+    for (const native::StepFolder& folder : native::list_steps(*job_.store, job_.options.folder)) {
       if (!folder.committed) continue;
       out.put(folder.step);
       out.put(folder.superseded ? 1 : 0);
@@ -25,7 +25,8 @@ void StepCache::read(Store& store, const std::string& run, Group& group, const s
   highest_ = committed_.empty() ? -1 : *committed_.rbegin();
 }
 
-void StepCache::check(const std::string& run, int64_t step, Replace replace) const {
+void StepCache::check(int64_t step, Replace replace) const {
+  const std::string& run = job_.options.folder;
   if (is_ahead(step)) return;
   if (!committed_.contains(step)) {
     fail(Fault::kInvalid,
@@ -40,14 +41,12 @@ void StepCache::check(const std::string& run, int64_t step, Replace replace) con
   }
 }
 
-void StepCache::make_way(Store& store, const std::string& run, int64_t step, bool leads_disk,
-                         Group& group, const std::string& phase) {
+void StepCache::make_way(int64_t step, const Phase& phase) {
   if (!superseded_.contains(step)) return;
-  run_collectively(group, phase, [&] {
-    const std::string folder = join_path(run, native::step_folder_name(step));
-    if (leads_disk && store.status(join_path(folder, native::kSupersededName))) {
-      quarantine(store, folder, QuarantineReason::kSuperseded);
-    }
+  job_.in_each_folder(phase, [&] {
+    const std::string folder = job_.folder_of(step);
+    if (job_.store->status(join_path(folder, native::kSupersededName)))
+      quarantine(*job_.store, folder, QuarantineReason::kSuperseded);
   });
   superseded_.erase(step);
 }

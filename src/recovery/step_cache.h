@@ -1,31 +1,35 @@
-// Which steps a job may save, as far as can be known without asking storage.
+// Which steps a run has, so that a save can tell whether its step is allowed without asking
+// storage.
 #pragma once
 
 #include <set>
 
-#include "comm/group.h"
-#include "store/store.h"
+#include "job/context.h"
 
 namespace shardkeep {
 
-// Calls that take a group are collective.
+// Calls that take a phase are collective.
 class StepCache {
  public:
-  // Steps usually rise, and then nothing else need be asked.
+  // `job` must outlive it.
+  explicit StepCache(const JobContext& job) : job_(job) {}
+
+  // Whether `step` is known to be past all others. That is the usual case, and needs no `read`.
   bool is_ahead(int64_t step) const { return highest_ && step > *highest_; }
   void note(int64_t step) { highest_ = std::max(highest_.value_or(step), step); }
   void forget() { highest_.reset(); }
   int64_t highest() const { return highest_.value_or(-1); }
 
-  // Learns what storage has.
-  void read(Store& store, const std::string& run, Group& group, const std::string& phase);
+  // Lists the steps in storage.
+  void read(const Phase& phase);
   // After `read`, with no save in flight: fails unless `step` may be saved.
-  void check(const std::string& run, int64_t step, Replace replace) const;
-  // Moves a superseded step out of the way of the one that is to take its number.
-  void make_way(Store& store, const std::string& run, int64_t step, bool leads_disk, Group& group,
-                const std::string& phase);
+  void check(int64_t step, Replace replace) const;
+  // Quarantines a superseded step with that number, if there is one, so that a new one can be
+  // saved.
+  void make_way(int64_t step, const Phase& phase);
 
  private:
+  const JobContext& job_;
   std::optional<int64_t> highest_;  // No step above this is in the run. Unset until known.
   std::set<int64_t> committed_;
   std::set<int64_t> superseded_;

@@ -132,7 +132,7 @@ std::vector<uint64_t> copy_terms(const BoundPlan& bound, const State& state, Sam
 }
 
 NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
-                       std::vector<uint64_t> terms, bool is_first_save, const std::string& phase) {
+                       std::vector<uint64_t> terms, bool is_first_save, const Phase& phase) {
   // Only holders know which names may differ, so a second half of the sum tells the others.
   const std::vector<std::string>& names = bound.plan.index.names;
   const size_t count = terms.size();
@@ -141,7 +141,7 @@ NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
     for (const uint32_t id : replica.members)
       terms[count + id] = !is_first_save || replica.may_differ || is_known_difference(names[id]);
   }
-  group.sum(terms, phase);
+  group.sum(terms, phase.text);
 
   std::vector<std::string> differing;
   std::vector<uint32_t> unexpected;
@@ -156,7 +156,7 @@ NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
 }
 
 bool forget_equal(Group& group, const BoundPlan& bound, const State& state, NameSet& differing,
-                  const IoOptions& io, const std::string& phase) {
+                  const IoOptions& io, const Phase& phase) {
   const Index& index = bound.plan.index;
   std::vector<uint32_t> ids;
   for (const Family& family : index.families) {
@@ -170,7 +170,7 @@ bool forget_equal(Group& group, const BoundPlan& bound, const State& state, Name
     const std::vector<uint64_t> terms = terms_of(bound, state, {}, true, io);
     for (const uint32_t id : ids) sums.push_back(terms[id]);
   });
-  group.sum(sums, phase);
+  group.sum(sums, phase.text);
   size_t forgotten = 0;
   for (size_t at = 0; at < ids.size(); ++at) {
     if (sums[at] == 0) forgotten += differing.erase(index.names[ids[at]]);

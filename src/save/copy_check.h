@@ -1,7 +1,7 @@
 // The check that what several ranks hold under one name really is the same.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "engine/io_options.h"
 #include "plan/write_plan.h"
 
@@ -29,11 +29,11 @@ std::vector<uint64_t> copy_terms(const BoundPlan& bound, const State& state, Sam
 // Collective, for when the terms did not sum to zero. Returns the names that differ. At a job's
 // first save, it fails if one that is not expected to differ does so by more than rounding.
 NameSet find_differing(Group& group, const BoundPlan& bound, const State& state,
-                       std::vector<uint64_t> terms, bool is_first_save, const std::string& phase);
+                       std::vector<uint64_t> terms, bool is_first_save, const Phase& phase);
 
 // Collective. Takes out of `differing` the names whose copies are equal again, and returns whether
 // there were any.
 bool forget_equal(Group& group, const BoundPlan& bound, const State& state, NameSet& differing,
-                  const IoOptions& io, const std::string& phase);
+                  const IoOptions& io, const Phase& phase);
 
 }  // namespace shardkeep

@@ -1,6 +1,7 @@
 #include "save/divergence.h"
 
 #include "engine/finite.h"
+#include "staging/inventory.h"
 
 namespace shardkeep {
 namespace {
@@ -64,6 +65,29 @@ std::vector<WeightRange> weight_ranges(const LocalSavePlan& local_plan, const St
     }
   }
   return ranges;
+}
+
+bool has_non_finite(const Slots& slots, const native::Attempt& attempt) {
+  // The finding first, as that is cheaper than decoding a slot's header.
+  return std::ranges::any_of(slots, [&](const std::shared_ptr<Slot>& slot) {
+    return slot->finding(slot->status().serial).is_non_finite() &&
+           !complete_slots_of({slot}, attempt).empty();
+  });
+}
+
+std::optional<std::string> find_non_finite_weight(Group& group, const std::vector<SlotView>& own,
+                                                  const Phase& phase) {
+  WireWriter out;
+  for (const SlotView& view : own) {
+    if (view.finding().is_non_finite()) out.put_text(non_finite_weight(view));
+  }
+  std::optional<std::string> weight;
+  for (const Collapsed& sent : gather_distinct(group, out.take(), phase)) {
+    for (WireReader in(sent.bytes); !in.done();) {
+      if (const std::string_view name = in.get_text(); !weight || !name.empty()) weight = name;
+    }
+  }
+  return weight;
 }
 
 void DivergenceCheck::start(Background& background, const SlotView& snapshot) {

@@ -16,6 +16,14 @@ std::set<std::string, std::less<>> model_names(const State& state);
 // by their names.
 std::vector<WeightRange> weight_ranges(const LocalSavePlan& local_plan, const State& state);
 
+// Whether the check has found NaN or Inf in a complete snapshot of `attempt` among `slots`.
+bool has_non_finite(const Slots& slots, const native::Attempt& attempt);
+
+// Collective. `own` are this rank's slots of one snapshot. Returns nothing if no rank has found NaN
+// or Inf, and otherwise the name of such a weight, which is empty if no rank knows one.
+std::optional<std::string> find_non_finite_weight(Group& group, const std::vector<SlotView>& own,
+                                                  const Phase& phase);
+
 // The check of a rank's last snapshot.
 class DivergenceCheck {
  public:

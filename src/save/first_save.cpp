@@ -53,7 +53,7 @@ enum Finding : char { kNotHeld = '-', kClose = '=', kDifferent = '!' };
 // Passes stretches round in sums of bounded size, since a group need have no links.
 class CopyInspector {
  public:
-  CopyInspector(Group& group, const BoundPlan& bound, const State& state, const std::string& phase)
+  CopyInspector(Group& group, const BoundPlan& bound, const State& state, const Phase& phase)
       : group_(group), bound_(bound), state_(state), phase_(phase) {}
 
   void add_value(uint32_t id) {
@@ -94,7 +94,7 @@ class CopyInspector {
         });
       }
     });
-    group_.sum(words, phase_);
+    group_.sum(words, phase_.text);
     std::string findings;
     const auto problem = capture_error([&] {
       for (const Exhibit& exhibit : exhibits) {
@@ -102,7 +102,7 @@ class CopyInspector {
         findings.push_back(compare_with(exhibit, shown.first(exhibit.bytes())));
       }
     });
-    if (agree(group_, phase_, problem, {findings.find(kDifferent) != std::string::npos})[0] != 0)
+    if (on_any_rank(group_, phase_, findings.find(kDifferent) != std::string::npos, problem))
       fail_on(exhibits, gather_distinct(group_, findings, phase_));
   }
 
@@ -162,7 +162,7 @@ class CopyInspector {
   Group& group_;
   const BoundPlan& bound_;
   const State& state_;
-  const std::string& phase_;
+  const Phase& phase_;
   std::vector<Exhibit> exhibits_;
   size_t words_ = 0;
 };
@@ -170,7 +170,7 @@ class CopyInspector {
 }  // namespace
 
 void refuse_plain_differences(Group& group, const BoundPlan& bound, const State& state,
-                              std::span<const uint32_t> ids, const std::string& phase) {
+                              std::span<const uint32_t> ids, const Phase& phase) {
   std::vector<const Family*> families(bound.entry_of.size());
   for (const Family& family : bound.plan.index.families) {
     for (const uint32_t member : family.members) families[member] = &family;

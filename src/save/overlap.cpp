@@ -1,6 +1,6 @@
 #include "save/overlap.h"
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 
 namespace shardkeep {
 

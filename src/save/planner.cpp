@@ -56,58 +56,69 @@ std::string LocalSavePlan::values_of(const State& state) const {
   return lines;
 }
 
-Descriptions gather_descriptions(Group& group, const Description& own, const std::string& phase) {
+Descriptions gather_descriptions(Group& group, const Description& own, const Phase& phase) {
   Descriptions descriptions;
   for (const Section section : {kEntries, kBoxes, kFlatRanges})
     descriptions.at(section) = gather_distinct(group, own.at(section), phase);
   return descriptions;
 }
 
-SavePlanner::Result SavePlanner::reach(Group& group, const std::string& phase,
-                                       const StateSource& source, const IoOptions& io,
-                                       const SaveFlags& flags, std::string_view history) {
-  const State* state = nullptr;
+SaveProposal SaveProposal::of(const StateSource& source) {
+  SaveProposal proposal;
+  proposal.problem = capture_error([&] { proposal.state = &source(); });
+  return proposal;
+}
+
+SavePlanner::Result SavePlanner::agree_on(const SaveProposal& own, Group& group, const Phase& phase,
+                                          const IoOptions& io) {
   Description description;
   std::vector<uint64_t> terms;
   bool changed = true;
-  const auto problem = capture_error([&] {
-    state = &source();
-    description = describe(*state);
+  const auto problem = own.problem ? own.problem : capture_error([&] {
+    description = describe(*own.state);
     changed = !local_plan_ || description != description_;
-    if (!changed) terms = copy_terms(local_plan_->bound, *state, {flags.persist, round_}, io);
+    const Sampling sampling{.full = static_cast<bool>(own.flags.persists), .round = round_};
+    if (!changed) terms = copy_terms(local_plan_->bound, *own.state, sampling, io);
   });
-  const uint64_t sameness = sameness_vote(group, fmt::format("{} {}", round_, history));
-  const auto [changes, replica_sum, apart, objections, busy, stops, copying, unsealed, diverged,
-              persisting] =
-      agree(group, phase, problem,
-            {changed, total(terms), sameness, flags.objection, flags.busy, flags.stop,
-             flags.copying, flags.unsealed, flags.diverged, flags.persist});
-  const SaveFlags said{objections != 0, busy != 0,       stops != 0,   copying != 0,
-                       unsealed != 0,   persisting != 0, diverged != 0};
-  if (said.objection || (said.busy && !said.stop)) return {nullptr, nullptr, apart != 0, said};
+  struct Votes {
+    Vote layout_changed, copies_differ, fingerprints_differ;
+    SaveFlags flags;
+  };
+  const Votes any = agree(group, phase, problem,
+                          Votes{.layout_changed = changed,
+                                .copies_differ = total(terms),
+                                .fingerprints_differ = difference_vote(
+                                    group, fmt::format("{} {}", round_, own.fingerprint)),
+                                .flags = own.flags});
+  Result result{.fingerprints_differ = static_cast<bool>(any.fingerprints_differ),
+                .flags = any.flags};
+  if (any.flags.has_failure || (any.flags.wants_to_skip && !any.flags.stops)) return result;
 
-  if (changes != 0 || apart != 0 ||
-      review_copies(group, phase, *state, std::move(terms), replica_sum, persisting, io)) {
+  if (any.layout_changed || any.fingerprints_differ ||
+      review_copies(group, phase, *own.state, std::move(terms), any.copies_differ.sum,
+                    any.flags.persists.sum, io)) {
     local_plan_ = nullptr;
-    local_plan_ = plan(group, phase, *state, description, io);
+    local_plan_ = plan(group, phase, *own.state, description, io);
     description_ = std::move(description);
   }
-  // Only now, so that a window in which replicas differ is compared again at the next save.
+  // Only now, so that a sample in which copies differ is compared again at the next save.
   ++round_;
   is_first_save_ = false;
-  return {state, local_plan_, apart != 0, said};
+  result.state = own.state;
+  result.local_plan = local_plan_;
+  return result;
 }
 
 // Returns whether the names that differ have changed. The ranks' `terms` add up to `sum`, and
 // `persisting` ranks have taken theirs in full.
-bool SavePlanner::review_copies(Group& group, const std::string& phase, const State& state,
+bool SavePlanner::review_copies(Group& group, const Phase& phase, const State& state,
                                 std::vector<uint64_t> terms, uint64_t sum, uint64_t persisting,
                                 const IoOptions& io) {
   const BoundPlan& bound = local_plan_->bound;
   if (persisting != 0 && std::cmp_less(persisting, group.size())) {
     // Some ranks have only now heard that the job is to stop, and had taken samples.
     const auto problem = capture_error([&] { terms = copy_terms(bound, state, {}, io); });
-    sum = agree(group, phase, problem, {total(terms)})[0];
+    sum = agree<Vote>(group, phase, problem, total(terms)).sum;
   }
   // A failure from here on may leave the ranks with different names, which `plan` puts right.
   const auto local_plan = std::exchange(local_plan_, nullptr);
@@ -119,7 +130,7 @@ bool SavePlanner::review_copies(Group& group, const std::string& phase, const St
   return sum != 0 || are_equal_again;
 }
 
-std::shared_ptr<const LocalSavePlan> SavePlanner::plan(Group& group, const std::string& phase,
+std::shared_ptr<const LocalSavePlan> SavePlanner::plan(Group& group, const Phase& phase,
                                                        const State& state,
                                                        const Description& description,
                                                        const IoOptions& io) {
@@ -141,7 +152,7 @@ std::shared_ptr<const LocalSavePlan> SavePlanner::plan(Group& group, const std::
       local_plan->index = native::encode_index(index);
       terms = copy_terms(local_plan->bound, state, {}, io);
     });
-    if (agree(group, phase, problem, {total(terms), 0, 0})[0] == 0) return local_plan;
+    if (!agree<Vote>(group, phase, problem, total(terms))) return local_plan;
     differing_.merge(
         find_differing(group, local_plan->bound, state, std::move(terms), is_first_save_, phase));
   }

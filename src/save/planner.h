@@ -23,17 +23,28 @@ struct LocalSavePlan {
 using StateSource = std::function<const State&()>;
 
 // Collective.
-Descriptions gather_descriptions(Group& group, const Description& own, const std::string& phase);
+Descriptions gather_descriptions(Group& group, const Description& own, const Phase& phase);
 
-// What a rank says at the start of a save. In a result, what any rank has said.
+// What a rank says at the start of a save. In a result, each is yes if any rank has said so.
 struct SaveFlags {
-  bool objection = false;  // Nothing is to be saved.
-  bool busy = false;       // It would sooner skip this save than wait for a slot.
-  bool stop = false;       // The job is to stop after this save, which is then never skipped.
-  bool copying = false;    // It is not done with the replicas of the last snapshot.
-  bool unsealed = false;   // It has no save that waits for its commit to node-local folders.
-  bool persist = false;    // The save is to be written to storage.
-  bool diverged = false;   // Its part of the last snapshot has weights that are not finite.
+  Vote has_failure;      // An earlier save has failed, so nothing is to be saved.
+  Vote wants_to_skip;    // It would sooner skip this save than wait for a slot.
+  Vote stops;            // The job is to stop after this save, which is then never skipped.
+  Vote replicas_behind;  // It is not done with the replicas of the last snapshot.
+  Vote no_commit_due;    // It has no sealed save that waits for the ranks to commit it.
+  Vote persists;         // The save is to be written to storage.
+  Vote has_diverged;     // Its part of the last snapshot has weights that are not finite.
+};
+
+// What a rank brings to a save.
+struct SaveProposal {
+  const State* state = nullptr;
+  std::optional<Error> problem;  // Why there is no state. It is raised on all ranks.
+  SaveFlags flags;
+  std::string fingerprint;  // Whatever the caller counts on being the same on all ranks.
+
+  // One with the state that `source` gives, or with its failure.
+  static SaveProposal of(const StateSource& source);
 };
 
 class SavePlanner {
@@ -41,24 +52,20 @@ class SavePlanner {
   struct Result {
     const State* state = nullptr;
     std::shared_ptr<const LocalSavePlan> local_plan;  // Null if nothing is to be saved.
-    bool histories_differ = false;
+    bool fingerprints_differ = false;
     SaveFlags flags;
   };
 
-  // Collective: one of constant size, unless a layout changed or copies differ. If any rank's
-  // ballot has `persist`, replicated tensors are compared in full. `source` may still change
-  // `flags`. `history` is whatever the caller counts on being the same on all ranks, which an
-  // interrupt on one of them can upset.
-  Result reach(Group& group, const std::string& phase, const StateSource& source,
-               const IoOptions& io, const SaveFlags& flags = {}, std::string_view history = {});
+  // Collective: one of constant size, unless a layout changed or copies differ. If any rank
+  // persists, replicated tensors are compared in full, and otherwise by samples.
+  Result agree_on(const SaveProposal& own, Group& group, const Phase& phase, const IoOptions& io);
 
  private:
-  bool review_copies(Group& group, const std::string& phase, const State& state,
+  bool review_copies(Group& group, const Phase& phase, const State& state,
                      std::vector<uint64_t> terms, uint64_t sum, uint64_t persisting,
                      const IoOptions& io);
-  std::shared_ptr<const LocalSavePlan> plan(Group& group, const std::string& phase,
-                                            const State& state, const Description& description,
-                                            const IoOptions& io);
+  std::shared_ptr<const LocalSavePlan> plan(Group& group, const Phase& phase, const State& state,
+                                            const Description& description, const IoOptions& io);
 
   Description description_;
   std::shared_ptr<const LocalSavePlan> local_plan_;

@@ -1,10 +1,9 @@
 #include "save/save.h"
 
-#include "job/setup.h"
-#include "job/storage_domain.h"
+#include "commit/by_ranks.h"
+#include "commit/strategy.h"
 #include "native/commit.h"
 #include "native/run.h"
-#include "run/persist.h"
 #include "store/machine.h"
 #include "store/visibility.h"
 
@@ -13,51 +12,48 @@ namespace shardkeep {
 void save(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
           const StateSource& source, Replace replace, IoOptions io, const std::string& guide,
           const std::optional<Coordinates>& coordinates, bool node_local) {
-  const std::string phase = "sk.save";
-  const StorageDomain domain = find_storage_domain(*store, path, node_local, group, phase);
+  const Phase phase = "sk.save";
+  const Neighbours neighbours = share_cores(group, phase, io);
+  const JobContext job{store,
+                       group,
+                       {.folder = path, .node_local = node_local},
+                       neighbours,
+                       find_storage_domain(*store, path, node_local, group, phase)};
+  const bool has_one_folder = job.domain.count == 1;
   const native::Attempt attempt = begin_job(group, phase, [&] {
-    if (!domain.leads) return;
+    if (!job.domain.leads) return;
     native::check_destination(*store, path, replace, "overwrite=True");
-    // In one folder of many, they may belong to what the others have committed.
-    if (!domain.is_one_of_many()) native::remove_leftovers(*store, path);
+    // In one folder of many, leftovers may belong to what the others have committed.
+    if (has_one_folder) native::remove_leftovers(*store, path);
   });
   check_coordinates(group, phase, guide, coordinates);
-  share_cores(group, phase, io);
-  const SavePlanner::Result agreed = SavePlanner().reach(group, phase, source, io);
+  const SavePlanner::Result agreed =
+      SavePlanner().agree_on(SaveProposal::of(source), group, phase, io);
+  make_commit_strategy(job)->check_folder(attempt, phase);
 
-  native::Manifest manifest{attempt, std::nullopt, group.size(), {}};
-  try {
-    if (!node_local) check_shared_folder(*store, path, attempt, group, phase);
-    run_collectively(group, phase, [&] {
-      const LocalSavePlan* local_plan = agreed.local_plan.get();
-      const State* state = agreed.state;
-      const std::string values = local_plan->values_of(*state);
-      native::Payload payload{group.rank(), {}, values, local_plan->index};
-      for (const auto& [number, image] : local_plan->layout.files) {
-        payload.files.push_back({number, image.size(), std::ssize(image.header),
-                                 Fill(local_plan->fill_of(image, *state))});
-      }
-      make_folders(*store, path);
-      manifest.ranks = {native::write_rank(*store, path, attempt, payload, io)};
-      if (domain.is_one_of_many()) manifest.ranks[0].host = host_name();
-    });
-  } catch (...) {
-    // Rank 0 cannot commit without this rank's record, which it now never gets.
-    discard_own_files(*store, path, attempt, group.rank());
-    throw;
-  }
-  const auto receipts = gather_distinct(group, native::encode_manifest(manifest), phase);
-  run_collectively(group, phase, [&] {
-    if (!domain.leads) return;
-    manifest.ranks.clear();
-    manifest.guide = guide;
-    for (const Collapsed& receipt : receipts) {
-      manifest.ranks.push_back(native::decode_manifest(receipt.bytes, "a receipt").ranks.at(0));
+  RankCommit commit{path, attempt, replace, {group.rank()}};
+  commit.write = [&] {
+    const LocalSavePlan& plan = *agreed.local_plan;
+    const std::string values = plan.values_of(*agreed.state);
+    native::Payload payload{group.rank(), {}, values, plan.index};
+    for (const auto& [number, image] : plan.layout.files) {
+      payload.files.push_back({number, image.size(), std::ssize(image.header),
+                               Fill(plan.fill_of(image, *agreed.state))});
     }
-    native::commit(*store, path, manifest, group.rank(), replace);
-    if (domain.is_one_of_many()) native::remove_leftovers(*store, path);
-  });
-  if (domain.leads || !may_show_late(*store, path)) return;
+    make_folders(*store, path);
+    native::Manifest receipt{attempt,
+                             std::nullopt,
+                             group.size(),
+                             {native::write_rank(*store, path, attempt, payload, io)}};
+    if (!has_one_folder) receipt.ranks[0].host = host_name();
+    if (group.rank() == 0) receipt.guide = guide;
+    return std::vector{receipt};
+  };
+  commit.committed = [&](const native::Manifest&) {
+    if (!has_one_folder) native::remove_leftovers(*store, path);
+  };
+  write_and_commit(job, commit, phase);
+  if (job.domain.leads || !may_show_late(*store, path)) return;
   comes_into_view(*store, path, [&] { return native::is_committed(*store, path, attempt); });
 }
 

@@ -39,7 +39,7 @@ std::string encode_views(std::vector<SlotView> views) {
 }  // namespace
 
 std::vector<HeldAttempt> take_inventory(Group& group, const std::string& run, const Slots& visible,
-                                        uint64_t job, const std::string& phase) {
+                                        uint64_t job, const Phase& phase) {
   struct Tally {
     HeldAttempt held;
     size_t complete_views = 0;
@@ -69,7 +69,7 @@ std::vector<HeldAttempt> take_inventory(Group& group, const std::string& run, co
       held.ranks.at(static_cast<size_t>(rank)) = true;
       if (!is_replica) held.originals.at(static_cast<size_t>(rank)) = true;
       if (whole[key].insert(rank).second && std::ssize(whole[key]) == target.world_size)
-        held.at_hand = ++complete_views == views.size();
+        held.is_readable = ++complete_views == views.size();
     }
   }
   std::vector<HeldAttempt> all;
@@ -78,7 +78,7 @@ std::vector<HeldAttempt> take_inventory(Group& group, const std::string& run, co
     HeldAttempt& held = all.emplace_back(std::move(tally.held));
     if (!held.is_complete()) continue;
     held.damaged_rank.reset();  // A replica stands in for it.
-    held.at_hand = held.at_hand || group.has_links();
+    held.is_readable = held.is_readable || group.has_links();
   }
   std::ranges::sort(all, std::greater(), [&](const HeldAttempt& held) {
     const native::Attempt& attempt = held.target.attempt;

@@ -1,7 +1,7 @@
 // What the ranks of a job have in memory between them.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "node/slot.h"
 
 namespace shardkeep {
@@ -12,7 +12,7 @@ struct HeldAttempt {
   std::vector<bool>
       ranks;  // Of the job that saved it: those with a whole slot or replica, on any node.
   std::vector<bool> originals;  // Those with a whole slot.
-  bool at_hand = false;         // Every rank can read all of it from memory.
+  bool is_readable = false;     // Every rank can read all of it from memory.
   bool committed = false;       // As far as a slot knows.
   bool failed = false;          // To be persisted, on some node.
   std::optional<int> damaged_rank;
@@ -25,7 +25,7 @@ struct HeldAttempt {
 
 // Collective. Newest first. Of two attempts at one step, that of `job` is the newer.
 std::vector<HeldAttempt> take_inventory(Group& group, const std::string& run, const Slots& visible,
-                                        uint64_t job, const std::string& phase);
+                                        uint64_t job, const Phase& phase);
 
 // From messages that are lists of receipts. It has no rank if they have none.
 native::Manifest join_sent_receipts(const std::vector<Collapsed>& messages);

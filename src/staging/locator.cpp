@@ -95,9 +95,9 @@ class NearOrFarFiles : public Files {
   std::map<std::string, int64_t> sizes_;
 };
 
-std::vector<int> ranks_on_disk(const SnapshotLocator::Whereabouts& where) {
+std::vector<int> ranks_on_disk(const SnapshotLocator::Places& where) {
   std::vector<int> ranks;
-  if (!where.node_local || !where.store) return ranks;
+  if (!where.is_spread || !where.store) return ranks;
   for (const native::FileName& file : native::list_files(*where.store, where.folder)) {
     if (file.attempt == where.attempt && file.role == native::Role::kMeta)
       ranks.push_back(file.rank);
@@ -107,8 +107,7 @@ std::vector<int> ranks_on_disk(const SnapshotLocator::Whereabouts& where) {
 }
 
 // Each rank tells which ranks' files it has. Where several have them, the askers spread out.
-void add_holders(Holders& holders, const std::vector<int>& held, Group& group,
-                 const std::string& phase) {
+void add_holders(Holders& holders, const std::vector<int>& held, Group& group, const Phase& phase) {
   WireWriter out;
   out.put_list(held);
   std::map<int, std::vector<int>> all;
@@ -123,7 +122,7 @@ void add_holders(Holders& holders, const std::vector<int>& held, Group& group,
 
 }  // namespace
 
-SnapshotLocator::SnapshotLocator(const Whereabouts& where, Group& group, const std::string& phase)
+SnapshotLocator::SnapshotLocator(const Places& where, Group& group, const Phase& phase)
     : group_(&group), files_(files_in(where.visible, where.store, traffic_)) {
   WireWriter receipts;
   std::vector<int> in_memory;
@@ -140,14 +139,14 @@ SnapshotLocator::SnapshotLocator(const Whereabouts& where, Group& group, const s
   Holders holders;
   add_holders(holders, in_memory, group, phase);
   std::vector<int> on_disk;
-  if (where.node_local) {
+  if (where.is_spread) {
     run_collectively(group, phase, [&] { on_disk = ranks_on_disk(where); });
     add_holders(holders, on_disk, group, phase);
   }
   for (const SlotView& slot : where.visible) holders.erase(slot.header.rank);
   for (const int rank : on_disk) holders.erase(rank);
   std::erase_if(holders, [&](const auto& one) { return one.second == group.rank(); });
-  if (agree(group, phase, std::nullopt, {holders.size()})[0] == 0) return;
+  if (!on_any_rank(group, phase, !holders.empty())) return;
   const auto reader = std::make_shared<PeerReader>(
       group, std::make_shared<FilesByName>(files_, where.folder), phase);
   group_ = reader.get();

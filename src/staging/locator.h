@@ -3,24 +3,24 @@
 #pragma once
 
 #include "catalog/checkpoint.h"
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "node/slot_store.h"
 
 namespace shardkeep {
 
 class SnapshotLocator {
  public:
-  struct Whereabouts {
+  struct Places {
     native::Attempt attempt;
     std::vector<SlotView> own;      // Whole slots, which this rank serves.
     std::vector<SlotView> visible;  // With those of its neighbours.
     std::shared_ptr<Store> store;   // Null if storage is not to be read.
     std::string folder;
-    bool node_local = false;
+    bool is_spread = false;  // The folder may have only some ranks' files.
   };
 
   // Collective. `group` must outlive it.
-  SnapshotLocator(const Whereabouts& where, Group& group, const std::string& phase);
+  SnapshotLocator(const Places& where, Group& group, const Phase& phase);
 
   // For all collectives, from now until no rank reads any more.
   Group& group() const { return *group_; }

@@ -1,7 +1,7 @@
 #include "staging/pending_saves.h"
 
 #include "base/text.h"
-#include "comm/group.h"
+#include "comm/collectives.h"
 
 namespace shardkeep {
 

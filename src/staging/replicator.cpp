@@ -37,29 +37,30 @@ std::optional<SlotView> once_complete(const std::optional<SlotView>& view) {
 
 }  // namespace
 
-Replicator::Replicator(Group& group, const CheckpointerOptions& options, std::string_view memory,
-                       int place, const std::string& phase)
-    : group_(group), options_(options), place_(place) {
-  if (options.replicas == 0) return;
-  const std::vector<Collapsed> machines = gather_distinct(group, memory, phase);
-  const size_t count = std::min(static_cast<size_t>(options.replicas), machines.size() - 1);
-  if (std::cmp_less(count, options.replicas) && group.rank() == 0) {
-    options.log(Level::kWarning,
-                fmt::format("replicas={}, but the job has {}, so each snapshot gets {}",
-                            options.replicas, count_of(std::ssize(machines), "machine"),
-                            count_of(static_cast<int64_t>(count), "replica")));
+Replicator::Replicator(const JobContext& job)
+    : group_(job.group), options_(job.options), place_(job.neighbours.place) {
+  if (options_.replicas == 0) return;
+  const Phase phase = start_phase(options_);
+  const std::vector<Collapsed> machines =
+      gather_distinct(group_, identity_of_local(options_.shared_memory), phase);
+  const size_t count = std::min(static_cast<size_t>(options_.replicas), machines.size() - 1);
+  if (std::cmp_less(count, options_.replicas) && group_.rank() == 0) {
+    options_.log(Level::kWarning,
+                 fmt::format("replicas={}, but the job has {}, so each snapshot gets {}",
+                             options_.replicas, count_of(std::ssize(machines), "machine"),
+                             count_of(static_cast<int64_t>(count), "replica")));
   }
   for (size_t machine = 0; machine < machines.size(); ++machine) {
     for (size_t ahead = 1; ahead <= count; ++ahead) {
       const std::vector<int>& from = machines[machine].ranks;
       const std::vector<int>& to = machines[(machine + ahead) % machines.size()].ranks;
       for (size_t i = 0; i < from.size(); ++i) {
-        if (from[i] == group.rank()) receivers_.push_back(to[i % to.size()]);
-        if (to[i % to.size()] == group.rank()) shelves_.push_back({from[i]});
+        if (from[i] == group_.rank()) receivers_.push_back(to[i % to.size()]);
+        if (to[i % to.size()] == group_.rank()) shelves_.push_back({from[i]});
       }
     }
   }
-  if (count > 0) links_ = group.twin(phase);
+  if (count > 0) links_ = group_.twin(phase.text);
 }
 
 // By shelf; empty where the sender has nothing.
@@ -189,11 +190,11 @@ bool Replicator::is_behind() {
   return is_broken_;
 }
 
-void Replicator::catch_up(const std::string& phase) {
+void Replicator::catch_up(const Phase& phase) {
   await();
-  if (agree(group_, phase, std::nullopt, {is_broken_})[0] == 0) return;
+  if (!on_any_rank(group_, phase, is_broken_)) return;
   is_broken_ = true;
-  links_ = group_.twin(phase);
+  links_ = group_.twin(phase.text);
   is_broken_ = false;
 }
 

@@ -4,8 +4,7 @@
 
 #include <future>
 
-#include "comm/group.h"
-#include "job/options.h"
+#include "job/context.h"
 #include "node/node.h"
 
 namespace shardkeep {
@@ -14,10 +13,8 @@ namespace shardkeep {
 // replicas for each sender. So whenever machines are lost, the rest have a step in common.
 class Replicator {
  public:
-  // Collective. Ranks share their memory if they give the same `memory`. The references must
-  // outlive it.
-  Replicator(Group& group, const CheckpointerOptions& options, std::string_view memory, int place,
-             const std::string& phase);
+  // Collective. `job` must outlive it.
+  explicit Replicator(const JobContext& job);
   // Leaves the replicas as dying would.
   ~Replicator() { disown(); }
   Replicator(const Replicator&) = delete;
@@ -32,7 +29,7 @@ class Replicator {
   void await();
   // Whether all ranks must call `catch_up` before the next snapshot.
   bool is_behind();
-  void catch_up(const std::string& phase);
+  void catch_up(const Phase& phase);
 
   // In place of `start`, for a save that the other ranks may go on with alone.
   void sit_out();

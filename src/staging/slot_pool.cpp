@@ -148,14 +148,14 @@ std::optional<int64_t> SlotPool::fitting_size() const {
   return fitting == places_.end() ? std::nullopt : std::optional(fitting->slot->memory().size());
 }
 
-void SlotPool::reserve(Background& background, int64_t room, std::function<int64_t()> size,
-                       Device::Pinner pin) {
+void SlotPool::preallocate(Background& background, int64_t room, std::function<int64_t()> size,
+                           Device::Pinner pin) {
   const int64_t misfits = std::ranges::count(places_, true, &Place::misfit);
   const auto most = static_cast<int64_t>(most_slots());
   const int64_t wanted = std::min<int64_t>(2, most - std::min<int64_t>(misfits, 1));
   const int64_t missing = wanted - (std::ssize(places_) - misfits);
   gives_up_ = false;
-  reserving_ = background.run([=, this, size = std::move(size), pin = std::move(pin)] {
+  preallocation_ = background.run([=, this, size = std::move(size), pin = std::move(pin)] {
     // Whatever goes wrong here, the first save meets again, and deals with.
     for (Place& place : places_) {
       if (!place.misfit && !gives_up_) make_ready(place, pin);
@@ -168,11 +168,11 @@ void SlotPool::reserve(Background& background, int64_t room, std::function<int64
   });
 }
 
-void SlotPool::end_reserving(bool give_up, const IoOptions& io) {
-  if (!reserving_.valid()) return;
+void SlotPool::end_preallocation(bool give_up, const IoOptions& io) {
+  if (!preallocation_.valid()) return;
   if (give_up) gives_up_ = true;
-  while (reserving_.wait_for(Seconds(0.05)) != std::future_status::ready) io.check();
-  reserving_ = {};
+  while (preallocation_.wait_for(Seconds(0.05)) != std::future_status::ready) io.check();
+  preallocation_ = {};
 }
 
 void SlotPool::grow(int64_t size) {

@@ -16,7 +16,6 @@ class SlotPool {
         local_ranks_(neighbours.count),
         source_(std::move(store), options, neighbours) {}
 
-  int local_ranks() const { return local_ranks_; }
   // Null unless it has slots in shared memory.
   const std::shared_ptr<Node>& node() const { return source_.node(); }
   Slots own() const;
@@ -45,11 +44,11 @@ class SlotPool {
   std::optional<int64_t> fitting_size() const;
   int64_t room() const { return source_.room(); }
   // Makes its slots ready for use, and adds those of `size()` that the first saves would, if they
-  // fit into `room`. Until `end_reserving`, no other call may be made but `wait_options`.
-  void reserve(Background& background, int64_t room, std::function<int64_t()> size,
-               Device::Pinner pin);
+  // fit into `room`. Until `end_preallocation`, no other call may be made but `wait_options`.
+  void preallocate(Background& background, int64_t room, std::function<int64_t()> size,
+                   Device::Pinner pin);
   // Waits for that, or with `give_up` only for the slot that is under way.
-  void end_reserving(bool give_up, const IoOptions& io);
+  void end_preallocation(bool give_up, const IoOptions& io);
 
   // For a slot that has been asked to be persisted.
   std::shared_ptr<PersistFuture> track(const SlotView& slot, Clock::time_point asked);
@@ -93,7 +92,7 @@ class SlotPool {
   size_t limit_ = SIZE_MAX;  // Shared memory has refused more.
   int64_t refused_ = 0;      // The size of the slot that shared memory last had no room for.
   bool crowded_ = false;     // Slots of another layout may still be taking room on the node.
-  std::future<void> reserving_;
+  std::future<void> preallocation_;
   std::atomic<bool> gives_up_ = false;
 };
 

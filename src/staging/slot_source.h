@@ -2,8 +2,7 @@
 // failing that, the process's own memory and a thread of its own.
 #pragma once
 
-#include "comm/group.h"
-#include "job/options.h"
+#include "job/context.h"
 #include "node/link.h"
 #include "node/persister.h"
 #include "staging/persist_future.h"

@@ -67,7 +67,7 @@ TEST_F(NodeLocal, StepsAreCommittedAndPrunedWhileTheJobRuns) {
     const auto is_done = [&] {
       return steps_in(*disks.at(static_cast<size_t>(group.rank()))) == std::vector<int64_t>{2};
     };
-    for (int32_t step = 3; agree(group, "test", std::nullopt, {!is_done()})[0] != 0; ++step) {
+    for (int32_t step = 3; on_any_rank(group, "test", !is_done()); ++step) {
       ASSERT_LT(step, 10000);
       trainer.save(step, step, {kToMemory});
     }

@@ -1,0 +1,127 @@
+#include "checkpointer/snapshotter.h"
+
+#include "checkpointer/preallocate.h"
+#include "save/snapshot.h"
+
+namespace shardkeep {
+namespace {
+
+// Null if no thread can be had. The copy is then finished at once.
+std::shared_ptr<Overlap> finish_in_background(Background& background, const SlotPool& pool,
+                                              const std::shared_ptr<Snapshot>& copy, int threads,
+                                              const Watch& watch) {
+  const auto finish = [&pool, copy, threads, watch] {
+    const auto failure = capture_any_error([&] { copy->finish(threads, watch); });
+    pool.poke();
+    if (failure) fail(failure->fault(), "step {} was not saved: {}", copy->step(), failure->what());
+  };
+  try {
+    return std::make_shared<Overlap>(background.run(finish));
+  } catch (const std::system_error&) {
+    copy->finish(threads);
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+void Snapshotter::preallocate(const StateSource& expected_state, Device::Pinner pin,
+                              const Phase& phase) {
+  preallocate_slots(job_.group, pool_, background_, expected_state, std::move(pin), phase);
+}
+
+void Snapshotter::set_layout(const SavePlanner::Result& agreed) {
+  weights_ = weight_ranges(*agreed.local_plan, *agreed.state);
+}
+
+void Snapshotter::take(const SavePlanner::Result& agreed, const SaveAttempt& target,
+                       const SaveOptions& options, Clock::time_point start, Saved& saved) {
+  bool has_slot = false;
+  tracker_.copy_begun();
+  try {
+    const auto& device = agreed.state->device();
+    const int threads = job_.options.io.threads;
+    SlotHeader header{target, job_.group.rank(), job_.neighbours.count, job_.options.policy};
+    header.weights = weights_;
+    const auto copy =
+        std::make_shared<Snapshot>(agreed.local_plan, *agreed.state, std::move(header));
+    const auto slot =
+        pool_.take(copy->slot_size(), saved.wait_seconds, device ? device->pinner() : nullptr);
+    const auto begun = Clock::now();
+    const SlotView view = copy->begin(
+        slot, options.persist ? std::optional(PersistFlags{.awaited = true}) : std::nullopt);
+    has_slot = true;
+    if (options.overlap && !options.stop && copy->copy_undeferrable(threads)) {
+      saved.overlap = finish_in_background(background_, pool_, copy, threads, options.overlap);
+      const MutexLock lock(mutex_);
+      last_overlap_ = saved.overlap;
+    } else {
+      copy->finish(threads);
+    }
+    saved.snapshot_seconds = seconds_since(begun);
+    if (options.persist) {
+      saved.future = pool_.track(view, start);
+      pending_.add(saved.future);
+      commit_.track(saved.future);
+    }
+    if (saved.overlap) overlapped_ = saved;
+    saved.bytes = slot->payload(view.header).bytes();
+    divergence_.start(background_, view);
+    replicator_.start(view, pool_.node());
+  } catch (const Error& error) {
+    give_up(target, options.persist, has_slot, error.what());
+    throw;
+  } catch (const std::bad_alloc&) {
+    give_up(target, options.persist, has_slot, "out of memory");
+    fail(Fault::kIo, "step {} was not saved: out of memory", target.step);
+  } catch (...) {
+    give_up(target, options.persist, has_slot, "its save was interrupted");
+    throw;
+  }
+  tracker_.copy_accepted(target, options.persist);
+}
+
+// The other ranks have gone on. They hear of a persistent save's failure through storage, from the
+// agent if the save `has_slot`, and of another's at the next collective.
+void Snapshotter::give_up(const SaveAttempt& target, bool persist, bool has_slot,
+                          std::string_view cause) {
+  replicator_.start(std::nullopt, pool_.node());
+  if (persist) {
+    if (!has_slot) void_attempt(*job_.store, target, job_.group.rank(), cause);
+  } else if (job_.group.size() > 1) {
+    failure_.emplace(Fault::kIo, fmt::format("step {} was not saved: {}", target.step, cause));
+  }
+}
+
+void Snapshotter::end_overlap(const IoOptions& io) {
+  if (!overlapped_) return;
+  const Saved saved = *overlapped_;
+  const auto failure = saved.overlap->await(io);
+  overlapped_.reset();
+  if (!failure) return;
+  if (saved.future) {
+    torn_ = saved.future;
+  } else if (!saved.overlap->is_raised() || job_.group.size() > 1) {
+    failure_ = failure;
+  }
+  tracker_.copy_failed();
+}
+
+void Snapshotter::end_background(bool needs_slots, const IoOptions& io) {
+  pool_.end_preallocation(!needs_slots, io);
+  end_overlap(io);
+  end_divergence_check();
+}
+
+void Snapshotter::await_copy() const {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<Overlap> overlap = last_overlap_;
+  lock.unlock();
+  if (overlap) overlap->hold_up_training(job_.options.io);
+}
+
+void Snapshotter::raise_failure() {
+  if (const auto failure = std::exchange(failure_, std::nullopt)) throw Error(*failure);
+}
+
+}  // namespace shardkeep
