@@ -51,9 +51,9 @@ class SHARDKEEP_EXPORT Checkpointer {
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;
 
-  // Collective. Fills the state as a strict `load` does, from the newest step that is whole on all
-  // ranks, in memory or in storage, and returns that step. A damaged step is set aside, with a
-  // warning, for the one before. On a new run it returns nothing, and changes nothing.
+  // Collective. Fills the state as a strict `load` does, from the newest step that is complete on
+  // all ranks, in memory or in storage, and returns that step. A damaged step is quarantined, with
+  // a warning, for the one before. On a new run it returns nothing, and changes nothing.
   std::optional<int64_t> restore(const State& state);
 
   // Collective. Returns once the state has been copied, and may be changed again. A step that is

@@ -40,7 +40,7 @@ class SHARDKEEP_EXPORT Error : public std::runtime_error {
 };
 
 // Is told what is no failure but should be known, such as a narrowing cast or a damaged step that
-// was passed over. It is called only on the thread that called the library, and must not throw.
+// was skipped. It is called only on the thread that called the library, and must not throw.
 // If it is empty, warnings go to the standard error.
 using Warn = std::function<void(const std::string& message)>;
 

@@ -37,18 +37,18 @@ class Agent {
         lock_(std::move(lock)),
         listener_(node.listen()),
         watch_(std::make_shared<RescueWatch>(store, options.run)),
-        persister_(store, [this] { return is_deposed() ? Slots() : node_.slots(); }, lock_) {}
+        persister_(store, [this] { return is_replaced() ? Slots() : node_.slots(); }, lock_) {}
 
-  // Returns how the last rescue stands.
+  // Returns the state of the last rescue.
   Rescue serve(const std::atomic<bool>& stop) {
     if (options_.ready) options_.ready();
-    while (!is_deposed()) {
+    while (!is_replaced()) {
       if (stop && !stopped_) stopped_ = Clock::now();
       bool over = false;
       // What fails now, for want of descriptors or of storage, may work at the next tick.
       ignore_errors([&] { over = tick(); });
       if (over) break;
-      show_life();
+      send_heartbeat();
       persister_.poke();
       listener_.wait(stopped_ || leaving_ ? kTick / 50 : kTick);
       persister_.poke();
@@ -57,8 +57,8 @@ class Agent {
   }
 
  private:
-  // Trainers replace an agent that does not.
-  void show_life() {
+  // Trainers replace an agent that sends no heartbeat.
+  void send_heartbeat() {
     if (Clock::now() - poked_ < kBetweenPokes) return;
     poked_ = Clock::now();
     listener_.poke_peers();
@@ -69,8 +69,8 @@ class Agent {
     record_event_briefly(store_, options_.run, {EventKind::kAgent, {}, message});
   }
 
-  // With its lock file gone, another agent could start.
-  bool is_deposed() const {
+  // Whether its lock file or its permit has been removed. Another agent may then start.
+  bool is_replaced() const {
     return (lock_->is_removed() || (permit_ && permit_->is_removed())) && !node_.is_removed();
   }
 
@@ -116,7 +116,7 @@ class Agent {
     const Rescue before = std::exchange(rescue_, rescue(views, retry_before));
     if (before != Rescue::kUnderWay || rescue_ == before) return;
     if (rescue_ == Rescue::kSafe) {
-      options_.log(Level::kInfo, "storage has the newest whole step of this machine's ranks");
+      options_.log(Level::kInfo, "storage has the newest complete step of this machine's ranks");
     } else {
       options_.log(Level::kWarning, newest_failure(views));
     }
@@ -139,7 +139,7 @@ class Agent {
   Clock::time_point poked_;
   std::optional<Clock::time_point> orphaned_;
   std::optional<Clock::time_point> stopped_;
-  bool leaving_ = false;  // As soon as the last trainer has.
+  bool leaving_ = false;  // It ends as soon as the last trainer has left the node.
   Rescue rescue_ = Rescue::kSafe;
   Persister persister_;
 };

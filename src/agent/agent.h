@@ -17,8 +17,8 @@ struct AgentOptions {
   Log log;
 };
 
-// Once `stop` is set, it persists the newest whole step and returns; false if that has failed. If
-// this returns while storage is stuck, threads go on writing until the process ends.
+// Once `stop` is set, it persists the newest complete step and returns; false if that has failed.
+// If this returns while storage is stuck, threads go on writing until the process ends.
 bool run_agent(const std::shared_ptr<Store>& store, const AgentOptions& options,
                const std::atomic<bool>& stop);
 

@@ -13,17 +13,17 @@ bool all_orphaned(const Slots& slots) {
   return std::ranges::all_of(slots, [](const auto& slot) { return slot->file()->if_unowned(); });
 }
 
-// A slot of the newest whole step, if storage has refused that step.
+// A slot of the newest complete step, if storage has refused that step.
 std::optional<SlotView> what_would_be_lost(const std::vector<SlotView>& views) {
   for (const std::vector<SlotView>& attempt : by_attempt(views)) {
-    if (!is_whole_here(attempt)) continue;
+    if (!is_complete_here(attempt)) continue;
     const auto refused = std::ranges::find_if(attempt, &SlotView::is_refused);
     return refused == attempt.end() ? std::nullopt : std::optional(*refused);
   }
   return std::nullopt;
 }
 
-// Names a replica of the newest step, unless storage shows that all can be done without.
+// Describes a replica of the newest step that may be needed. Empty if storage shows that none is.
 std::string needed_replica(Store& store, const Slots& slots) {
   std::vector<SlotView> replicas = look_at(slots, Replicas::kYes);
   std::erase_if(replicas,
@@ -48,8 +48,8 @@ std::string needed_replica(Store& store, const Slots& slots) {
 }
 
 // Returns kUnderWay if a job takes the slots over meanwhile, or if the agent does not move.
-Rescue secure(const std::shared_ptr<Store>& store, Node& node, const std::string& run,
-              const std::function<void()>& poll) {
+Rescue rescue_newest(const std::shared_ptr<Store>& store, Node& node, const std::string& run,
+                     const std::function<void()>& poll) {
   const auto start = Clock::now();
   std::optional<Persister> persister;
   Heartbeat heartbeat;
@@ -75,7 +75,8 @@ Rescue secure(const std::shared_ptr<Store>& store, Node& node, const std::string
 
 Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptions& options) {
   Cleaning cleaning{node.run()};
-  Rescue state = options.dry_run ? Rescue::kSafe : secure(store, node, cleaning.run, options.poll);
+  Rescue state =
+      options.dry_run ? Rescue::kSafe : rescue_newest(store, node, cleaning.run, options.poll);
   const Slots slots = node.slots();
   const auto loss = what_would_be_lost(look_at(slots));
   if (options.dry_run && loss && loss->status.outcome == Outcome::kFailed) state = Rescue::kFailed;

@@ -23,7 +23,8 @@ struct CleanOptions {
   std::function<void()> poll;
 };
 
-// First persists the newest whole step, through the node's agent or, if there is none, by itself.
+// First persists the newest complete step, through the node's agent or, if there is none, by
+// itself.
 Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptions& options);
 
 }  // namespace shardkeep

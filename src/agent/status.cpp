@@ -58,7 +58,7 @@ NodeStatus status_of(Store& store, Node& node) {
     return std::pair(slot.rank.value_or(INT64_MAX), slot.step);
   });
   for (const std::vector<SlotView>& attempt : by_attempt(look_at(slots))) {
-    if (!found.memory_step && is_whole_here(attempt))
+    if (!found.memory_step && is_complete_here(attempt))
       found.memory_step = attempt[0].header.target.step;
   }
   ignore_errors([&] {

@@ -54,7 +54,7 @@ uint32_t add_layout(core::State& state, const std::string& name, const Layout& l
 const std::string& text_to_save(const Added& value) {
   const std::string& text = *value.json;
   try {
-    // The parser would pass over the one, and stop at the other.
+    // The parser would skip a byte order mark, and stop at a NUL.
     if (text.starts_with("\xef") || text.find('\0') != std::string::npos)
       fail(Fault::kInvalid, "it has a byte order mark or a null character");
     parse_json(text, JsonDialect::kStrict);

@@ -230,15 +230,17 @@ bool Checkpointer::agree_to_stop(bool asked) {
   return on_any_rank(job_.group, "preempted()", asked);
 }
 
-void Checkpointer::wait(const Saved& saved) const {
-  const auto failure = saved.overlap ? saved.overlap->await(job_.options.io) : std::nullopt;
-  if (saved.future) {
-    saved.future->wait(false, pool_.wait_options());
-    const auto result = saved.future->result();
-    if (!result || !result->failure) return;
-    saved.future->set_raised();
+void Checkpointer::wait(PersistFuture& future) const {
+  future.wait(false, pool_.wait_options());
+  if (const auto result = future.result(); result && result->failure) {
+    future.set_raised();
     throw Error(*result->failure);
   }
+}
+
+void Checkpointer::wait(const Saved& saved) const {
+  const auto failure = saved.overlap ? saved.overlap->await(job_.options.io) : std::nullopt;
+  if (saved.future) return wait(*saved.future);
   if (!failure) return;
   saved.overlap->set_raised();
   throw Error(*failure);

@@ -44,6 +44,7 @@ class Checkpointer {
   // In node-local folders it waits only until this rank's part is sealed, and for a save to memory
   // until it is copied.
   void wait(const Saved& saved) const;
+  void wait(PersistFuture& future) const;
   // Not collective. The same for every save so far, and for retention and replicas.
   void wait();
   // Not collective, and for any thread. Waits until the state may change, and raises nothing.

@@ -14,8 +14,8 @@ class LoneGroup : public Group {
 
 [[noreturn]] void fail_unlinked(const std::string& phase) {
   fail(Fault::kInvalid,
-       "{} has to send data from rank to rank, as node_local= and replicas= do. That needs ranks "
-       "which torch.distributed has joined",
+       "{} has to send data from rank to rank, as node_local= and replicas= do. That needs a "
+       "process group that can do so, such as one of torch.distributed",
        phase);
 }
 

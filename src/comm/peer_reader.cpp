@@ -93,7 +93,7 @@ int64_t PeerReader::fetch(int holder, const std::string& path, int64_t offset,
     const int64_t size = std::min(kLargestFetch, std::ssize(out) - at);
     own.push_back({{holder, path, offset + at, size}, out.data() + at});
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
   for (Want& want : own) wants_.push_back(&want);
   while (!std::ranges::all_of(own, &Want::is_done)) {
@@ -107,7 +107,7 @@ int64_t PeerReader::fetch(int holder, const std::string& path, int64_t offset,
 }
 
 void PeerReader::sum(std::span<uint64_t> words, const std::string& phase) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!take_turn(lock, true)) {
   }
   lock.unlock();
@@ -115,7 +115,7 @@ void PeerReader::sum(std::span<uint64_t> words, const std::string& phase) {
 }
 
 // Returns whether all ranks are idle.
-bool PeerReader::take_turn(std::unique_lock<std::mutex>& lock, bool is_idle) {
+bool PeerReader::take_turn(MutexLock& lock, bool is_idle) {
   if (failure_) std::rethrow_exception(failure_);
   const std::vector<Want*> wants = wants_;
   in_round_ = true;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "comm/collectives.h"
 #include "store/store.h"
 
@@ -33,17 +33,17 @@ class PeerReader : public Group {
 
  private:
   struct Want;
-  bool take_turn(std::unique_lock<std::mutex>& lock, bool is_idle);
+  bool take_turn(MutexLock& lock, bool is_idle) SK_REQUIRES(mutex_);
   bool run_round(const std::vector<Want*>& wants, bool is_idle);
 
   Group& group_;
   std::shared_ptr<Files> served_;
   Phase phase_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable round_ended_;
-  std::vector<Want*> wants_;
-  bool in_round_ = false;
-  std::exception_ptr failure_;
+  std::vector<Want*> wants_ SK_GUARDED_BY(mutex_);
+  bool in_round_ SK_GUARDED_BY(mutex_) = false;
+  std::exception_ptr failure_ SK_GUARDED_BY(mutex_);
 };
 
 }  // namespace shardkeep

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kTripBytes = 32 * kMiB;
 
-// Cut by their sizes alone, and so alike on both sides.
+// Cuts the buffers into batches by their sizes alone, so that both sides cut alike.
 std::vector<std::vector<PeerBuffer>> trips_of(std::span<const PeerBuffer> peer_buffers) {
   std::vector<std::vector<PeerBuffer>> trips;
   size_t room = 0;
@@ -28,7 +28,7 @@ std::vector<std::vector<PeerBuffer>> trips_of(std::span<const PeerBuffer> peer_b
   return trips;
 }
 
-// The parcels of one trip, with a buffer on the host for those that are on a device.
+// The buffers of one batch, with a buffer on the host for those that are on a device.
 class BounceBuffer {
  public:
   BounceBuffer(Device* device, Device::Way way, std::vector<PeerBuffer> trip)

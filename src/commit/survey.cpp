@@ -10,7 +10,7 @@ namespace shardkeep {
 namespace {
 
 // What one folder has of one attempt.
-struct Trace {
+struct FolderContent {
   native::Attempt attempt;
   int world_size = 0;  // From its manifest, if the folder has that.
   bool superseded = false;
@@ -18,48 +18,48 @@ struct Trace {
   std::vector<std::string> receipts;
 };
 
-void put_traces(WireWriter& out, Store& store, int64_t step, const std::string& folder,
-                const Generation& generation) {
-  std::map<std::string, Trace> traces;
-  const auto trace_of = [&](const native::Attempt& attempt) -> Trace& {
-    return traces.try_emplace(attempt.text(), Trace{attempt}).first->second;
+void put_contents(WireWriter& out, Store& store, int64_t step, const std::string& folder,
+                  const Generation& generation) {
+  std::map<std::string, FolderContent> contents;
+  const auto content_of = [&](const native::Attempt& attempt) -> FolderContent& {
+    return contents.try_emplace(attempt.text(), FolderContent{attempt}).first->second;
   };
   passes([&] {
     const native::Manifest manifest = native::read_manifest(store, folder);
-    Trace& trace = trace_of(manifest.attempt);
-    trace.world_size = manifest.world_size;
-    trace.superseded = store.status(join_path(folder, native::kSupersededName)).has_value();
+    FolderContent& content = content_of(manifest.attempt);
+    content.world_size = manifest.world_size;
+    content.superseded = store.status(join_path(folder, native::kSupersededName)).has_value();
   });
   const std::vector<native::FileName> files = native::list_files(store, folder);
   for (const native::FileName& file : files) {
-    if (file.role == native::Role::kMeta) trace_of(file.attempt).ranks.push_back(file.rank);
+    if (file.role == native::Role::kMeta) content_of(file.attempt).ranks.push_back(file.rank);
   }
   for (const native::FileName& file : files) {
     if (file.role != native::Role::kReceipt || !generation.admits(file.attempt)) continue;
     passes([&] {
       std::string text = read_text(store, file.in(folder));
       const native::Manifest receipt = native::decode_manifest(text, file.in(folder));
-      Trace& trace = trace_of(file.attempt);
-      trace.receipts.push_back(std::move(text));
+      FolderContent& content = content_of(file.attempt);
+      content.receipts.push_back(std::move(text));
       // Now, since other folders will delete older steps on the strength of it.
       if (!passes([&] { native::check_sizes(store, folder, receipt); }))
-        std::erase(trace.ranks, file.rank);
+        std::erase(content.ranks, file.rank);
     });
   }
-  for (auto& [name, trace] : traces) {
-    std::ranges::sort(trace.ranks);
+  for (auto& [name, content] : contents) {
+    std::ranges::sort(content.ranks);
     out.put(step);
-    put_attempt(out, trace.attempt);
-    out.put(trace.world_size);
-    out.put(trace.superseded ? 1 : 0);
-    out.put_list(trace.ranks);
-    out.put(std::ssize(trace.receipts));
-    for (const std::string& receipt : trace.receipts) out.put_text(receipt);
+    put_attempt(out, content.attempt);
+    out.put(content.world_size);
+    out.put(content.superseded ? 1 : 0);
+    out.put_list(content.ranks);
+    out.put(std::ssize(content.receipts));
+    for (const std::string& receipt : content.receipts) out.put_text(receipt);
   }
 }
 
 // What all folders have of one attempt.
-struct Traces {
+struct AttemptContent {
   StepState step_state;
   int world_size = 0;
   size_t marks = 0;
@@ -69,7 +69,7 @@ struct Traces {
   void add(WireReader& in, const std::vector<int>& senders) {
     if (const int size = in.get<int>()) {
       world_size = size;
-      step_state.knowers.insert(step_state.knowers.end(), senders.begin(), senders.end());
+      step_state.seen_by.insert(step_state.seen_by.end(), senders.begin(), senders.end());
     }
     if (in.get<bool>()) marks += senders.size();
     for (const int rank : in.get_list<std::vector<int>>()) ranks.insert(rank);
@@ -78,7 +78,7 @@ struct Traces {
 
   // Returns whether it is committed.
   bool conclude(size_t lookers) {
-    if (step_state.knowers.empty()) {
+    if (step_state.seen_by.empty()) {
       if (receipts.empty()) return false;
       std::vector<native::Manifest> all;
       all.reserve(receipts.size());
@@ -92,7 +92,7 @@ struct Traces {
       if (!ranks.contains(rank)) step_state.lacking.push_back(rank);
     }
     step_state.superseded = marks > 0;
-    step_state.is_known_to_all = step_state.knowers.size() == lookers && marks % lookers == 0;
+    step_state.is_known_to_all = step_state.seen_by.size() == lookers && marks % lookers == 0;
     return true;
   }
 };
@@ -113,15 +113,15 @@ Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>&
   WireWriter out;
   const auto problem = capture_error([&] {
     if (!look) return;
-    for (const auto& [step, folder] : list()) put_traces(out, store, step, folder, generation);
+    for (const auto& [step, folder] : list()) put_contents(out, store, step, folder, generation);
   });
   const size_t lookers = agree<Vote>(group, phase, problem, look).sum;
   const std::vector<Collapsed> views = gather_distinct(group, out.take(), phase);
-  std::map<std::pair<int64_t, std::string>, Traces> all;
+  std::map<std::pair<int64_t, std::string>, AttemptContent> all;
   for (const Collapsed& view : views) {
     for (WireReader in(view.bytes); !in.done();) {
       const StepState found{in.get(), get_attempt(in)};
-      all.try_emplace({found.step, found.attempt.text()}, Traces{found})
+      all.try_emplace({found.step, found.attempt.text()}, AttemptContent{found})
           .first->second.add(in, view.ranks);
     }
   }
@@ -134,13 +134,13 @@ Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>&
   };
   Survey survey;
   std::vector<StepState>& step_states = survey.step_states;
-  for (auto& [key, traces] : all) {
-    if (!traces.conclude(lookers)) {
-      if (!traces.receipts.empty()) survey.undecided.push_back(traces.step_state.attempt);
+  for (auto& [key, contents] : all) {
+    if (!contents.conclude(lookers)) {
+      if (!contents.receipts.empty()) survey.undecided.push_back(contents.step_state.attempt);
     } else if (step_states.empty() || step_states.back().step != key.first) {
-      step_states.push_back(std::move(traces.step_state));
-    } else if (merit(traces.step_state) > merit(step_states.back())) {
-      step_states.back() = std::move(traces.step_state);
+      step_states.push_back(std::move(contents.step_state));
+    } else if (merit(contents.step_state) > merit(step_states.back())) {
+      step_states.back() = std::move(contents.step_state);
     }
   }
   return survey;
@@ -152,7 +152,7 @@ native::Manifest manifest_of(const StepState& step_state, Store& store, const st
   const std::string path = join_path(folder, native::kManifestName);
   std::string text;
   run_collectively(group, phase, [&] {
-    if (group.rank() == step_state.knowers[0]) text = read_text(store, path);
+    if (group.rank() == step_state.seen_by[0]) text = read_text(store, path);
   });
   for (Collapsed& sent : gather_distinct(group, text, phase)) {
     if (!sent.bytes.empty()) text = std::move(sent.bytes);

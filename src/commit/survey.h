@@ -1,4 +1,5 @@
-// How the steps in node-local folders stand, when all of those are taken together.
+// Which steps are committed and complete in node-local folders, when all of those are taken
+// together.
 #pragma once
 
 #include "comm/collectives.h"
@@ -12,9 +13,9 @@ namespace shardkeep {
 struct StepState {
   int64_t step = 0;
   native::Attempt attempt;
-  std::vector<int> knowers;                  // The ranks that see its manifest.
-  std::optional<native::Manifest> receipts;  // Joined, if none does.
-  std::vector<int> lacking;  // Of the ranks that saved it: no folder has their files.
+  std::vector<int> seen_by;                  // The ranks that see its manifest.
+  std::optional<native::Manifest> receipts;  // If no rank does: its receipts, joined.
+  std::vector<int> lacking;                  // The ranks of its job whose files no folder has.
   bool superseded = false;
   bool is_known_to_all = false;  // Every folder has its manifest, and its mark if it is superseded.
 };
@@ -32,7 +33,7 @@ StepFolders step_folders(Store& store, const std::string& run);
 
 // These are collective.
 
-// `list` is called on the ranks that `look`, at least one for each disk.
+// `list` is called on the ranks that `look`, at least one for each folder.
 Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>& list,
                     const Generation& generation, Group& group, const Phase& phase);
 

@@ -1,4 +1,4 @@
-// What a Checkpointer is told.
+// The options of a Checkpointer and of its saves.
 #pragma once
 
 #include <set>
@@ -39,7 +39,7 @@ struct CheckpointerOptions {
   std::vector<std::pair<std::string, int>> copies;
 };
 
-// Names a steady tensor that the program is known to have written since it described the state.
+// Names a deferrable tensor that the program is known to have written since it described the state.
 using Watch = std::function<std::optional<std::string>()>;
 
 struct SaveOptions {
@@ -48,8 +48,8 @@ struct SaveOptions {
   bool skip_if_busy = false;       // Only for a save to memory.
   bool stop = false;               // This rank has been asked to stop, so all persist this step.
   native::Metrics metrics;
-  // If it is set, steady tensors are copied after `save` has returned. It must then keep the state
-  // alive. It is called after the copy, and destroyed, on another thread.
+  // If it is set, deferrable tensors are copied after `save` has returned. It must then keep the
+  // state alive. It is called after the copy, and destroyed, on another thread.
   Watch overlap;
 };
 

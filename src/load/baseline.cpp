@@ -1,15 +1,16 @@
 #include "load/baseline.h"
 
 #include <deque>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 namespace {
 
 struct RecentLoads {
   static constexpr size_t kMost = 16;
-  std::mutex mutex;
-  std::deque<Baseline> steps;  // The last to be loaded from is first.
+  Mutex mutex;
+  std::deque<Baseline> steps SK_GUARDED_BY(mutex);  // The last to be loaded from is first.
 };
 
 RecentLoads& recent_loads() {
@@ -44,16 +45,18 @@ Baseline baseline_of(const Checkpoint& checkpoint, const std::vector<std::string
 
 void remember_load(Baseline baseline) {
   add_remembered_loads(baseline);
-  auto& [mutex, steps] = recent_loads();
-  const std::scoped_lock lock(mutex);
+  RecentLoads& recent = recent_loads();
+  const MutexLock lock(recent.mutex);
+  std::deque<Baseline>& steps = recent.steps;
   std::erase_if(steps, [&](const Baseline& step) { return step.identity == baseline.identity; });
   steps.push_front(std::move(baseline));
   if (steps.size() > RecentLoads::kMost) steps.pop_back();
 }
 
 void add_remembered_loads(Baseline& baseline) {
-  auto& [mutex, steps] = recent_loads();
-  const std::scoped_lock lock(mutex);
+  RecentLoads& recent = recent_loads();
+  const MutexLock lock(recent.mutex);
+  std::deque<Baseline>& steps = recent.steps;
   const auto found = std::ranges::find(steps, baseline.identity, &Baseline::identity);
   if (found == steps.end()) return;
   for (const auto& [name, earlier] : found->loaded) {

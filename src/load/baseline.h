@@ -1,4 +1,4 @@
-// What a rank has taken from a step: the ground on which its job may go on in that run.
+// What a rank has loaded from a step. That decides what its job may go on to save in that run.
 #pragma once
 
 #include <map>

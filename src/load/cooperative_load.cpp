@@ -13,7 +13,8 @@ uint64_t mix_all(uint64_t digest, const Dims& numbers) {
   return digest;
 }
 
-// Of the stored bytes that a region is made of, as names may mean other things on other ranks.
+// Identifies the stored bytes that a region is made of, since a name may mean another thing on
+// another rank.
 // Nothing if any of them is computed.
 std::optional<uint64_t> origin_of(const Sources& sources, const Item& item, const Region& region,
                                   DType dtype) {
@@ -41,7 +42,7 @@ void CooperativeLoad::Team::for_each_in_share(size_t member, const Visit& visit)
   for (; stretch != stretches.end() && stretch->start < begin + share; ++stretch) {
     const auto element = [&](int64_t at) {
       return std::clamp<int64_t>((at - stretch->start) / stretch->item, 0,
-                                 stretch->holding->region.size());
+                                 stretch->local->region.size());
     };
     if (element(begin) < element(begin + share))
       visit(*stretch, element(begin), element(begin + share));
@@ -62,17 +63,16 @@ CooperativeLoad::CooperativeLoad(const Sources& sources, const State& state, con
       if (overlapping[id] || item.spec->scope != Scope::kShared ||
           item.spec->shape != form.spec.shape)
         continue;
-      for (const LocalRegion& holding : form.local_regions) {
-        const Region& region = holding.region;
-        if (holding.strides != dense_strides(region.box.shape, size)) continue;
+      for (const LocalRegion& local : form.local_regions) {
+        const Region& region = local.region;
+        if (local.strides != dense_strides(region.box.shape, size)) continue;
         const auto origin = origin_of(sources, item, region, form.spec.dtype);
         if (!origin) continue;
         const auto* hand = std::get_if<ByHand>(&form.sharding);
         const bool is_flat = hand != nullptr && hand->flat_start;
         Team& team = kinds.at(is_flat ? 2 : (region.box.shape == form.spec.shape ? 0 : 1));
-        team.stretches.push_back({id, &holding,
-                                  entry->data + (holding.offset + (region.begin * size)), size,
-                                  team.bytes});
+        team.stretches.push_back(
+            {id, &local, entry->data + (local.offset + (region.begin * size)), size, team.bytes});
         team.bytes += region.size() * size;
         team.digest = mix(team.digest, *origin);
       }
@@ -98,10 +98,10 @@ Portions CooperativeLoad::portions() const {
   Portions portions;
   for (const Team& team : teams_) {
     for (const Stretch& stretch : team.stretches)
-      portions[{stretch.tensor, stretch.holding}] = {stretch.holding->region.box, 0, 0};
+      portions[{stretch.tensor, stretch.local}] = {stretch.local->region.box, 0, 0};
     team.for_each_in_share(team.place, [&](const Stretch& stretch, int64_t first, int64_t last) {
-      const Region& all = stretch.holding->region;
-      portions[{stretch.tensor, stretch.holding}] = {all.box, all.begin + first, all.begin + last};
+      const Region& all = stretch.local->region;
+      portions[{stretch.tensor, stretch.local}] = {all.box, all.begin + first, all.begin + last};
     });
   }
   return portions;
@@ -134,7 +134,7 @@ void CooperativeLoad::pass_on() const {
   if (agree<Vote>(group_, phase_, {}, vote)) {
     fail(Fault::kIo,
          "tensors that the ranks have passed on to each other have arrived damaged; the checkpoint "
-         "itself is sound, so load it again");
+         "itself is valid, so load it again");
   }
 }
 

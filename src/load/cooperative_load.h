@@ -12,16 +12,16 @@ class CooperativeLoad {
   CooperativeLoad(const Sources& sources, const State& state, const Match& match, Group& group,
                   const Phase& phase);
 
-  // What this rank is to read of the holdings that it does not read whole.
+  // What this rank is to read of the local regions that it does not read whole.
   Portions portions() const;
   // Collective, once all ranks have read theirs. Fails unless they then have the same bytes.
   void pass_on() const;
 
  private:
-  // A holding that is dense in memory.
+  // A local region that is dense in memory.
   struct Stretch {
     size_t tensor;
-    const LocalRegion* holding;
+    const LocalRegion* local;
     std::byte* data;
     int64_t item;
     int64_t start;  // In the bytes of all stretches of its team, end to end.

@@ -7,12 +7,12 @@
 namespace shardkeep {
 namespace {
 
-// Whether the holdings are made of just the `held` elements that the rank has stored.
+// Whether the local regions are made of just the `held` elements that the rank has stored.
 bool is_all_its_own(const Sources& sources, const Item& item, const LocalLayout& form, int rank,
                     int64_t held) {
   bool is_own = true;
-  for (const LocalRegion& holding : form.local_regions) {
-    for_each_box(holding.region, [&](const Box& box) {
+  for (const LocalRegion& local : form.local_regions) {
+    for_each_box(local.region, [&](const Box& box) {
       const auto stored = intersect(box, Box::whole(item.spec->shape));
       if (!stored) return;
       item.pieces(*stored, [&](const Piece& piece) {
@@ -33,7 +33,7 @@ struct CopyView::Demand {
   uint64_t own = 0;      // It asks for what it has saved.
   uint64_t other = 0;    // It asks for something else.
   uint64_t strict = 0;   // Another rank's copy serves it only if the copies agree.
-  uint64_t borrows = 0;  // That holds, and it makes a 16-bit weight of a master that others have.
+  uint64_t borrows = 0;  // As `strict`, and it makes a 16-bit weight of a master that others have.
 };
 
 CopyView::CopyView(const Checkpoint& opened, Group& group, bool has_stages)
@@ -96,7 +96,7 @@ std::vector<CopyView::Demand> CopyView::demands_of(const Checkpoint& named, cons
   return demands;
 }
 
-bool CopyView::settle(const Checkpoint& named, const State& state, const Match& match,
+bool CopyView::choose(const Checkpoint& named, const State& state, const Match& match,
                       const IoOptions& io, const Phase& phase) {
   std::vector<uint64_t> words;
   run_collectively(group_, phase, [&] {

@@ -13,7 +13,7 @@ namespace shardkeep {
 // have stored apart, a job with stages gets each name's own.
 class CopyView {
  public:
-  // Until `settle`, the rank sees its own copy wherever it has one. `opened` must outlive this.
+  // Until `choose`, the rank sees its own copy wherever it has one. `opened` must outlive this.
   CopyView(const Checkpoint& opened, Group& group, bool has_stages);
 
   const Checkpoint& checkpoint() const { return view_ ? *view_ : opened_; }
@@ -23,7 +23,7 @@ class CopyView {
   // Collective. `match` is that of `state` with `named`, which is made from `checkpoint()`. Fails
   // if ranks are to share a copy, none is chosen, and the copies differ by more than rounding.
   // Returns whether `checkpoint()` has changed, so that the state must be matched again.
-  bool settle(const Checkpoint& named, const State& state, const Match& match, const IoOptions& io,
+  bool choose(const Checkpoint& named, const State& state, const Match& match, const IoOptions& io,
               const Phase& phase);
 
   // The names, as they were saved and as they were asked for, that the ranks load from copies.

@@ -15,7 +15,7 @@ void check_crcs_together(const Sources& verified, Group& group, const IoOptions&
     costly.put(open.source);
     costly.put(open.crc_range.begin);
   }
-  // Each goes, by lot, to one of the ranks that have read from it.
+  // Each range is checked by one of the ranks that have read from it, chosen by a hash.
   std::map<Place, std::pair<uint64_t, int>> lots;
   for (const Collapsed& message : gather_distinct(group, costly.take(), phase)) {
     for (WireReader in(message.bytes); !in.done();) {

@@ -6,8 +6,8 @@
 
 namespace shardkeep {
 
-// Collective. Every seal that any rank has read from is checked by at least one, so however many
-// ranks there are, the job reads it only about twice.
+// Collective. Every CRC range that any rank has read from is checked by at least one, so however
+// many ranks there are, the job reads it only about twice.
 void check_crcs_together(const Sources& verified, Group& group, const IoOptions& io,
                          const Phase& phase);
 

@@ -12,7 +12,7 @@ struct Extent {
   uintptr_t begin;
   uintptr_t end;
   uint32_t tensor;
-  bool overlaps;  // Perhaps: it may also lie between the elements of another.
+  bool overlaps;  // Its addresses overlap another's, though their elements may only interleave.
 };
 
 Extent extent_of(const Box& box, const Destination& to, uint32_t tensor) {
@@ -44,12 +44,12 @@ void for_each_stored_box(const Item& item, const Region& region, const Visit& vi
 }
 
 template <typename Visit>
-void for_each_destination(const Match::Tensor& tensor, DType dtype, const LocalRegion& holding,
+void for_each_destination(const Match::Tensor& tensor, DType dtype, const LocalRegion& local,
                           const Region& region, const Visit& visit) {
   const LiveEntry& entry = *tensor.entry;
   for_each_stored_box(tensor.item, region, [&](const Box& box) {
-    const int64_t offset = offset_of(box.offset, holding.region.box.offset, holding.strides);
-    visit(box, Destination{entry.data + (holding.offset + offset), holding.strides, dtype});
+    const int64_t offset = offset_of(box.offset, local.region.box.offset, local.strides);
+    visit(box, Destination{entry.data + (local.offset + offset), local.strides, dtype});
   });
 }
 
@@ -69,10 +69,10 @@ void check_survived(const Sources& sources, const State& state, const Match::Ten
          "gives other values; give each tensor memory of its own",
          quote(tensor.entry->name));
   };
-  for (const LocalRegion& holding : form.local_regions) {
-    const Region& all = holding.region;
+  for (const LocalRegion& local : form.local_regions) {
+    const Region& all = local.region;
     for (int64_t at = all.begin; at < all.end; at += step) {
-      for_each_destination(tensor, dtype, holding, {all.box, at, std::min(at + step, all.end)},
+      for_each_destination(tensor, dtype, local, {all.box, at, std::min(at + step, all.end)},
                            compare_box);
     }
   }
@@ -100,8 +100,8 @@ int64_t bytes_on_device(const State& state, const Match& match) {
   for (const Match::Tensor& tensor : match.tensors) {
     if (!is_on_device(tensor.entry->data)) continue;
     const LocalLayout& form = state.layout_of(*tensor.entry);
-    for (const LocalRegion& holding : form.local_regions)
-      bytes += holding.region.size() * size_of(form.spec.dtype);
+    for (const LocalRegion& local : form.local_regions)
+      bytes += local.region.size() * size_of(form.spec.dtype);
   }
   return bytes;
 }
@@ -112,8 +112,8 @@ void check_twins(const Checkpoint& checkpoint, const State& state, const Match& 
                  const IoOptions& io) {
   for (const Match::Twin& twin : match.twins) {
     std::vector<Pair> pairs;
-    for (const LocalRegion& holding : state.layout_of(*twin.alias).local_regions) {
-      for_each_stored_box(twin.alias_item, holding.region, [&](const Box& box) {
+    for (const LocalRegion& local : state.layout_of(*twin.alias).local_regions) {
+      for_each_stored_box(twin.alias_item, local.region, [&](const Box& box) {
         pairs.push_back({twin.alias->name,
                          {&checkpoint.sources, &twin.alias_item},
                          {&checkpoint.sources, &twin.owner_item},
@@ -134,8 +134,8 @@ std::vector<bool> find_overlapping(const State& state, const Match& match) {
   extents.reserve(match.tensors.size());
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
     const LocalLayout& form = state.layout_of(*match.tensors[id].entry);
-    for (const LocalRegion& holding : form.local_regions) {
-      for_each_destination(match.tensors[id], form.spec.dtype, holding, holding.region,
+    for (const LocalRegion& local : form.local_regions) {
+      for_each_destination(match.tensors[id], form.spec.dtype, local, local.region,
                            [&](const Box& box, const Destination& to) {
                              extents.push_back(extent_of(box, to, id));
                            });
@@ -159,11 +159,11 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
     const Match::Tensor& tensor = match.tensors[id];
     const LocalLayout& form = state.layout_of(*tensor.entry);
-    for (const LocalRegion& holding : form.local_regions) {
-      const auto portion = portions.find({id, &holding});
-      const Region& region = portion == portions.end() ? holding.region : portion->second;
+    for (const LocalRegion& local : form.local_regions) {
+      const auto portion = portions.find({id, &local});
+      const Region& region = portion == portions.end() ? local.region : portion->second;
       if (region.size() == 0) continue;
-      for_each_destination(tensor, form.spec.dtype, holding, region,
+      for_each_destination(tensor, form.spec.dtype, local, region,
                            [&](const Box& box, const Destination& to) {
                              const std::string& name = tensor.entry->name;
                              if (uploader && is_on_device(to.data))

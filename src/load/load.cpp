@@ -42,7 +42,7 @@ void report(const Loaded& loaded, const Match& match, const Log& log) {
   }
 }
 
-// With those of which an adapter takes only some names, as of a DeepSpeed engine's counters.
+// The top-level keys of the request, and those of which an adapter takes only some names.
 std::vector<std::string> keys_asked_for(const Request& request) {
   std::set<std::string_view> keys(request.keys.begin(), request.keys.end());
   for (const LiveEntry& entry : request.state->entries()) keys.insert(top_level_key(entry.name));
@@ -159,7 +159,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   std::optional<Error> problem = capture_error(match_state);
   if (copies.has_copies()) {
     agree(group, phase, problem);
-    if (copies.settle(named(), *request.state, matched, options.io, phase))
+    if (copies.choose(named(), *request.state, matched, options.io, phase))
       problem = capture_error(match_state);
   }
   if (!problem) {

@@ -25,7 +25,7 @@ struct Loaded {
 
 // The program's side of a load. Both calls report a problem by throwing an Error.
 struct Receiver {
-  // Says what to fill, which may depend on what is stored: a fresh optimizer has no slots yet.
+  // Says what to fill, which may depend on what is stored: a fresh optimizer has no state yet.
   std::function<Request(const Checkpoint&)> request;
   // Called once every rank's tensors are filled.
   std::function<void(const Loaded&)> accept;
@@ -38,7 +38,8 @@ struct LoadOptions {
   Selection selection;  // What is outside it is left alone, and is neither missing nor unused.
   GuideOptions guide_options;
   std::optional<Coordinates> coordinates;  // Set if the state is one model-parallel rank's.
-  // Globs for weights that may be longer in the state, along one dimension, as may their slots.
+  // Globs for weights that may be longer in the state, along one dimension, as may their optimizer
+  // state.
   std::vector<std::string> grow;
   bool node_local = false;  // Each machine may have only some of the files.
   // Told of all that is stored, if `selection` is about to narrow it.

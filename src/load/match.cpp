@@ -39,9 +39,9 @@ void check_suits(const LiveEntry& entry, const Spec& wanted, const Spec& stored,
 }
 
 // Elements of an expanded tensor share their memory, and so cannot take different values.
-void check_fillable(const LiveEntry& entry, const LocalRegion& holding) {
-  for (size_t d = 0; d < holding.strides.size(); ++d) {
-    if (holding.strides[d] == 0 && holding.region.box.shape[d] > 1) {
+void check_fillable(const LiveEntry& entry, const LocalRegion& local) {
+  for (size_t d = 0; d < local.strides.size(); ++d) {
+    if (local.strides[d] == 0 && local.region.box.shape[d] > 1) {
       fail(Fault::kInvalid, "{} is an expanded view, which cannot be filled; give a copy of it",
            quote(entry.name));
     }
@@ -50,7 +50,7 @@ void check_fillable(const LiveEntry& entry, const LocalRegion& holding) {
 
 bool is_held_in_full(const LocalLayout& form) {
   int64_t held = 0;
-  for (const LocalRegion& holding : form.local_regions) held += holding.region.size();
+  for (const LocalRegion& local : form.local_regions) held += local.region.size();
   return form.spec.kind != Kind::kTensor || held == volume(form.spec.shape);
 }
 
@@ -94,7 +94,7 @@ class Matcher {
                : &state_.entries()[static_cast<size_t>(entry.tied_to)];
   }
 
-  // A glob is for a name below its top-level key, so that slots follow their parameter.
+  // A glob is for a name below its top-level key, so that optimizer state follows its parameter.
   bool may_grow(const LiveEntry& entry) const {
     const auto is_named = [&](const LiveEntry& one) {
       return growing_.chooses(one.name) ||
@@ -164,7 +164,7 @@ class Matcher {
       match_.narrowed.push_back(fmt::format("{} ({} to {})", quote(entry.name),
                                             name_of(item.spec->dtype), name_of(form.spec.dtype)));
     }
-    for (const LocalRegion& holding : form.local_regions) check_fillable(entry, holding);
+    for (const LocalRegion& local : form.local_regions) check_fillable(entry, local);
     match_.tensors.push_back({&entry, item});
   }
 

@@ -34,7 +34,7 @@ struct Match {
   std::string uses;
 };
 
-// Before anything is asked for.
+// The `uses` of a match in which nothing has been asked for yet.
 std::string uses_under(const Catalog& catalog, const std::vector<std::string>& keys);
 
 // Fails on a wrong kind, shape or dtype, and if strict on a missing name. Refers to `request`.

@@ -12,12 +12,12 @@ AgentLink::AgentLink(std::shared_ptr<const Node> node, std::function<void()> sta
       timeout_(timeout),
       silence_(silence),
       killed_(std::move(killed)),
-      connection_(reach()),
+      connection_(connect()),
       thread_([this] { watch(); }) {}
 
 AgentLink::~AgentLink() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     connection_->hang_up();
   }
@@ -26,7 +26,7 @@ AgentLink::~AgentLink() {
 }
 
 // Several ranks may each start an agent. All but one of those end at once.
-std::shared_ptr<const Connection> AgentLink::reach() const {
+std::shared_ptr<const Connection> AgentLink::connect() const {
   std::optional<Connection> connection;
   retry_for(timeout_, [&] {
     if (stopping_ || node_->is_removed()) return true;
@@ -52,7 +52,7 @@ void AgentLink::await_end(const Connection& connection) const {
 }
 
 void AgentLink::watch() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (Seconds rest(0); !stopping_;) {
     auto connection = connection_;
     lock.unlock();
@@ -66,7 +66,7 @@ void AgentLink::watch() {
     lock.unlock();
     std::string trouble;
     try {
-      connection = reach();
+      connection = connect();
     } catch (const std::exception& error) {
       trouble = error.what();
     }
@@ -77,12 +77,12 @@ void AgentLink::watch() {
 }
 
 void AgentLink::poke() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   connection_->poke();
 }
 
 std::string AgentLink::trouble() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return trouble_;
 }
 

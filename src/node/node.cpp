@@ -17,7 +17,7 @@ bool is_slot(const std::string& name) {
   return name.starts_with(kSlotPrefix) && !name.ends_with(SharedFolder::kUnfinished);
 }
 
-// Of "slot-<place>-<random>".
+// The place in a name of the form "slot-<place>-<random>".
 int64_t place_in(std::string_view name) {
   name.remove_prefix(kSlotPrefix.size());
   return parse_digits(name.substr(0, name.find('-'))).value_or(0);
@@ -65,13 +65,13 @@ std::shared_ptr<Slot> Node::open_slot(const std::string& name) const {
   }
 }
 
-Slots Node::adopt(int place, int places, const Slots& own, Seconds wait_options) const {
+Slots Node::adopt(int place, int places, const Slots& own, Seconds timeout) const {
   Slots adopted;
   for (const std::string& name : folder_->list()) {
     if (!name.starts_with(kSlotPrefix) || place_in(name) % places != place) continue;
     const auto slot = open_slot(name);
     if (!slot || is_among(*slot->file(), own)) continue;
-    if (!retry_for(wait_options, [&] { return slot->file()->try_own(); })) {
+    if (!retry_for(timeout, [&] { return slot->file()->try_own(); })) {
       fail(Fault::kInvalid,
            "the run is in use by another live job: a process on this machine still has the slot "
            "{}. End that job, or use another folder",
@@ -105,14 +105,14 @@ int64_t Node::remove_orphans(const Slots& slots) const {
 void Node::remove_unfinished() const {
   for (const std::string& name : folder_->list()) {
     if (!name.ends_with(SharedFolder::kUnfinished)) continue;
-    // It has its owner before it has a size.
+    // A slot is locked by its owner before it gets its size.
     const auto file = folder_->open_file(name);
     if (file && file->size() > 0) file->if_unowned([&] { folder_->remove(name); });
   }
 }
 
 Slots Node::slots() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const std::string& name : folder_->list()) {
     if (!is_slot(name) || mapped_.contains(name)) continue;
     if (auto slot = open_slot(name)) mapped_[name] = std::move(slot);

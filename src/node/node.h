@@ -1,9 +1,9 @@
-// A run's place in the shared memory of one machine: its slots, and its agent's lock and socket.
+// A run's folder in the shared memory of one machine: its slots, and its agent's lock and socket.
 #pragma once
 
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "node/slot.h"
 #include "store/socket.h"
 
@@ -12,31 +12,32 @@ namespace shardkeep {
 // Thread-safe.
 class Node {
  public:
-  // Where that is, for a run's canonical path.
+  // The folder for a run, by the run's canonical path.
   static std::string path_for(const std::string& shared_memory, const std::string& run);
-  // Those of all of the user's runs.
+  // The folders of all of the user's runs.
   static std::vector<std::string> all_paths(const std::string& shared_memory);
 
   explicit Node(std::unique_ptr<SharedFolder> folder) : folder_(std::move(folder)) {}
 
   const std::string& path() const { return folder_->path(); }
   bool is_removed() const { return folder_->is_removed(); }
-  // Leaves it, and removes it unless it has a slot or another member. Returns whether it is gone.
+  // Stops using the folder, and removes it unless it has a slot or another process uses it. Returns
+  // whether it is gone.
   bool dissolve() const;
 
   // A new slot, which the caller owns. `place` is its rank's number among those of the machine.
   std::shared_ptr<Slot> create(int place, int64_t size) const;
   // Takes over this place's share of the slots that are there, apart from `own`. Fails if a live
   // job has any of them.
-  Slots adopt(int place, int places, const Slots& own, Seconds wait_options) const;
-  // For its owner.
+  Slots adopt(int place, int places, const Slots& own, Seconds timeout) const;
+  // Only the slot's owner may call it.
   void remove(const Slot& slot) const;
   // Removes the slots that have no owner and are not pending. Returns their size.
   int64_t remove_orphans(const Slots& slots) const;
   // Removes what a trainer that died while it was making a slot has left.
   void remove_unfinished() const;
 
-  // The slots that are there now, as a bystander sees them. Each stays mapped from one call to the
+  // The slots that are there now, whoever owns them. Each stays mapped from one call to the
   // next. One that was removed behind its owner's back is listed for as long as it has that owner.
   Slots slots();
 
@@ -45,15 +46,15 @@ class Node {
   Listener listen() const;
   // Nothing if no agent is running.
   std::optional<Connection> connect() const;
-  // As the last agent or a slot gives it; empty if none does.
+  // The run's path, as the last agent or a slot has recorded it. Empty if none has.
   std::string run();
 
  private:
   std::shared_ptr<Slot> open_slot(const std::string& name) const;
 
   std::unique_ptr<SharedFolder> folder_;
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Slot>> mapped_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Slot>> mapped_ SK_GUARDED_BY(mutex_);
 };
 
 }  // namespace shardkeep

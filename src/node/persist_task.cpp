@@ -18,19 +18,19 @@ std::shared_ptr<PersistTask> PersistTask::start(std::shared_ptr<Store> store,
   // A rescue that fails is tried again as a whole.
   store = retrying_store(std::move(store),
                          first.status.flags.awaited ? timeout : grace_within(timeout));
-  const auto round = std::make_shared<PersistTask>(std::move(store), first.header);
-  round->persister_lock_ = std::move(lock);
-  round->earlier_failure_ = first.slot->report().message;
-  for (const SlotView& slot : slots) round->offer(slot);
-  std::thread([round, ended = std::move(ended)] {
-    round->run();
+  const auto task = std::make_shared<PersistTask>(std::move(store), first.header);
+  task->persister_lock_ = std::move(lock);
+  task->earlier_failure_ = first.slot->report().message;
+  for (const SlotView& slot : slots) task->offer(slot);
+  std::thread([task, ended = std::move(ended)] {
+    task->run();
     ended();
   }).detach();
-  return round;
+  return task;
 }
 
 void PersistTask::offer(const SlotView& slot) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto is_it = [&](const Part& part) { return part.view.slot == slot.slot; };
   if (verdict_ || std::ranges::any_of(parts_, is_it)) return;
   parts_.push_back({slot, Clock::now()});
@@ -41,17 +41,17 @@ void PersistTask::offer(const SlotView& slot) {
 }
 
 bool PersistTask::holds(const Slot& slot) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(
       parts_, [&](const Part& part) { return part.held && part.view.slot.get() == &slot; });
 }
 
-void PersistTask::moved() { moved_ = Clock::now(); }
+void PersistTask::note_progress() { last_progress_ = Clock::now(); }
 
 bool PersistTask::is_over() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Seconds timeout = header_.policy.timeout;
-  if (over_ || Clock::now() - moved_.load() <= timeout) return over_;
+  if (over_ || Clock::now() - last_progress_.load() <= timeout) return over_;
   std::vector<int> stuck;
   for (const Part& part : parts_) {
     if (part.writing) stuck.push_back(part.view.header.rank);
@@ -66,7 +66,6 @@ bool PersistTask::is_over() {
   return true;
 }
 
-// With the mutex.
 void PersistTask::publish(Stage stage, const Verdict& verdict) {
   if (over_) return;
   if (!verdict_) decided_ = Clock::now();
@@ -75,7 +74,7 @@ void PersistTask::publish(Stage stage, const Verdict& verdict) {
   for (Part& part : parts_) release(part);
 }
 
-// With the mutex. Tells the slot how things stand, and lets go of it if it is no longer needed.
+// Writes the verdict into the slot, and lets go of the slot unless a thread still uses it.
 void PersistTask::release(Part& part) {
   if (!verdict_) return;
   part.held = !over_ || part.writing || removing_;
@@ -85,13 +84,13 @@ void PersistTask::release(Part& part) {
 }
 
 void PersistTask::guard() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (over_) fail(Fault::kTimeout, "its write took too long, and was given up");
 }
 
 // A later try writes files of the same names, so the slots are held for as long as `work` takes.
 void PersistTask::remove_files(const std::function<void()>& work) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (over_) return;
   removing_ = true;
   lock.unlock();
@@ -101,20 +100,20 @@ void PersistTask::remove_files(const std::function<void()>& work) {
   for (Part& part : parts_) release(part);
 }
 
-Commitment PersistTask::look_to_commit(bool may_retry, const Guard& guard) {
+Commitment PersistTask::try_to_commit(bool may_retry, const Guard& guard) {
   return try_commit(*store_, header_.target, ranks(), may_retry, guard,
                     [this](const auto& work) { remove_files(work); });
 }
 
 bool PersistTask::is_awaited() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return !over_ && std::ranges::any_of(parts_, [](const Part& part) {
     return part.view.slot->status().flags.awaited;
   });
 }
 
 std::vector<int> PersistTask::ranks() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<int> ranks;
   for (const Part& part : parts_) {
     if (part.started) ranks.push_back(part.view.header.rank);
@@ -122,18 +121,19 @@ std::vector<int> PersistTask::ranks() {
   return ranks;
 }
 
-// The cap is for the sake of a job that is training, and so holds only while one waits calmly.
+// Holds a write back to the job's write_rate. That protects training, so it does not apply to a
+// rescue, nor to a job that is about to end.
 void PersistTask::pace(int64_t bytes) {
   const Seconds time(static_cast<double>(bytes) / static_cast<double>(header_.policy.write_rate));
-  const auto is_calm = [](const Part& part) {
+  const auto is_limited = [](const Part& part) {
     const PersistFlags flags = part.view.slot->status().flags;
     return flags.awaited && !flags.rescue && !flags.hurried;
   };
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const Clock::time_point due = due_ =
       std::max(due_, Clock::now()) + std::chrono::duration_cast<Clock::duration>(time);
-  while (!over_ && Clock::now() < due && std::ranges::all_of(parts_, is_calm)) {
-    moved();
+  while (!over_ && Clock::now() < due && std::ranges::all_of(parts_, is_limited)) {
+    note_progress();
     changed_.wait_for(lock, std::min<Seconds>(due - Clock::now(), Seconds(0.05)));
   }
 }
@@ -142,10 +142,10 @@ void PersistTask::write(Part& part) {
   const SlotView& view = part.view;
   const bool rescue = view.status.flags.rescue;
   IoOptions io;
-  io.progress = [this](int64_t) { moved(); };
-  // With slots of its own, each rank of the machine has a round to itself.
-  const int64_t rounds = view.slot->file() != nullptr ? 1 : header_.local_ranks;
-  if (header_.policy.write_rate > 0) io.pace = [=, this](int64_t bytes) { pace(bytes * rounds); };
+  io.progress = [this](int64_t) { note_progress(); };
+  // With slots of its own, each rank of the machine has a task to itself.
+  const int64_t tasks = view.slot->file() != nullptr ? 1 : header_.local_ranks;
+  if (header_.policy.write_rate > 0) io.pace = [=, this](int64_t bytes) { pace(bytes * tasks); };
   const auto before_receipt = [&] {
     // It has lain in memory for a while, and the commit is what the next job will rely on.
     if (rescue) verify_slot(view, io);
@@ -163,8 +163,8 @@ void PersistTask::write(Part& part) {
     write_with_receipt(*store_, view.header.target, header_.policy.retention,
                        view.slot->payload(view.header), rescue, io, before_receipt);
   });
-  const std::scoped_lock lock(mutex_);
-  moved();
+  const MutexLock lock(mutex_);
+  note_progress();
   part.failure = std::move(failure);
   part.writing = false;
   if (over_) release(part);
@@ -173,7 +173,7 @@ void PersistTask::write(Part& part) {
 
 // Returns when none is being written, or waits to be.
 void PersistTask::write_parts() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!over_) {
     for (Part& part : parts_) {
       if (part.started) continue;
@@ -193,23 +193,23 @@ void PersistTask::write_parts() {
   guard();
   if (!failure) return;
   // Takes the other ranks' files back. It cannot commit unless the failure was a false alarm.
-  ignore_errors([&] { look_to_commit(false, [&] { throw Error(*failure); }); });
+  ignore_errors([&] { try_to_commit(false, [&] { throw Error(*failure); }); });
   if (header_.target.world_size == 1) throw Error(*failure);
   fail(failure->fault(), "rank {} failed: {}", rank, failure->what());
 }
 
 // Returns whether another slot has come.
 bool PersistTask::pause(Seconds time) {
-  std::unique_lock lock(mutex_);
-  moved();
+  MutexLock lock(mutex_);
+  note_progress();
   return changed_.wait_for(lock, std::min(time, header_.policy.timeout / 4),
-                           [&] { return !parts_.back().started; });
+                           [&]() SK_REQUIRES(mutex_) { return !parts_.back().started; });
 }
 
 // Tells the slots if any rank's weights are not finite, so that the snapshot before is rescued too.
 PersistTask::Verdict PersistTask::committed(const native::Manifest& manifest, bool by_us) {
   if (by_us) own_commit_ = manifest;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Part& part : parts_) {
     if (part.view.slot && !manifest.non_finite.empty())
       part.view.slot->set_finding(part.view.status.serial, {Weights::kNonFiniteElsewhere});
@@ -228,7 +228,7 @@ PersistTask::Verdict PersistTask::write_and_commit() {
   }
   for (auto start = Clock::now();;) {
     const bool awaited = is_awaited();
-    const Commitment found = look_to_commit(!awaited, [this] { guard(); });
+    const Commitment found = try_to_commit(!awaited, [this] { guard(); });
     if (found.manifest) return committed(*found.manifest, found.by_us);
     const Seconds waited = Clock::now() - start;
     if (waited > timeout) {
@@ -248,8 +248,8 @@ PersistTask::Verdict PersistTask::write_and_commit() {
   }
 }
 
-// Nothing if there is writing to be done.
-std::optional<PersistTask::Verdict> PersistTask::look_ahead() {
+// The verdict, if the attempt is committed or needless already.
+std::optional<PersistTask::Verdict> PersistTask::early_verdict() {
   const SaveAttempt& target = header_.target;
   if (const auto found = native::manifest_if_committed(*store_, target.folder(), target.attempt)) {
     store_->sync_folder(target.folder());
@@ -260,16 +260,16 @@ std::optional<PersistTask::Verdict> PersistTask::look_ahead() {
 }
 
 std::optional<PersistTask::Verdict> PersistTask::needless_rescue() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool rescue = rescue_;
   lock.unlock();
   if (!rescue || !is_overtaken(*store_, header_.target)) return std::nullopt;
   return Verdict{Outcome::kNeedless, false, Fault::kInvalid, "the run has a later step"};
 }
 
-PersistTask::Verdict PersistTask::pursue() {
+PersistTask::Verdict PersistTask::persist() {
   try {
-    if (const auto verdict = look_ahead()) return *verdict;
+    if (const auto verdict = early_verdict()) return *verdict;
   } catch (const Error& error) {
     if (error.fault() != Fault::kDisplaced)
       mark_failed(*store_, header_.target, header_.rank, error.what());
@@ -278,8 +278,8 @@ PersistTask::Verdict PersistTask::pursue() {
   return write_and_commit();
 }
 
-// Losing the run shows in many ways, such as a folder or a draft that has gone.
-PersistTask::Verdict PersistTask::explain(const Error& error) {
+// Any error may come from the run having been taken over or moved, so that is looked at first.
+PersistTask::Verdict PersistTask::verdict_for(const Error& error) {
   const SaveAttempt& target = header_.target;
   const auto displaced = capture_any_error([&] { check_admitted(*store_, target); });
   if (!displaced || displaced->fault() != Fault::kDisplaced) {
@@ -304,18 +304,18 @@ void PersistTask::record_failure(const Verdict& verdict) {
 
 void PersistTask::run() {
   Verdict verdict;
-  if (const auto failure = capture_any_error([&] { verdict = pursue(); })) {
-    verdict = explain(*failure);
+  if (const auto failure = capture_any_error([&] { verdict = persist(); })) {
+    verdict = verdict_for(*failure);
     record_failure(verdict);
   }
-  std::unique_lock lock(mutex_);
-  // A slot that has come since the last look may complete the attempt, in a round of its own.
+  MutexLock lock(mutex_);
+  // A slot that has come since the last look may complete the attempt, in a task of its own.
   if (verdict.outcome == Outcome::kWritten || verdict.outcome == Outcome::kSealed) {
     while (!parts_.empty() && !parts_.back().started) parts_.pop_back();
   }
   if (verdict.outcome == Outcome::kCommitted && (verdict.prunes || resumed_) && !over_) {
     publish(Stage::kDecided, verdict);
-    moved();
+    note_progress();
     lock.unlock();
     const auto failure = capture_any_error([&] {
       if (own_commit_) record_commit(*store_, header_.target.run, *own_commit_);

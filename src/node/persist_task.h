@@ -5,15 +5,15 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "node/slot.h"
 
 namespace shardkeep {
 
 class PersistTask : public std::enable_shared_from_this<PersistTask> {
  public:
-  // `slots` are pending, and of one attempt. `lock` is kept for as long as any of the round's
+  // `slots` are pending, and of one attempt. `lock` is kept for as long as any of the task's
   // threads lives. `ended` is called on the one that commits.
   static std::shared_ptr<PersistTask> start(std::shared_ptr<Store> store,
                                             const std::vector<SlotView>& slots,
@@ -25,7 +25,7 @@ class PersistTask : public std::enable_shared_from_this<PersistTask> {
   void offer(const SlotView& slot);
   // Whether it is still using the slot. After it is over, only a stuck write or removal does.
   bool holds(const Slot& slot);
-  // Whether its slots have their outcome. If nothing has moved for the timeout, gives them one.
+  // Whether its slots have their outcome. After the timeout with no progress, it fails them.
   bool is_over();
 
   PersistTask(std::shared_ptr<Store> store, SlotHeader header)
@@ -48,11 +48,11 @@ class PersistTask : public std::enable_shared_from_this<PersistTask> {
   };
 
   void run();
-  std::optional<Verdict> look_ahead();
+  std::optional<Verdict> early_verdict();
   std::optional<Verdict> needless_rescue();
-  Verdict pursue();
+  Verdict persist();
   Verdict write_and_commit();
-  Verdict explain(const Error& error);
+  Verdict verdict_for(const Error& error);
   void write_parts();
   void write(Part& part);
   void pace(int64_t bytes);
@@ -61,30 +61,30 @@ class PersistTask : public std::enable_shared_from_this<PersistTask> {
   std::vector<int> ranks();
   void guard();
   void remove_files(const std::function<void()>& work);
-  Commitment look_to_commit(bool may_retry, const Guard& guard);
-  void moved();
+  Commitment try_to_commit(bool may_retry, const Guard& guard);
+  void note_progress();
   Verdict committed(const native::Manifest& manifest, bool by_us);
   void record_failure(const Verdict& verdict);
-  void publish(Stage stage, const Verdict& verdict);
-  void release(Part& part);
+  void publish(Stage stage, const Verdict& verdict) SK_REQUIRES(mutex_);
+  void release(Part& part) SK_REQUIRES(mutex_);
 
   std::shared_ptr<Store> store_;
   const SlotHeader header_;
   std::shared_ptr<const SharedFile> persister_lock_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Part> parts_;
-  std::string earlier_failure_;  // Of the try before, which is in the run's log already.
+  std::deque<Part> parts_ SK_GUARDED_BY(mutex_);
+  std::string earlier_failure_;  // The last try's, which the run's log has already.
   std::optional<native::Manifest> own_commit_;
-  bool resumed_ = false;  // An agent before this one had begun it.
-  bool rescue_ = true;    // For all of its slots.
-  std::optional<Verdict> verdict_;
-  Clock::time_point decided_;
-  Clock::time_point due_;  // Of the next write, under a cap on the rate.
-  bool over_ = false;
-  bool removing_ = false;
-  std::atomic<Clock::time_point> moved_ = Clock::now();
+  bool resumed_ SK_GUARDED_BY(mutex_) = false;  // An agent before this one had begun it.
+  bool rescue_ SK_GUARDED_BY(mutex_) = true;    // All of its slots are being rescued.
+  std::optional<Verdict> verdict_ SK_GUARDED_BY(mutex_);
+  Clock::time_point decided_ SK_GUARDED_BY(mutex_);
+  Clock::time_point due_ SK_GUARDED_BY(mutex_);  // When write_rate allows the next write.
+  bool over_ SK_GUARDED_BY(mutex_) = false;
+  bool removing_ SK_GUARDED_BY(mutex_) = false;
+  std::atomic<Clock::time_point> last_progress_ = Clock::now();
 };
 
 }  // namespace shardkeep

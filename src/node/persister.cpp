@@ -6,15 +6,15 @@
 namespace shardkeep {
 namespace {
 
-// The slots that are pending, no longer being filled, and not in the hands of an earlier round;
+// The slots that are pending, no longer being filled, and not in the hands of an earlier task;
 // oldest first.
 std::vector<SlotView> waiting(const Slots& slots,
                               const std::vector<std::weak_ptr<PersistTask>>& earlier) {
   std::vector<SlotView> views;
   for (const std::shared_ptr<Slot>& slot : slots) {
     const auto holds_it = [&](const std::weak_ptr<PersistTask>& weak) {
-      const auto round = weak.lock();
-      return round && round->holds(*slot);
+      const auto task = weak.lock();
+      return task && task->holds(*slot);
     };
     if (std::ranges::any_of(earlier, holds_it)) continue;
     const SlotStatus status = slot->status();
@@ -57,22 +57,22 @@ void Persister::poke() const { announce_change(*pokes_); }
 
 void Persister::run() {
   yield_to_training();
-  std::shared_ptr<PersistTask> round;
+  std::shared_ptr<PersistTask> task;
   std::vector<std::weak_ptr<PersistTask>>
-      earlier;  // Each lives on for as long as a thread of its does.
+      earlier;  // A task lives for as long as any of its threads.
   const auto advance = [&] {
-    if (round && round->is_over()) earlier.push_back(std::exchange(round, nullptr));
+    if (task && task->is_over()) earlier.push_back(std::exchange(task, nullptr));
     std::erase_if(earlier, [](const std::weak_ptr<PersistTask>& weak) { return weak.expired(); });
     std::vector<SlotView> views = waiting(list_(), earlier);
-    if (round) {
-      for (const SlotView& view : of_attempt(views, round->attempt())) round->offer(view);
+    if (task) {
+      for (const SlotView& view : of_attempt(views, task->attempt())) task->offer(view);
       return;
     }
-    // What was asked for before the first look is sure to show in a second.
+    // One look may miss a slot that was queued earlier than one that it saw. A second cannot.
     if (!views.empty()) views = waiting(list_(), earlier);
     if (views.empty()) return;
-    round = PersistTask::start(store_, of_attempt(views, views[0].attempt()), lock_,
-                               [pokes = pokes_] { announce_change(*pokes); });
+    task = PersistTask::start(store_, of_attempt(views, views[0].attempt()), lock_,
+                              [pokes = pokes_] { announce_change(*pokes); });
   };
   while (true) {
     const uint32_t pokes = *pokes_;
@@ -82,7 +82,7 @@ void Persister::run() {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // Out of threads, memory or descriptors. If that lasts, the trainers' waits time out.
     }
-    await_change(*pokes_, pokes, Seconds(round ? 0.05 : 0.5));
+    await_change(*pokes_, pokes, Seconds(task ? 0.05 : 0.5));
   }
 }
 

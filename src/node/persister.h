@@ -1,5 +1,5 @@
-// Persists the slots that ask for it, one attempt after the other. It knows nothing but what they
-// say, so one that takes over from a killed one loses nothing.
+// Persists the slots that ask for it, one attempt after the other. All its state is in the slots,
+// so a persister that takes over from a killed one loses nothing.
 #pragma once
 
 #include <thread>

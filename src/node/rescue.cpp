@@ -48,7 +48,7 @@ std::vector<std::vector<SlotView>> by_attempt(const std::vector<SlotView>& views
   return attempts;
 }
 
-bool is_whole_here(const std::vector<SlotView>& attempt) {
+bool is_complete_here(const std::vector<SlotView>& attempt) {
   return std::ranges::count_if(attempt, &SlotView::is_complete) == attempt.at(0).header.local_ranks;
 }
 
@@ -89,7 +89,7 @@ Rescue rescue(const std::vector<SlotView>& views, Clock::time_point retry_before
       break;
     }
     if (wants_finite && any_non_finite(attempt)) break;
-    if (!is_whole_here(attempt)) continue;
+    if (!is_complete_here(attempt)) continue;
     if (any_has(attempt, Outcome::kNeedless)) {
       if (!may_be_back(attempt, retry_before)) continue;
       request_all(attempt);
@@ -131,7 +131,7 @@ void join_rescues(Store& store, const std::vector<SlotView>& views) {
   for (const std::vector<SlotView>& attempt : by_attempt(views)) {
     const SaveAttempt& target = attempt[0].header.target;
     const auto is_idle = [](const SlotView& view) { return view.status.stage == Stage::kIdle; };
-    if (attempt[0].header.local_ranks == target.world_size || !is_whole_here(attempt) ||
+    if (attempt[0].header.local_ranks == target.world_size || !is_complete_here(attempt) ||
         !std::ranges::all_of(attempt, is_idle)) {
       continue;
     }

@@ -1,4 +1,4 @@
-// What a node does with the slots of a job that is in trouble, from what they say alone.
+// Decides, from the slots alone, which snapshots of a dead or stopping job are to be persisted.
 #pragma once
 
 #include "node/slot.h"
@@ -15,9 +15,9 @@ enum class Rescue : uint8_t {
   kFailed,
 };
 
-// Asks for the newest step that is whole on every rank to be persisted, and for the one before if
-// its weights are not finite. Says how that stands.
-// `views` are as `look_at` gives them. What failed before `retry_before` is asked for again.
+// Asks for the newest step that is complete on every rank to be persisted, and for the one before
+// if its weights are not finite. Returns how far that has come. `views` are as `look_at` gives
+// them. What failed before `retry_before` is asked for again.
 Rescue rescue(const std::vector<SlotView>& views, Clock::time_point retry_before);
 
 // Why the rescue has failed.
@@ -29,10 +29,10 @@ PersistFlags rescue_flags(const SlotStatus& status);
 // Asks for the snapshots that another node has begun to rescue to be persisted here too.
 void join_rescues(Store& store, const std::vector<SlotView>& views);
 
-// The sights of each attempt, in the order of `views`.
+// The views of each attempt, in the order of `views`.
 std::vector<std::vector<SlotView>> by_attempt(const std::vector<SlotView>& views);
 
-// Whether the sights of an attempt have all of its ranks on this node, whole.
-bool is_whole_here(const std::vector<SlotView>& attempt);
+// Whether each rank of this node has a complete snapshot among the views of one attempt.
+bool is_complete_here(const std::vector<SlotView>& attempt);
 
 }  // namespace shardkeep

@@ -1,5 +1,5 @@
-// A slot: the very image of a rank's files in memory, with a label and a status. The status is all
-// that its trainer and the agent tell each other, so either may die at any instant.
+// A slot: a buffer that holds a rank's files byte for byte, with a header and a status. The status
+// is all that its trainer and the agent tell each other, so either may die at any instant.
 #pragma once
 
 #include "node/slot_header.h"
@@ -7,14 +7,16 @@
 
 namespace shardkeep {
 
+// How far the copy into the slot has come.
 enum class CopyState : uint8_t {
   kNone,
   kCopying,
   kComplete,
   kTorn,     // The copy failed, or its trainer died in it.
-  kDamaged,  // It was whole, and has failed a checksum since.
+  kDamaged,  // It was complete, and has failed a checksum since.
 };
 
+// How far its persisting has come.
 enum class Stage : uint8_t {
   kIdle,  // Nobody has asked for it to be persisted.
   kQueued,
@@ -23,6 +25,7 @@ enum class Stage : uint8_t {
   kDone,
 };
 
+// How its persisting has ended.
 enum class Outcome : uint8_t {
   kNone,
   kCommitted,
@@ -32,10 +35,11 @@ enum class Outcome : uint8_t {
   kSealed,  // Its files and its receipt are durable in a node-local folder. Trainers commit that.
 };
 
+// How a slot is to be persisted.
 struct PersistFlags {
   bool awaited : 1 = false;  // A live job waits for the commit, so other nodes are waited for too.
   bool rescue : 1 = false;   // It was saved to memory only, and its job is in trouble.
-  bool hurried : 1 = false;  // Its job or its machine is about to end, so no rate holds.
+  bool hurried : 1 = false;  // Its job or its machine is about to end, so write_rate is ignored.
   uint8_t unused : 5 = 0;
 };
 
@@ -46,9 +50,9 @@ struct SlotStatus {
   Outcome outcome = Outcome::kNone;
   PersistFlags flags;
 
-  // While it is, the slot must not be filled again.
+  // Whether it is queued or being persisted. Meanwhile the slot must not be filled again.
   bool is_pending() const { return stage != Stage::kIdle && stage != Stage::kDone; }
-  // Pending, and not just because a write that has been given up is stuck.
+  // Whether it is pending for another reason than a stuck write that has been given up.
   bool is_moving() const { return is_pending() && outcome != Outcome::kFailed; }
 };
 
@@ -90,54 +94,54 @@ struct SlotMap {
 // Thread-safe, and safe among processes that have each mapped the file.
 class Slot {
  public:
-  // In this process alone.
+  // A slot in this process's own memory.
   explicit Slot(int64_t size) : memory_(Memory::allocate(size)) {}
   // Fails if the file is too small to be a slot.
   explicit Slot(std::unique_ptr<SharedFile> file);
 
-  // Changes with the layout of a slot. Versions that differ in it keep apart.
+  // Changes with the layout of a slot. Versions that differ in it do not see each other's slots.
   static constexpr int kLayoutVersion = 2;
   static int64_t size_for(const SlotHeader& header);
 
   const SharedFile* file() const { return file_.get(); }  // Null unless it is shared.
   const Memory& memory() const { return memory_; }
   SlotStatus status() const;
-  // Nothing if the slot has moved on from `status`, has no snapshot, or has a damaged label.
+  // Nothing if the slot has moved on from `status`, has no snapshot, or has a damaged header.
   std::optional<SlotHeader> header(const SlotStatus& status) const;
   Report report() const;
-  // Of the snapshot of that `serial`.
+  // What is known of the weights in the snapshot with that `serial`.
   Finding finding(uint32_t serial) const;
-  // For anyone. It is ignored if it tells less than what is known.
+  // Any process may call it. A finding that says less than the stored one is ignored.
   void set_finding(uint32_t serial, Finding found);
 
-  // Rises with each change of the status, and while a live persister has the slot in hand.
+  // A counter that rises with each change of the status, and while a live persister works on it.
   uint32_t pulse() const;
   void await_pulse(uint32_t seen, Seconds most) const;
   void beat();
 
-  // For its owner. Empties it, unless it is pending.
+  // Only its owner may call it. Empties the slot, unless it is pending.
   bool try_clear();
-  // On an empty slot. With a `flags`, it is persisted once it is whole.
+  // Starts a snapshot in an empty slot. With `flags`, it is persisted once it is complete.
   void begin(const SlotHeader& header, std::string_view values, std::string_view index,
              std::optional<PersistFlags> flags);
-  // Moves on from `from`, if the snapshot is still the one of that `serial`.
+  // Changes the state from `from` to `to`, if the snapshot is still the one with that `serial`.
   void set_copy_state(uint32_t serial, CopyState from, CopyState to);
-  // Gives a copy up. Until it has an outcome, its report has the `cause`.
+  // Marks the copy as failed. Until the slot has an outcome, its report has the `cause`.
   void tear(uint32_t serial, std::string_view cause);
 
-  // Queues a whole snapshot, also again. False if it is pending, or no longer of that `serial`.
+  // Queues a complete snapshot, also again. False if it is pending, or no longer of that `serial`.
   bool request(uint32_t serial, PersistFlags flags);
-  // Nobody waits for the commit any more.
+  // Notes that nobody waits for the commit any more.
   void unawait(uint32_t serial);
   // Lifts the cap on the rate at which it is being written.
   void hurry();
-  // Its owner has gone: a copy in progress will never end, and nobody waits.
+  // Notes that its owner has gone: a copy in progress will never end, and nobody waits.
   void orphan();
 
-  // For the persister, on a pending slot.
+  // The persister calls these two, on a pending slot.
   void set_writing();
   void set_stage(Stage stage, Outcome outcome, const Report& report);
-  // It refers to the slot.
+  // The files to write. The result points into the slot's memory.
   native::Payload payload(const SlotHeader& header) const;
 
  private:
@@ -171,7 +175,7 @@ using Slots = std::vector<std::shared_ptr<Slot>>;
 
 enum class Replicas : uint8_t { kNo, kYes };
 
-// Those that have a snapshot with a sound label, newest first.
+// Views of the slots that have a snapshot with a valid header, newest first.
 std::vector<SlotView> look_at(const Slots& slots, Replicas replicas = Replicas::kNo);
 
 // Whether one of `slots` is that file.

@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// What a job asks of whoever looks after its slots.
+// The job's settings, for whoever persists its slots.
 struct PersistPolicy {
   Retention retention;
   Seconds timeout{600};    // For another rank, and for storage to make progress.
@@ -27,7 +27,7 @@ struct WeightRange {
 struct SlotHeader {
   SaveAttempt target;
   int rank = 0;
-  int local_ranks = 1;  // Of the job, that keep their slots in the same place.
+  int local_ranks = 1;  // How many of the job's ranks keep their slots on this node.
   PersistPolicy policy;
   // When the copy began. That is after every rank's copy of the attempt before has ended.
   Clock::time_point taken;

@@ -11,12 +11,12 @@ struct Traffic {
   std::atomic<int64_t> storage = 0;
 };
 
-// The files of `slots`, which must stay whole while they are read, by name. All others are those of
-// `storage`, if that is given.
+// The files of `slots`, which must stay complete while they are read, by name. All others are those
+// of `storage`, if that is given.
 std::shared_ptr<Files> files_in(const std::vector<SlotView>& slots, std::shared_ptr<Store> storage,
                                 std::shared_ptr<Traffic> traffic);
 
-// What persisting a whole slot would record.
+// What persisting a complete slot would record.
 native::RankRecord record_of(const SlotView& view);
 
 // Checks every byte. Marks the slot, and fails, if it is damaged.

@@ -1,5 +1,5 @@
-// The check of a snapshot's weights for NaN and Inf. Its result is kept in the slot, so whichever
-// of trainer, agent and next job comes first makes it for all.
+// The check of a snapshot's weights for NaN and Inf. Its result is kept in the slot, so the
+// trainer, the agent and the next job share one check, whichever of them makes it.
 #pragma once
 
 #include "node/slot.h"
@@ -12,7 +12,7 @@ class WeightScan {
   explicit WeightScan(SlotView view);
 
   // Returns when nothing is left to begin. The slot has its finding once all calls have returned.
-  // Does nothing unless the snapshot is whole.
+  // Does nothing unless the snapshot is complete.
   void work();
   // Helps with `threads`, including the caller's.
   void work(int threads);
@@ -26,7 +26,7 @@ class WeightScan {
   std::atomic<size_t> ended_ = 0;
 };
 
-// Makes the check, unless that has been done. The snapshot is whole.
+// Makes the check, unless that has been done. The snapshot is complete.
 Finding check_weights(const SlotView& view, int threads = 1);
 
 // The name of a weight in the snapshot that has NaN or Inf; empty if no check has found one.

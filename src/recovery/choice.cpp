@@ -180,7 +180,7 @@ void check_is_new(Store& store, const std::string& run) {
   }
   if (const auto quarantined = list_quarantined(store, run); !quarantined.empty()) {
     fail(Fault::kDamaged,
-         "{} has only steps that were set aside, such as {}. To start anew, use another folder",
+         "{} has only steps that were quarantined, such as {}. To start anew, use another folder",
          quote(run), quote(file_name_of(quarantined.back().path)));
   }
 }
@@ -198,7 +198,8 @@ void fail_no_such_step(Store& store, const std::string& run, int64_t step) {
   for (const QuarantinedStep& quarantined : list_quarantined(store, run)) {
     if (quarantined.step != step) continue;
     fail(Fault::kInvalid,
-         "step {} has been set aside as {}. Read it with sk.load, or give the folder its name back",
+         "step {} has been quarantined as {}. Read it with sk.load, or give the folder its name "
+         "back",
          step, quote(quarantined.path));
   }
   fail(Fault::kInvalid, "{} has no step {}; {}", quote(run), step,

@@ -12,7 +12,7 @@ struct Candidate {
   native::Attempt attempt;   // All zeros if the manifest cannot be read.
   bool in_memory = false;    // All of it, for every rank. Otherwise its folder is to be opened.
   bool stored = false;       // Its folder has this very attempt.
-  std::string damaged_copy;  // If it is in memory: what is wrong with its folder.
+  std::string damaged_copy;  // If it is in memory: what is wrong with its folder, if anything.
   // Set if its weights have NaN or Inf: the name of one, where that is known.
   std::optional<std::string> non_finite;
   std::string skipped;  // Which later step is not chosen for that reason, in words.
@@ -28,7 +28,7 @@ struct RestoreTarget {
       missing_files;  // What node-local folders are known to lack of a step.
 };
 
-// `memory` has the sound attempts, newest first, of which `generation` says which may be used
+// `memory` has the valid attempts, newest first, of which `generation` says which may be used
 // without a commit. Nothing if there is no step, which is for the caller to judge.
 std::optional<Candidate> choose_step(const std::shared_ptr<Store>& store, const std::string& run,
                                      const RestoreTarget& wanted,

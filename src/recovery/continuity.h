@@ -14,13 +14,14 @@ class Continuity {
   explicit Continuity(const JobContext& job)
       : store_(*job.store), group_(job.group), options_(job.options) {}
 
-  // A restore has begun. What the job has restored or saved before counts again if it succeeds.
+  // Called when a restore begins. What the job has restored or saved before counts again if it
+  // succeeds.
   void begin_restore() { earlier_ = std::exchange(known_, {}); }
-  // It has failed, and may have changed part of the state.
+  // Called when it has failed, and may have changed part of the state.
   void forget() { known_ = {}; }
-  // It has found the run new.
+  // Called when it has found the run new.
   void start_new() { known_ = {.is_new = true}; }
-  // It has loaded `checkpoint`.
+  // Called when it has loaded `checkpoint`.
   void go_on_from(const Checkpoint& checkpoint, const std::vector<std::string>& keys,
                   const Loaded& loaded);
 

@@ -22,7 +22,7 @@ constexpr std::string_view kOlderLogName = "events.1.jsonl";
 constexpr std::array<std::string_view, 9> kEventNames = {
     "start", "commit", "rescue", "delete", "fallback", "non-finite", "failure", "agent", "close"};
 
-// Of each of the two files. An object is written anew for each line.
+// The size limit of the log, and of its older half. An object is written anew for each line.
 int64_t log_limit(const std::string& run) { return is_url(run) ? 64 * kKiB : kMiB; }
 
 std::string time_now() {

@@ -10,7 +10,7 @@ enum class EventKind : uint8_t {
   kCommit,
   kRescue,  // A commit of a step that was saved to memory only.
   kDelete,
-  kFallback,  // A restore has not given the newest step, or has set a step aside.
+  kFallback,  // A restore has not given the newest step, or has quarantined a step.
   kNonFinite,
   kFailure,
   kAgent,

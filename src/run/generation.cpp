@@ -152,7 +152,7 @@ void RunLock::begin(const Generation& generation) {
   try {
     if (!native::put(*store_, path_, encode_generation(generation), how)) fail_taken();
   } catch (const Error& error) {
-    // A job that started at the same moment has removed the draft.
+    // A job that started at the same moment has removed the temporary file.
     if (error.fault() == Fault::kNotFound && !lock_ && store_->status(path_)) fail_taken();
     throw;
   }

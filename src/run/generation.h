@@ -12,7 +12,7 @@ struct Generation {
   uint64_t job = 0;
   std::vector<native::Attempt> inherited;  // Of earlier jobs, and still in memory.
   int64_t number = 0;  // Rises, and so tells the newest where node-local folders disagree.
-  int folders = 1;     // How many of those the job has.
+  int folders = 1;     // How many node-local folders the job has.
 
   bool admits(const native::Attempt& attempt) const;
   friend bool operator==(const Generation&, const Generation&) = default;
@@ -22,7 +22,7 @@ struct Generation {
 std::optional<Generation> read_generation(Store& store, const std::string& run);
 
 // For when a run is not found as it was left. Fails with Fault::kIo if the file system that it was
-// on, which was mounted at `mount`, is no longer there. The run may then still be whole.
+// on, which was mounted at `mount`, is no longer there. The run may then still be complete.
 void check_mounted(const std::string& run, const std::string& mount);
 
 // Fails unless the run admits `attempt`: as `check_mounted` does, or else with Fault::kDisplaced.
@@ -32,17 +32,17 @@ void check_admitted(Store& store, const std::string& run, const std::string& mou
 // Ends the commits in progress that `generation` does not admit. After that there are no more.
 void stop_other_commits(Store& store, const std::string& run, const Generation& generation);
 
-// A live job's hold on a run, for one of its ranks.
+// A live job's lock on a run. One rank holds it in each of the job's folders.
 class RunLock {
  public:
   // Fails if another live job has the run. Writes nothing.
   RunLock(std::shared_ptr<Store> store, std::string run, std::string mount, Seconds timeout);
 
-  // The same again, since the run may have been taken meanwhile.
+  // Takes the lock anew, and fails if another job has taken the run meanwhile.
   void renew();
   // Fails if the run that it has found, or begun, is no longer at its path.
   void check_in_place() const;
-  // Durable. May be called again.
+  // Writes the generation's file, durably. It may be called again.
   void begin(const Generation& generation);
   // For a job that leaves nothing in memory: leaves nothing but its steps and its log in the
   // folder.

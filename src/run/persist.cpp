@@ -32,7 +32,7 @@ native::Manifest read_receipt(Store& store, const SaveAttempt& target, int rank)
   return native::decode_manifest(read_text(store, path), path);
 }
 
-// Nothing is made where the run has gone.
+// Writes a rank's marker of failure, unless the run has gone from its path.
 void mark(Store& store, const SaveAttempt& target, int rank, Role role, std::string_view reason) {
   const FileName name{role, rank, target.attempt};
   const std::string folder = target.folder();
@@ -47,27 +47,27 @@ void mark(Store& store, const SaveAttempt& target, int rank, Role role, std::str
 }
 
 // What the folder shows of an attempt.
-struct Sighting {
+struct FolderListing {
   std::vector<int> missing;  // The ranks without a receipt.
   std::optional<FileName> marker;
 };
 
-Sighting look(Store& store, const SaveAttempt& target) {
-  Sighting sighting;
+FolderListing look(Store& store, const SaveAttempt& target) {
+  FolderListing listing;
   std::vector<bool> reported(static_cast<size_t>(target.world_size));
   for (const FileName& file : native::list_files(store, target.folder())) {
     if (file.attempt != target.attempt || file.rank >= target.world_size) continue;
     if (file.role == Role::kReceipt) reported[static_cast<size_t>(file.rank)] = true;
-    if (is_marker(file)) sighting.marker = file;
+    if (is_marker(file)) listing.marker = file;
   }
   for (int rank = 0; rank < target.world_size; ++rank) {
-    if (!reported[static_cast<size_t>(rank)]) sighting.missing.push_back(rank);
+    if (!reported[static_cast<size_t>(rank)]) listing.missing.push_back(rank);
   }
-  return sighting;
+  return listing;
 }
 
-// The receipt first, since a commit removes it. A clean-up that was cut short may have left the
-// receipt without its files.
+// The receipt is looked for before the manifest, since a commit removes it. A clean-up that was cut
+// short may have left the receipt without its files.
 bool is_written(Store& store, const SaveAttempt& target, int rank) {
   const auto check = [&] {
     native::Manifest receipt = read_receipt(store, target, rank);
@@ -77,7 +77,7 @@ bool is_written(Store& store, const SaveAttempt& target, int rank) {
   return passes(check) || is_committed(store, target);
 }
 
-// With overwrite=True.
+// A save with overwrite=True must not put NaN in the place of finite weights.
 void check_replaces_no_finite(Store& store, const SaveAttempt& target,
                               const native::Manifest& manifest) {
   if (target.replace == Replace::kNo || manifest.non_finite.empty()) return;
@@ -301,9 +301,9 @@ std::vector<int> ranks_without_receipt(Store& store, const SaveAttempt& target) 
 
 Commitment try_commit(Store& store, const SaveAttempt& target, std::span<const int> ranks,
                       bool may_retry, const Guard& guard, const Remover& remover) {
-  Sighting sighting = look(store, target);
-  if (sighting.marker && may_retry) return {{}, false, {sighting.marker->rank}};
-  if (sighting.marker) fail_as_marked(store, target, *sighting.marker, ranks, remover);
+  FolderListing listing = look(store, target);
+  if (listing.marker && may_retry) return {{}, false, {listing.marker->rank}};
+  if (listing.marker) fail_as_marked(store, target, *listing.marker, ranks, remover);
   try {
     if (auto manifest = native::manifest_if_committed(store, target.folder(), target.attempt)) {
       // The committer may not have come that far.
@@ -311,12 +311,12 @@ Commitment try_commit(Store& store, const SaveAttempt& target, std::span<const i
       return {std::move(manifest), false, {}};
     }
     check_admitted(store, target);
-    if (sighting.missing.empty()) return commit_from_receipts(store, target, ranks[0], guard);
+    if (listing.missing.empty()) return commit_from_receipts(store, target, ranks[0], guard);
   } catch (const Error& error) {
     if (error.fault() != Fault::kDisplaced) mark_failed(store, target, ranks[0], error.what());
     throw;
   }
-  return {{}, false, std::move(sighting.missing)};
+  return {{}, false, std::move(listing.missing)};
 }
 
 }  // namespace shardkeep

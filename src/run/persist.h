@@ -16,7 +16,7 @@ struct SaveAttempt {
   Replace replace = Replace::kNo;
   native::Metrics metrics;
   std::string guide;
-  bool node_local = false;  // Not all of its ranks see the same folder.
+  bool node_local = false;  // Its ranks have several folders, so agents only seal it.
   std::string mount;        // Where the run's file system was mounted when the job opened it.
 
   std::string folder() const { return join_path(run, native::step_folder_name(step)); }
@@ -35,7 +35,7 @@ native::Manifest receipt_for(const SaveAttempt& target, native::RankRecord recor
 // One with each rank that any of them has. They are of one attempt.
 native::Manifest join_receipts(std::vector<native::Manifest> receipts);
 
-// Called just before a receipt or a manifest appears. It prevents that by failing.
+// Called just before a receipt or a manifest appears, which it can prevent by failing.
 using Guard = std::function<void()>;
 
 // Runs work that removes an attempt's files, or skips it if a later try may be writing them again.
@@ -85,9 +85,9 @@ struct Commitment {
   std::vector<int> missing;                  // The ranks that are still to write.
 };
 
-// One look, for `ranks` that have finished writing: commits if every receipt is there. Fails if any
-// rank has failed, and then takes the files of `ranks` back where that is safe. But with
-// `may_retry`, a rank that has failed is only missing.
+// Looks at the folder once, on behalf of `ranks` that have finished writing, and commits if every
+// receipt is there. Fails if any rank has failed, and then takes the files of `ranks` back where
+// that is safe. But with `may_retry`, a rank that has failed is only missing.
 Commitment try_commit(Store& store, const SaveAttempt& target, std::span<const int> ranks,
                       bool may_retry, const Guard& guard, const Remover& remover);
 

@@ -38,11 +38,11 @@ double badness_of(const Best& best, const native::Metrics& metrics) {
   return best.highest ? -metrics.at(best.metric) : metrics.at(best.metric);
 }
 
-// Applies the rules in turn. Each can only make a step stay, and a step of which storage does not
-// tell stays and takes no other's place. So an error leaves more steps, and never fewer.
-class Ruler {
+// Applies the rules in turn. Each can only make a step stay, and a step that cannot be read stays
+// and takes no other's place. So an error leaves more steps, and never fewer.
+class RetentionRules {
  public:
-  Ruler(Store& store, const Retention& retention)
+  RetentionRules(Store& store, const Retention& retention)
       : store_(store),
         retention_(retention),
         finite_(retention.has_rule() ? retention.keep.value_or(1) : INT64_MAX),
@@ -71,7 +71,7 @@ class Ruler {
     std::optional<bool> is_valid;
   };
 
-  // Storage that gives no answer to `decide` makes the step stay.
+  // Runs `decide`. If storage gives no answer, the step stays.
   static void unless_unknown(RetentionDecision& decision, const std::function<void()>& decide) {
     try {
       decide();
@@ -188,7 +188,8 @@ class Ruler {
     return keys_[known.index_digest] = std::move(keys);
   }
 
-  // A key of `known` that none of the `later` steps which stay has, or has with tensors as it does.
+  // A top-level key that would be lost with `known`: no `later` step that stays has it, or none has
+  // tensors under it where `known` has.
   std::optional<std::string> key_only_in(Known& known, std::span<Known> later) {
     const auto stands_in = [&](Known& other) {
       return decisions_[other.decision].stays && (other.is_finite || !known.is_finite) &&
@@ -256,7 +257,7 @@ std::string Retention::text() const {
 
 std::vector<RetentionDecision> rule(Store& store, const std::string& run,
                                     const Retention& retention) {
-  return Ruler(store, retention).run(native::list_steps(store, run));
+  return RetentionRules(store, retention).run(native::list_steps(store, run));
 }
 
 const StepFolder* surest_to_stay(Store& store, std::span<const StepFolder> earlier,

@@ -35,8 +35,8 @@ struct RetentionDecision {
 std::vector<RetentionDecision> rule(Store& store, const std::string& run,
                                     const Retention& retention);
 
-// Of the `earlier` steps, which rise and all count, the one that is the surest to stay beside a new
-// one. Null if none will.
+// The one of the `earlier` steps that retention is most certain to keep beside a new step. Null if
+// it will keep none. They are in rising order, committed, and not superseded.
 const native::StepFolder* surest_to_stay(Store& store, std::span<const native::StepFolder> earlier,
                                          const Retention& retention, bool new_is_rescued);
 

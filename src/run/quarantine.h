@@ -1,4 +1,4 @@
-// Takes steps out of a run's line without deleting them.
+// Takes steps out of a run without deleting them: by a new name, or by a mark.
 #pragma once
 
 #include "native/run.h"

@@ -12,9 +12,8 @@ namespace {
 
 using native::FileName;
 
-// Returns the first doubt that has kept a step.
-std::string delete_ruled_out(Store& store, const SaveAttempt& committed,
-                             const Retention& retention) {
+// Returns why a step was kept for want of an answer from storage, if one was.
+std::string delete_unkept(Store& store, const SaveAttempt& committed, const Retention& retention) {
   const Pruner pruner(store, committed.run);
   check_admitted(store, committed);
   std::string doubt;
@@ -26,7 +25,7 @@ std::string delete_ruled_out(Store& store, const SaveAttempt& committed,
       if (decision.stays || !pruner.remove(decision.step, committed.attempt)) continue;
     } catch (const Error& error) {
       if (error.fault() != Fault::kNotFound) throw;
-      continue;  // Another was first.
+      continue;  // Another process has deleted it.
     }
     record_event(store, committed.run,
                  {EventKind::kDelete, decision.step.step,
@@ -40,7 +39,7 @@ std::string delete_ruled_out(Store& store, const SaveAttempt& committed,
 Pruner::Pruner(Store& store, std::string run)
     : store_(store), run_(std::move(run)), generation_(read_generation(store, run_)) {}
 
-// Always after the files are listed, so that none of a later generation is among them.
+// It is called after the files are listed, so that none of a later generation is among them.
 void Pruner::check_generation() const {
   if (read_generation(store_, run_) != generation_) {
     fail(Fault::kDisplaced, "a job has restored from {} meanwhile", quote(run_));
@@ -60,7 +59,7 @@ bool Pruner::remove(const native::StepFolder& step,
   if (store_.status(manifest)) {
     const auto lock = store_.try_lock(manifest, Locking::kExclusive);
     if (!lock || !step.committed) return false;
-    // A live job may have moved a superseded step aside, and committed another in its place.
+    // A live job may have quarantined a superseded step, and committed another in its place.
     if (step.superseded && native::parse_step_folder_name(file_name_of(folder)) &&
         !store_.status(join_path(folder, native::kSupersededName))) {
       return false;
@@ -144,7 +143,7 @@ void prune_non_finite(Store& store, const std::string& run, const Retention& ret
 std::string prune(Store& store, const SaveAttempt& committed, const Retention& retention) {
   const RetryScope briefly(Seconds(1));  // The next save waits for this.
   try {
-    return delete_ruled_out(store, committed, retention);
+    return delete_unkept(store, committed, retention);
   } catch (const Error& error) {
     if (error.fault() == Fault::kCancelled) throw;
     if (error.fault() == Fault::kDisplaced) return "";

@@ -1,4 +1,4 @@
-// Deletes the steps that a policy lets go. Only files with Shardkeep's names ever are deleted.
+// Deletes the steps that a policy lets go. It deletes only files with Shardkeep's names.
 #pragma once
 
 #include "run/generation.h"
@@ -8,7 +8,7 @@
 namespace shardkeep {
 
 // Deletes steps for as long as the run's generation is the one that it was at the start. After a
-// restore, what was ruled before it may be wrong.
+// restore, what was decided before it may be wrong.
 class Pruner {
  public:
   Pruner(Store& store, std::string run);

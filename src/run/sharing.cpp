@@ -37,7 +37,7 @@ void add_originals(Store& store, const std::string& folder, uint64_t job, Origin
   }
 }
 
-// The two copies are for finite steps, if there is a recent one.
+// Drops the newest steps if they are not finite, so that the two copies are kept for finite ones.
 void drop_non_finite(Store& store, std::vector<native::StepFolder>& steps) {
   constexpr size_t kMostLooks = 32;
   for (size_t left = steps.size(); left > 0 && steps.size() - left < kMostLooks; --left) {
@@ -68,8 +68,8 @@ Originals find_originals(Store& store, const SaveAttempt& target, const Retentio
 }
 
 // Whether the step that will stay has this very file.
-bool is_spoken_for(Store& store, const Originals& originals, const Original& original,
-                   const FileStatus& status) {
+bool is_in_kept_step(Store& store, const Originals& originals, const Original& original,
+                     const FileStatus& status) {
   if (original.folder == originals.other_folder) return true;
   return std::ranges::any_of(originals.others, [&](const native::FileName& name) {
     if (name.role != native::Role::kData || name.rank != original.name.rank ||
@@ -104,7 +104,7 @@ bool link_to(Store& store, const Originals& originals, const Original& original,
     const RetryScope briefly(Seconds(1));  // The file can as well be written.
     const auto status = store.status(source);
     if (!status || status->is_link || status->size != std::ssize(content) ||
-        is_spoken_for(store, originals, original, *status))
+        is_in_kept_step(store, originals, original, *status))
       return;
     is_same = store.link(source, path) &&
               (original.is_checked || has_content(*store.open(path), content, io));

@@ -17,15 +17,15 @@ constexpr int64_t kTaskBytes = 4 * kMiB;
 uint64_t digest_of(const State& state, const LiveEntry& entry, const Region& region) {
   const Spec& spec = state.layout_of(entry).spec;
   if (spec.kind == Kind::kValue) return checksum(state.json_of(entry));
-  const LocalRegion& holding = state.local_region_with(entry, region);
+  const LocalRegion& local = state.local_region_with(entry, region);
   const int64_t item = size_of(spec.dtype);
   const Walk walk(region.box.shape, dense_strides(region.box.shape, item), spec.dtype,
-                  holding.strides, spec.dtype);
+                  local.strides, spec.dtype);
   std::vector<std::byte> gathered;
   uint64_t digest = 0;
   for (int64_t at = region.begin; at < region.end;) {
     const int64_t count = std::min(kBlockSize / item, region.end - at);
-    std::span<const std::byte> bytes(entry.data + (holding.offset + walk.from_offset(at)),
+    std::span<const std::byte> bytes(entry.data + (local.offset + walk.from_offset(at)),
                                      static_cast<size_t>(count * item));
     if (!walk.is_plain()) {
       gathered.resize(bytes.size());
@@ -47,20 +47,19 @@ struct Probe {
   uint64_t digest = 0;
 };
 
-// Those on a device come down together.
+// The regions that are on a device are copied to the host in one batch.
 void take_digests(const State& state, std::span<Probe> probes) {
   std::vector<StridedView> views;
-  std::vector<std::pair<Probe*, size_t>> distant;  // Each with its first strip.
+  std::vector<std::pair<Probe*, size_t>> distant;  // Each with its first view.
   for (Probe& probe : probes) {
     if (!is_on_device(probe.entry->data)) {
       probe.digest = digest_of(state, *probe.entry, probe.region);
       continue;
     }
     distant.emplace_back(&probe, views.size());
-    const LocalRegion& holding = state.local_region_with(*probe.entry, probe.region);
-    for_each_box(probe.region, [&](const Box& box) {
-      views.push_back(state.view_of(*probe.entry, holding, box));
-    });
+    const LocalRegion& local = state.local_region_with(*probe.entry, probe.region);
+    for_each_box(probe.region,
+                 [&](const Box& box) { views.push_back(state.view_of(*probe.entry, local, box)); });
   }
   if (distant.empty()) return;
   const Gathered gathered(state.device().get(), views);
@@ -81,12 +80,12 @@ std::pair<int64_t, int64_t> window_of(const Region& region, int64_t item, uint64
   return {begin, std::min(begin + size, region.end)};
 }
 
-// Of the names that are kept apart, or else of the others.
+// The terms of the names whose copies are stored apart, or else of all other names.
 std::vector<uint64_t> terms_of(const BoundPlan& bound, const State& state, Sampling sampling,
                                bool kept_apart, const IoOptions& io) {
   std::vector<Probe> probes;
-  std::vector<size_t> starts;  // Of the tasks.
-  int64_t bytes = kTaskBytes;  // In the last.
+  std::vector<size_t> starts;  // The first probe of each task.
+  int64_t bytes = kTaskBytes;  // In the last task.
   for (const ReplicatedRegion& replica : bound.plan.replicated) {
     if (replica.is_kept_apart != kept_apart) continue;
     const LiveEntry& some = state.entries()[bound.entry_of[replica.members[0]]];

@@ -1,4 +1,4 @@
-// The check that what several ranks hold under one name really is the same.
+// The check that the copies of a replicated tensor or value are the same on all ranks.
 #pragma once
 
 #include "comm/collectives.h"

@@ -1,8 +1,8 @@
 #include "save/first_save.h"
 
 #include <cstring>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "engine/rounding.h"
 #include "engine/transfer.h"
@@ -15,8 +15,8 @@ constexpr int64_t kRoundBytes = 4 * kMiB;
 constexpr double kTrainingRounding = 1.0 / 128;
 
 struct KnownDifferences {
-  std::mutex mutex;
-  NameSet names;
+  Mutex mutex;
+  NameSet names SK_GUARDED_BY(mutex);
 };
 
 KnownDifferences& known_differences() {
@@ -36,8 +36,8 @@ KnownDifferences& known_differences() {
        names.size() > 1 ? " (and so do " + quote_some(names.subspan(1)) + ")" : "");
 }
 
-// A stretch of a tensor, which the rank that writes it shows to the other holders.
-struct Exhibit {
+// A range of a tensor, which the rank that writes it sends to the other holders.
+struct SharedRange {
   uint32_t id;
   Region region;
   int writer;
@@ -47,10 +47,10 @@ struct Exhibit {
   size_t bytes() const { return static_cast<size_t>(region.size() * size_of(dtype)); }
 };
 
-// What a rank finds of an exhibit.
+// How a rank's own copy compares with such a range.
 enum Finding : char { kNotHeld = '-', kClose = '=', kDifferent = '!' };
 
-// Passes stretches round in sums of bounded size, since a group need have no links.
+// Sends the ranges in sums of bounded size, since a group need have no links.
 class CopyInspector {
  public:
   CopyInspector(Group& group, const BoundPlan& bound, const State& state, const Phase& phase)
@@ -74,8 +74,8 @@ class CopyInspector {
         const Region part = run.region(i);
         for (int64_t at = part.begin; at < part.end; at += step) {
           const Region stretch{part.box, at, std::min(at + step, part.end)};
-          exhibits_.push_back({id, stretch, run.rank(i), family.spec.dtype, words_});
-          words_ += (exhibits_.back().bytes() + sizeof(uint64_t) - 1) / sizeof(uint64_t);
+          ranges_.push_back({id, stretch, run.rank(i), family.spec.dtype, words_});
+          words_ += (ranges_.back().bytes() + sizeof(uint64_t) - 1) / sizeof(uint64_t);
           if (words_ * sizeof(uint64_t) >= kRoundBytes) flush();
         }
       }
@@ -83,27 +83,27 @@ class CopyInspector {
   }
 
   void flush() {
-    if (exhibits_.empty()) return;
+    if (ranges_.empty()) return;
     std::vector<uint64_t> words(std::exchange(words_, 0));
-    const std::vector<Exhibit> exhibits = std::exchange(exhibits_, {});
+    const std::vector<SharedRange> ranges = std::exchange(ranges_, {});
     run_collectively(group_, phase_, [&] {
-      for (const Exhibit& exhibit : exhibits) {
-        if (exhibit.writer != group_.rank()) continue;
-        with_own_copy(exhibit, [&](std::span<const std::byte> own) {
-          std::memcpy(&words[exhibit.first_word], own.data(), own.size());
+      for (const SharedRange& range : ranges) {
+        if (range.writer != group_.rank()) continue;
+        with_own_copy(range, [&](std::span<const std::byte> own) {
+          std::memcpy(&words[range.first_word], own.data(), own.size());
         });
       }
     });
     group_.sum(words, phase_.text);
     std::string findings;
     const auto problem = capture_error([&] {
-      for (const Exhibit& exhibit : exhibits) {
-        const auto shown = std::as_bytes(std::span(words).subspan(exhibit.first_word));
-        findings.push_back(compare_with(exhibit, shown.first(exhibit.bytes())));
+      for (const SharedRange& range : ranges) {
+        const auto shown = std::as_bytes(std::span(words).subspan(range.first_word));
+        findings.push_back(compare_with(range, shown.first(range.bytes())));
       }
     });
     if (on_any_rank(group_, phase_, findings.find(kDifferent) != std::string::npos, problem))
-      fail_on(exhibits, gather_distinct(group_, findings, phase_));
+      fail_on(ranges, gather_distinct(group_, findings, phase_));
   }
 
  private:
@@ -112,40 +112,40 @@ class CopyInspector {
     return at == BoundPlan::kAbsent ? nullptr : &state_.entries()[at];
   }
 
-  // Does nothing unless this rank holds the stretch.
-  void with_own_copy(const Exhibit& exhibit,
+  // Does nothing unless this rank holds the range.
+  void with_own_copy(const SharedRange& range,
                      const std::function<void(std::span<const std::byte>)>& visit) const {
-    const LiveEntry* entry = entry_for(exhibit.id);
+    const LiveEntry* entry = entry_for(range.id);
     if (entry == nullptr) return;
-    const Region& region = exhibit.region;
-    for (const LocalRegion& holding : state_.layout_of(*entry).local_regions) {
-      const Region& held = holding.region;
+    const Region& region = range.region;
+    for (const LocalRegion& local : state_.layout_of(*entry).local_regions) {
+      const Region& held = local.region;
       if (held.box != region.box || region.begin < held.begin || held.end < region.end) continue;
       std::vector<StridedView> views;
       for_each_box(region,
-                   [&](const Box& box) { views.push_back(state_.view_of(*entry, holding, box)); });
+                   [&](const Box& box) { views.push_back(state_.view_of(*entry, local, box)); });
       const Gathered gathered(state_.device().get(), views);
-      visit({gathered[0].data(), exhibit.bytes()});
+      visit({gathered[0].data(), range.bytes()});
     }
   }
 
-  Finding compare_with(const Exhibit& exhibit, std::span<const std::byte> shown) const {
-    if (exhibit.writer == group_.rank()) return kClose;
-    const double rounding = rounding_of(exhibit.dtype);
+  Finding compare_with(const SharedRange& range, std::span<const std::byte> shown) const {
+    if (range.writer == group_.rank()) return kClose;
+    const double rounding = rounding_of(range.dtype);
     Finding finding = kNotHeld;
-    with_own_copy(exhibit, [&](std::span<const std::byte> own) {
-      Closeness closeness(exhibit.dtype, rounding == 0 ? 0 : std::max(rounding, kTrainingRounding));
+    with_own_copy(range, [&](std::span<const std::byte> own) {
+      Closeness closeness(range.dtype, rounding == 0 ? 0 : std::max(rounding, kTrainingRounding));
       closeness.add(shown, own);
       finding = closeness.is_close() ? kClose : kDifferent;
     });
     return finding;
   }
 
-  [[noreturn]] void fail_on(const std::vector<Exhibit>& exhibits,
+  [[noreturn]] void fail_on(const std::vector<SharedRange>& ranges,
                             const std::vector<Collapsed>& findings) const {
     std::vector<std::string> names;
     std::pair<int, int> ranks;
-    for (size_t at = 0; at < exhibits.size(); ++at) {
+    for (size_t at = 0; at < ranges.size(); ++at) {
       const auto first_with = [&](Finding finding) {
         return std::ranges::find_if(
             findings, [&](const Collapsed& sent) { return sent.bytes.at(at) == finding; });
@@ -153,7 +153,7 @@ class CopyInspector {
       const auto odd = first_with(kDifferent);
       if (odd == findings.end()) continue;
       if (names.empty()) ranks = {first_with(kClose)->ranks[0], odd->ranks[0]};
-      const std::string& name = bound_.plan.index.names[exhibits[at].id];
+      const std::string& name = bound_.plan.index.names[ranges[at].id];
       if (names.empty() || names.back() != name) names.push_back(name);
     }
     fail_differing(names, ranks.first, ranks.second);
@@ -163,7 +163,7 @@ class CopyInspector {
   const BoundPlan& bound_;
   const State& state_;
   const Phase& phase_;
-  std::vector<Exhibit> exhibits_;
+  std::vector<SharedRange> ranges_;
   size_t words_ = 0;
 };
 
@@ -185,13 +185,13 @@ void refuse_plain_differences(Group& group, const BoundPlan& bound, const State&
 
 void note_known_differences(std::span<const std::string> names) {
   KnownDifferences& known = known_differences();
-  const std::scoped_lock lock(known.mutex);
+  const MutexLock lock(known.mutex);
   known.names.insert(names.begin(), names.end());
 }
 
 bool is_known_difference(std::string_view name) {
   KnownDifferences& known = known_differences();
-  const std::scoped_lock lock(known.mutex);
+  const MutexLock lock(known.mutex);
   return known.names.contains(name);
 }
 

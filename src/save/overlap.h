@@ -1,4 +1,4 @@
-// A snapshot whose steady tensors are copied while training goes on.
+// A snapshot whose deferrable tensors are copied while training goes on.
 #pragma once
 
 #include <atomic>
@@ -19,7 +19,7 @@ class Overlap {
   // Returns the failure of the copy, once that is over. `io` may cancel the wait, but not the
   // copy.
   std::optional<Error> await(const IoOptions& io) const;
-  // The same for training's sake, so that the time counts as part of its stall.
+  // Waits likewise, and counts the time as part of the stall of training.
   void hold_up_training(const IoOptions& io);
   double stall_seconds() const { return stall_seconds_; }
 

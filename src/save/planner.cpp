@@ -26,11 +26,11 @@ BoundPlan bind(WritePlan plan, const State& state) {
   return bound;
 }
 
-// The holding that has `box`, one of the boxes of some region of the entry.
-const LocalRegion& holding_of(const LocalLayout& form, const Box& box) {
+// The local region that has `box`, one of the boxes of some region of the entry.
+const LocalRegion& local_region_of(const LocalLayout& form, const Box& box) {
   if (form.local_regions.size() == 1) return form.local_regions[0];
-  return *std::ranges::find_if(form.local_regions, [&](const LocalRegion& holding) {
-    return intersect(holding.region.box, box) == box;
+  return *std::ranges::find_if(form.local_regions, [&](const LocalRegion& local) {
+    return intersect(local.region.box, box) == box;
   });
 }
 
@@ -39,11 +39,10 @@ const LocalRegion& holding_of(const LocalLayout& form, const Box& box) {
 LiveFill LocalSavePlan::fill_of(const Image& image, const State& state) const {
   return {image, state.device().get(), [&](const ImageBox& part) {
             const LiveEntry& entry = state.entries()[bound.entry_of[part.id]];
-            const LocalRegion& holding = holding_of(state.layout_of(entry), part.box);
+            const LocalRegion& local = local_region_of(state.layout_of(entry), part.box);
             const int64_t offset =
-                offset_of(part.box.offset, holding.region.box.offset, holding.strides);
-            return View{entry.data + (holding.offset + offset), &holding.strides,
-                        entry.is_deferrable};
+                offset_of(part.box.offset, local.region.box.offset, local.strides);
+            return View{entry.data + (local.offset + offset), &local.strides, entry.is_deferrable};
           }};
 }
 

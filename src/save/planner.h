@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// All that a rank needs to write any state of one layout.
+// All that a rank needs in order to write any state that has one layout.
 struct LocalSavePlan {
   BoundPlan bound;
   native::RankLayout layout;

@@ -65,7 +65,8 @@ void Snapshot::finish(int threads, const Watch& watch) {
     if (!changed) return;
     fail(Fault::kInvalid,
          "{} was changed while it was being copied. With overlap=True, nothing but an optimizer's "
-         "step may change parameters and their slots after a save; before any other write, call "
+         "step may change parameters and their optimizer state after a save; before any other "
+         "write, call "
          "wait_for_snapshot()",
          quote(*changed));
   });

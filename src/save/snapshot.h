@@ -17,12 +17,12 @@ class Snapshot {
   int64_t step() const { return view_.header.target.step; }
   int64_t slot_size() const { return Slot::size_for(view_.header); }
 
-  // Labels an empty slot. With a `flags` it is persisted once it is whole.
+  // Writes the header into an empty slot. With `flags` it is persisted once it is complete.
   const SlotView& begin(const std::shared_ptr<Slot>& slot, std::optional<PersistFlags> flags);
-  // Copies all but the steady tensors, and returns whether any are left.
+  // Copies all but the deferrable tensors, and returns whether any are left.
   bool copy_undeferrable(int threads);
   // Copies what is left, and fails if that is seen to have changed meanwhile. Afterwards the slot
-  // is whole, and depends on nothing of the state.
+  // is complete, and depends on nothing of the state.
   void finish(int threads, const Watch& watch = {});
 
  private:

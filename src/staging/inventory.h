@@ -1,4 +1,4 @@
-// What the ranks of a job have in memory between them.
+// Which snapshots the machines of a job have in memory, taken together.
 #pragma once
 
 #include "comm/collectives.h"
@@ -6,15 +6,15 @@
 
 namespace shardkeep {
 
-// One attempt. It is the same on all ranks.
+// What memory has of one attempt. All ranks get the same.
 struct HeldAttempt {
   SaveAttempt target;
   std::vector<bool>
-      ranks;  // Of the job that saved it: those with a whole slot or replica, on any node.
-  std::vector<bool> originals;  // Those with a whole slot.
+      ranks;  // Of the job that saved it: those with a complete slot or replica, on any node.
+  std::vector<bool> originals;  // Those with a complete slot.
   bool is_readable = false;     // Every rank can read all of it from memory.
-  bool committed = false;       // As far as a slot knows.
-  bool failed = false;          // To be persisted, on some node.
+  bool committed = false;       // Some slot says that it is committed.
+  bool failed = false;          // Persisting it has failed on some node.
   std::optional<int> damaged_rank;
   bool is_non_finite = false;
   std::string non_finite;  // The name of such a weight, unless its slot is gone.
@@ -27,10 +27,10 @@ struct HeldAttempt {
 std::vector<HeldAttempt> take_inventory(Group& group, const std::string& run, const Slots& visible,
                                         uint64_t job, const Phase& phase);
 
-// From messages that are lists of receipts. It has no rank if they have none.
+// Joins the receipts that ranks have sent as lists. With no receipt, the result has no rank.
 native::Manifest join_sent_receipts(const std::vector<Collapsed>& messages);
 
-// The whole snapshots of `attempt` among `slots`.
+// The complete snapshots of `attempt` among `slots`.
 std::vector<SlotView> complete_slots_of(const Slots& slots, const native::Attempt& attempt,
                                         Replicas replicas = Replicas::kNo);
 

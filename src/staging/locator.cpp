@@ -1,5 +1,6 @@
 #include "staging/locator.h"
 
+#include "base/mutex.h"
 #include "comm/peer_reader.h"
 #include "native/reader.h"
 #include "native/run.h"
@@ -63,7 +64,7 @@ class NearOrFarFiles : public Files {
     const auto holder = holder_of(path);
     if (!holder) return near_->open(path);
     const std::string name = file_name_of(path);
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (!sizes_.contains(name)) {
       lock.unlock();
       const int64_t size = reader_->fetch(*holder, name, 0, {});
@@ -91,8 +92,8 @@ class NearOrFarFiles : public Files {
   native::Attempt attempt_;
   Holders holders_;
   bool has_index_;  // Every slot has it.
-  std::mutex mutex_;
-  std::map<std::string, int64_t> sizes_;
+  Mutex mutex_;
+  std::map<std::string, int64_t> sizes_ SK_GUARDED_BY(mutex_);
 };
 
 std::vector<int> ranks_on_disk(const SnapshotLocator::Places& where) {

@@ -12,7 +12,7 @@ class SnapshotLocator {
  public:
   struct Places {
     native::Attempt attempt;
-    std::vector<SlotView> own;      // Whole slots, which this rank serves.
+    std::vector<SlotView> own;      // Complete slots, which this rank serves.
     std::vector<SlotView> visible;  // With those of its neighbours.
     std::shared_ptr<Store> store;   // Null if storage is not to be read.
     std::string folder;

@@ -13,7 +13,7 @@ class PendingSaves {
   void add(std::shared_ptr<PersistFuture> future) {
     entries_.push_back({std::move(future), false});
   }
-  // One of an earlier job. It is waited for, but its failure is only a warning.
+  // A save of an earlier job. It is waited for, but its failure is only a warning.
   void add_inherited(std::shared_ptr<PersistFuture> future) {
     entries_.push_back({std::move(future), true});
   }
@@ -32,7 +32,7 @@ class PendingSaves {
 
   Log log_;
   std::vector<Entry> entries_;
-  std::string last_notice_;  // One that lasts is given once.
+  std::string last_notice_;  // So that a warning that repeats is given only once.
 };
 
 // "1.39 GiB in 0.092 s (15.1 GiB/s)".

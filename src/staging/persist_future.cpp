@@ -42,7 +42,6 @@ PersistFuture::PersistFuture(const SlotView& slot, Clock::time_point asked)
       asked_(asked),
       slot_(slot.slot) {}
 
-// With the mutex.
 void PersistFuture::refresh() {
   if (!slot_) return;
   const SlotStatus status = slot_->status();
@@ -71,19 +70,19 @@ void PersistFuture::refresh() {
 }
 
 std::optional<PersistFuture::Result> PersistFuture::result() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   refresh();
   return result_;
 }
 
 bool PersistFuture::is_settled() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   refresh();
   return !slot_;
 }
 
 void PersistFuture::wait(bool settled, const WaitOptions& wait_options) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Slot> slot = slot_;
   lock.unlock();
   if (!slot) return;

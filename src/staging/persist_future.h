@@ -1,17 +1,16 @@
 // A snapshot on its way to storage, as the rank that has its slot sees it.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "node/slot.h"
 
 namespace shardkeep {
 
-// How to wait for whoever persists the slots.
+// How to wait for the persister.
 struct WaitOptions {
   Seconds timeout{};
   std::function<void()> poll;
-  std::function<std::string()> trouble;  // What is known of why it does not answer.
+  std::function<std::string()> trouble;  // Why the agent does not answer, if that is known.
 };
 
 // Returns once `done()`. Fails if, before that, none of `slots` shows any life for the timeout.
@@ -29,7 +28,7 @@ class PersistFuture {
     std::optional<Error> failure;  // Unless it is committed or sealed.
     double persist_seconds = 0;    // From the start of writing.
     double commit_seconds = 0;     // From when it was asked for.
-    std::string notice;            // Of a failure in retention, once it is settled.
+    std::string notice;            // Why retention has failed, if it has, once it is settled.
   };
 
   int64_t step() const { return step_; }
@@ -38,7 +37,7 @@ class PersistFuture {
   std::optional<Result> result();
   // Whether it has failed, or retention has been applied too.
   bool is_settled();
-  // Until it is decided, or settled.
+  // Waits until it is decided, or with `settled` until retention is over too.
   void wait(bool settled, const WaitOptions& wait_options);
 
   // Whether the user has been told of its failure.
@@ -46,15 +45,15 @@ class PersistFuture {
   void set_raised() { raised_ = true; }
 
  private:
-  void refresh();
+  void refresh() SK_REQUIRES(mutex_);
 
   const int64_t step_;
   const int64_t bytes_;
   const uint32_t serial_;
   const Clock::time_point asked_;
-  std::mutex mutex_;
-  std::shared_ptr<Slot> slot_;  // Null once it is settled.
-  std::optional<Result> result_;
+  Mutex mutex_;
+  std::shared_ptr<Slot> slot_ SK_GUARDED_BY(mutex_);  // Null once it is settled.
+  std::optional<Result> result_ SK_GUARDED_BY(mutex_);
   std::atomic<bool> raised_ = false;
 };
 

@@ -14,7 +14,7 @@ std::span<std::byte> bytes_in(Number& number) {
   return std::as_writable_bytes(std::span(&number, 1));
 }
 
-// All but its status and its label. The timeout is for each parcel.
+// Adds all of a slot but its status and its header. The timeout is for each buffer.
 void add_content(std::vector<PeerBuffer>& peer_buffers, int peer, const SlotView& slot) {
   constexpr int64_t kBufferSize = 64 * kMiB;
   const SlotMap map(slot.header);
@@ -63,7 +63,7 @@ Replicator::Replicator(const JobContext& job)
   if (count > 0) links_ = group_.twin(phase.text);
 }
 
-// By shelf; empty where the sender has nothing.
+// Returns the header of each sender's snapshot, which is empty if that has none.
 std::vector<std::string> Replicator::exchange_headers(const std::optional<SlotView>& slot) {
   std::string own = slot ? encode_slot_header(slot->header) : "";
   size_t own_size = own.size();

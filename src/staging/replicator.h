@@ -15,32 +15,33 @@ class Replicator {
  public:
   // Collective. `job` must outlive it.
   explicit Replicator(const JobContext& job);
-  // Leaves the replicas as dying would.
+  // Leaves the replicas to the agent, as a crash would.
   ~Replicator() { disown(); }
   Replicator(const Replicator&) = delete;
   Replicator& operator=(const Replicator&) = delete;
 
-  // After each save's snapshot, on all ranks; with nothing if this rank's has failed. `slot` may
+  // All ranks call it after each snapshot, with no `slot` if theirs has failed. `slot` may
   // still be being filled, and must not be reused meanwhile. With no `node`, this rank can keep no
   // replica.
   void start(std::optional<SlotView> slot, std::shared_ptr<Node> node);
   bool is_copying() const;
-  // A copy that fails is only a warning, as the save itself is sound.
+  // A copy that fails is only a warning, as the save itself is valid.
   void await();
   // Whether all ranks must call `catch_up` before the next snapshot.
   bool is_behind();
   void catch_up(const Phase& phase);
 
-  // In place of `start`, for a save that the other ranks may go on with alone.
+  // Called in place of `start` when this rank drops out of a save that the others may go on with.
   void sit_out();
 
-  // With no copy in progress, these give up the replicas.
+  // These two give up the replicas, to the caller or for good. No copy may be in progress.
   Slots hand_over();
   void free_all();
-  // Does not wait long for a copy in progress.
+  // Leaves the replicas to the agent. It does not wait long for a copy in progress.
   void disown();
 
  private:
+  // The two slots for one sender's replicas.
   struct Shelf {
     int sender = 0;
     std::array<std::shared_ptr<Slot>, 2> slots;  // The first is to be filled next.
@@ -56,7 +57,7 @@ class Replicator {
   std::vector<int> receivers_;
   std::shared_ptr<Group> links_;  // Null if there is nothing to do.
   std::future<void> work_;
-  // These belong to the work while it lasts.
+  // Only the background copy uses these while it lasts.
   std::vector<Shelf> shelves_;
   std::shared_ptr<Node> node_;
   std::string trouble_;

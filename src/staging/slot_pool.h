@@ -23,7 +23,7 @@ class SlotPool {
   Slots visible() const;
   // Takes over this rank's share of what a dead job has left on the node, and returns it.
   Slots adopt();
-  // Replicas of this job's own, which are then treated as those of a dead one are.
+  // Takes this job's own replicas, so that a restore treats them like a dead job's.
   void take_in(const Slots& replicas);
 
   void keep(const std::optional<native::Attempt>& attempt) { kept_ = attempt; }
@@ -34,25 +34,25 @@ class SlotPool {
   // Whether `take` would return without waiting for storage.
   bool has_room();
   void await_room();
-  // Until no slot is pending, apart from those that a write is stuck on.
+  // Waits until no slot is pending, apart from those that a write is stuck on.
   void await_idle();
   // An empty slot of at least `size` bytes. `waited` grows by the time spent waiting for storage.
   // With `pin`, it is pinned for a device.
   std::shared_ptr<Slot> take(int64_t size, double& waited, const Device::Pinner& pin);
 
-  // That of a slot which it has, and which suits the job's layout.
+  // The size of one of its slots that suits the job's layout, if it has one.
   std::optional<int64_t> fitting_size() const;
   int64_t room() const { return source_.room(); }
   // Makes its slots ready for use, and adds those of `size()` that the first saves would, if they
   // fit into `room`. Until `end_preallocation`, no other call may be made but `wait_options`.
   void preallocate(Background& background, int64_t room, std::function<int64_t()> size,
                    Device::Pinner pin);
-  // Waits for that, or with `give_up` only for the slot that is under way.
+  // Waits for the preallocation, or with `give_up` only for the slot that is under way.
   void end_preallocation(bool give_up, const IoOptions& io);
 
-  // For a slot that has been asked to be persisted.
+  // The future of a slot that has been queued to be persisted.
   std::shared_ptr<PersistFuture> track(const SlotView& slot, Clock::time_point asked);
-  // For any thread, when one of those has become whole or torn.
+  // Wakes the persister, from any thread, when such a slot has become complete or torn.
   void poke() const { source_.poke(); }
   // Lifts the cap on the rate for those that are being persisted.
   void hurry() const;
@@ -60,7 +60,7 @@ class SlotPool {
 
   // Frees all slots.
   void free_all();
-  // Leaves the slots to the agent, as dying would. It still waits for them until `leave`.
+  // Leaves the slots to the agent, as a crash would. They can still be waited for until `leave`.
   void disown();
   void leave();
 

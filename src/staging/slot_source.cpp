@@ -29,9 +29,14 @@ SlotSource::SlotSource(std::shared_ptr<Store> store, const CheckpointerOptions& 
       path_(Node::path_for(options.shared_memory, options.folder)),
       shared_(static_cast<bool>(options.start_agent)) {}
 
+bool SlotSource::has_joined() const {
+  const MutexLock lock(mutex_);
+  return link_ != nullptr;
+}
+
 void SlotSource::join() {
   if (!node_) node_ = std::make_shared<Node>(SharedFolder::join(path_));
-  if (link_) return;
+  if (has_joined()) return;
   auto link = std::make_unique<AgentLink>(
       node_, [this] { options_.start_agent(options_.folder, options_.shared_memory); }, Seconds(30),
       std::clamp(options_.policy.timeout / 2, Seconds(2), Seconds(15)),
@@ -43,7 +48,7 @@ void SlotSource::join() {
              fmt::format("the agent (process {}) has stopped answering, and is replaced",
                          process)});
       });
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   link_ = std::move(link);
 }
 
@@ -86,11 +91,11 @@ std::shared_ptr<Slot> SlotSource::allocate(int64_t size) {
   fault_in(*slot, true);
   if (!shared_) {
     const auto list = [this] {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       return own_;
     };
     if (!persister_) persister_.emplace(store_, list);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     own_.push_back(slot);
   }
   return slot;
@@ -119,7 +124,7 @@ void SlotSource::release(const std::shared_ptr<Slot>& slot) {
     node_->remove(*slot);
     poke();  // The memory is not free until the agent has unmapped it too.
   } else {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase(own_, slot);
   }
 }
@@ -127,24 +132,26 @@ void SlotSource::release(const std::shared_ptr<Slot>& slot) {
 void SlotSource::leave() {
   std::unique_ptr<AgentLink> link;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     link = std::move(link_);
   }
   link = nullptr;  // First, or it would start another agent.
   if (node_) ignore_errors([&] { node_->dissolve(); });
   node_ = nullptr;
   persister_.reset();
+  const MutexLock lock(mutex_);
   own_.clear();
 }
 
 void SlotSource::poke() const {
-  if (link_) link_->poke();
   if (persister_) persister_->poke();
+  const MutexLock lock(mutex_);
+  if (link_) link_->poke();
 }
 
 WaitOptions SlotSource::wait_options() const {
   return {options_.policy.timeout, options_.io.poll, [this] {
-            const std::scoped_lock lock(mutex_);
+            const MutexLock lock(mutex_);
             return link_ ? link_->trouble() : "";
           }};
 }

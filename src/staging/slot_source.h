@@ -2,6 +2,7 @@
 // failing that, the process's own memory and a thread of its own.
 #pragma once
 
+#include "base/mutex.h"
 #include "job/context.h"
 #include "node/link.h"
 #include "node/persister.h"
@@ -20,7 +21,7 @@ class SlotSource {
   // The slots of the node's other ranks.
   Slots others(const Slots& own) const;
 
-  // Faulted in. Fails if shared memory cannot provide it.
+  // The slot is faulted in. Fails if shared memory cannot provide it.
   std::shared_ptr<Slot> allocate(int64_t size);
   // A page fault costs ten times the copy of that page. Pages that are not `fresh` map faster.
   void fault_in(const Slot& slot, bool fresh) const;
@@ -34,13 +35,14 @@ class SlotSource {
   bool is_shared() const { return shared_; }
   // Whether the node's folder has been removed from under it.
   bool is_cut_off() const { return node_ && node_->is_removed(); }
-  bool has_joined() const { return link_ != nullptr; }
-  // For when it has no slot left.
+  // Whether it is connected to the node's agent.
+  bool has_joined() const;
+  // Disconnects from the agent, or ends its own persister. All slots must have been released.
   void leave();
-  // After `leave`: where the next slots come from.
+  // After `leave`, chooses whether the next slots are in shared memory.
   void set_sharing(bool shared) { shared_ = shared; }
 
-  // Has the slots' requests seen to now.
+  // Wakes the agent, or its own persister, to look at the slots.
   void poke() const;
   WaitOptions wait_options() const;
 
@@ -53,9 +55,9 @@ class SlotSource {
   std::string path_;
   bool shared_;
   std::shared_ptr<Node> node_;
-  std::unique_ptr<AgentLink> link_;
-  mutable std::mutex mutex_;  // For `own_`, and for `link_` where it is read on other threads.
-  Slots own_;                 // Those in the process's memory.
+  mutable Mutex mutex_;
+  std::unique_ptr<AgentLink> link_ SK_GUARDED_BY(mutex_);
+  Slots own_ SK_GUARDED_BY(mutex_);  // Those in the process's own memory.
   std::optional<Persister> persister_;
 };
 

@@ -194,7 +194,8 @@ TEST_F(NodeLocal, AfterALossTheRestoredStepIsWholeOnDiskAndTheBestIsOneThatLoads
   wipe(1);
   fleet.run({0, 1}, [&](Trainer& trainer, Group& group) {
     EXPECT_EQ(trainer.restore(), 2);
-    EXPECT_EQ(trainer.warnings.find("step 1 is set aside") != std::string::npos, group.rank() == 0);
+    EXPECT_EQ(trainer.warnings.find("step 1 is quarantined") != std::string::npos,
+              group.rank() == 0);
     EXPECT_THAT(steps_in(*disks.at(static_cast<size_t>(group.rank()))), ElementsAre(2));
   });
   for (const size_t machine : {0, 1}) fleet.replace(machine);

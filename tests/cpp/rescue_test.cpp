@@ -92,7 +92,7 @@ TEST_F(Rescues, ATornSnapshotGivesWayToTheOneBefore) {
   crash(3, 1, [&] { tear(a.slot_of(1, 3)); });
   EXPECT_TRUE(comes_to_have(2));
   EXPECT_THAT(resume(3, 1),
-              FieldsAre(2, "memory", HasSubstr("no whole snapshot of it from rank 1")));
+              FieldsAre(2, "memory", HasSubstr("no complete snapshot of it from rank 1")));
   EXPECT_EQ(committed(store), (Steps{{1, 1}, {2, 2}}));
 }
 

@@ -232,7 +232,7 @@ def test_a_damaged_step_is_named_set_aside_and_can_be_saved_again(path, caplog, 
         with sk.Checkpointer(path, keep=2) as ckpt:
             assert (ckpt.restore(state), state["w"][0]) == (2, 2)
             ckpt.save(3, state_at(3))
-    assert re.search(r"step 3 is damaged: .*step-000000003/(?s:.*)set aside as", caplog.text)
+    assert re.search(r"step 3 is damaged: .*step-000000003/(?s:.*)quarantined as", caplog.text)
     assert sorted(os.listdir(path / "damaged-step-000000003.2")) == files
     assert states_of(path) == [(2, "committed"), (3, "damaged"), (3, "damaged"), (3, "committed")]
     assert restored(path) == (3, 3, "storage")
@@ -286,7 +286,7 @@ def test_a_run_with_only_damaged_steps_is_never_a_new_run(path):
     ):
         DAMAGE[damage](step)
     for _ in range(2):
-        with pytest.raises(sk.Error, match=r"step 2 is damaged.*\nstep 1 is damaged.*\n.*no sound"):
+        with pytest.raises(sk.Error, match=r"step 2 is damaged.*\nstep 1 is damaged.*\n.*no valid"):
             restored(path)
     assert steps_of(path) == [1, 2]
 
