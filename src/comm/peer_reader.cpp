@@ -114,8 +114,8 @@ void PeerReader::sum(std::span<uint64_t> words, const std::string& phase) {
   group_.sum(words, phase);
 }
 
-// Returns whether all ranks are idle.
-bool PeerReader::take_turn(MutexLock& lock, bool is_idle) {
+// Runs one round, during which it lets go of `lock`. Returns whether all ranks are idle.
+bool PeerReader::take_turn(std::unique_lock<std::mutex>& lock, bool is_idle) {
   if (failure_) std::rethrow_exception(failure_);
   const std::vector<Want*> wants = wants_;
   in_round_ = true;

@@ -33,7 +33,7 @@ class PeerReader : public Group {
 
  private:
   struct Want;
-  bool take_turn(MutexLock& lock, bool is_idle) SK_REQUIRES(mutex_);
+  bool take_turn(std::unique_lock<std::mutex>& lock, bool is_idle) SK_REQUIRES(mutex_);
   bool run_round(const std::vector<Want*>& wants, bool is_idle);
 
   Group& group_;
