@@ -302,7 +302,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone
         before = model.weight.detach().clone()
         model.weight.data.mul_(1.0001)
         if undone:
-            watch = sk._api.overlap._copying[ckpt._core].changed
+            watch = sk._api.overlap._copying[ckpt._core]._watches[0]
             read = watch._read
             watch._read = lambda: (model.weight.data.copy_(before), read())[1]
         threading.Timer(0.01, gpu.bus.set).start()

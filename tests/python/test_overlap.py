@@ -334,7 +334,7 @@ def test_a_checkpointer_that_is_dropped_or_a_program_that_ends_finishes_the_copy
     cycle = [sk.Checkpointer(path, overlap=True)]
     cycle.append(cycle)
     cycle[0].save(1, state)
-    watch = sk._api.overlap._copying[cycle[0]._core].changed
+    watch = sk._api.overlap._copying[cycle[0]._core]._watches[0]
     read = watch._read
     watch._read = lambda: (gc.collect(), read())[1]  # On the very thread that it has to wait for.
     del cycle

@@ -1,7 +1,5 @@
 """The snapshots that are being copied while training goes on, and the waits for them."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

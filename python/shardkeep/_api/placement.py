@@ -1,7 +1,5 @@
 """Where a model-parallel rank is, and its state as a guide places it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Optimizer state as it is stored, by parameter, and how it fills an optimizer's state_dict."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ Each rank whose collective fails signs in. After a short grace, the first rank t
 those that have not. That verdict holds for all ranks, and ends the connections that failed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The calls through which a handler adds an object to a save or a load."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar

@@ -1,7 +1,5 @@
 """How an adapter tells the core where a tensor's elements are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 

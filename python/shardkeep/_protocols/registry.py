@@ -1,7 +1,5 @@
 """The adapters and handlers that have been registered. It imports an adapter on first need."""
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 import re

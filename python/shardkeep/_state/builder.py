@@ -1,7 +1,5 @@
 """Describes live objects to the core: names, addresses, shapes and strides."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar

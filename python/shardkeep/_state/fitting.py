@@ -1,7 +1,5 @@
 """Gives what a load has built the classes that the live state has in its place, or refuses it."""
 
-from __future__ import annotations
-
 import collections
 import io
 import operator

@@ -4,8 +4,6 @@ Ranks may hold different keys of a dict, as they may of a small one. So it is st
 where they differ, and a job of another size gets the items of all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

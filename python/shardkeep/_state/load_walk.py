@@ -1,7 +1,5 @@
 """Walks a state that is to be filled: first to ask for what it needs, then to put values in."""
 
-from __future__ import annotations
-
 import collections
 import io
 from collections.abc import Callable, Iterable, Mapping, MutableMapping

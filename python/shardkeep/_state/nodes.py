@@ -1,7 +1,5 @@
 """Decides, by its type, how each node of a state is saved and loaded."""
 
-from __future__ import annotations
-
 import collections
 import enum
 from collections.abc import Iterable, Mapping

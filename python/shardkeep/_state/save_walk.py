@@ -1,7 +1,5 @@
 """Walks a state that is to be saved."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The client through which the core reaches URLs. See src/store/client.h for its requests."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import hashlib

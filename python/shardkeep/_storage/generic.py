@@ -1,7 +1,5 @@
 """Any other store, through the calls that all of fsspec's file systems have."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import threading
 import uuid

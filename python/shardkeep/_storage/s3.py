@@ -1,7 +1,5 @@
 """S3, through s3fs. Its botocore signs each request, and tries it again."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import functools

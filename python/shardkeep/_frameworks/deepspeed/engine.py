@@ -1,7 +1,5 @@
 """An engine as a model, an optimizer, a scheduler and its own counters. Nothing is gathered."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where each of DeepSpeed's optimizers keeps this rank's part of the master weights."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from typing import Any

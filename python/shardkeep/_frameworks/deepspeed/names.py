@@ -1,7 +1,5 @@
 """The names of an engine's tensors: the same at any stage and size."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any

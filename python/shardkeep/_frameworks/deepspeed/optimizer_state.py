@@ -1,7 +1,5 @@
 """The inner optimizer's state for a flat tensor, as that of each of its parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

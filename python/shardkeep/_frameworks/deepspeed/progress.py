@@ -1,7 +1,5 @@
 """An engine's counters and its loss scale."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How many updates a parameter has had, which Paddle's Adam keeps only as powers of its betas."""
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref

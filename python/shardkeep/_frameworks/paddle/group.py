@@ -6,8 +6,6 @@ gloo cannot serve: it gives up after 30 s, and all of its groups meet under the 
 a second one fails at random.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 import weakref

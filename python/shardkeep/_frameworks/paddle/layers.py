@@ -1,7 +1,5 @@
 """A layer's tensors, under structured names without the prefixes of wrappers."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A state's layers and optimizers. They are handled together, once all of them have been seen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

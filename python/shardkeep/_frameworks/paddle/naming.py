@@ -1,7 +1,5 @@
 """The structured names of an optimizer's parameters, found among the tensors of the state."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

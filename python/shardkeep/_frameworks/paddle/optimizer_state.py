@@ -1,7 +1,5 @@
 """A parameter's master weight and accumulators, where Paddle's optimizers keep them."""
 
-from __future__ import annotations
-
 import collections
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Optimizers, by structured name and with PyTorch's names for their state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Learning-rate schedulers, in the state or only inside an optimizer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import paddle

@@ -1,7 +1,5 @@
 """An optimizer's algorithm and hyperparameters, in PyTorch's spelling."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

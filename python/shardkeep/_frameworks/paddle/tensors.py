@@ -1,7 +1,5 @@
 """Paddle's tensors, dense or on a mesh, as addresses, shapes and strides."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Sums words over ranks, up and down a tree of connections."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import select

@@ -1,7 +1,5 @@
 """A layer's weights with their masters: the master has the weight's name, where there is one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

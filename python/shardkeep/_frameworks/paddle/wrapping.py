@@ -1,7 +1,5 @@
 """An optimizer beneath its wrappers, and this rank's share of each of its parameters."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from collections.abc import Callable

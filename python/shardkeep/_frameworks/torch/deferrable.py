@@ -1,7 +1,5 @@
 """For overlap=True: which tensors only an optimizer's step changes, and the watch over them."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Tensors on a GPU: the copies that the core asks for, made on a stream of Shardkeep's own."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

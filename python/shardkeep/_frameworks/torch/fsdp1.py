@@ -1,7 +1,5 @@
 """FSDP1: each weight as its range of this rank's flat shard, with nothing gathered."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple

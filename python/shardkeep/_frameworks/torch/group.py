@@ -4,8 +4,6 @@ Gloo names no rank when it times out, and stays broken afterwards. So ranks reco
 the job's key-value store when a collective fails, and meet there again to build a new group.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import datetime

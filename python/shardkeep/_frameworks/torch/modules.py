@@ -1,7 +1,5 @@
 """Modules: their state_dict, under names without the prefixes of wrappers."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import io

@@ -5,8 +5,6 @@ group ("<optimizer>/<parameter>/param_group"), so that ranks may hold any parame
 Where another program has stored no names, "@param<position>" stands for them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

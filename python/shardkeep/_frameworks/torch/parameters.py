@@ -1,7 +1,5 @@
 """The names of an optimizer's parameters, found among the tensors of the state."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

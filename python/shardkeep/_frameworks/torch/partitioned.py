@@ -1,7 +1,5 @@
 """Optimizers of which each rank has a part, shown as plain ones over the state's own tensors."""
 
-from __future__ import annotations
-
 import collections
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Learning-rate schedulers, whose state goes by the position of the optimizer's groups."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from shardkeep.adapters import Finish, Handler, InvalidError, LoadContext, Mode, SaveContext, Scope

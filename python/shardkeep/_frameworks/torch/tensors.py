@@ -1,7 +1,5 @@
 """Tensors and DTensors as addresses, shapes and strides."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import sys
