@@ -281,6 +281,20 @@ def test_a_broken_entry_point_is_named(tmp_path, adapter, cause):
     assert cause in message
 
 
+def test_names_that_would_be_misread_are_refused(tmp_path):
+    code = """if True:
+        import pytest, shardkeep as sk
+        from test_adapters import Precision, Toy
+        sk.adapters.register_framework("set", Toy())
+        with pytest.raises(sk.InvalidError, match="cannot be named 'set'"):
+            sk.save("tag", {"precision": Precision(8)})
+        sk.adapters.register_framework("other", Toy())
+        with pytest.raises(sk.InvalidError, match=r"two adapters .* under the key 'toy'"):
+            sk.save("key", {"rng": sk.RNG()})
+    """
+    output_of(start(code, cwd=tmp_path))
+
+
 @pytest.fixture
 def saved(path):
     adapters.register_handler(Array, ArrayHandler())

@@ -116,6 +116,20 @@ def test_shared_instances_are_not_overwritten(path):
     assert list(map(content, state[2:])) == [content(scaled(1)), content(scaled(2))]
 
 
+def test_an_object_is_not_left_with_what_a_finalizer_has_released(path):
+    @dataclass
+    class Owner:
+        items: list
+
+        def __del__(self):
+            self.items.clear()
+
+    sk.register(Owner, to_state=vars, from_state=lambda state: Owner(list(state["items"])))
+    sk.save(path, [Owner([1, 2])])
+    sk.load(path, state := [Owner([])])
+    assert state[0].items == [1, 2]
+
+
 def test_objects_are_built_where_the_state_has_none(path):
     sk.save(path, {"one": scaled(1), "list": [scaled(2)], "holder": Holder(scaled(3), scaled(4))})
     sk.load(path, state := {"one": None, "list": [], "holder": Holder(scaled(0))})

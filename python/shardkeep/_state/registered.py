@@ -137,10 +137,12 @@ def _updated_ids(_context: LoadContext) -> set[int]:
 
 
 def _is_mutable(cls: Any) -> bool:
-    """By Python's convention, a class that hashes by value is immutable."""
+    """Whether its objects can take over another's attributes. One that hashes by value cannot."""
     is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
     # A base that is written in C has a __new__ of its own, and may be more than attributes.
     if any(inspect.isbuiltin(vars(base).get("__new__")) for base in cls.__mro__[:-1]):
+        return False
+    if hasattr(cls, "__del__"):  # The discarded result would release what was taken over.
         return False
     return not is_frozen and cls.__hash__ in (None, object.__hash__)
 
