@@ -11,12 +11,12 @@ from shardkeep._base.errors import InvalidError
 
 from . import values
 
-TYPE = "large dict"  # Of its entry in the catalog.
+TYPE = "large dict"  # The type of such a dict's entry in the catalog.
 MOST_NAMES = 1000
 
 
 def _names_in(mapping: dict[Any, Any]) -> int:
-    """A dict within it that is one value has one name."""
+    """Counts the names that it would take. A large dict within it takes one."""
     count = len(mapping)
     if count <= MOST_NAMES:
         for item in mapping.values():
@@ -27,7 +27,7 @@ def _names_in(mapping: dict[Any, Any]) -> int:
 
 
 def is_large(mapping: Mapping[Any, Any], *, inner: bool) -> bool:
-    """For one of plain values with str keys. If `inner`, each of its items would be one value."""
+    """Whether a plain dict would take too many names. With `inner`, each item takes one."""
     return (
         isinstance(mapping, dict) and (len(mapping) if inner else _names_in(mapping)) > MOST_NAMES
     )

@@ -19,7 +19,7 @@ _SETTINGS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_")
 _SECRET = re.compile("key|secret|token|pass|credential|connection_string|sas", re.IGNORECASE)
 _S3 = ("s3", "s3a")
 _WITH_FOLDERS = ("hdfs", "arrow_hdfs", "webhdfs", "file", "local", "sftp", "ssh", "smb")
-# For _BRIEF_SPELL seconds after a request got no answer, others, as for clean-ups, get less time.
+# After a request has got no answer, those of the next _BRIEF_SPELL seconds get a short timeout.
 _BRIEF_SECONDS = 2.0
 _BRIEF_SPELL = 20.0
 
@@ -124,7 +124,7 @@ class Client:
         text = text or f"{type(problem).__name__}: {problem}"
         for secret in reversed(self._secrets):
             text = text.replace(secret, "***")
-        text = re.sub(r"://[^\s/@]*:[^\s/@]*@", "://***@", text)  # Of an endpoint or a proxy.
+        text = re.sub(r"://[^\s/@]*:[^\s/@]*@", "://***@", text)  # A URL may have a password.
         return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", text)  # A query may have a signature.
 
 

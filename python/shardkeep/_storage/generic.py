@@ -164,7 +164,7 @@ class Generic:
     def abort(self, url: str, upload: str) -> None:
         stream = self._streams.pop(upload)
         if isinstance(stream, fsspec.spec.AbstractBufferedFile):
-            stream.closed = True  # Or its destructor would publish what there is.
+            stream.closed = True  # Otherwise its destructor would publish the partial file.
             stream.discard()
         else:
             stream.close()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardkeep._frameworks.torch.modules import Contents, modules_in
 from shardkeep.adapters import Scope
 
-OWN_KEY = "deepspeed"  # For what only an engine has.
+OWN_KEY = "deepspeed"  # The top-level key for the engine's counters and the like.
 
 
 @dataclass
@@ -19,13 +19,13 @@ class Member:
     label: str
     node: Any
     scope: Scope
-    # Of a tied module, a later stage has a copy that is kept equal, or else values of its own.
+    # In a tied module, a later stage's tensor is a copy that is kept equal, or has its own values.
     is_copy: bool = False
     stage_prefix: str = ""
 
 
 def _experts(module: torch.nn.Module) -> dict[int, tuple[str, str]]:
-    """For the tensors of each local expert, the part of their names to change, and what to."""
+    """By the id of an expert's tensor, the local part of its name and the global one."""
     changes: dict[int, tuple[str, str]] = {}
     for layer in module.modules():
         experts = getattr(getattr(layer, "experts", None), "deepspeed_experts", None)

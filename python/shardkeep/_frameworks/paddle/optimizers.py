@@ -208,7 +208,7 @@ class Restorer:
         for work in self._works:
             work()
         self._access.finish()
-        # One parameter of each kind is enough.
+        # Parameters with equal live and stored settings are compared only once.
         kinds = {
             (self._settings.key_of(share), text): (share, name)
             for share, name in self._groups

@@ -23,7 +23,7 @@ def _like(present: Any, plain: list[Any]) -> Any:
 
 
 def _device() -> tuple[str, int]:
-    """Its kind, and its place in Paddle's lists of states."""
+    """The kind of this rank's device, and its index in Paddle's lists of states."""
     kind, _, number = paddle.get_device().partition(":")
     return kind, int(number or 0)
 
@@ -55,7 +55,7 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def _restore_tracked() -> None:
-    """Those that the tracker has. Any other gets its state when the program adds it."""
+    """Restores the generators that the tracker has. Another is restored when it is added."""
     tracker, number = get_rng_state_tracker(), _device()[1]
     tracked = tracker.get_states_tracker()
     for name in tracked.keys() & _pending.keys():
@@ -74,6 +74,6 @@ def _add_and_restore(name: str, seed: int) -> None:
 
 
 def seed(number: int) -> None:
-    """Not the tracked ones: only the program knows which ranks must share each."""
+    """Skips the tracked generators, since only the program knows which ranks share each."""
     _pending.clear()
     paddle.seed(number)

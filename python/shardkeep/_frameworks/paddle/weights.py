@@ -18,8 +18,8 @@ class Trained:
     """What an optimizer says of a weight."""
 
     share: Share
-    has_master: bool  # On any rank, or once it is stepped.
-    master: Any  # None unless it is here.
+    has_master: bool  # Whether any rank has a master for it, or will after a step.
+    master: Any  # This rank's master, or None.
 
 
 def _working_name(name: str) -> str:

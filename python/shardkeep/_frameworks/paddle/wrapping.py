@@ -41,7 +41,7 @@ class Share:
     may_have_master: bool
     is_trained: bool
     part: Part | None = None  # Where `stepped` lies, unless it is whole or knows.
-    view: Any = None  # Of split param: Paddle's record of the range.
+    view: Any = None  # Under split_param, Paddle's record of this rank's range.
 
     def own_values(self) -> Any:
         """This rank's range of the weight. The rest may be stale while gathers overlap."""

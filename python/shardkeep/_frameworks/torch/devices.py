@@ -49,7 +49,7 @@ class _SideStream:
             self._staging = torch.empty(size, dtype=torch.uint8, device=device)
 
     def mark(self, stream: Any) -> Any:
-        event = self.runtime.Event(blocking=True)  # Its waiter sleeps, and leaves the core alone.
+        event = self.runtime.Event(blocking=True)  # A waiting thread sleeps and does not spin.
         event.record(stream)
         return event
 
@@ -59,7 +59,7 @@ class _SideStream:
         if len(views) == 1 and views[0].dtype == torch.uint8 and views[0].stride() == (1,):
             (views[0].copy_(host, True) if up else host.copy_(views[0], True))
             return
-        first = at = address % _LARGEST_ITEM  # So that each is as well aligned as on the host.
+        first = at = address % _LARGEST_ITEM  # Each view is aligned as it is on the host.
         staged = self._staging[first : first + len(host)]
         if up:
             staged.copy_(host, True)
@@ -186,7 +186,7 @@ class Devices(Device):
                     event.synchronize()
 
         with _as_errors():
-            if threading.get_ident() != self._thread:  # Or it would make a context on device 0.
+            if threading.get_ident() != self._thread:  # A new thread would use device 0.
                 first = self._storages[0][0]
                 first.runtime.set_device(first.device)
             for address, _, parts in copies:

@@ -24,7 +24,7 @@ def handles_of(modules: list[torch.nn.Module]) -> list[Any]:
 
 
 def _known_ranges(_context: Context) -> dict[int, list[Range]]:
-    """By the id of a flat parameter, or of a weight in one."""
+    """The ranges so far, by the id of a flat parameter or of a weight in one."""
     return {}
 
 
@@ -56,7 +56,7 @@ def _cut(name: str, flat: Any) -> list[Range]:
 
 
 def _weights(context: Context, name: str, handles: list[Any]) -> dict[int, dict[str, Any]]:
-    """By the id of the module that they were taken from: each one's part, and what is trained."""
+    """Each weight's part and the tensor that is trained, by its module's id and its name."""
     weights: dict[int, dict[str, Any]] = {}
     known = context.shared(_known_ranges)
     for handle in handles:

@@ -63,7 +63,7 @@ def _unwrapped(root: torch.nn.Module, key: str) -> str:
 
 
 def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
-    """As `root.modules()` but for the order, and without its cost for naming each."""
+    """Returns `root.modules()` in another order. It is faster, since it makes no names."""
     found, seen = [root], {id(root), id(None)}
     for module in found:
         for child in module._modules.values():
