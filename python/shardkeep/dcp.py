@@ -43,7 +43,7 @@ def _finished(result: Any) -> Future[Any]:
 
 
 class _Storage:
-    _call: Callable[..., Any]  # That takes the options.
+    _call: Callable[..., Any]  # The function that takes the options.
     _planner: type
     _hooks: tuple[str, ...]  # The planner's methods through which DCP's own storage moves data.
 
@@ -52,7 +52,7 @@ class _Storage:
 
     @property
     def checkpoint_id(self) -> PathLike | None:
-        """DCP asks for it where an error would reach no other rank."""
+        """The path or None. DCP reads it where an error would reach no other rank."""
         return self._path
 
     @property
@@ -71,7 +71,7 @@ class _Storage:
         return "::" not in str(checkpoint_id)
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        """DCP shares the errors of its planning, so the ranks' groups are compared in that."""
+        """Checks the options here, since DCP shares the errors of its planning among the ranks."""
         try:
             inspect.signature(type(self)._call).bind(self._place, {}, **self._options)
         except TypeError as error:
@@ -109,7 +109,20 @@ class _Storage:
 
 
 class StorageWriter(_Storage, storage.StorageWriter):
-    """Writes the folder `path` in Shardkeep's format. `options` are those of `shardkeep.save`."""
+    """A `storage_writer` for `dcp.save` and `dcp.async_save` that writes Shardkeep's format.
+
+    Args:
+        path: The checkpoint's folder. If it is None, the call's `checkpoint_id` gives it.
+        **options: Those of `sk.save`. If the call has a `process_group`, pass that as `group`.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from shardkeep.dcp import StorageWriter
+        >>> _ = dcp.save({"weight": torch.ones(2)}, storage_writer=StorageWriter("saved"))
+        >>> sk.open("saved")["weight"][:].tolist()
+        [1.0, 1.0]
+    """
 
     _call = staticmethod(save_load.save)
     _planner = DefaultSavePlanner
@@ -127,7 +140,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         return _finished([])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """It was committed when the last rank had written."""
+        """Does nothing, since `write_data` has committed the checkpoint."""
 
 
 class _Names(dict[str, Any]):
@@ -152,12 +165,27 @@ def _described(tensor: reader.LazyTensor) -> TensorStorageMetadata:
 
 
 class StorageReader(_Storage, storage.StorageReader):
-    """Reads `path`, of any format that Shardkeep reads. `options` are those of `shardkeep.load`."""
+    """A `storage_reader` for `dcp.load` that reads any format that Shardkeep reads.
+
+    Args:
+        path: The checkpoint. If it is None, the call's `checkpoint_id` gives it.
+        **options: Those of `sk.load`. If the call has a `process_group`, pass that as `group`.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from shardkeep.dcp import StorageReader
+        >>> sk.save("saved", {"weight": torch.ones(2)})
+        >>> state = {"weight": torch.zeros(2)}
+        >>> _ = dcp.load(state, storage_reader=StorageReader("saved"))
+        >>> state["weight"].tolist()
+        [1.0, 1.0]
+    """
 
     _call = staticmethod(save_load.load)
     _planner = DefaultLoadPlanner
     _hooks = ("load_bytes", "resolve_tensor", "commit_tensor", "lookup_tensor", "transform_tensor")
-    _keys: frozenset[str] = frozenset()  # The checkpoint's top-level ones.
+    _keys: frozenset[str] = frozenset()  # The checkpoint's top-level keys.
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         names, paths = _Names(), {}

@@ -1,4 +1,4 @@
-"""Has PyTorch Lightning save and resume through a Checkpointer."""
+"""A callback with which PyTorch Lightning saves and resumes through a Checkpointer."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from shardkeep._api.retention import Best
+from shardkeep import Best, InvalidError
 from shardkeep._base.arguments import PathLike, path_of, refuse_url, whole_number
-from shardkeep._base.errors import InvalidError
-from shardkeep._trainers import training
+from shardkeep._trainers import folders
 from shardkeep._trainers.lightning import pl
 from shardkeep._trainers.lightning.patches import Patches
 from shardkeep._trainers.lightning.run import Run, load_for_evaluation
+from shardkeep._trainers.resume_policy import ResumeRequest
+from shardkeep._trainers.session import TrainingSession
 
 __all__ = ["ModelCheckpoint"]
 
@@ -32,12 +33,33 @@ _REFUSED = {
 
 
 class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
-    """Takes the place of Lightning's ModelCheckpoint. `fit` resumes from the run in `dirpath`.
+    """Takes the place of Lightning's `ModelCheckpoint`, and makes `fit` resume by itself.
 
-    That is by default `<default_root_dir>/shardkeep`. The newest step always stays, whatever
-    `save_last` says, and so do the best `save_top_k` by `monitor`; without one, the newest
-    `save_top_k`. Every `snapshot_steps` steps it also saves to memory, and with 0 never.
-    `checkpointer` has further options for the Checkpointer.
+    Args:
+        dirpath: The run's folder. By default it is `<default_root_dir>/shardkeep`.
+        monitor: The logged metric that tells the best steps.
+        mode: Whether the lowest or the highest value of `monitor` is the best.
+        save_top_k: How many of the best steps stay, or without `monitor` how many of the newest.
+            With -1, all stay.
+        save_last: Has no effect, since the newest step always stays.
+        every_n_train_steps: Saves to storage every so many steps.
+        every_n_epochs: Saves to storage every so many epochs, and after the validations in those
+            epochs. The default is 1 if neither of the other two intervals is given.
+        train_time_interval: Saves to storage whenever so much time has passed.
+        snapshot_steps: How often a step is saved to memory; 0 for never.
+        checkpointer: Options for the `Checkpointer`. They override those that follow from the
+            arguments above.
+
+    Attributes:
+        best_model_path: The folder of the best step, or without `monitor` of the last one.
+        best_model_score: The best step's value of `monitor`.
+        last_model_path: The folder of the last step, once `fit` has ended.
+
+    Example:
+        >>> import lightning
+        >>> from shardkeep.lightning import ModelCheckpoint
+        >>> callback = ModelCheckpoint("runs/gpt2", monitor="val_loss", save_top_k=2)
+        >>> trainer = lightning.Trainer(callbacks=[callback], max_epochs=3, logger=False)
     """
 
     def __init__(
@@ -73,16 +95,17 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         self.best_model_path = self.last_model_path = ""
         self.best_model_score: float | None = None
         self._scores: dict[int, float] = {}  # Of the best steps, the best first.
-        self._scores_before: dict[int, float] | None = None  # If the last save is among the best.
         self._patches = Patches()
         self._run: Run | None = None
-        self._named: Path | None = None  # By `ckpt_path`.
-        self._is_ours = self._has_diverted = self._is_ready = False
+        self._ckpt_path: Path | None = None
+        self._is_native = False  # Whether `_ckpt_path` is Shardkeep's, and not Lightning's file.
+        self._has_ckpt_path = False  # Whether Lightning has passed it yet.
+        self._may_restore = False
         self._ended: tuple[int, Path] | None = None  # Where the last `fit` has ended cleanly.
-        self._origin: str | None = None
+        self._origin: str | None = None  # The checkpoint that the run of that `fit` began with.
         self._seen: Any = None  # The monitored tensor at the last pause.
         self._has_validated = False
-        self._step, self._time = 0, 0.0  # Of the last pause, and the last save to storage.
+        self._persist_time = 0.0  # Of the last save to storage.
 
     @property
     def state_key(self) -> str:
@@ -104,29 +127,25 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         if sum(isinstance(each, ModelCheckpoint) for each in trainer.callbacks) > 1:
             raise InvalidError("give the Trainer only one of Shardkeep's ModelCheckpoint")
         self.dirpath = trainer.strategy.broadcast(str(self._folder_for(trainer)))
-        self._named, self._is_ready = None, stage != "fit"
-        self._has_diverted = False
+        self._ckpt_path, self._may_restore = None, stage != "fit"
+        self._has_ckpt_path = False
         connector = trainer._checkpoint_connector
-        self._patches.around(connector, "resume_start", functools.partial(self._divert, trainer))
+        self._patches.around(
+            connector, "resume_start", functools.partial(self._resume_start, trainer)
+        )
         self._patches.after(connector, "restore_training_state", lambda: self._restore(trainer))
         if stage == "fit" and not trainer.fast_dev_run:
-            self._run = Run(
-                trainer,
-                self._patches,
-                self._folder,
-                self._options,
-                lambda e: self._pause(trainer, e),
-            )
+            self._run = Run(trainer, self._patches, functools.partial(self._pause, trainer))
 
     def _folder_for(self, trainer: Any) -> Path:
-        folder = self.dirpath or training.folder_in(trainer.default_root_dir)
+        folder = self.dirpath or folders.run_folder(trainer.default_root_dir)
         return Path(folder).expanduser().resolve()
 
     def _find_last_checkpoints(self, trainer: Any) -> set[str]:
-        """For ckpt_path="last"."""
+        """Lightning calls this to resolve ckpt_path="last"."""
         folder = self._folder_for(trainer)
         # A new machine's own folder is empty, and the ranks cannot yet ask each other.
-        is_there = self._options.get("node_local") or training.is_native(folder)
+        is_there = self._options.get("node_local") or folders.is_native(folder)
         return {str(folder)} if is_there else set()
 
     @property
@@ -134,109 +153,118 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         return Path(self.dirpath or "")
 
     def _path_of(self, step: int) -> Path:
-        return training.folder_of_step(self._folder, step)
+        return folders.step_folder(self._folder, step)
 
-    def _divert(
+    def _resume_start(
         self, trainer: Any, method: Callable[..., None], path: Any = None, *rest: Any, **how: Any
     ) -> None:
-        """Lightning loads its own checkpoints, and none that a Checkpointer has saved."""
+        """Notes `ckpt_path`, and lets Lightning load it only if it is Lightning's own file."""
         refuse_url("ckpt_path", path)
         given = Path(path).resolve() if path else None
-        is_ours = given is not None and (given == self._folder or training.is_native(given))
+        is_native = given is not None and (given == self._folder or folders.is_native(given))
         if given is not None and self._options.get("node_local"):
-            is_ours = trainer.strategy.reduce_boolean_decision(is_ours, all=False)
-        if not self._has_diverted:  # Later calls are a finder's, which puts its own copy back.
-            self._named, self._is_ours, self._has_diverted = given, is_ours, True
-        method(None if is_ours else path, *rest, **how)
+            is_native = trainer.strategy.reduce_boolean_decision(is_native, all=False)
+        if not self._has_ckpt_path:  # Later calls come from a finder that undoes its trials.
+            self._ckpt_path, self._is_native, self._has_ckpt_path = given, is_native, True
+        method(None if is_native else path, *rest, **how)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._is_ready = True  # The finders have had their turn.
+        self._may_restore = True  # Lightning's finders have run by now.
 
     def _restore(self, trainer: Any) -> None:
-        run, named = self._run, self._named
-        if not self._is_ready:
+        run, named = self._run, self._ckpt_path
+        if not self._may_restore:
             return
         if run is None:
-            if named is not None and self._is_ours:
+            if named is not None and self._is_native:
                 load_for_evaluation(trainer, named, self._options)
             return
-        if named is None and self._ended == (trainer.global_step, self._folder):
-            # The same Trainer goes on with the model that it has in memory, and new optimizers.
-            run.open(self._origin, fresh=True)
+        request = ResumeRequest()
+        if named is not None:
+            request = ResumeRequest.for_path(named, self._folder, trainer_loads=not self._is_native)
+        # A Trainer's second `fit` goes on with the model in memory, and with new optimizers.
+        goes_on = named is None and self._ended == (trainer.global_step, self._folder)
+        options = self._options | ({"fresh": True} if goes_on else {})
+        session = run.open(self._folder, request, options, self._snapshot_steps)
+        if goes_on:
+            session.guard.origin = self._origin
         else:
             self._scores = {}
-            run.resume(named, is_loaded=not self._is_ours)
+            run.resume(session)
+        session.begin(trainer.global_step)
         scores = self._scores
         if named not in (None, self._folder):  # They may be another run's, or have been deleted.
             scores = {step: x for step, x in scores.items() if self._path_of(step).exists()}
         self._rank(scores)
-        self._scores_before = None
-        self._step, self._time, self._ended = trainer.global_step, time.monotonic(), None
+        self._persist_time, self._ended = time.monotonic(), None
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if self._run is not None and (weight := self._run.weight()) != 1:
             loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        """Lightning's own callback saves here, and at an epoch's end."""
+        """Does nothing. The base class saves here, before the step is complete."""
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        """This one saves later, in `_pause`."""
+        """Does nothing. The base class saves here, before the epoch is complete."""
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._has_validated |= self._run is not None and not trainer.sanity_checking
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        if self._seen is None and self.monitor is not None:  # A restored one is not new.
+        if self._seen is None and self.monitor is not None:  # A restored value is no new score.
             self._seen = trainer.callback_metrics.get(self.monitor, False)
 
-    def _is_due(self, trainer: Any, ends_epoch: bool, has_validated: bool) -> bool:
+    def _is_due(
+        self, trainer: Any, session: TrainingSession, ends_epoch: bool, has_validated: bool
+    ) -> bool:
+        """Whether one of the three intervals says that this step goes to storage."""
         epochs = trainer.current_epoch + (not ends_epoch)
         if self._every_epochs and (ends_epoch or has_validated) and not epochs % self._every_epochs:
             return True
-        if self._has_passed(self._every_steps, trainer.global_step):
+        if session.has_passed(self._every_steps, trainer.global_step):
             return True
-        return self._interval is not None and bool(
-            trainer.strategy.broadcast(
-                time.monotonic() - self._time >= self._interval.total_seconds()
-            )
-        )
-
-    def _has_passed(self, every: int, step: int) -> bool:
-        """With several optimizers, the step rises by more than 1."""
-        return bool(every) and step // every > self._step // every
+        if self._interval is None:
+            return False
+        is_late = time.monotonic() - self._persist_time >= self._interval.total_seconds()
+        return bool(trainer.strategy.broadcast(is_late))
 
     def _pause(self, trainer: Any, ends_epoch: bool) -> None:
         run, step = self._run, trainer.global_step
-        assert run is not None
-        if step == self._step and not ends_epoch:
+        assert run is not None and run.session is not None
+        session = run.session
+        if step == session.step and not ends_epoch:
             return
-        self._confirm_best(run)
+        session.confirm_best()
         has_validated, self._has_validated = self._has_validated, False
-        persist = self._is_due(trainer, ends_epoch, has_validated) or run.is_stopping()
+        persist = self._is_due(trainer, session, ends_epoch, has_validated) or run.is_stopping()
         value = trainer.callback_metrics.get(self.monitor)
         is_new, self._seen = value is not self._seen, value
-        metrics, problem = {}, None
+        undo_best, problem = None, None
         # Validations need not fall on the steps that are due.
         is_candidate = persist or (has_validated and not self._every_epochs)
         if is_candidate and self.monitor is not None:
-            is_owed = has_validated or (ends_epoch and not trainer.enable_validation)
-            score, problem = trainer.strategy.broadcast(self._score(trainer, is_new, is_owed))
-            persist |= problem is not None
-            if self._enters(step, score):
-                metrics[self.monitor], persist = score, True
-        if persist or self._has_passed(self._snapshot_steps, step):
-            run.save(within=not ends_epoch, persist=persist, metrics=metrics)
-        self._step = step
-        if persist:
-            self._time = time.monotonic()
+            is_needed = has_validated or (ends_epoch and not trainer.enable_validation)
+            score, problem = trainer.strategy.broadcast(self._score(trainer, is_new, is_needed))
+            if self._is_among_best(step, score):
+                undo_best = functools.partial(self._undo_best, self._scores)
+                self._rank(self._scores | {step: score})
+        # Only the best steps get their metric, so retention agrees with `_scores` on ties.
+        metrics = (
+            {self.monitor: self._scores[step]} if self.monitor and step in self._scores else {}
+        )
+        contents = functools.partial(run.contents, metrics, within=not ends_epoch)
+        if persist or undo_best or problem:
+            session.save(step, contents, undo_best=undo_best)
+            self._persist_time = time.monotonic()
+        session.pause(step, contents)
         if problem is not None:
             raise InvalidError(f"step {step} is saved, but {problem}")
 
-    def _score(self, trainer: Any, is_new: bool, is_owed: bool) -> tuple[float, str | None]:
-        """It is NaN if none is new. Beside it is why the best steps cannot be told, if so."""
+    def _score(self, trainer: Any, is_new: bool, is_needed: bool) -> tuple[float, str | None]:
+        """The new value of `monitor`, or NaN, and what is wrong with the metric, if anything."""
         value = trainer.callback_metrics.get(self.monitor)
-        if value is None and is_owed:
+        if value is None and is_needed:
             return math.nan, (
                 f"has no metric {self.monitor!r} to monitor, only "
                 f"{sorted(trainer.callback_metrics)}. Log it, as NaN while it has no value, or set "
@@ -247,23 +275,15 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         except (TypeError, ValueError, RuntimeError):
             return math.nan, f"its metric {self.monitor!r} is not one number"
 
-    def _enters(self, step: int, score: float) -> bool:
-        """Only such a step is given its metric, so that retention agrees with this on ties."""
+    def _is_among_best(self, step: int, score: float) -> bool:
         if not math.isfinite(score):
             return False
-        full = len(self._scores) == self._count and step not in self._scores
-        if full and self._badness(score) >= max(map(self._badness, self._scores.values())):
-            return False
-        self._scores_before = self._scores
-        self._rank(self._scores | {step: score})
-        return True
+        has_room = len(self._scores) != self._count or step in self._scores
+        return has_room or self._badness(score) < max(map(self._badness, self._scores.values()))
 
-    def _confirm_best(self, run: Run) -> None:
-        """A step whose weights are not finite is not among the best, whatever its metric says."""
-        before, self._scores_before = self._scores_before, None
-        if before is not None and run.checkpointer and run.checkpointer._has_turned_non_finite():
-            self.best_model_path, self.best_model_score = "", None
-            self._rank(before)
+    def _undo_best(self, scores: dict[int, float]) -> None:
+        self.best_model_path, self.best_model_score = "", None
+        self._rank(scores)
 
     def _badness(self, score: float) -> float:
         return score if self.mode == "min" else -score
@@ -275,26 +295,30 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
             self.best_model_path = str(self._path_of(order[0]))
             self.best_model_score = scores[order[0]]
 
-    def _close(self, error: BaseException | None = None) -> None:
-        run, self._run = self._run, None
-        if run is None or run.checkpointer is None:
+    def _close(self, trainer: Any) -> None:
+        if self._run is None or (session := self._run.session) is None:
+            self._run = None
             return
-        if error is None:
-            self._confirm_best(run)
-        run.checkpointer.__exit__(None if error is None else type(error), error, None)
-        if error is None and self._path_of(run.saved[0]).exists():
-            self._ended, self._origin = (run.saved[0], self._folder), run.intent.origin
-            self.last_model_path = str(self._path_of(run.saved[0]))
-            if self.monitor is None:
-                self.best_model_path = self.last_model_path
+        has_diverged = session.has_diverged()
+        session.close()
+        self._run = None
+        if (last := self._path_of(session.saved_step)).exists():
+            self._ended, self._origin = (session.saved_step, self._folder), session.guard.origin
+            self.last_model_path = str(last)
+        if not (has_diverged and self._scores):  # Otherwise the script gets a finite best step.
+            session.check_weights(trainer.lightning_module)
+        if self.monitor is None:
+            self.best_model_path = self.last_model_path
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._close()
+        self._close(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._patches.undo()
-        self._close()
+        self._close(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._patches.undo()
-        self._close(exception)
+        run, self._run = self._run, None
+        if run is not None and run.session is not None:
+            run.session.__exit__(type(exception), exception, None)

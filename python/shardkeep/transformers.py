@@ -1,7 +1,8 @@
-"""Has Hugging Face's Trainer save and resume through a Checkpointer."""
+"""Hugging Face's Trainer, saving and resuming through a Checkpointer."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Mapping
@@ -9,18 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
+from shardkeep import Error, InvalidError
 from shardkeep._base.arguments import whole_number
-from shardkeep._base.errors import InvalidError
 from shardkeep._distributed.ranks import together_by
-from shardkeep._trainers.training import check_run
-from shardkeep._trainers.transformers.request import (
-    Request,
-    check_supported,
-    is_trainers_own,
-    refuse,
-)
+from shardkeep._trainers.session import load_checkpoint
+from shardkeep._trainers.training_arguments import open_session, resume_request
+from shardkeep._trainers.transformers.data import Data
 from shardkeep._trainers.transformers.run import Run
+from shardkeep._trainers.transformers.support import check_supported, refuse
 
 __all__ = ["Checkpointing", "Seq2SeqTrainer", "Trainer"]
 
@@ -30,14 +29,33 @@ else:
     _Trainer = object
 
 
-class Checkpointing(_Trainer):  # type: ignore[misc]
-    """Goes before a Trainer among the bases: `class MyTrainer(Checkpointing, SFTTrainer)`.
+def _is_trainers_own(checkpoint: Path) -> bool:
+    return (checkpoint / "trainer_state.json").is_file()
 
-    `train` resumes from the run in `<output_dir>/shardkeep`, the Trainer's saves go there, and the
-    trained model goes to `<output_dir>/final`. Every `snapshot_steps` steps it also saves to
-    memory, and with 0 never; by default at each step, unless the arguments ask for no checkpoints
-    to resume from. `checkpointer` has options for the Checkpointer, which override those that
-    follow from the Trainer's arguments.
+
+class Checkpointing(_Trainer):  # type: ignore[misc]
+    """Makes any subclass of `transformers.Trainer` save and resume through Shardkeep.
+
+    Put it before the Trainer among the bases. `train` then resumes from the run in
+    `<output_dir>/shardkeep`, the Trainer's saves go to that run, and the trained model goes to
+    `<output_dir>/final`.
+
+    Args:
+        *arguments: The Trainer's own.
+        snapshot_steps: How often a step is saved to memory; 0 for never. The default is 1, or 0
+            with `save_strategy="no"` or `save_only_model`.
+        checkpointer: Options for the `Checkpointer`. They override those that follow from the
+            Trainer's arguments.
+        **options: The Trainer's own.
+
+    Raises:
+        InvalidError: If the Trainer's arguments ask for something that is not supported.
+
+    Example:
+        >>> import transformers
+        >>> from shardkeep.transformers import Checkpointing
+        >>> class MyTrainer(Checkpointing, transformers.Trainer):
+        ...     pass
     """
 
     def __init__(
@@ -65,94 +83,154 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **options: Any
     ) -> Any:
-        """As the Trainer's, but a run in the output folder is resumed without being asked for."""
-        args, every = self.args, self._snapshot_steps
-        if every is None:
-            every = int(args.save_strategy != "no" and not args.save_only_model)
+        """Trains as the Trainer does, but resumes the run in the output folder if there is one.
+
+        Args:
+            resume_from_checkpoint: None resumes the run, unless that is finished or had other
+                settings. True resumes it in those cases too, and False insists on a new run. The
+                folder of one of the run's steps rolls back to that step. Any other checkpoint is
+                what a new run begins with.
+            trial: Must be None, since `hyperparameter_search` is not supported.
+            *arguments: The Trainer's own.
+            **options: The Trainer's own.
+
+        Returns:
+            The Trainer's `TrainOutput`.
+
+        Raises:
+            InvalidError: If the folder's run may not be the one that the script means, or if the
+                trained model has NaN or Inf.
+            NotFoundError: If `resume_from_checkpoint` is True, and there is no checkpoint.
+            Preempted: If the Checkpointer has `preempt`, and a rank has got the signal.
+        """
+        args = self.args
         with together_by(self._checkpointer_options, "the start of train"):
             if trial is not None:
                 refuse("hyperparameter_search", "use the plain Trainer for the search")
-            check_run(args.output_dir, self._checkpointer_options)
-            request = Request.of(resume_from_checkpoint, args.output_dir)
-        run = self._shardkeep_run = Run(self, request, every, self._checkpointer_options)
-        self.callback_handler.callbacks.insert(0, run)
-        try:
-            with run.checkpointer:
-                output = super().train(None, None, *arguments, **options)
-        finally:
-            self.remove_callback(run)
-            del self._shardkeep_run
+            self._resume_request = resume_request(
+                resume_from_checkpoint, args.output_dir, get_last_checkpoint, _is_trainers_own
+            )
+        with contextlib.ExitStack() as self._train_exits:
+            output = super().train(None, None, *arguments, **options)
+            self._shardkeep_run.session.check_weights(self.model)
         if args.save_strategy != "no":
             self.save_model(str(Path(args.output_dir, "final")), _internal_call=True)
             self.accelerator.wait_for_everyone()
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As the Trainer's, but also under FSDP's sharded state dicts, where that saves nothing."""
+        """Writes the model for `from_pretrained`, also under FSDP's sharded state dicts.
+
+        Args:
+            output_dir: The folder to write. By default it is that of the Trainer's arguments.
+            _internal_call: The Trainer's own.
+        """
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
         if plugin is not None and "FULL_STATE_DICT" not in str(plugin.state_dict_type):
             self._save(output_dir, state_dict=self.accelerator.get_state_dict(self.model))
         super().save_model(output_dir, _internal_call=_internal_call)
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
-        """Its first epoch is so early that the loop lasts until `_run_epoch` stops it."""
+        """Returns so low a first epoch that the Trainer's loop runs until `_run_epoch` stops it."""
         super()._init_training_state(*arguments, **options)
         return -sys.maxsize, 0
 
     def _prepare_for_training(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         model, loader = super()._prepare_for_training(*arguments, **options)
-        self._shardkeep_run.resume(loader)
+        with together_by(self._checkpointer_options, "the Trainer's look at its data"):
+            data = Data(self, loader)
+        session = open_session(
+            self,
+            self._resume_request,
+            self._checkpointer_options,
+            snapshot_steps=self._snapshot_steps,
+            samples=data.layout["samples"],
+        )
+        run = self._shardkeep_run = Run(self, self._train_exits.enter_context(session), data)
+        self._train_exits.callback(delattr, self, "_shardkeep_run")
+        self.callback_handler.callbacks.insert(0, run)
+        self._train_exits.callback(self.remove_callback, run)
+        run.resume()
         return model, loader
 
     def _run_epoch(self, **given: Any) -> None:
-        """The Trainer gets what is left of the epoch, as if that were all of it."""
+        """Gives the Trainer the rest of the epoch, as if that were the whole epoch."""
         run = self._shardkeep_run
         run.begin_epoch(given["steps_in_epoch"])
-        given["epoch"], was_over = run.data.epoch, run.is_over()
+        given["epoch"], was_finished = run.data.epoch, run.is_finished()
         left = run.data.batches_left()
-        batches = None if was_over else run.data.open()
+        batches = None if was_finished else run.data.open()
         if batches is not None:
             if left:
                 given["steps_in_epoch"] = left
                 per_step = self.args.gradient_accumulation_steps
                 given["num_update_steps_per_epoch"] = math.ceil(left / per_step)
             super()._run_epoch(**given | {"train_dataloader": batches})
-        elif not (was_over and run.has_ended):  # It was saved between its last step and its end.
-            self.control.should_training_stop = was_over
+        elif not (was_finished and run.has_ended):
+            # The step was saved before the events at the end of its epoch, so they come now.
+            self.control.should_training_stop = was_finished
             self.control: Any = self.callback_handler.on_epoch_end(
                 self.args, self.state, self.control
             )
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
             self._maybe_log_save_evaluate(self._tr_loss, None, *(given[name] for name in names))
-        if run.is_over():
+        if run.is_finished():
             self.control.should_training_stop = True
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         run, evaluates = self._shardkeep_run, self.control.should_evaluate
-        run.reach_pause()
+        run.begin_pause()
         super()._maybe_log_save_evaluate(*arguments, **options)
-        run.snapshot(evaluated=evaluates)
+        run.end_pause(has_evaluated=evaluates)
 
     def _save_checkpoint(self, model: Any, trial: Any = None) -> None:
-        self._shardkeep_run.save(persist=True)
+        self._shardkeep_run.persist()
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        """Callbacks find every step committed at the end of the training."""
-        self._shardkeep_run.confirm_best()
-        self._shardkeep_run.checkpointer.close()
+        """Closes the session first, so that `on_train_end` finds every step committed."""
+        self._shardkeep_run.session.close()
         return super()._finalize_training(*arguments, **options)
 
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
-        if is_trainers_own(best):
+        if _is_trainers_own(best):
             super()._load_best_model()
-        else:
-            self._shardkeep_run.load_best(best)
+            return
+        try:
+            load_checkpoint(best, {"model": self.model}, self._checkpointer_options)
+        except Error as error:
+            raise type(error)(
+                f"load_best_model_at_end cannot load the best step: {error}\nThe last step is "
+                "saved; to get it, resume without that option"
+            ) from error
 
 
 class Trainer(Checkpointing, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer` with `Checkpointing`."""
+    """`transformers.Trainer` with `Checkpointing`, whose arguments it takes.
+
+    Example:
+        >>> import torch, transformers
+        >>> from shardkeep.transformers import Trainer
+        >>> config = transformers.GPT2Config(n_embd=4, n_head=1, n_layer=1, n_positions=4)
+        >>> args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True)
+        >>> data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+        >>> trainer = Trainer(transformers.GPT2LMHeadModel(config), args, train_dataset=data)
+        >>> trainer.train().global_step  # doctest: +ELLIPSIS
+        {...}
+        2
+        >>> sk.open("out/shardkeep").step
+        2
+    """
 
 
 class Seq2SeqTrainer(Checkpointing, transformers.Seq2SeqTrainer):  # type: ignore[misc]
-    """`transformers.Seq2SeqTrainer` with `Checkpointing`."""
+    """`transformers.Seq2SeqTrainer` with `Checkpointing`, whose arguments it takes.
+
+    Example:
+        >>> import transformers
+        >>> from shardkeep.transformers import Seq2SeqTrainer
+        >>> config = transformers.T5Config(vocab_size=8, d_model=4, d_ff=4, num_layers=1)
+        >>> model = transformers.T5ForConditionalGeneration(config)
+        >>> args = transformers.Seq2SeqTrainingArguments("out", use_cpu=True)
+        >>> trainer = Seq2SeqTrainer(model, args, snapshot_steps=10)
+    """

@@ -11,29 +11,35 @@ import torch
 import torch.distributed as dist
 from helpers import bits, run_ranks
 
+import shardkeep as sk
+
 
 class Outcome(NamedTuple):
     notes: list
-    tensors: dict | None  # None if it was killed.
+    tensors: dict | sk.Preempted | None  # None if it was killed.
 
 
 class Watch:
-    """Keeps a rank's notes in a file, and kills the rank at its batch number `fatal`."""
+    """Keeps a rank's notes in a file, and kills the rank at its batch number `fatal`.
 
-    def __init__(self, file, fatal):
-        self._file, self._left = file, fatal
-        self._notes = []
+    At the batch number `warned`, it sends the last rank a SIGTERM.
+    """
+
+    def __init__(self, file, fatal, warned):
+        self._file, self._fatal, self._warned = file, fatal, warned
+        self._notes, self._batches = [], 0
 
     def note(self, *entry):
         self._notes.append(entry)
         self._file.write_bytes(pickle.dumps(self._notes))
 
     def batch(self):
-        if self._left is not None and (left := self._left - 1) >= 0:
-            self._left = left
-            if not left:
-                dist.barrier()
-                os.kill(os.getpid(), signal.SIGKILL)
+        self._batches += 1
+        if self._batches == self._fatal:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self._batches == self._warned and dist.get_rank() == dist.get_world_size() - 1:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def tensors_of(model, *optimizers):
@@ -41,12 +47,12 @@ def tensors_of(model, *optimizers):
     for number, optimizer in enumerate(optimizers):
         state = optimizer.state_dict()
         found[f"rates {number}"] = [group["lr"] for group in state["param_groups"]]
-        for index, slots in state["state"].items():
-            found |= {f"{number}/{index}/{key}": bits(slot) for key, slot in slots.items()}
+        for index, own in state["state"].items():
+            found |= {f"{number}/{index}/{key}": bits(x) for key, x in own.items()}
     return found | {"next random number": torch.rand(()).item()}
 
 
-def launch(size, work, /, *arguments, fatal=None, **options):
+def launch(size, work, /, *arguments, fatal=None, warned=None, **options):
     """Runs work(watch, ...) on ranks as torchrun sets them up, and returns their outcomes."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -56,7 +62,10 @@ def launch(size, work, /, *arguments, fatal=None, **options):
             if size > 1:
                 os.environ.update({name: str(value) for name, value in places.items()})
                 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-            return work(Watch(Path(folder, str(rank)), fatal), *arguments, **options)
+            try:
+                return work(Watch(Path(folder, str(rank)), fatal, warned), *arguments, **options)
+            except sk.Preempted as preempted:
+                return preempted
 
         results = run_ranks(size, main, may_die=range(size) if fatal else ())
         assert fatal is None or results == [None] * size, "it has ended before the kill"

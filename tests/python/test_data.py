@@ -205,7 +205,7 @@ def test_what_has_no_position_is_refused():
         (lambda: sk.Sampler(0), "at least 1"),
         (lambda: sk.Sampler(8, rank=1), "both rank= and ranks="),
         (lambda: sk.Sampler(8, rank=2, ranks=2), "below ranks"),
-        (lambda: sk.Batches(sampler), "needs PyTorch's DataLoader"),
+        (lambda: sk.Batches(sampler), "needs a DataLoader"),
         (lambda: batches(loader={"in_order": False}), "in_order=False"),
         (lambda: sk.Batches(DataLoader([], batch_sampler=Buckets(sampler, 2, False))), "Buckets"),
     ]:

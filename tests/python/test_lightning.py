@@ -66,6 +66,18 @@ def test_a_run_that_is_killed_ends_bit_equal(real, tmp_path, size, fatal, option
         assert differing(own.tensors, expected.tensors) == []
 
 
+def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(real, tmp_path):
+    unbroken = launch(2, real.fit, tmp_path / "unbroken", 1, size=2, max_epochs=1)
+    saving = {"snapshot_steps": 0, "save_top_k": -1, "checkpointer": {"preempt": True}}
+    options = {"size": 2, "max_epochs": 1, "saving": saving}
+    for batch, steps in ((5, [3]), (4, [3, 5])):  # Step 5 is the last.
+        stopped = launch(2, real.fit, tmp_path, 1, warned=batch, **options)
+        assert [outcome.tensors.step for outcome in stopped] == [steps[-1]] * 2
+        assert steps_of(tmp_path / "shardkeep") == steps
+    for own, expected in zip(launch(2, real.fit, tmp_path, 2, **options), unbroken, strict=True):
+        assert differing(own.tensors, expected.tensors) == []
+
+
 def test_on_4_then_2_then_3_ranks_each_sample_is_seen_once(real, tmp_path):
     def job(ranks, name, per_step, **options):
         size = 24 // ranks // per_step
@@ -113,21 +125,32 @@ def fit(real, path, callback, *others, scores=None, ckpt_path=None, **options):
     return trainer, task
 
 
-@pytest.mark.parametrize(("first", "epochs", "best"), [(5, 3, 4), (5, 5, 4), (1, 3, 6)])
-def test_a_step_that_is_not_finite_is_the_best_only_if_none_is(real, path, first, epochs, best):
+def diverging(real, step):
     class Diverging(real.lightning.Callback):
         def setup(self, trainer, task, stage):
             task.unused = torch.nn.Parameter(torch.zeros(1))  # The Task's metrics need a loss.
 
         def on_train_batch_end(self, trainer, task, *_):
-            if trainer.global_step == first:
+            if trainer.global_step == step:
                 task.unused.data[0] = float("nan")
 
+    return Diverging()
+
+
+@pytest.mark.parametrize("epochs", [3, 5])
+def test_a_step_that_is_not_finite_is_not_the_best_whatever_its_metric(real, path, epochs):
     callback = real.ModelCheckpoint(path, monitor="score")
-    fit(real, path.parent, callback, Diverging(), scores=[5, 4, 3, 2, 1], max_epochs=epochs)
-    assert callback.best_model_path == f"{path}/step-{best:09}"
-    assert callback.best_model_score == 6 - best // 2
-    assert steps_of(path) == sorted({best, 2 * epochs})
+    fit(real, path.parent, callback, diverging(real, 5), scores=[5, 4, 3, 2, 1], max_epochs=epochs)
+    assert (callback.best_model_path, callback.best_model_score) == (f"{path}/step-000000004", 4)
+    assert steps_of(path) == [4, 2 * epochs]
+
+
+@pytest.mark.parametrize(("first", "monitor", "steps"), [(4, None, [3, 6]), (1, "score", [6])])
+def test_divergence_with_no_finite_best_step_is_an_error(real, path, first, monitor, steps):
+    callback = real.ModelCheckpoint(path, monitor=monitor)
+    with pytest.raises(sk.InvalidError, match="diverged: after step 6, 'unused'"):
+        fit(real, path.parent, callback, diverging(real, first), max_epochs=3)
+    assert steps_of(path)[-len(steps) :] == steps
 
 
 def test_the_best_steps_stay_across_restarts_and_load_by_name(real, path):

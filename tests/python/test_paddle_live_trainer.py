@@ -20,7 +20,8 @@ SAMPLES = [dict.fromkeys(("input_ids", "labels"), np.arange(n, n + 6) % 16) for 
 
 def trainer_for(folder, steps, *, ours=True, forward=True, tied=False, seed=0, **settings):
     let_fleet_run_on_a_cpu()
-    options = {key: settings.pop(key) for key in ("snapshot_steps",) if key in settings}
+    own = ("snapshot_steps", "checkpointer", "compute_metrics")
+    options = {key: settings.pop(key) for key in own if key in settings}
     usual = {"gradient_accumulation_steps": 2, "save_steps": 100, "learning_rate": 0.01}
     arguments = paddlenlp.trainer.TrainingArguments(
         str(folder),
@@ -99,9 +100,83 @@ def test_a_killed_trainer_goes_on_bit_equal(tmp_path, size):
     unbroken = run_ranks(size, train, tmp_path / "unbroken", 7, {"ours": size == 1})
     for seed, step in enumerate((3, 5)):
         run_ranks(size, train, tmp_path, 7, {"seed": seed}, None, step, may_die=range(size))
-    for resume in (True, None):  # The second has nothing left to do.
+    for resume in (None, True):  # The second has nothing left to do.
         same(bits(run_ranks(size, train, tmp_path, 7, {"seed": 2}, resume)), bits(unbroken))
     assert steps_in(tmp_path)[-1] == 7
+
+
+def train_until_preempted(rank, folder, settings, step):
+    """The last rank gets SIGTERM during `step`. Returns where it has stopped and evaluated."""
+
+    class Warner(paddlenlp.trainer.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if (state.global_step + 1, rank + 1) == (step, args.world_size):
+                signal.raise_signal(signal.SIGTERM)
+
+        def on_evaluate(self, args, state, control, **_):
+            evaluated.append(state.global_step)
+
+    trainer, evaluated = trainer_for(folder, 7, **settings), []
+    trainer.add_callback(Warner())
+    with pytest.raises(sk.Preempted) as stop:
+        trainer.train()
+    return stop.value.step, evaluated
+
+
+@with_paddlenlp
+def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(tmp_path):
+    """Step 3 ends an epoch, whose evaluation must not be lost. Step 7 is the last."""
+    settings = {"evaluation_strategy": "epoch"}
+    unbroken = run_ranks(2, train, tmp_path / "unbroken", 7, settings | {"ours": False})
+    settings |= {"snapshot_steps": 0, "checkpointer": {"preempt": True}}
+    for step, evaluated in ((2, []), (3, [3]), (7, [6, 7])):
+        stopped = run_ranks(2, train_until_preempted, tmp_path, settings, step)
+        assert (stopped, steps_in(tmp_path)[-1]) == ([(step, evaluated)] * 2, step)
+    same(bits(run_ranks(2, train, tmp_path, 7, settings | {"seed": 1})), bits(unbroken))
+
+
+@with_paddlenlp
+def test_resume_from_checkpoint_means_what_it_does_for_the_other_trainers(tmp_path):
+    run, other = tmp_path / "run", tmp_path / "other"
+    with pytest.raises(sk.NotFoundError, match="has no checkpoint"):
+        trainer_for(run, 4).train(True)
+    unbroken = train(0, run, 4, {"save_steps": 2}, False)
+    train(0, other, 1, {})
+    for resume, steps, settings, message in [
+        (False, 5, {}, "asks not to resume"),
+        (None, 4, {}, "which is finished"),
+        (None, 5, {"learning_rate": 0.5}, r"other settings \(learning_rate=0.01\)"),
+        (str(other), 5, {}, "did not begin with"),
+    ]:
+        trainer = trainer_for(run, steps, seed=1, **settings)
+        before = trainer.model.lm_head.weight.numpy().tobytes()
+        with pytest.raises(sk.InvalidError, match=message):
+            trainer.train(resume)
+        assert trainer.model.lm_head.weight.numpy().tobytes() == before
+    assert steps_in(run) == [2, 4]
+    for folder in (tmp_path / "new", run):  # A new run from that step, and a rollback to it.
+        found = train(0, folder, 4, {"seed": 1}, str(run / "shardkeep/step-000000002"))
+        same(bits([found]), bits([unbroken]))
+
+
+@with_paddlenlp
+def test_a_step_that_is_not_finite_is_not_the_best_and_ends_in_an_error(tmp_path):
+    class Diverging(paddlenlp.trainer.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 4:
+                weight = trainer.model.lm_head.weight
+                weight.set_value(paddle.full_like(weight, float("nan")))
+
+    scores = iter([float("nan"), 2, 2, 1])
+    settings = {"save_steps": 1, "save_total_limit": 1, "evaluation_strategy": "steps"}
+    settings |= {"eval_steps": 1, "metric_for_best_model": "score", "greater_is_better": False}
+    trainer = trainer_for(
+        tmp_path, 4, compute_metrics=lambda _: {"score": next(scores)}, **settings
+    )
+    trainer.add_callback(Diverging())
+    with pytest.raises(sk.InvalidError, match=r"diverged: after step 4, 'lm_head\.weight'"):
+        trainer.train()
+    assert (trainer.state.best_metric, steps_in(tmp_path)) == (2, [2, 3, 4])
 
 
 @with_paddlenlp
@@ -154,10 +229,10 @@ def test_the_trainers_arguments_choose_what_is_kept(tmp_path):
     settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
     first = trainer_for(tmp_path, 7, **settings)
     first.train()
-    assert steps_in(tmp_path) == [2, 6]
+    assert steps_in(tmp_path) == [2, 7]
     second = trainer_for(tmp_path, 9, **settings)
     second.train()
-    assert steps_in(tmp_path) == [2, 8]
+    assert steps_in(tmp_path) == [2, 9]
     assert (second.state.best_metric, second.state.epoch) == (first.state.best_metric, 3)
     trainer_for(tmp_path / "epochs", 6, save_strategy="epoch").train()
     assert steps_in(tmp_path / "epochs") == [3, 6]
@@ -196,3 +271,5 @@ def test_under_another_global_batch_it_goes_on_at_the_next_sample(tmp_path):
         train_to(3, 2)
     train_to(3, 3)
     assert sorted(seen) == list(range(12))
+    train_to(4, 1)  # Its 4 steps would fit into the epoch that is over.
+    assert (len(seen), steps_in(tmp_path)[-1]) == (14, 4)

@@ -1,6 +1,7 @@
 """shardkeep.transformers under the real Trainer, Accelerate and PEFT."""
 
 import pytest
+import torch
 import transformers
 from helpers import bits, differing, run_ranks, steps_of
 from resuming import check_follows, launch
@@ -58,6 +59,21 @@ def test_a_run_that_is_killed_ends_bit_equal_to_the_plain_trainers(
     assert all(bits(x) == resumed[0].tensors[name] for name, x in final.state_dict().items())
 
 
+def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(real, tmp_path):
+    options = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "eval_strategy": "epoch"}
+    unbroken = launch(2, real.train, tmp_path / "unbroken", 1, kind=real.Watched, **options)
+    options |= {"snapshot_steps": 0, "checkpointer": {"preempt": True}}
+    for batch, step, steps in ((5, 3, [3]), (4, 5, [3, 4, 5])):  # Step 5 is the last.
+        stopped = launch(2, real.train, tmp_path, 1, warned=batch, **options)
+        assert [outcome.tensors.step for outcome in stopped] == [step, step]
+        assert steps_of(tmp_path / "shardkeep") == steps
+    assert not (tmp_path / "final").exists()
+    for own, expected in zip(launch(2, real.train, tmp_path, 2, **options), unbroken, strict=True):
+        assert differing(own.tensors, expected.tensors) == []
+    final = sk.open(tmp_path / "final")["model/transformer.wte.weight"]
+    assert bits(final[...]) == unbroken[0].tensors["transformer.wte.weight"]
+
+
 def test_on_4_then_2_then_3_ranks_each_sample_is_seen_once(real, tmp_path):
     def job(ranks, name, per_step, **options):
         options |= {"per_device_train_batch_size": 24 // ranks // per_step, "dropout": 0}
@@ -99,13 +115,35 @@ def test_retention_and_the_best_model_hold_across_a_restart(real, path):
     assert resumed.tensors[name] == bits(best[...]) == bits(final[...]) != bits(last[...])
 
 
+class Diverging(transformers.TrainerCallback):
+    def __init__(self, step=5):
+        self.step = step
+
+    def on_step_end(self, args, state, control, model, **_):
+        bias = model.transformer.ln_f.bias.data
+        if state.global_step == self.step and not hasattr(bias, "to_local"):
+            bias[0] = float("nan")
+        elif state.global_step == self.step and args.process_index == 1:
+            bias.to_local()[0] = float("nan")
+
+
+@pytest.mark.parametrize(("ranks", "first", "kept"), [(1, 1, 6), (2, 6, 5)])
+def test_a_model_that_has_diverged_is_an_error_and_is_not_exported(real, path, ranks, first, kept):
+    """On 2 ranks, only the second one's shard has NaN."""
+    options = {"max_steps": 6, "sharded": ranks > 1, "callbacks": [Diverging(first)]}
+
+    def work(watch):
+        with pytest.raises(sk.InvalidError, match=r"diverged: after step 6, 'transformer\."):
+            real.train(watch, path, 1, **options)
+
+    launch(ranks, work)
+    assert not (path / "final").exists()
+    with sk.Checkpointer(path / "shardkeep") as ckpt:
+        assert ckpt.restore({"trainer": None}) == kept
+
+
 @pytest.mark.parametrize(("ranks", "last"), [(1, 8), (2, 6)])
 def test_a_step_that_is_not_finite_is_not_the_best_whatever_its_metric(real, path, ranks, last):
-    class Diverging(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, model, **_):
-            if state.global_step == 5:
-                model.transformer.ln_f.bias.data[0] = float("nan")
-
     options = {"scores": [5, 3, 2, 1], "load_best_model_at_end": True, "save_total_limit": 1}
     launch(ranks, real.train, path, 1, max_steps=last, callbacks=[Diverging()], **options)
     assert steps_of(path / "shardkeep") == [4, last]
@@ -156,6 +194,11 @@ def test_a_run_that_may_not_be_meant_is_not_resumed(real, path):
             with pytest.raises(sk.Error, match=message):
                 trainer.train(resume)
             assert bits(trainer.model.lm_head.weight) == before
+        trainer = real.trainer_of(path)
+        trainer.model.extra = torch.nn.Linear(1, 1)
+        with pytest.raises(sk.Error, match=r"lacks 'model/extra.*with sk\.load") as caught:
+            trainer.train(True)
+        assert "strict" not in str(caught.value)
         with pytest.raises(sk.Error, match="auto_find_batch_size is not supported"):
             real.trainer_of(path, auto_find_batch_size=True)
         with pytest.raises(sk.Error, match="must come before"):
@@ -163,6 +206,23 @@ def test_a_run_that_may_not_be_meant_is_not_resumed(real, path):
 
     alone(work)
     assert steps_of(path / "shardkeep") == [4, 8, 10]
+
+
+def test_another_base_model_or_lora_alpha_is_another_run(real, path):
+    def trainer_of(base, alpha, steps):
+        trainer = real.trainer_of(path, lora=True, max_steps=steps)
+        trainer.model.config.name_or_path = base
+        trainer.model.peft_config["default"].lora_alpha = alpha
+        return trainer
+
+    def work():
+        trainer_of("/disk1/small", 8, 1).train()
+        for base, alpha, changed in (("other", 8, "base_model='small'"), ("small", 64, "lora_a")):
+            with pytest.raises(sk.Error, match=rf"other settings \({changed}"):
+                trainer_of(base, alpha, 2).train()
+        assert trainer_of("/disk2/small", 8, 2).train().global_step == 2
+
+    alone(work)
 
 
 def test_a_failure_on_one_rank_reaches_all(real, path):
@@ -175,7 +235,7 @@ def test_a_failure_on_one_rank_reaches_all(real, path):
         is_odd = trainer.args.process_index == 1
         with pytest.raises(sk.InvalidError, match="rank 1: resume_from_checkpoint must be on a"):
             trainer.train("memory://run" if is_odd else None)
-        with pytest.raises(sk.NotFoundError, match="rank 1: resume_from_checkpoint is set"):
+        with pytest.raises(sk.NotFoundError, match="rank 1: the script passes resume_from"):
             trainer.train(True if is_odd else None)
         with pytest.raises(sk.InvalidError, match="rank 0: 'trainer/log_history' holds a object"):
             trainer.train()

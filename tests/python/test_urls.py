@@ -25,7 +25,7 @@ from helpers import (
 import shardkeep as sk
 from shardkeep._storage import generic
 from shardkeep._storage.client import Client
-from shardkeep._trainers import training
+from shardkeep._trainers import folders
 
 
 class Faulty(MemoryFileSystem):
@@ -100,7 +100,7 @@ def test_what_cannot_work_is_refused(path):
         "one process's own": lambda: sk.Checkpointer("memory://run"),
         "go to the agent": lambda: sk.Checkpointer(url, storage_options={"x": threading.Lock()}),
         "shared_memory must be on a file system": lambda: sk.Checkpointer(path, shared_memory=url),
-        "output folder must be on a file system": lambda: training.folder_in(url),
+        "output folder must be on a file system": lambda: folders.run_folder(url),
     }.items():
         with pytest.raises(sk.Error, match=message):
             call()

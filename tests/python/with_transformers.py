@@ -83,7 +83,8 @@ class Ours(Checkpointing, Watched):
 
 
 def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **options):
-    own = {key: options.pop(key) for key in ("data_collator", "callbacks") if key in options}
+    keys = ("data_collator", "callbacks", "snapshot_steps", "checkpointer")
+    own = {key: options.pop(key) for key in keys if key in options}
     scores = options.pop("scores", None)
     if scores:
         own["compute_metrics"] = lambda _: {"score": scores[trainer.state.global_step // 2 - 1]}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -23,8 +22,9 @@ from shardkeep.adapters import (
     register_handler,
 )
 
-from .epochs import Epochs
-from .resumable_loader import Dealer, sampler_of
+from .epochs import Epochs, discard, generators_at
+from .loader_hooks import loader_hooks
+from .resumable_loader import ResumableLoader, sampler_of
 
 T = TypeVar("T")
 _OVER_SAMPLER = ("epoch", "samples", "length", "seed", "shuffle")
@@ -45,7 +45,7 @@ def _generators() -> str:
 
 
 def _once_through(loader: Iterable[T]) -> Iterator[T]:
-    """Paddle's shard_dataloader is its own iterator, and each `iter` would start it again."""
+    """Some loaders are their own iterators, and each `iter` of those would start them again."""
     return (batch for batch in loader)
 
 
@@ -59,17 +59,32 @@ def _in_whole_steps(
 
 
 class Batches(Generic[T]):
-    """A data loader that keeps its place: a `for` over it gives the rest of the current epoch.
+    """A data loader that keeps its position: a `for` over it gives the rest of the current epoch.
 
-    `per_step` of the loader's batches make one step, as in gradient accumulation, and an epoch is
-    always a whole number of steps.
+    Put it into the state, and a resumed job goes on at the next batch. An epoch is always a whole
+    number of steps.
 
-    Over a `Sampler` the position is counted in samples, and holds for any ranks and batch size.
-    Over any other loader it is counted in steps, which a load converts where it can, and the
-    batches that are left over at the end of an epoch are dropped.
+    Over a `Sampler`, the position is counted in samples, and holds for any number of ranks and any
+    batch size. Over any other loader it is counted in steps, which a load converts where it can,
+    and the batches at an epoch's end that do not fill a step are dropped.
+
+    Args:
+        loader: A data loader, or anything else that can be iterated again for each epoch.
+        per_step: How many of the loader's batches make one step, as in gradient accumulation.
+
+    Example:
+        >>> data = sk.Batches(["a", "b", "c"])
+        >>> next(iter(data))
+        'a'
+        >>> sk.save("position", {"data": data})
+        >>> resumed = sk.Batches(["a", "b", "c"])
+        >>> _ = sk.load("position", {"data": resumed})
+        >>> list(resumed), resumed.epoch
+        (['b', 'c'], 1)
     """
 
-    _way_out = "to begin anew on the data, leave it out of the state that is restored"
+    # A trainer's adapter sets these two. `_advice` ends the errors of a resume on other data.
+    _advice = "to begin anew on the data, leave it out of the state that is restored"
     _restarts_epoch = False  # Whether a load goes to the start of the saved epoch.
 
     def __init__(self, loader: Iterable[T], per_step: int = 1) -> None:
@@ -81,8 +96,10 @@ class Batches(Generic[T]):
         self._start = "null"  # The generators as the epoch began, which may decide its order.
         self._epochs = Epochs(loader)
         sampler = sampler_of(loader)
-        self._dealer = None if sampler is None else Dealer(loader, sampler, self._per_step)
-        self._samples = 0  # With a dealer: those in this epoch's finished steps, over all ranks.
+        self._resumable = (
+            None if sampler is None else ResumableLoader(loader, sampler, self._per_step)
+        )
+        self._samples = 0  # Over a Sampler: those in this epoch's finished steps, on all ranks.
         self._weight = 1 / self._per_step
 
     @property
@@ -99,15 +116,15 @@ class Batches(Generic[T]):
         return self._weight
 
     def __len__(self) -> int:
-        """Of a whole epoch."""
-        if self._dealer:
-            return self._dealer.deal().steps(0) * self._per_step
+        """The number of batches in a whole epoch."""
+        if self._resumable:
+            return self._resumable.plan().steps(0) * self._per_step
         return len(self._loader) // self._per_step * self._per_step
 
     def __iter__(self) -> Iterator[T]:
-        """It counts here, as batches are handed out, since workers load ahead."""
+        """Counts the batches as it gives them out, since workers load ahead."""
         while True:
-            if self._rest is None:  # Also after a restore in the middle of the loop.
+            if self._rest is None:  # A restore in the middle of the loop resets it too.
                 self._rest = self._open()
             rest, self._rest = self._rest, None  # If it fails, the next loop opens it anew.
             try:
@@ -121,16 +138,16 @@ class Batches(Generic[T]):
 
     def _left(self) -> int:
         """The batches that this epoch has yet to give. It may be none, just before its end."""
-        if not self._dealer:
+        if not self._resumable:
             return len(self) - self._given
-        steps = self._dealer.deal().steps(self._samples)
+        steps = self._resumable.plan().steps(self._samples)
         return steps * self._per_step - self._given % self._per_step
 
     def _open(self) -> Iterator[tuple[T, float, int | None]]:
-        """The result does not refer to self: workers that the collector ends are slow to go."""
+        """The result must not refer to self: workers in a reference cycle are slow to end."""
         begun = self._given % self._per_step
-        if self._dealer:
-            return itertools.islice(self._dealer.open(self._epoch, self._samples), begun, None)
+        if self._resumable:
+            return itertools.islice(self._resumable.open(self._epoch, self._samples), begun, None)
         return _in_whole_steps(self._replay(), self._per_step, begun)
 
     def _replay(self) -> Iterator[T]:
@@ -139,41 +156,36 @@ class Batches(Generic[T]):
         if not skip:
             self._start = _generators()
             return _once_through(loader)
-        if "paddle" in sys.modules:
-            from .paddle_loaders import shortened
-
-            loader, skip = shortened(loader, skip)
-        now = rng.capture(0)
-        rng.restore(_values.decode("the random state", self._start))
-        try:
+        for shorten in loader_hooks("shorten"):
+            loader, skip = shorten(loader, skip)
+        with generators_at(_values.decode("the random state", self._start)):
             batches = _once_through(loader)
-            if sum(1 for _ in itertools.islice(batches, skip)) < skip:
-                raise InvalidError(
-                    f"the loader has fewer than the {self._given} batches that are done in epoch "
-                    f"{self._epoch}; have the data or the size of a global batch changed?"
-                )
-        finally:
-            rng.restore(now)
+            discard(batches, skip, self._epoch, self._advice)
         return batches
 
     def _move_to(self, epoch: int, global_batches: int, start: str | None = None) -> None:
         self._epoch, self._given = epoch, global_batches * self._per_step
         self._start, self._rest = start or _generators(), None
-        if self._dealer:
-            self._samples = self._dealer.deal().done_after(global_batches)
+        if self._resumable:
+            self._samples = self._resumable.plan().done_after(global_batches)
+
+    def _sample_position(self) -> tuple[int, int, int, bool]:
+        """Over a Sampler: the last four arguments of `_move_to_sample`."""
+        assert self._resumable
+        sampler = self._resumable.sampler
+        return self._samples, sampler._length, sampler._seed, sampler._shuffle
 
     def _move_to_sample(
         self, name: str, epoch: int, samples: int, length: int, seed: int, shuffle: bool
     ) -> None:
-        assert self._dealer
-        sampler = self._dealer.sampler
+        assert self._resumable
+        sampler = self._resumable.sampler
         if samples == length:
             samples = sampler._length
         elif samples and length != sampler._length:
             raise InvalidError(
                 f"{name!r} was saved after {samples} of {length} samples, but the Sampler "
-                f"has {sampler._length}. To begin anew on other data, leave it out of the state "
-                "that is restored"
+                f"has {sampler._length}. Resume with the same data, or {self._advice}"
             )
         sampler._seed, sampler._shuffle = seed, shuffle
         self._epoch, self._given, self._samples, self._rest = epoch, 0, samples, None
@@ -186,7 +198,7 @@ class Batches(Generic[T]):
             )
 
     def _own_ranks(self) -> int | None:
-        """Those among which the loader distributes the samples, if it tells."""
+        """The number of ranks among which the loader distributes the samples, if it tells."""
         return _first_number(self._loader, "num_replicas", "nranks", "num_processes")
 
     def _sizes(self) -> dict[str, int | None]:
@@ -219,10 +231,11 @@ class Batches(Generic[T]):
         had, has = (", ".join(f"{key}={sizes[key]}" for key in own) for sizes in (saved, own))
         raise InvalidError(
             f"{name!r} was saved within an epoch with {had}, but now has {has}, so it would skip "
-            f"or repeat samples. Resume with the same data and global batch, or {self._way_out}"
+            f"or repeat samples. Resume with the same data and global batch, or {self._advice}"
         )
 
     def _position(self) -> tuple[int, int]:
+        """The epoch of the next batch, and the steps that are done in it."""
         done = self._given // self._per_step
         try:
             is_over = done > 0 and self._given == len(self)
@@ -238,15 +251,8 @@ class _Handler(Handler):
         if context.options.dry_run:
             return
         batches._check_between_steps(name)
-        if batches._dealer:
-            sampler = batches._dealer.sampler
-            values = (
-                batches.epoch,
-                batches._samples,
-                sampler._length,
-                sampler._seed,
-                sampler._shuffle,
-            )
+        if batches._resumable:
+            values = (batches.epoch, *batches._sample_position())
             for key, value in zip(_OVER_SAMPLER, values, strict=True):
                 context.value([f"{name}/{key}"], value, scope)
             return
@@ -260,37 +266,27 @@ class _Handler(Handler):
     def load(
         self, context: LoadContext, name: str, batches: Batches[Any], scope: Scope, mode: Mode
     ) -> Finish:
-        names = [f"{name}/{key}" for key in (_OVER_SAMPLER if batches._dealer else _OVER_OTHERS)]
-        for each in names:
-            context.request_value(
-                each, max(scope, Scope.BUFFER) if each == f"{name}/rng" else scope
-            )
-        steps = (
-            0 if batches._restarts_epoch else None
-        )  # That are done, if not as many as were saved.
-        if not batches._dealer and (sizes := context.stored.find(f"{name}/sizes")):
-            context.request_value(sizes.name, max(scope, Scope.BUFFER))
-            found = context.stored.find(names[1])
-            if (
-                steps is None
-                and sizes.loadable
-                and found
-                and (saved := context.stored.value(found.name))
-            ):
-                saved_sizes = context.stored.value(sizes.name)
-                steps = batches._steps_like(name, saved, saved_sizes, context.stored.world_size)
+        keys = _OVER_SAMPLER if batches._resumable else _OVER_OTHERS
+        names, own_scope = [f"{name}/{key}" for key in keys], max(scope, Scope.BUFFER)
+        for key, each in zip(keys, names, strict=True):
+            context.request_value(each, own_scope if key == "rng" else scope)
+        # The steps that are done, where that is not the number that was saved.
+        steps, stored = 0 if batches._restarts_epoch else None, context.stored
+        if not batches._resumable and (sizes := stored.find(f"{name}/sizes")):
+            context.request_value(sizes.name, own_scope)
+            may_differ = steps is None and sizes.loadable and stored.find(names[1])
+            if may_differ and (done := stored.value(names[1])):
+                steps = batches._steps_like(name, done, stored.value(sizes.name), stored.world_size)
 
-        def finish() -> Batches[Any]:
-            if all(map(context.loaded_text, names)):
-                epoch, done = map(context.loaded_value, names[:2])
-                if batches._dealer:
-                    batches._move_to_sample(
-                        name, epoch, done, *map(context.loaded_value, names[2:])
-                    )
-                else:
-                    start = context.loaded_text(names[2])
-                    batches._move_to(epoch, done if steps is None else steps, start)
-            return batches
+        def finish() -> None:
+            if not all(map(context.loaded_text, names)):
+                return
+            epoch, done = map(context.loaded_value, names[:2])
+            if batches._resumable:
+                batches._move_to_sample(name, epoch, done, *map(context.loaded_value, names[2:]))
+            else:
+                start = context.loaded_text(names[2])
+                batches._move_to(epoch, done if steps is None else steps, start)
 
         return finish
 

@@ -1,37 +1,67 @@
-"""Makes the order of a loader's epoch follow from its number and the global generators alone."""
+"""Replays an epoch: makes a loader's order follow from the epoch and the global generators."""
 
-import sys
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from shardkeep._base.errors import InvalidError
 from shardkeep._state import rng
 
+from .loader_hooks import loader_hooks
 
-def has_workers(loader: Any) -> bool:
-    """Whether it has started persistent ones."""
-    return getattr(getattr(loader, "base_dataloader", loader), "_iterator", None) is not None
+_END = object()
 
 
-def start_workers(loader: Any) -> None:
-    """With persistent workers, only a loader's first opening draws a seed for them."""
-    loader = getattr(loader, "base_dataloader", loader)  # Of Accelerate's.
-    if getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", 0) is None:
-        now = rng.capture(0)
-        iter(loader)
+@contextlib.contextmanager
+def generators_at(state: dict[str, Any] | None) -> Iterator[None]:
+    """Sets the global generators to `state`, if given, and afterwards undoes what was drawn."""
+    now = rng.capture(0)
+    rng.restore(state or now)
+    try:
+        yield
+    finally:
         rng.restore(now)
 
 
+def discard(batches: Iterator[Any], count: int, epoch: int, advice: str) -> None:
+    """Takes `count` batches that an earlier job has trained on. `advice` is for the error."""
+    if any(next(batches, _END) is _END for _ in range(count)):
+        raise InvalidError(
+            f"the data has fewer batches than are done in epoch {epoch}. Resume with the same data "
+            f"and global batch, or {advice}"
+        )
+
+
+def _unwrapped(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)
+
+
+def has_workers(loader: Any) -> bool:
+    """Whether the loader has started persistent workers."""
+    return getattr(_unwrapped(loader), "_iterator", None) is not None
+
+
+def start_workers(loader: Any) -> None:
+    """Starts persistent workers. Only their start draws a seed, so later epochs draw alike."""
+    loader = _unwrapped(loader)
+    if getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", 0) is None:
+        with generators_at(None):
+            iter(loader)
+
+
 class Epochs:
+    """Sets a loader, its samplers and their private generators to the start of any epoch."""
+
     def __init__(self, loader: Any) -> None:
-        inner = getattr(loader, "_dataloader", loader)  # Of Paddle's shard_dataloader.
+        inner = getattr(loader, "_dataloader", loader)  # A sharding wrapper keeps it there.
         batcher = getattr(inner, "batch_sampler", None)
         samplers = (getattr(holder, "sampler", None) for holder in (inner, batcher))
         self._loader = loader
         self._holders = list({id(x): x for x in (loader, batcher, *samplers)}.values())
-        torch = sys.modules.get("torch")
-        self._seeds = {
-            own: own.initial_seed()
-            for own in (getattr(holder, "generator", None) for holder in self._holders)
-            if torch and isinstance(own, torch.Generator) and own is not torch.default_generator
+        generators = (getattr(holder, "generator", None) for holder in self._holders)
+        checks = loader_hooks("is_private_generator")
+        self._seeds: dict[Any, int] = {
+            own: own.initial_seed() for own in generators if own and any(f(own) for f in checks)
         }
 
     def begin(self, epoch: int) -> None:

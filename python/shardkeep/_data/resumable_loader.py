@@ -1,10 +1,8 @@
-"""Runs PyTorch's DataLoader from any sample of a Sampler's epoch."""
+"""Runs a data loader from any sample of a Sampler's epoch."""
 
 from __future__ import annotations
 
-import copy
 import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +10,8 @@ import numpy as np
 
 from shardkeep._base.errors import InvalidError, logger
 
-from .sampler import Deal, Sampler
+from .loader_hooks import loader_hooks
+from .sampler import EpochPlan, Sampler
 
 
 def sampler_of(loader: Any) -> Sampler | None:
@@ -26,15 +25,16 @@ def sampler_of(loader: Any) -> Sampler | None:
 def _seed_worker(noise: bytes, indices: Any) -> Any:
     random.seed(noise)
     np.random.seed(np.frombuffer(noise, "<u4"))  # noqa: NPY002
-    sys.modules["torch"].default_generator.manual_seed(int.from_bytes(noise[-7:], "little"))
+    for seed_worker in loader_hooks("seed_worker"):
+        seed_worker(int.from_bytes(noise[-7:], "little"))
     return indices
 
 
 class _Seeded:
     """A batch's indices on their way to a worker, which unpickles them just before it loads them.
 
-    That seeds its generators, so what the data set and collate_fn draw goes by the batch and not by
-    what the worker has loaded before. The worker sees plain indices and the user's own data set.
+    Unpickling seeds the worker's generators. What the data set and collate_fn draw then depends on
+    the batch, and not on what the worker has loaded before. The worker sees plain indices.
     """
 
     def __init__(self, noise: bytes, indices: Any) -> None:
@@ -50,65 +50,43 @@ class _Indices:
     def __init__(self, sampler: Sampler, has_workers: bool) -> None:
         self._sampler = sampler
         self._has_workers = has_workers
-        self.start: tuple[Deal, int, int]
+        self.start: tuple[EpochPlan, int, int]
 
     def __len__(self) -> int:
-        deal, _, done = self.start
-        return deal.steps(done) * deal.per_step
+        plan, _, done = self.start
+        return plan.steps(done) * plan.per_step
 
     def __iter__(self) -> Iterator[Any]:
-        deal, epoch, done = self.start
-        for hand in deal.hands(done):
-            samples = self._sampler._samples_at(epoch, hand.places)
-            indices = samples if deal.batch_size else samples[0]
-            noise = self._sampler._noise(epoch, hand.places.start)
+        plan, epoch, done = self.start
+        for planned in plan.batches_after(done):
+            samples = self._sampler._samples_at(epoch, planned.places)
+            indices = samples if plan.batch_size else samples[0]
+            noise = self._sampler._hash(epoch, planned.places.start)
             yield _Seeded(noise, indices) if self._has_workers else indices
 
 
-def _check(loader: Any, sampler: Sampler) -> None:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(loader, torch.utils.data.DataLoader):
-        raise InvalidError(f"a Sampler needs PyTorch's DataLoader, not a {type(loader).__name__}")
-    batcher = loader.batch_sampler
-    if batcher is not None and (
-        type(batcher).__name__ != "BatchSampler" or batcher.sampler is not sampler
-    ):
-        raise InvalidError(
-            f"Batches cannot tell which samples a {type(batcher).__name__} takes from the Sampler; "
-            "give the DataLoader sampler= and batch_size="
-        )
-    if batcher is None and loader.sampler is not sampler:
-        raise InvalidError(
-            f"give the DataLoader the Sampler itself, not a {type(loader.sampler).__name__}"
-        )
-    if not getattr(loader, "in_order", True):
-        raise InvalidError("with in_order=False a DataLoader has no position that could be saved")
-
-
-class Dealer:
-    """A copy of `loader` whose batches are those of a Deal."""
+class ResumableLoader:
+    """A copy of `loader` whose batches are those of an EpochPlan."""
 
     def __init__(self, loader: Any, sampler: Sampler, per_step: int) -> None:
-        _check(loader, sampler)
         self.sampler = sampler
         self._per_step = per_step
+        self._indices = _Indices(sampler, getattr(loader, "num_workers", 0) > 0)
+        copies = (f(loader, sampler, self._indices) for f in loader_hooks("copy_with_indices"))
+        self._loader: Any = next((copy for copy in copies if copy is not None), None)
+        if self._loader is None:
+            raise InvalidError(
+                f"a Sampler needs a DataLoader that takes sampler=, not a {type(loader).__name__}. "
+                "For another kind of loader, use a sampler of its own framework"
+            )
         self._batcher = loader.batch_sampler
-        self._indices = _Indices(sampler, loader.num_workers > 0)
-        self._loader = copy.copy(loader)
-        # A DataLoader refuses a new sampler through setattr. With no generator of its own, each
-        # iterator would draw from the global one, and a resumed run makes one iterator more.
-        vars(self._loader).update(
-            {"sampler" if self._batcher is None else "batch_sampler": self._indices},
-            generator=sys.modules["torch"].Generator(),
-            _iterator=None,
-        )
 
-    def deal(self) -> Deal:
+    def plan(self) -> EpochPlan:
         sampler, batcher = self.sampler, self._batcher
         size, drop_last = (
             (None, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
         )
-        return Deal(
+        return EpochPlan(
             sampler._length,
             *sampler._place(),
             size,
@@ -117,27 +95,27 @@ class Dealer:
         )
 
     def open(self, epoch: int, done: int) -> Iterator[tuple[Any, float, int | None]]:
-        """Each batch after `done` samples, with its Hand's `weight` and `done`."""
-        deal, loader = self.deal(), self._loader
-        if not deal.steps(0):
+        """Each batch after `done` samples, with its BatchPlan's `weight` and `done`."""
+        plan, loader = self.plan(), self._loader
+        if not plan.steps(0):
             raise InvalidError(
-                f"with drop_last, {deal.length} samples do not fill one step of {deal.global_batch}"
+                f"with drop_last, {plan.length} samples do not fill one step of {plan.global_batch}"
             )
-        if not deal.steps(done):
+        if not plan.steps(done):
             return
-        self._indices.start = deal, epoch, done
+        self._indices.start = plan, epoch, done
         loader.generator.manual_seed(
-            int.from_bytes(self.sampler._noise(epoch, 0, deal.rank)[:7], "big")
+            int.from_bytes(self.sampler._hash(epoch, 0, plan.rank)[:7], "big")
         )
         has_warned = False
-        for batch, hand in zip(loader, deal.hands(done), strict=True):
-            if not hand.weight and not has_warned:
+        for batch, planned in zip(loader, plan.batches_after(done), strict=True):
+            if not planned.weight and not has_warned:
                 has_warned = True
                 logger.warning(
                     "too few samples are left in epoch %d for a step's %d batches, so rank %d "
                     "repeats one, with a weight of 0",
                     epoch,
-                    deal.batches,
-                    deal.rank,
+                    plan.batches,
+                    plan.rank,
                 )
-            yield batch, hand.weight, hand.done
+            yield batch, planned.weight, planned.done

@@ -38,11 +38,25 @@ def _permuted(places: range, length: int, keys: bytes) -> list[int]:
 
 
 class Sampler:
-    """Indices of a data set of `length` samples, in an order that goes by `seed` and epoch alone.
+    """Gives a data set's indices in an order that depends only on the seed and the epoch.
 
-    Give it to a DataLoader, and that to `Batches`, which keeps the position. `rank` and `ranks` are
-    by default the job's; with model parallelism they are the data-parallel ones. `drop_last` leaves
-    out the samples at the end of an epoch that do not fill a step.
+    Give it to a `DataLoader`, and the loader to `Batches`, which keeps the position. A job can then
+    resume in the middle of an epoch on any number of ranks and with any batch size.
+
+    Args:
+        length: The number of samples in the data set.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: Decides that order. A restore brings the saved seed back.
+        drop_last: Whether to leave out the samples at an epoch's end that do not fill a step.
+        rank: This process's place among those that share the data. By default it is the job's
+            rank. With model parallelism, give the data-parallel rank.
+        ranks: How many processes share the data. Give it together with `rank`.
+
+    Example:
+        >>> list(sk.Sampler(6, shuffle=False, rank=1, ranks=2))
+        [1, 3, 5]
+        >>> sorted(sk.Sampler(4, seed=7))
+        [0, 1, 2, 3]
     """
 
     def __init__(
@@ -68,7 +82,11 @@ class Sampler:
                 raise InvalidError(f"rank must be below ranks, which is {ranks}, not {rank}")
 
     def set_epoch(self, epoch: int) -> None:
-        """Needed only without `Batches`."""
+        """Chooses the epoch whose order the Sampler gives. `Batches` does not need this call.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._epoch = whole_number("epoch", epoch, 0)
 
     def __len__(self) -> int:
@@ -76,7 +94,7 @@ class Sampler:
         return self._length // ranks if self._drop_last else -(-self._length // ranks)
 
     def __iter__(self) -> Iterator[int]:
-        """Without `Batches`: a whole epoch. Ranks that would be one short repeat a sample."""
+        """Gives this rank's part of an epoch. A rank that would be one short repeats a sample."""
         (rank, ranks), epoch, count = self._place(), self._epoch, len(self)
         places = range(rank, self._length, ranks)[:count]
         for start in range(0, len(places), _BLOCK):
@@ -85,32 +103,32 @@ class Sampler:
             yield from self._samples_at(epoch, range(self._length)[rank % self._length :][:1])
 
     def _place(self) -> tuple[int, int]:
-        """Asked late, since a loader may be made before the ranks have joined."""
+        """The rank and the number of ranks. A loader may be made before the ranks have joined."""
         return self._given_place or place_in_job()
 
-    def _noise(self, *about: int) -> bytes:
+    def _hash(self, *about: int) -> bytes:
         return hashlib.sha512(" ".join(map(str, (self._seed, *about))).encode()).digest()
 
     def _samples_at(self, epoch: int, places: range) -> list[int]:
         if not self._shuffle:
             return list(places)
-        return _permuted(places, self._length, self._noise(epoch))
+        return _permuted(places, self._length, self._hash(epoch))
 
 
-class Hand(NamedTuple):
+class BatchPlan(NamedTuple):
     """One batch of one rank."""
 
     places: range  # In the epoch's order.
     weight: float
-    done: int | None  # Of a step's last batch: the samples of the epoch that are then consumed.
+    done: int | None  # For a step's last batch: how many of the epoch's samples are then done.
 
 
 @dataclasses.dataclass(frozen=True)
-class Deal:
+class EpochPlan:
     """Cuts an epoch into steps, and each step into `per_step` batches for each rank.
 
-    A step's size follows from the samples left and the global batch, and not from how that is made
-    up, so other ranks take the same steps.
+    A step's size depends only on the samples left and on the global batch, so another number of
+    ranks takes the same steps.
     """
 
     length: int
@@ -122,7 +140,7 @@ class Deal:
 
     @property
     def batches(self) -> int:
-        """In a step, over all ranks."""
+        """How many batches a step has, over all ranks."""
         return self.ranks * self.per_step
 
     @property
@@ -130,7 +148,7 @@ class Deal:
         return self.batches * (self.batch_size or 1)
 
     def steps(self, done: int) -> int:
-        """How many follow the first `done` samples."""
+        """How many steps follow the first `done` samples."""
         whole, tail = divmod(self.length - done, self.global_batch)
         return whole + (tail > 0 and not self.drop_last)
 
@@ -151,14 +169,14 @@ class Deal:
         # A short tail might not give each batch a sample, so the last two steps share evenly.
         return (left + 1) // 2 if self.batch_size and 2 * left < 3 * full else full
 
-    def hands(self, done: int) -> Iterator[Hand]:
-        """This rank's, from the sample `done` to the end of the epoch."""
+    def batches_after(self, done: int) -> Iterator[BatchPlan]:
+        """This rank's batches, from the sample `done` to the end of the epoch."""
         for _ in range(self.steps(done)):
             size = self._size_of_step(done)
             for batch in range(self.rank, self.batches, self.ranks):
                 first, end = (done + size * n // self.batches for n in (batch, batch + 1))
-                yield Hand(
-                    range(first, max(end, first + 1)),  # With none of its own, it repeats one.
+                yield BatchPlan(
+                    range(first, max(end, first + 1)),  # An empty batch repeats a sample.
                     (end - first) * self.ranks / size,
                     done + size if batch + self.ranks >= self.batches else None,
                 )

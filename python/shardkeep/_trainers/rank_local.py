@@ -19,12 +19,12 @@ from shardkeep.adapters import (
 
 
 @dataclass
-class Local:
-    """Unlike a PerRank it loads at any size, and then has the lowest rank's value."""
+class RankLocal:
+    """Each rank's own value. Unlike a PerRank it loads on other ranks, with the lowest rank's."""
 
     value: Any = None
-    # A key of `value`, which is plain. A load distributes what the ranks that saved had there among
-    # those that load, and gives this rank's as `shares`.
+    # A key of `value` that holds a plain value. A load distributes the saving ranks' values under
+    # that key among the loading ranks, and gives this rank's part of them as `shares`.
     distributed: str | None = None
     shares: list[Any] = field(default_factory=list)
     scope: Scope = Scope.BUFFER  # With COPIES, another size needs the ranks' values to agree.
@@ -40,11 +40,11 @@ def _shares_of(stored: Stored, group: ProcessGroup, name: str, key: str) -> list
 class _Handler(Handler):
     needs_object = False
 
-    def save(self, context: SaveContext, name: str, node: Local, scope: Scope) -> None:
+    def save(self, context: SaveContext, name: str, node: RankLocal, scope: Scope) -> None:
         context.visit(name, node.value, node.scope)
 
     def load(
-        self, context: LoadContext, name: str, node: Local, scope: Scope, mode: Mode
+        self, context: LoadContext, name: str, node: RankLocal, scope: Scope, mode: Mode
     ) -> Finish | None:
         build = context.build(name, Scope.BUFFER) if context.stored.has(name) else None
         if node.distributed is not None:
@@ -55,4 +55,4 @@ class _Handler(Handler):
         return lambda: setattr(node, "value", build())
 
 
-register_handler(Local, _Handler())
+register_handler(RankLocal, _Handler())

@@ -20,7 +20,7 @@ from shardkeep._frameworks.torch.tensors import add_shards, is_dtensor_class
 from shardkeep._protocols.shards import Shard
 from shardkeep._state.classes import refuse_object
 from shardkeep._state.nodes import is_plain
-from shardkeep._trainers.rank_local import Local
+from shardkeep._trainers.rank_local import RankLocal
 from shardkeep.adapters import (
     Handler,
     LoadContext,
@@ -75,7 +75,7 @@ def _part_of(tensor: Any) -> Shard | _Shards:
 
 
 def _to_save(key: str, leaf: Any) -> Any:
-    """DCP lets replicas differ, and keeps any one of them. This keeps each that differs."""
+    """DCP keeps any one copy of a replicated tensor. Shardkeep keeps each copy that differs."""
     refuse_object(key, leaf)  # Below the top level, DCP's planner drops it before a load.
     if isinstance(leaf, ShardedTensor):
         return _part_of(leaf)
@@ -83,15 +83,15 @@ def _to_save(key: str, leaf: Any) -> Any:
         return leaf
     is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
     if is_float and key.rpartition(".")[2] not in STATISTICS:
-        return Local(leaf, scope=Scope.COPIES)
-    return Local(leaf)
+        return RankLocal(leaf, scope=Scope.COPIES)
+    return RankLocal(leaf)
 
 
 @dataclass
 class _ByParameter:
     """An optimizer's state_dict, stored as a live optimizer is, so that one can load it."""
 
-    slots: dict[str, Any]
+    state: dict[str, Any]
     groups: list[tuple[list[str], dict[str, Any]]]  # The parameters, and their settings.
     extras: dict[str, Any]
 
@@ -132,7 +132,7 @@ class _ByParameterHandler(Handler):
         for number, (members, settings) in enumerate(node.groups):
             names = [f"{name}/{escape(member, name)}/{GROUP}" for member in members]
             context.value(names or [empty_group(name, number)], settings, Scope.BUFFER)
-        for member, state in node.slots.items():
+        for member, state in node.state.items():
             names = names_under(f"{name}/{escape(member, name)}/", state)
             context.visit_all(names, list(state.values()), scope)
         if node.extras:
@@ -156,7 +156,7 @@ def _gathered(node: Any) -> Any:
         return {key: _gathered(item) for key, item in node.items()}
     if not isinstance(node, list):
         return node
-    return Local(bare) if is_plain(bare := _bare(node)) else list(map(_gathered, node))
+    return RankLocal(bare) if is_plain(bare := _bare(node)) else list(map(_gathered, node))
 
 
 def state_to_save(planner: Any) -> dict[str, Any]:
@@ -173,7 +173,7 @@ def state_to_save(planner: Any) -> dict[str, Any]:
 
 
 def _has_holes(node: Any) -> bool:
-    """The planner has put None in the place of each object that it does not know, as an array."""
+    """Whether the planner has put None in the place of an unknown object, such as an array."""
     return isinstance(node, list | tuple) and is_plain(node) and None in tree_leaves(node)
 
 

@@ -16,17 +16,17 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from shardkeep._base.errors import InvalidError
-from shardkeep._data.batches import Batches
-from shardkeep._data.epochs import Epochs
-from shardkeep._data.sampler import Sampler
+from shardkeep import Batches, InvalidError, Sampler
+from shardkeep._data.epochs import Epochs, discard
 from shardkeep._state import rng
 
 from . import pl
 
+_ADVICE = "give fit the ckpt_path of a step at an epoch's end"
+
 
 def _sampler_for(loader: Any, trainer: Any) -> Sampler | None:
-    """One that deals the samples as the loader's would, if that only shuffles and shards."""
+    """A Sampler that can replace the loader's, if the loader's only shuffles and shards."""
     if type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler:
         return None
     old: Any = loader.batch_sampler.sampler
@@ -52,7 +52,7 @@ def _sampler_for(loader: Any, trainer: Any) -> Sampler | None:
 
 
 class _Feed:
-    """Stands for a DataLoader. Lightning leaves the sampler of anything else alone."""
+    """Wraps a DataLoader in `Batches`. Lightning would replace the sampler of a bare DataLoader."""
 
     def __init__(self, loader: Any, sampler: Sampler, per_step: int) -> None:
         self.loader = copy.copy(loader)
@@ -60,13 +60,14 @@ class _Feed:
             sampler, loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
         )
         vars(self.loader).update(sampler=sampler, batch_sampler=batcher)
-        self.order, self.batches = sampler, Batches(self.loader, per_step)
+        self.batches = Batches(self.loader, per_step)
+        self.batches._advice = _ADVICE
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.batches._given and not self.batches._left():  # In a finder's trials.
+        if self.batches._given and not self.batches._left():  # A finder has used the epoch up.
             self.batches._move_to(self.batches.epoch + 1, 0)
         return iter(self.batches)
 
@@ -103,7 +104,7 @@ class Data:
         return feed if len(feed) else loader  # With drop_last, it may not fill one step.
 
     def weight(self) -> float:
-        """It is 1 except in an epoch's last steps, whose batches may differ in size."""
+        """The factor on this batch's loss. It is 1 except in the uneven last steps of an epoch."""
         feed = self._feed
         if feed is None or feed.batches.weight == 1 / feed.batches._per_step:
             return 1
@@ -118,7 +119,10 @@ class Data:
         return next((each for each in self._loaders if isinstance(each, _Feed)), None)
 
     def _stateful(self) -> Any:
-        """Without a length, Lightning reads a batch ahead, which the state would count as done."""
+        """The only loader, if it has a state and a length.
+
+        Without a length, Lightning reads a batch ahead, which the state would count as done.
+        """
         loader, *others = self._loaders
         fits = hasattr(loader, "load_state_dict") and self._loop._data_fetcher.length is not None
         return loader if fits and not others else None
@@ -133,8 +137,8 @@ class Data:
     def record(self, *, within: bool) -> dict[str, Any]:
         """This rank's position, `within` an epoch or between two."""
         if feed := self._feed:
-            order, done = feed.order, feed.batches._samples if within else 0
-            return {"samples": (done, order._length, order._seed, order._shuffle)}
+            done, *order = feed.batches._sample_position()
+            return {"samples": (done if within else 0, *order)}
         stateful = self._stateful()
         return {
             "ranks": self._trainer.world_size,
@@ -144,7 +148,7 @@ class Data:
         }
 
     def resume(self, record: dict[str, Any], *, within: bool) -> None:
-        """The loaders are set up by now."""
+        """Call it once Lightning has set the loaders up."""
         trainer, feed = self._trainer, self._feed
         if feed and "samples" in record:
             feed.batches._move_to_sample("data", trainer.current_epoch, *record["samples"])
@@ -155,8 +159,8 @@ class Data:
                 raise InvalidError(
                     f"the run stopped within epoch {trainer.current_epoch}, and this loader's "
                     "position holds only for the loader that saved it, with "
-                    f"{record.get('layout', 'its plain sampler')}. Finish the epoch so, or give "
-                    "fit the ckpt_path of a step at an epoch's end"
+                    f"{record.get('layout', 'its plain sampler')}. Finish the epoch with "
+                    f"those, or {_ADVICE}"
                 )
         stateful, is_own = self._stateful(), record.get("ranks") == trainer.world_size
         has_state = is_own and stateful is not None and record["state"] is not None
@@ -176,7 +180,7 @@ class Data:
         epoch_loop, rank = self._loop.epoch_loop, self._trainer.global_rank
         progress, was_restarting = epoch_loop.batch_progress.current, epoch_loop._restarting
         now, done = rng.capture(rank), progress.ready
-        epoch_loop._restarting = True  # So that it does not open them.
+        epoch_loop._restarting = True  # Lightning then does not open the loaders.
         method(fetcher)
         epoch_loop._restarting = was_restarting
         if feed := self._feed:
@@ -204,8 +208,5 @@ class Data:
             fetcher.fetched = len(fetcher.batches)  # Opened again, it would lose that batch.
         else:
             iter(fetcher)
-        for _ in range(done):
-            if next(getattr(fetcher, "iterator_wrapper", fetcher), None) is None:
-                raise InvalidError(
-                    f"the data has fewer than the {done} batches that this epoch has done"
-                )
+        batches = getattr(fetcher, "iterator_wrapper", fetcher)
+        discard(batches, done, self._trainer.current_epoch, _ADVICE)

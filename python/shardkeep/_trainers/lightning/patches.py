@@ -1,4 +1,4 @@
-"""Lightning has no hook for when a batch or an epoch is wholly done, nor for a restore."""
+"""Adds the hooks that Lightning lacks: for a restore, and for a complete batch or epoch."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class Patches:
         self._replaced.append((holder, name, vars(holder).get(name)))
         setattr(holder, name, functools.partial(wrapper, getattr(holder, name)))
 
-    def after(self, holder: Any, name: str, work: Callable[[], None]) -> None:
+    def after(self, holder: Any, name: str, work: Callable[[], object]) -> None:
         def wrapper(method: Callable[..., None], *arguments: Any) -> None:
             method(*arguments)
             work()

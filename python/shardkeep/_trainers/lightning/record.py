@@ -19,7 +19,7 @@ def _has_stopped_early(callback: Any) -> bool:
 
 
 def dump(trainer: Any) -> dict[str, Any]:
-    """As Lightning's dump_checkpoint, with its hooks, but it gathers nothing."""
+    """Does what Lightning's dump_checkpoint does, hooks included, but gathers no tensors."""
     module, call, loop = trainer.lightning_module, pl.trainer.call, trainer.fit_loop
     weights = module.state_dict()
     loops = loop.state_dict()
@@ -38,14 +38,14 @@ def dump(trainer: Any) -> dict[str, Any]:
     trainer.precision_plugin.on_save_checkpoint(record)
     call._call_callbacks_on_save_checkpoint(trainer, record)
     call._call_lightning_module_hook(trainer, "on_save_checkpoint", record)
-    # Only what a hook has put there, as the averaged weights.
+    # The model is saved apart, so this keeps only what a hook has added, such as averaged weights.
     given = record.get("state_dict", {})
     record["state_dict"] = {key: x for key, x in given.items() if x is not weights.get(key)}
     return record
 
 
 def take(trainer: Any, record: dict[str, Any]) -> None:
-    """The model has been loaded."""
+    """Gives Lightning what `dump` returned. Call it once the model is loaded."""
     module, call = trainer.lightning_module, pl.trainer.call
     fitting, own = trainer.state.fn == "fit", record["state_dict"]
     record["state_dict"] = module.state_dict() | own
@@ -68,7 +68,7 @@ def _finetuners(trainer: Any) -> list[Any]:
 
 
 def structure_of(trainer: Any) -> Any:
-    """What fine-tuning has thawed so far, which a load must find in place."""
+    """What fine-tuning has unfrozen so far. `rebuild` puts that in place before a load."""
     if not (callbacks := _finetuners(trainer)):
         return None
     module = trainer.lightning_module

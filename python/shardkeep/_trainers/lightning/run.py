@@ -1,20 +1,20 @@
-"""One call of `fit`: what it resumes from, and the points at which it can save."""
+"""Connects one call of Lightning's `fit` to a TrainingSession."""
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardkeep._api.checkpointer import Checkpointer
-from shardkeep._base.errors import logger
+from shardkeep import RNG
 from shardkeep._data.epochs import has_workers, start_workers
 from shardkeep._distributed.ranks import together_by
-from shardkeep._state import rng as _rng
+from shardkeep._state import rng
 from shardkeep._state.classes import refuse_unbuildable
-from shardkeep._trainers import training
-from shardkeep._trainers.rank_local import Local
-from shardkeep._trainers.resume_policy import Intent
+from shardkeep._trainers.rank_local import RankLocal
+from shardkeep._trainers.resume_policy import ResumeGuard, ResumeRequest
+from shardkeep._trainers.session import Contents, TrainingSession, load_checkpoint
 
 from . import pl, record
 from .data import Data
@@ -24,40 +24,33 @@ from .sums import Sums
 
 def load_for_evaluation(trainer: Any, source: Path, options: Mapping[str, Any]) -> None:
     state: dict[str, Any] = {"model": trainer.lightning_module, "lightning": None}
-    training.load_with(options, source, state)
+    load_checkpoint(source, state, options)
     with together_by(options, "Lightning's load"):
         record.take(trainer, state["lightning"])
 
 
 class Run:
-    """`pause` is called after each step, once all that Lightning does for it is done.
+    """Gives the session Lightning's state, and gives Lightning what the session restores.
 
-    Its argument says whether an epoch has ended with it. So nothing is pending at a save, and a
-    resumed run needs none of Lightning's guesses at what was.
+    It calls `pause` after each step, once Lightning has done all that belongs to the step, and says
+    whether the step ends an epoch. Nothing is pending at such a pause, so a resumed run needs none
+    of Lightning's guesses at what was left to do.
     """
 
-    def __init__(
-        self,
-        trainer: Any,
-        patches: Patches,
-        folder: Path,
-        options: dict[str, Any],
-        pause: Callable[[bool], None],
-    ) -> None:
-        self.checkpointer: Checkpointer | None = None
-        self.saved = (0, True)  # The step that was last saved, and whether to storage.
-        self._trainer, self._folder, self._options, self._pause = trainer, folder, options, pause
+    def __init__(self, trainer: Any, patches: Patches, pause: Callable[[bool], None]) -> None:
+        self.session: TrainingSession | None = None
+        self._trainer = trainer
+        self._pause = pause
         self._data = Data(trainer)
         self._resumed: dict[str, Any] | None = None
         self._keeps_counts = False
         self._is_cut_short = False
         self._patches = patches
         self._sums = Sums(trainer)
-        self.intent: Intent
         patches.around(trainer.fit_loop._data_source, "dataloader", self._data.request)
 
     def _take_over_loops(self) -> None:
-        """Not earlier, since Lightning's finders run the loops for their trials."""
+        """Call it only after Lightning's finders, which run the loops for their trials."""
         loop, patches = self._trainer.fit_loop, self._patches
         patches.around(loop, "reset", self._reset_fit)
         patches.after(loop, "on_run_start", self._begin)
@@ -72,54 +65,56 @@ class Run:
 
     def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
-        objects = {"model": trainer.lightning_module, "rng": _rng.RNG()}
+        objects = {"model": trainer.lightning_module, "rng": RNG()}
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         for key, found in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
             objects |= {f"{key}{n or ''}": each for n, each in enumerate(found)}
         return objects
 
-    def open(self, origin: str | None, resume: bool | None = None, **more: Any) -> Checkpointer:
+    def open(
+        self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int
+    ) -> TrainingSession:
         trainer = self._trainer
-        with together_by(self._options, "the start of fit"):
-            training.check_run(self._folder, self._options)
+        with together_by(options, "the start of fit"):
             settings, limits = record.settings_of(trainer), (trainer.max_steps, trainer.max_epochs)
-        self.intent = Intent(self._folder, 'ckpt_path="last"', resume, origin, settings, limits)
-        self.intent.prepare = lambda structure: record.rebuild(trainer, structure)
-        self.saved = (trainer.global_step, True)
-        self.checkpointer = Checkpointer(self._folder, **self._options | more)
+        guard = ResumeGuard(folder, request, 'ckpt_path="last"', settings, limits)
+        guard.rebuild = lambda structure: record.rebuild(trainer, structure)
+        previous = signal.getsignal(signal.SIGTERM)
+        self.session = TrainingSession(
+            guard,
+            options,
+            trainer_name="Lightning",
+            snapshot_steps=snapshot_steps,
+            is_main_rank=trainer.is_global_zero,
+        )
+        if (handler := signal.getsignal(signal.SIGTERM)) is not previous:
+            # `preempt` has taken SIGTERM. Lightning's own handler would stop `fit` before a save.
+            self._patches.after(
+                trainer._signal_connector,
+                "register_signal_handlers",
+                lambda: signal.signal(signal.SIGTERM, handler),
+            )
         self._take_over_loops()
-        return self.checkpointer
+        return self.session
 
-    def resume(self, named: Path | None, *, is_loaded: bool) -> None:
-        """`named` is this run, a step of it to roll back to, or what a new run begins with.
-
-        If it `is_loaded`, it is a file of Lightning's own.
-        """
-        trainer, step = self._trainer, training.step_in(self._folder, named) if named else None
-        is_own = named == self._folder or step is not None
-        checkpointer = self.open(None if is_own or not named else str(named), bool(named) or None)
-        state: dict[str, Any] = {"intent": self.intent, **self._objects()}
-        state |= {"lightning": None, "own": Local(distributed="sums")}
-        if checkpointer.restore(state, step=step) is not None:
-            where = f"{self._folder}, from {checkpointer.restored_from}"
-        elif named and not is_own and not is_loaded:
-            self.intent.origin = None
-            training.load_with(self._options, named, state)
-            where = self.intent.origin = str(named)
-        else:
+    def resume(self, session: TrainingSession) -> None:
+        trainer = self._trainer
+        state = self._objects()
+        state.update(lightning=None, own=RankLocal(distributed="sums"))
+        start = session.resume(state)
+        if start is None or not start.is_loaded:
             return
-        rng = _rng.capture(trainer.global_rank)
-        with together_by(self._options, "Lightning's resume"):
+        generators = rng.capture(trainer.global_rank)
+        with session.together("resume"):
             record.take(trainer, state["lightning"])
-        reloaded = state["lightning"]["loaders_of_epoch"]
-        self._resumed = state["own"].value | {"rng": rng, "loaders_of_epoch": reloaded}
-        self._resumed["shares"] = state["own"].shares
-        self.saved = (trainer.global_step, checkpointer.restored_from is not None)
+        self._resumed = state["own"].value | {
+            "rng": generators,
+            "loaders_of_epoch": state["lightning"]["loaders_of_epoch"],
+            "shares": state["own"].shares,
+        }
         trainer.fit_loop.epoch_loop.val_loop._restarting = True  # So no sanity check is run.
         if self.is_stopping():
             record.end_averaging(trainer)
-        if trainer.is_global_zero:
-            logger.warning("Lightning resumes after step %d of %s", trainer.global_step, where)
 
     def _reset_fit(self, method: Callable[[], None]) -> None:
         loop = self._trainer.fit_loop
@@ -131,14 +126,14 @@ class Run:
             each.on_iteration_done()
         inner.manual_optimization.on_iteration_done()
         method()
-        if self._resumed["within"]:  # The hooks of the epoch's start have had their turn.
+        if self._resumed["within"]:  # The hooks of the epoch's start have run before the save.
             loop._restart_stage = pl.loops.fit_loop.RestartStage.RESTARTED_MID_EPOCH
             self._keeps_counts = True
 
     def _begin(self) -> None:
         resumed, self._resumed = self._resumed, None
-        if resumed is not None:
-            with together_by(self._options, "Lightning's resume of its data"):
+        if resumed is not None and self.session is not None:
+            with self.session.together("resume of its data"):
                 self._data.resume(resumed["data"], within=resumed["within"])
                 self._sums.resume(resumed["sums"], resumed["shares"])
             self._trainer.fit_loop._last_train_dl_reload_epoch = resumed["loaders_of_epoch"]
@@ -150,7 +145,7 @@ class Run:
                 self._trainer.training = True
                 for loader in self._validation_loaders():
                     start_workers(loader)
-            _rng.restore(resumed["rng"])
+            rng.restore(resumed["rng"])
 
     def _validation_loaders(self) -> list[Any]:
         combined = self._trainer.fit_loop.epoch_loop.val_loop._combined_loader
@@ -180,24 +175,17 @@ class Run:
         if not self._is_cut_short:
             self._pause(True)
 
-    def save(self, *, within: bool, persist: bool, metrics: Mapping[str, float]) -> None:
-        assert self.checkpointer is not None
-        step = self._trainer.global_step
-        state = training.state_from(lambda: self._state_at(step, within))
-        again = self.saved == (step, True)
-        self.checkpointer.save(step, state, persist or again, overwrite=again, metrics=metrics)
-        self.saved = (step, persist or again)
-
-    def _state_at(self, step: int, within: bool) -> dict[str, Any]:
+    def contents(self, metrics: Mapping[str, float], *, within: bool) -> Contents:
+        """What to save, `within` an epoch or at its end."""
         trainer = self._trainer
         own: dict[str, Any] = {"within": within, "sums": self._sums.record(within=within)}
         own["has_workers"] = any(map(has_workers, self._validation_loaders()))
-        state = self._objects() | {"own": Local(own | {"data": self._data.record(within=within)})}
+        state = self._objects() | {
+            "own": RankLocal(own | {"data": self._data.record(within=within)})
+        }
         dumped = record.dump(trainer)
         if trainer.is_global_zero:
             refuse_unbuildable("lightning", dumped)
             state["lightning"] = dumped
-            is_over = dumped["stopped_early"] or (self.is_stopping() and not trainer.should_stop)
-            structure = record.structure_of(trainer)
-            state["intent"] = self.intent.record(step, is_over=is_over, own=structure)
-        return state
+        is_finished = dumped["stopped_early"] or (self.is_stopping() and not trainer.should_stop)
+        return Contents(state, is_finished, metrics, record.structure_of(trainer))

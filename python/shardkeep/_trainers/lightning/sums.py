@@ -23,7 +23,7 @@ _JOINS: dict[Any, Callable[[Any, Any], Any]] = {
 
 
 def _packed(held: Any) -> Any:
-    """As a plain value, since tensors that grow would change the layout at every save."""
+    """`held` as a plain value. Tensors that grow would change the layout at every save."""
     if isinstance(held, list):
         return list(map(_packed, held))
     if not isinstance(held, torch.Tensor):
@@ -46,7 +46,7 @@ class Sums:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._results = trainer.fit_loop.epoch_loop._results
-        self._pending: dict[str, dict[str, Any]] = {}  # Of what has not been logged again yet.
+        self._pending: dict[str, dict[str, Any]] = {}  # Restored sums, until their next log.
 
     def _metrics(self) -> dict[str, Any]:
         modules = self._trainer.lightning_module.named_modules()
@@ -91,7 +91,7 @@ class Sums:
                 self._join(name, metric, states, record["ranks"])
 
     def _join(self, name: str, metric: Any, states: list[dict[str, Any]], ranks: int) -> None:
-        """As the metric would join the states of ranks when it is computed."""
+        """Joins several ranks' states of a metric, as its `compute` would."""
         for key in states[0]:
             parts = [_unpacked(state[key], self._trainer.strategy.root_device) for state in states]
             is_count = key == "_update_count" or isinstance(parts[0], list)
@@ -105,7 +105,7 @@ class Sums:
             setattr(metric, key, functools.reduce(join, parts))
 
     def update(self, method: Callable[..., None], key: str, *arguments: Any) -> None:
-        """Stands in for Lightning's adding of a logged value, whose sum it has made by then."""
+        """Wraps Lightning's update of a logged sum, and first puts the restored sum in place."""
         result = self._results[key]
         is_extreme = result.meta.is_max_reduction or result.meta.is_min_reduction
         for name, held in self._pending.pop(key, {}).items():

@@ -13,11 +13,10 @@ from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from transformers.trainer_utils import has_length
 
 from shardkeep._base.errors import InvalidError
-from shardkeep._data.epochs import start_workers
+from shardkeep._data.epochs import discard, generators_at, start_workers
 from shardkeep._state import rng
-from shardkeep._trainers.rank_local import Local
-
-_WAY_OUT = "or set ignore_data_skip=True to begin the epoch again"
+from shardkeep._trainers.rank_local import RankLocal
+from shardkeep._trainers.training_arguments import DATA_ADVICE
 
 
 class _Tail:
@@ -36,8 +35,9 @@ class _Tail:
 class Data:
     """Gives the rest of the current epoch.
 
-    Accelerate deals one sequence of samples out to the ranks, a round of batches at a time. The
-    position is `_offset` samples of it, left by jobs with other rounds, and then `_given` rounds.
+    Accelerate distributes one sequence of samples among the ranks. In each round, every rank gets
+    one batch. The position in that sequence is `_offset` samples, which jobs with rounds of another
+    size have done, and then `_given` rounds.
     """
 
     def __init__(self, trainer: Any, loader: Any) -> None:
@@ -68,7 +68,7 @@ class Data:
         }
         self._is_stream = isinstance(dataset, IterableDataset)
         dispatched = isinstance(loader, DataLoaderDispatcher)
-        if self._is_stream:  # Several workers take turns by the batch.
+        if self._is_stream:  # With several workers, the order depends on the batch size.
             same_order = dispatched and loader.num_workers <= 1
         else:
             same_order = type(self._sampler) in (SeedableRandomSampler, SequentialSampler)
@@ -90,10 +90,10 @@ class Data:
         return float((before + self._given) / (before + (self._count or whole_epoch)))
 
     def batches_left(self) -> int | None:
-        """None if the loader has no length."""
+        """The batches that are left of the epoch; None if the loader has no length."""
         if self.exhausted:
             return 0
-        self._cut()
+        self._apply_offset()
         return len(self._loader) - self._given if has_length(self._loader) else None
 
     def next_epoch(self) -> None:
@@ -130,17 +130,11 @@ class Data:
         So the last two batches are taken again, the second with the generators as they then were.
         """
         again = min(self._given, 2)
-        rng.restore(self._random["start"])
-        batches: Iterator[Any] = iter(self._skip(self._loader, self._given - again))
-        found = len(list(itertools.islice(batches, again - 1)))
-        rng.restore(self._random.get("last", now))
-        found += len(list(itertools.islice(batches, 1)))
-        rng.restore(now)
-        if found < again:
-            raise InvalidError(
-                f"the data has fewer than the {self._given} batches that are done in epoch "
-                f"{self.epoch}. Resume with the same data, {_WAY_OUT}"
-            )
+        with generators_at(self._random["start"]):
+            batches: Iterator[Any] = iter(self._skip(self._loader, self._given - again))
+            discard(batches, again - 1, self.epoch, DATA_ADVICE)
+            rng.restore(self._random.get("last", now))
+            discard(batches, 1, self.epoch, DATA_ADVICE)
         return batches
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -156,7 +150,7 @@ class Data:
             self.exhausted = self._given == self._count
             yield batch
 
-    def _cut(self) -> None:
+    def _apply_offset(self) -> None:
         if self._is_portable and not self._is_stream:
             tail = _Tail(self._sampler, self._offset)
             self._batches.sampler = tail if self._offset else self._sampler
@@ -183,12 +177,12 @@ class Data:
             "is_portable": self._is_portable,
             "layout": self.layout,
         }
-        return {"position": position, "sampler": Local(own)}
+        return {"position": position, "sampler": RankLocal(own)}
 
     @staticmethod
     def blank() -> dict[str, Any]:
-        """What a load turns into a record."""
-        return {"position": None, "sampler": Local()}
+        """The state that a load fills with what `record` gave."""
+        return {"position": None, "sampler": RankLocal()}
 
     def resume(self, record: dict[str, Any], step: int, *, anew: bool) -> None:
         """With `anew`, the epoch begins again."""
@@ -214,6 +208,7 @@ class Data:
             self.extra_steps = step + left - (self.epoch + 1) * per_epoch
 
     def _translate(self, position: dict[str, Any]) -> None:
+        """Moves to the sample at which a job with another layout has stopped."""
         old, new = position["layout"], self.layout
         done = position["offset"] + position["rounds"] * old["round"]
         rounds, odd = divmod(done, new["round"])
@@ -232,5 +227,5 @@ class Data:
         raise InvalidError(
             f"the run stopped within epoch {self.epoch}, and {why}. Resume with that data, "
             f"{old['ranks']} ranks, {old['round']} samples in a batch over all ranks and "
-            f"gradient_accumulation_steps={old['accumulation']}, {_WAY_OUT}"
+            f"gradient_accumulation_steps={old['accumulation']}, or {DATA_ADVICE}"
         )

@@ -1,4 +1,4 @@
-"""Skipping the batches of a DataLoader without loading them."""
+"""Lets `Batches` skip the batches of Paddle's DataLoader without loading them."""
 
 import copy
 import itertools
@@ -22,14 +22,14 @@ class _Tail:
         return max(len(self._sampler) - self._skip, 0)
 
 
-def shortened(loader: Any, skip: int) -> tuple[Any, int]:
-    """A loader, and how many of its batches to discard, which come to skipping `skip`.
+def shorten(loader: Any, skip: int) -> tuple[Any, int]:
+    """Returns a loader, and how many of its batches to discard to have skipped `skip` in all.
 
     At least one is left to discard, because a sampler shuffles only when it is first asked.
     """
     if type(loader) is paddle.distributed.auto_parallel.api.ShardDataloader:
         loader = copy.copy(loader)
-        loader._dataloader, skip = shortened(loader._dataloader, skip)
+        loader._dataloader, skip = shorten(loader._dataloader, skip)
     elif (
         type(loader) is paddle.io.DataLoader
         and loader.batch_sampler is not None
@@ -37,5 +37,5 @@ def shortened(loader: Any, skip: int) -> tuple[Any, int]:
     ):
         loader = copy.copy(loader)
         loader.batch_sampler, skip = _Tail(loader.batch_sampler, skip - 1), 1
-        loader._persistent_workers = False  # Those keep the sampler that they began with.
+        loader._persistent_workers = False  # Persistent workers would keep the old sampler.
     return loader, skip

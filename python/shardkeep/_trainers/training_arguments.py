@@ -1,0 +1,91 @@
+"""Reads the arguments that Hugging Face's Trainer and PaddleNLP's have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from shardkeep import Best
+from shardkeep._base.arguments import refuse_url
+
+from .folders import run_folder
+from .resume_policy import ResumeGuard, ResumeRequest
+from .session import TrainingSession
+
+DATA_ADVICE = "set ignore_data_skip=True to begin the epoch again"
+_SETTINGS = ("learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed", "data_seed")
+
+
+def best_rule(args: Any) -> Best | None:
+    """The rule that tells the best step, if the arguments name a metric."""
+    if args.metric_for_best_model is None:
+        return None
+    mode: Literal["min", "max"] = "max" if args.greater_is_better else "min"
+    return Best("eval_" + args.metric_for_best_model.removeprefix("eval_"), 1, mode)
+
+
+def resume_request(
+    given: str | os.PathLike[str] | bool | None,
+    output_dir: str,
+    find_last: Callable[[str], str | None],
+    trainer_loads: Callable[[Path], bool],
+) -> ResumeRequest:
+    """The meaning of `resume_from_checkpoint=given`.
+
+    `find_last` gives the newest of the Trainer's own checkpoints in a folder. `trainer_loads` tells
+    whether a checkpoint is in the Trainer's own format.
+    """
+    if given is None or given is False:
+        return ResumeRequest(given)
+    refuse_url("resume_from_checkpoint", given)
+    run = run_folder(output_dir).resolve()
+    if given is True or (path := Path(given).resolve()) in (run, Path(output_dir).resolve()):
+        last = find_last(output_dir) if Path(output_dir).is_dir() else None
+        source = Path(last).resolve() if last else None
+        is_own = source is not None and trainer_loads(source)
+        return ResumeRequest(True, None, source, is_own, needs_checkpoint=True)
+    if run_folder(path).is_dir():
+        path = run_folder(path)
+    return ResumeRequest.for_path(path, run, trainer_loads=trainer_loads(path))
+
+
+def _guard(trainer: Any, request: ResumeRequest, samples: int | None) -> ResumeGuard:
+    args, model = trainer.args, trainer.model
+    values = {name: getattr(args, name, None) for name in _SETTINGS}
+    settings = {name: getattr(value, "value", value) for name, value in values.items()}
+    settings["samples"] = samples
+    # A resume would put the stored base model in the place of another one of the same shape.
+    base = getattr(getattr(model, "config", None), "name_or_path", None)
+    settings["base_model"] = Path(str(base or "")).name
+    adapters = getattr(model, "peft_config", {}).values()
+    settings["lora_alpha"] = [getattr(adapter, "lora_alpha", None) for adapter in adapters]
+    limits = (args.max_steps, args.num_train_epochs)
+    folder = run_folder(args.output_dir)
+    return ResumeGuard(folder, request, "resume_from_checkpoint=True", settings, limits)
+
+
+def open_session(
+    trainer: Any,
+    request: ResumeRequest,
+    options: dict[str, Any],
+    *,
+    snapshot_steps: int | None,
+    samples: int | None,
+) -> TrainingSession:
+    """`options` are for the Checkpointer. `samples` is the training data's length, if known."""
+    args = trainer.args
+    wants_to_resume = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
+    if snapshot_steps is None:
+        snapshot_steps = int(wants_to_resume)
+    if (args.save_total_limit or 0) > 0:
+        options = {"keep": args.save_total_limit, "keep_best": best_rule(args)} | options
+    return TrainingSession(
+        _guard(trainer, request, samples),
+        options,
+        trainer_name="the Trainer",
+        snapshot_steps=snapshot_steps,
+        is_main_rank=trainer.is_world_process_zero(),
+        saves_last_step=wants_to_resume or snapshot_steps > 0,
+    )
