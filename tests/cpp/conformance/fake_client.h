@@ -77,7 +77,7 @@ class FakeClient : public Client {
     const MutexLock lock(mutex_);
     answer(upload.url);
     if (!uploads_.contains(upload.id)) return std::nullopt;
-    const std::string tag = std::to_string(number);
+    std::string tag = std::to_string(number);
     uploads_[upload.id][tag].assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     return tag;
   }
