@@ -18,7 +18,7 @@ from shardkeep._protocols.contexts import (
     SaveContext,
     or_else,
 )
-from shardkeep._protocols.framework import Framework, Generators, ValueCodec
+from shardkeep._protocols.framework import DataLoaders, Framework, Generators, ValueCodec
 from shardkeep._protocols.groups import Channel, Job, Launcher, PeerBuffers, ProcessGroup
 from shardkeep._protocols.handlers import Handler, TensorHandler
 from shardkeep._protocols.memory import Device, DeviceCopy, DeviceView, Memory, Mesh
@@ -38,6 +38,7 @@ __all__ = [
     "CallOptions",
     "Channel",
     "Context",
+    "DataLoaders",
     "Device",
     "DeviceCopy",
     "DeviceView",

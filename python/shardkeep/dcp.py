@@ -29,7 +29,7 @@ from shardkeep._api import reader, save_load
 from shardkeep._base.arguments import PathLike
 from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import unescape
-from shardkeep._distributed.ranks import ranks_for, together_by
+from shardkeep._distributed.ranks import collectively_by, ranks_for
 from shardkeep._frameworks.torch.tensors import dtype_named
 from shardkeep._trainers.dcp import states
 
@@ -133,7 +133,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         options = self._options_for(plan)
-        with together_by(options, "dcp.save"):
+        with collectively_by(options, "dcp.save"):
             self._check_planner(planner)
             state = states.state_to_save(planner)
         save_load.save(self._place, state, **options)
@@ -209,7 +209,7 @@ class StorageReader(_Storage, storage.StorageReader):
     def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
         """As with DCP's own reader, a stored name that is not asked for is no error."""
         options: dict[str, Any] = {"strict": False} | self._options_for(plan)
-        with together_by(options, "dcp.load"):
+        with collectively_by(options, "dcp.load"):
             self._check_planner(planner)
             original = planner.original_state_dict
             state = states.state_to_fill(original)

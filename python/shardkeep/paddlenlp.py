@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from shardkeep import Batches, InvalidError
 from shardkeep._base.arguments import whole_number
-from shardkeep._distributed.ranks import together_by
+from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.folders import is_native
 from shardkeep._trainers.paddlenlp import Run, parallelism_options
 from shardkeep._trainers.training_arguments import DATA_ADVICE, open_session, resume_request
@@ -81,7 +81,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             NotFoundError: If `resume_from_checkpoint` is True, and there is no checkpoint.
             Preempted: If the Checkpointer has `preempt`, and a rank has got the signal.
         """
-        with together_by(self._checkpointer_options, "the start of train"):
+        with collectively_by(self._checkpointer_options, "the start of train"):
             request = self._resume_request = resume_request(
                 resume_from_checkpoint,
                 self.args.output_dir,
@@ -117,7 +117,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     ) -> Any:
         """Resumes here, where the optimizer has its wrappers. `Batches` skips the data."""
         per_step = args.gradient_accumulation_steps
-        with together_by(self._checkpointer_options, "the Trainer's look at its data"):
+        with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
             data = Batches(loader, min(per_step, batches_per_epoch or per_step))
             data._advice = DATA_ADVICE
             data._restarts_epoch = args.ignore_data_skip

@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from shardkeep import Error, InvalidError
 from shardkeep._base.arguments import whole_number
-from shardkeep._distributed.ranks import together_by
+from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import load_checkpoint
 from shardkeep._trainers.training_arguments import open_session, resume_request
 from shardkeep._trainers.transformers.data import Data
@@ -104,7 +104,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             Preempted: If the Checkpointer has `preempt`, and a rank has got the signal.
         """
         args = self.args
-        with together_by(self._checkpointer_options, "the start of train"):
+        with collectively_by(self._checkpointer_options, "the start of train"):
             if trial is not None:
                 refuse("hyperparameter_search", "use the plain Trainer for the search")
             self._resume_request = resume_request(
@@ -137,7 +137,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def _prepare_for_training(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         model, loader = super()._prepare_for_training(*arguments, **options)
-        with together_by(self._checkpointer_options, "the Trainer's look at its data"):
+        with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
             data = Data(self, loader)
         session = open_session(
             self,

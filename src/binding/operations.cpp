@@ -13,12 +13,13 @@ void bind_operations(nb::module_& module) {
       .def_ro("unused", &Loaded::unused);
   module.def(
       "run_collectively",
-      [](const nb::object& ranks, nb::handle work, const std::string& phase, double timeout) {
+      [](const nb::object& ranks, nb::handle work, const std::string& tag, const std::string& phase,
+         double timeout) {
         PythonGroup group(ranks, timeout);
         const nb::gil_scoped_release released;
-        run_collectively(group, phase, [&] { call_python(std::nullopt, [&] { work(); }); });
+        run_collectively(group, {tag, phase}, [&] { call_python(std::nullopt, [&] { work(); }); });
       },
-      arg("group"), arg("work"), nb::kw_only(), arg("phase"), arg("timeout"));
+      arg("group"), arg("work"), nb::kw_only(), arg("tag"), arg("phase"), arg("timeout"));
   module.def(
       "save",
       [](const nb::bytes& path, nb::handle client, const nb::object& ranks, nb::handle describe,

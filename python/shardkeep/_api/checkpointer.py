@@ -15,7 +15,7 @@ from shardkeep import _core
 from shardkeep._base import arguments
 from shardkeep._base.arguments import DEFAULT_TIMEOUT, PathLike
 from shardkeep._base.errors import Error, InvalidError, as_error, logger
-from shardkeep._distributed.ranks import in_step, ranks_for, together
+from shardkeep._distributed.ranks import collectively, in_step, ranks_for
 from shardkeep._protocols.contexts import CallOptions
 from shardkeep._storage.client import StorageOptions, client_for
 from shardkeep._storage.program import launcher_for
@@ -141,7 +141,10 @@ class Checkpointer:
         shared_memory: PathLike = "/dev/shm",
     ) -> None:
         self._ranks = ranks_for(group, local)
-        with in_step(self._ranks), together(self._ranks, "the start of a Checkpointer", timeout):
+        with (
+            in_step(self._ranks),
+            collectively(self._ranks, "the start of a Checkpointer", timeout),
+        ):
             self._preemption = Preemption(preempt)
             self._placement = Placement(guide, coordinates)
             self._overlaps = bool(overlap)
@@ -229,7 +232,7 @@ class Checkpointer:
             StateCallbacks(state, self._ranks, options, placement=self._placement) as call,
         ):
             self._restored_from, self._has_saved = None, False
-            with together(self._ranks, "restore", options.timeout):
+            with collectively(self._ranks, "restore", options.timeout):
                 step = None if step is None else arguments.whole_number("step", step, 0)
                 strict = bool(strict)
                 _overlap.end(self._core)

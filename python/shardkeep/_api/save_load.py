@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._base import arguments
 from shardkeep._base.arguments import DEFAULT_MEMORY, DEFAULT_TIMEOUT, PathLike
-from shardkeep._distributed.ranks import in_step, ranks_for, together
+from shardkeep._distributed.ranks import Phase, collectively, in_step, ranks_for
 from shardkeep._protocols.contexts import CallOptions
 from shardkeep._storage.client import StorageOptions, client_for
 
@@ -40,9 +40,10 @@ class LoadResult:
     unused: list[str]
 
 
-def _phase(call: str, node_local: Any) -> str:
+def _phase(call: str, node_local: Any) -> Phase:
     """It includes `node_local`, since ranks that differ in it would run different collectives."""
-    return f"{call} (node_local=True)" if isinstance(node_local, int) and node_local else call
+    is_local = isinstance(node_local, int) and bool(node_local)
+    return Phase(f"{call} {is_local}", f"{call} (node_local=True)" if is_local else call)
 
 
 def save(
@@ -100,7 +101,7 @@ def save(
         (2, 3)
     """
     ranks = ranks_for(group, local)
-    with in_step(ranks), together(ranks, _phase("sk.save", node_local), timeout):
+    with in_step(ranks), collectively(ranks, _phase("sk.save", node_local), timeout):
         folder, seconds = arguments.place_of(path), arguments.seconds(timeout)
         placement = Placement(guide, coordinates)
         write = functools.partial(
@@ -193,7 +194,7 @@ def load(
         {'weights': array([1., 1.], dtype=float32), 'epoch': 4}
     """
     ranks = ranks_for(group, local)
-    with in_step(ranks), together(ranks, _phase("sk.load", node_local), timeout):
+    with in_step(ranks), collectively(ranks, _phase("sk.load", node_local), timeout):
         source, seconds = arguments.place_of(path), arguments.seconds(timeout)
         read = functools.partial(
             _core.load,

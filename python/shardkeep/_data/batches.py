@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from shardkeep._base.arguments import whole_number
 from shardkeep._base.errors import InvalidError
 from shardkeep._distributed.ranks import place_in_job
+from shardkeep._protocols import registry
 from shardkeep._state import rng
 from shardkeep._state import values as _values
 from shardkeep.adapters import (
@@ -23,7 +24,6 @@ from shardkeep.adapters import (
 )
 
 from .epochs import Epochs, discard, generators_at
-from .loader_hooks import loader_hooks
 from .resumable_loader import ResumableLoader, sampler_of
 
 T = TypeVar("T")
@@ -156,8 +156,8 @@ class Batches(Generic[T]):
         if not skip:
             self._start = _generators()
             return _once_through(loader)
-        for shorten in loader_hooks("shorten"):
-            loader, skip = shorten(loader, skip)
+        for known in registry.data_loaders():
+            loader, skip = known.skip(loader, skip)
         with generators_at(_values.decode("the random state", self._start)):
             batches = _once_through(loader)
             discard(batches, skip, self._epoch, self._advice)

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkeep._base.errors import InvalidError
+from shardkeep._protocols import registry
 from shardkeep._state import rng
-
-from .loader_hooks import loader_hooks
 
 _END = object()
 
@@ -59,7 +58,7 @@ class Epochs:
         self._loader = loader
         self._holders = list({id(x): x for x in (loader, batcher, *samplers)}.values())
         generators = (getattr(holder, "generator", None) for holder in self._holders)
-        checks = loader_hooks("is_private_generator")
+        checks = [known.is_private_generator for known in registry.data_loaders()]
         self._seeds: dict[Any, int] = {
             own: own.initial_seed() for own in generators if own and any(f(own) for f in checks)
         }

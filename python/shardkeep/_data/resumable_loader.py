@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from shardkeep._base.errors import InvalidError, logger
+from shardkeep._protocols import registry
 
-from .loader_hooks import loader_hooks
 from .sampler import EpochPlan, Sampler
 
 
@@ -25,8 +25,8 @@ def sampler_of(loader: Any) -> Sampler | None:
 def _seed_worker(noise: bytes, indices: Any) -> Any:
     random.seed(noise)
     np.random.seed(np.frombuffer(noise, "<u4"))  # noqa: NPY002
-    for seed_worker in loader_hooks("seed_worker"):
-        seed_worker(int.from_bytes(noise[-7:], "little"))
+    for known in registry.data_loaders():
+        known.seed_worker(int.from_bytes(noise[-7:], "little"))
     return indices
 
 
@@ -72,7 +72,7 @@ class ResumableLoader:
         self.sampler = sampler
         self._per_step = per_step
         self._indices = _Indices(sampler, getattr(loader, "num_workers", 0) > 0)
-        copies = (f(loader, sampler, self._indices) for f in loader_hooks("copy_with_indices"))
+        copies = (x.with_indices(loader, sampler, self._indices) for x in registry.data_loaders())
         self._loader: Any = next((copy for copy in copies if copy is not None), None)
         if self._loader is None:
             raise InvalidError(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkeep import _core
 from shardkeep._base import arguments
@@ -11,6 +11,13 @@ from shardkeep._base.errors import Error, InvalidError, as_error
 from shardkeep._protocols import registry
 from shardkeep._protocols.framework import Framework
 from shardkeep._protocols.groups import Job, Launcher, ProcessGroup
+
+
+class Phase(NamedTuple):
+    """A call with arguments that all ranks must share. For any other call, its name will do."""
+
+    tag: str  # What the ranks compare.
+    text: str  # What messages say.
 
 
 class Alone(ProcessGroup):
@@ -42,11 +49,12 @@ def in_step(ranks: ProcessGroup) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def together(ranks: ProcessGroup, phase: str, timeout: Any) -> Iterator[None]:
+def collectively(ranks: ProcessGroup, phase: Phase | str, timeout: Any) -> Iterator[None]:
     """Wraps what each rank does alone, within `in_step`. If that fails on one rank, all raise.
 
     They also raise if their `phase`s differ. `timeout` is as the user gave it, and may be invalid.
     """
+    tag, text = Phase(phase, phase) if isinstance(phase, str) else phase
     problem: Error | None = None
     seconds = arguments.DEFAULT_TIMEOUT
     with contextlib.suppress(Error):  # The block reports an invalid timeout.
@@ -56,7 +64,7 @@ def together(ranks: ProcessGroup, phase: str, timeout: Any) -> Iterator[None]:
     except Error as error:
         problem = error
     except Exception as exception:
-        problem = as_error(phase, exception)
+        problem = as_error(text, exception)
 
     def check() -> None:
         if problem is not None:
@@ -66,7 +74,7 @@ def together(ranks: ProcessGroup, phase: str, timeout: Any) -> Iterator[None]:
         check()
         return
     try:
-        _core.run_collectively(ranks, check, phase=phase, timeout=seconds)
+        _core.run_collectively(ranks, check, tag=tag, phase=text, timeout=seconds)
     except Error as shared:
         raise shared from (problem and (problem.__cause__ or problem))
 
@@ -119,9 +127,9 @@ def ranks_for(group: Any, local: bool) -> ProcessGroup:
 
 
 @contextlib.contextmanager
-def together_by(options: Mapping[str, Any], phase: str) -> Iterator[None]:
-    """As `together`, with the ranks and the timeout that the keyword arguments `options` give."""
+def collectively_by(options: Mapping[str, Any], phase: Phase | str) -> Iterator[None]:
+    """As `collectively`, with the ranks and the timeout that the keywords in `options` give."""
     ranks = ranks_for(options.get("group"), options.get("local", False))
     timeout = options.get("timeout", arguments.DEFAULT_TIMEOUT)
-    with in_step(ranks), together(ranks, phase, timeout):
+    with in_step(ranks), collectively(ranks, phase, timeout):
         yield

@@ -1,6 +1,6 @@
 """A framework's adapter, and the parts of it that are not handlers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from shardkeep._base.errors import InvalidError
@@ -58,6 +58,47 @@ class ValueCodec(Protocol):
         """Returns the object for which `encode` gave `parts`."""
 
 
+class DataLoaders:
+    """What `sk.Batches` needs to know about a framework's data loaders. Every method is optional.
+
+    Without them, `sk.Batches` resumes any iterable by loading and discarding the batches that it
+    has given before.
+
+    Example:
+        >>> class MyLoaders(sk.adapters.DataLoaders):
+        ...     def skip(self, loader, count):
+        ...         return (loader[count:], 0) if type(loader) is range else (loader, count)
+        >>> MyLoaders().skip(range(5), 3)
+        (range(3, 5), 0)
+    """
+
+    def skip(self, loader: Any, count: int) -> tuple[Any, int]:
+        """Skips batches without loading them, and leaves `loader` itself as it is.
+
+        Returns:
+            A loader, and how many of its batches to discard so that `count` are skipped in all.
+        """
+        return loader, count
+
+    def with_indices(self, loader: Any, sampler: Any, indices: Iterable[Any]) -> Any:
+        """Returns a copy of a loader over an `sk.Sampler`, or None for another framework's loader.
+
+        The copy loads `indices` in place of those of `sampler`. It has a `generator` of its own,
+        which `sk.Batches` seeds with `manual_seed` at each epoch.
+        """
+        return None
+
+    def is_private_generator(self, generator: Any) -> bool:
+        """Returns whether a loader's `generator` is one that `sk.RNG` does not save.
+
+        `sk.Batches` then seeds it at each epoch, with `initial_seed` and `manual_seed`.
+        """
+        return False
+
+    def seed_worker(self, seed: int) -> None:
+        """Seeds the framework's global generator in a worker process, before it loads a batch."""
+
+
 class Framework:
     """A framework's adapter. A subclass overrides the methods that apply to it.
 
@@ -104,6 +145,10 @@ class Framework:
     def value_codec(self) -> ValueCodec | None:
         """Returns the codec for the framework's small objects, if it has any."""
         return None
+
+    def data_loaders(self) -> DataLoaders:
+        """Returns what `sk.Batches` needs to know about the framework's data loaders."""
+        return DataLoaders()
 
     def job(self) -> Job | None:
         """Returns this process's place in a distributed job, or None if it is in none."""

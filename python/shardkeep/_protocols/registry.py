@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shardkeep._base.errors import InvalidError, logger
 
-from .framework import Framework
+from .framework import DataLoaders, Framework
 from .groups import Launcher
 from .handlers import Handler, TensorHandler
 
@@ -150,3 +150,8 @@ def frameworks() -> dict[str, Framework]:
     return {
         known.name: known.load() for known in list(registrations().values()) if known.is_in_use()
     }
+
+
+def data_loaders() -> list[DataLoaders]:
+    """What those adapters know about data loaders."""
+    return [framework.data_loaders() for framework in frameworks().values()]

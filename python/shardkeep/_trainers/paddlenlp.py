@@ -91,7 +91,7 @@ class Run:
     def resume(self) -> None:
         state = self._state()
         if start := self._session.resume(state):
-            with self._session.together("resume"):
+            with self._session.collectively("resume"):
                 self._take(state, start)
         self._session.begin(self._trainer.state.global_step)
 
@@ -137,7 +137,7 @@ class Run:
         """Saves the step where the Trainer would write a checkpoint of its own."""
         progress, best, undo_best = self._trainer.state, best_rule(self._trainer.args), None
         if metrics and best:
-            with self._session.together("choice of the best step"):
+            with self._session.collectively("choice of the best step"):
                 score, known = float(metrics[best.metric]), progress.best_metric
             if score != known:  # Retention would give a tie to the later step.
                 self._metrics = {progress.global_step: {best.metric: score}}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shardkeep import Checkpointer, InvalidError, NotFoundError, load
 from shardkeep._base.errors import logger
-from shardkeep._distributed.ranks import together_by
+from shardkeep._distributed.ranks import Phase, collectively_by
 from shardkeep.adapters import Handler, SaveContext, Scope, register_handler
 
 from .rank_local import RankLocal
@@ -108,16 +108,16 @@ class TrainingSession:
         self._is_persisted = False  # Whether `saved_step` has been sent to storage.
         self._undo_best: Callable[[], None] | None = None
         self._start: str | None = None  # Where the job resumes from, in words.
-        with self.together("start"):
+        with self.collectively("start"):
             try:  # A TypeError from the constructor would not reach the other ranks.
                 inspect.signature(Checkpointer).bind(guard.folder, **options)
             except TypeError as error:
                 raise InvalidError(f"checkpointer= {error}") from None
         self._checkpointer = Checkpointer(guard.folder, **options)
 
-    def together(self, phase: str) -> contextlib.AbstractContextManager[None]:
+    def collectively(self, phase: str) -> contextlib.AbstractContextManager[None]:
         """Around what each rank does alone. If that fails on one rank, all ranks raise."""
-        return together_by(self._options, f"{self._name}'s {phase}")
+        return collectively_by(self._options, f"{self._name}'s {phase}")
 
     def resume(self, state: dict[str, Any]) -> Start | None:
         """Fills `state` from the run, or else from the request's source. None begins anew."""
@@ -141,7 +141,7 @@ class TrainingSession:
     def _agree_on_source(self, request: ResumeRequest) -> None:
         """Ranks may see different folders, and must not begin from different checkpoints."""
         source = request.source
-        with self.together("look for a checkpoint"):
+        with self.collectively("look for a checkpoint"):
             if source is None and request.needs_checkpoint:
                 raise NotFoundError(
                     f"the script passes {self.guard.resume_argument}, but "
@@ -149,8 +149,10 @@ class TrainingSession:
                     "a run resumes if it can and otherwise begins"
                 )
         origin = "nothing" if source is None else repr(source.name)
-        with self.together(f"start from {origin}{' of its own' * request.trainer_loads_source}"):
-            pass  # Ranks that name different phases raise.
+        tag = f"start {source and source.name!r} {request.trainer_loads_source}"
+        text = f"{self._name}'s start from {origin}{' of its own' * request.trainer_loads_source}"
+        with collectively_by(self._options, Phase(tag, text)):
+            pass  # Ranks whose tags differ raise.
 
     def begin(self, step: int) -> None:
         """Notes the step that the trainer is at, once it has taken what `resume` gave."""
@@ -245,7 +247,7 @@ class TrainingSession:
 
     def check_weights(self, model: Any) -> None:
         """Raises if the training ends with NaN or +Inf in a trained weight. -Inf may be a mask."""
-        with self.together("check of the trained model"):
+        with self.collectively("check of the trained model"):
             for name, weight in model.named_parameters():
                 if not getattr(weight, "requires_grad", True):
                     continue

@@ -7,7 +7,7 @@ import paddle
 
 from shardkeep import adapters
 
-from . import models, schedulers, tensors
+from . import loaders, models, schedulers, tensors
 from .wrapping import WRAPPERS, class_names
 
 _STATIC = ("DistModel", "Program", "Variable", "Value")
@@ -43,6 +43,9 @@ class Paddle(adapters.Framework):
         from . import rng  # It imports fleet.
 
         return rng
+
+    def data_loaders(self) -> adapters.DataLoaders:
+        return loaders.PaddleLoaders()
 
     def job(self) -> adapters.Job | None:
         if (dist := sys.modules.get("paddle.distributed")) is None:

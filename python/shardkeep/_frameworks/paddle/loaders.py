@@ -7,6 +7,8 @@ from typing import Any
 
 import paddle
 
+from shardkeep.adapters import DataLoaders
+
 
 class _Tail:
     """A batch sampler without its first batches."""
@@ -22,20 +24,18 @@ class _Tail:
         return max(len(self._sampler) - self._skip, 0)
 
 
-def shorten(loader: Any, skip: int) -> tuple[Any, int]:
-    """Returns a loader, and how many of its batches to discard to have skipped `skip` in all.
-
-    At least one is left to discard, because a sampler shuffles only when it is first asked.
-    """
-    if type(loader) is paddle.distributed.auto_parallel.api.ShardDataloader:
-        loader = copy.copy(loader)
-        loader._dataloader, skip = shorten(loader._dataloader, skip)
-    elif (
-        type(loader) is paddle.io.DataLoader
-        and loader.batch_sampler is not None
-        and not isinstance(loader.dataset, paddle.io.IterableDataset)
-    ):
-        loader = copy.copy(loader)
-        loader.batch_sampler, skip = _Tail(loader.batch_sampler, skip - 1), 1
-        loader._persistent_workers = False  # Persistent workers would keep the old sampler.
-    return loader, skip
+class PaddleLoaders(DataLoaders):
+    def skip(self, loader: Any, count: int) -> tuple[Any, int]:
+        """At least one batch is left to discard: a sampler shuffles only when it is first asked."""
+        if type(loader) is paddle.distributed.auto_parallel.api.ShardDataloader:
+            loader = copy.copy(loader)
+            loader._dataloader, count = self.skip(loader._dataloader, count)
+        elif (
+            type(loader) is paddle.io.DataLoader
+            and loader.batch_sampler is not None
+            and not isinstance(loader.dataset, paddle.io.IterableDataset)
+        ):
+            loader = copy.copy(loader)
+            loader.batch_sampler, count = _Tail(loader.batch_sampler, count - 1), 1
+            loader._persistent_workers = False  # Persistent workers would keep the old sampler.
+        return loader, count

@@ -10,7 +10,7 @@ from shardkeep import adapters
 from shardkeep._frameworks.optimizer_dicts import OptimizerDict
 from shardkeep.adapters import Finish, LoadContext, Mode, Scope, StoredEntry
 
-from . import deferrable, modules, optimizers, rng, schedulers, tensors, values
+from . import deferrable, loaders, modules, optimizers, rng, schedulers, tensors, values
 
 
 class Torch(adapters.Framework):
@@ -46,6 +46,9 @@ class Torch(adapters.Framework):
 
     def value_codec(self) -> adapters.ValueCodec:
         return values
+
+    def data_loaders(self) -> adapters.DataLoaders:
+        return loaders.TorchLoaders()
 
     def job(self) -> adapters.Job | None:
         dist = sys.modules.get("torch.distributed")

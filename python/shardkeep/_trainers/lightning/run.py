@@ -9,7 +9,7 @@ from typing import Any
 
 from shardkeep import RNG
 from shardkeep._data.epochs import has_workers, start_workers
-from shardkeep._distributed.ranks import together_by
+from shardkeep._distributed.ranks import collectively_by
 from shardkeep._state import rng
 from shardkeep._state.classes import refuse_unbuildable
 from shardkeep._trainers.rank_local import RankLocal
@@ -25,7 +25,7 @@ from .sums import Sums
 def load_for_evaluation(trainer: Any, source: Path, options: Mapping[str, Any]) -> None:
     state: dict[str, Any] = {"model": trainer.lightning_module, "lightning": None}
     load_checkpoint(source, state, options)
-    with together_by(options, "Lightning's load"):
+    with collectively_by(options, "Lightning's load"):
         record.take(trainer, state["lightning"])
 
 
@@ -75,7 +75,7 @@ class Run:
         self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int
     ) -> TrainingSession:
         trainer = self._trainer
-        with together_by(options, "the start of fit"):
+        with collectively_by(options, "the start of fit"):
             settings, limits = record.settings_of(trainer), (trainer.max_steps, trainer.max_epochs)
         guard = ResumeGuard(folder, request, 'ckpt_path="last"', settings, limits)
         guard.rebuild = lambda structure: record.rebuild(trainer, structure)
@@ -105,7 +105,7 @@ class Run:
         if start is None or not start.is_loaded:
             return
         generators = rng.capture(trainer.global_rank)
-        with session.together("resume"):
+        with session.collectively("resume"):
             record.take(trainer, state["lightning"])
         self._resumed = state["own"].value | {
             "rng": generators,
@@ -133,7 +133,7 @@ class Run:
     def _begin(self) -> None:
         resumed, self._resumed = self._resumed, None
         if resumed is not None and self.session is not None:
-            with self.session.together("resume of its data"):
+            with self.session.collectively("resume of its data"):
                 self._data.resume(resumed["data"], within=resumed["within"])
                 self._sums.resume(resumed["sums"], resumed["shares"])
             self._trainer.fit_loop._last_train_dl_reload_epoch = resumed["loaders_of_epoch"]

@@ -54,7 +54,7 @@ class Run(TrainerCallback):
     def resume(self) -> None:
         """Call it once the model has its wrappers, an optimizer and a scheduler."""
         trainer, session = self._trainer, self.session
-        with session.together("resume"):
+        with session.collectively("resume"):
             state = {"model": trainer.model, **self._objects(), "data": Data.blank()}
         state |= {"trainer": None, "unlogged": RankLocal()}
         try:
@@ -70,7 +70,7 @@ class Run(TrainerCallback):
             if start.is_loaded:
                 self._take(state, start.path.parent if folders.is_step(start.path) else start.path)
             else:
-                with session.together("load of its own checkpoint"):
+                with session.collectively("load of its own checkpoint"):
                     self._take_own(start.path)
             self._resumed = (self._resumed or {}) | {"rng": rng.capture(trainer.args.process_index)}
         session.begin(trainer.state.global_step)
@@ -78,7 +78,7 @@ class Run(TrainerCallback):
     def _take(self, state: dict[str, Any], run: Path) -> None:
         """Gives the Trainer the state that was loaded from the folder `run`."""
         trainer, record = self._trainer, state["trainer"]
-        with self.session.together("resume"):
+        with self.session.collectively("resume"):
             self._progress.resume(record, run)
             self.has_ended = record["has_ended"]
             for key in record["workers"]:
