@@ -1,4 +1,5 @@
-// A run's life on a store that loses power, fails or hangs at every single operation.
+// A run's life on a store that loses power, fails or hangs at every single operation. Unless
+// the sweep is full, that is every kind of operation, for half of the shapes of job.
 #include "job.h"
 #include "tools/prune.h"
 
@@ -32,21 +33,28 @@ std::string name_of(const ::testing::TestParamInfo<Shape>& test) {
   return fmt::format("{}_ranks_{}_agents", test.param.ranks, test.param.machines);
 }
 
+std::vector<Shape> shapes(std::vector<Shape> always, const std::vector<Shape>& in_a_full_sweep) {
+  if (is_full_sweep()) always.insert(always.end(), in_a_full_sweep.begin(), in_a_full_sweep.end());
+  return always;
+}
+
+// The number of trials that shows a sweep not to be empty, given that for a full one.
+int enough(int in_a_full_sweep) { return is_full_sweep() ? in_a_full_sweep : 10; }
+
 class Jobs : public ::testing::TestWithParam<Shape> {};
-INSTANTIATE_TEST_SUITE_P(Of, Jobs,
-                         ::testing::Values(Shape{2, 0}, Shape{1, 1}, Shape{3, 1}, Shape{3, 2}),
+INSTANTIATE_TEST_SUITE_P(Of, Jobs, ::testing::ValuesIn(shapes({{2, 0}, {3, 2}}, {{1, 1}, {3, 1}})),
                          name_of);
 
 class JobsWithAgents : public Jobs {};
 INSTANTIATE_TEST_SUITE_P(Of, JobsWithAgents,
-                         ::testing::Values(Shape{1, 1}, Shape{2, 1}, Shape{2, 2}), name_of);
+                         ::testing::ValuesIn(shapes({{1, 1}, {2, 2}}, {{2, 1}})), name_of);
 
 // What a power cut could leave just before each change to `store`.
 class PowerCuts {
  public:
   explicit PowerCuts(const std::shared_ptr<FaultStore>& store) : store_(*store) {
-    store->set_hook([this](std::string_view operation, const std::string&) {
-      if (changes_storage(operation)) cut();
+    store->set_hook([this](std::string_view operation, const std::string& path) {
+      if (changes_storage(operation) && sample_.takes(operation, path)) cut();
     });
   }
   // Each with the value that `acknowledged` had.
@@ -70,6 +78,7 @@ class PowerCuts {
   }
 
   FaultStore& store_;
+  OperationSample sample_;
   std::mutex mutex_;
   Random random_{11};
   std::vector<std::pair<int32_t, std::shared_ptr<FaultStore>>> cuts_;
@@ -110,7 +119,7 @@ TEST_P(Jobs, APowerCutAtAnyOperationLeavesTheLastCommitOrALaterOne) {
     trainer->close();
   });
   const auto all = cuts.finish();
-  EXPECT_GT(all.size(), 400);
+  EXPECT_GT(all.size(), 4 * enough(100));
   for (const auto& [least, after] : all) {
     ASSERT_TRUE(least == 0 || after->status(kNotes));
     ASSERT_TRUE(least < 4 || committed(after).contains(3));  // By keep_every.
@@ -131,12 +140,13 @@ bool survives_kill(Shape shape, int killing, bool storage_crashes, bool job_retu
     Cluster cluster(store, shape);
     Gate copied;
     std::mutex mutex;
+    OperationSample sample;
     int count = 0;
-    const auto kill = [&](std::string_view operation, const std::string&) {
+    const auto kill = [&](std::string_view operation, const std::string& path) {
       if (!changes_storage(operation)) return;
       copied.pass();
       const std::scoped_lock lock(mutex);
-      if (count++ != killing) return;
+      if (!sample.takes(operation, path) || count++ != killing) return;
       // Memory first: a slot may lag behind storage, but never be ahead of it.
       Cluster copies(store, shape);
       for (size_t i = 0; i < copies.machines.size(); ++i)
@@ -183,7 +193,7 @@ TEST_P(JobsWithAgents, WhereMemorySurvivesAKillAtAnyOperationLosesNoSnapshot) {
     int killing = 0;
     while (survives_kill(GetParam(), killing, variant % 2 == 0, variant < 2) && !HasFailure())
       ++killing;
-    EXPECT_GT(killing, 20);
+    EXPECT_GT(killing, enough(20));
   }
 }
 
@@ -200,18 +210,19 @@ enum class Trial : uint8_t {
 };
 
 // Saves steps 1 to 4 with keep=1, with `trouble` at the `failing`-th operation during step 2.
-// `wait_options` multiplies the timeout.
-Trial try_trouble(Shape shape, Trouble trouble, int failing, int wait_options) {
+// `slack` multiplies the timeout.
+Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
   const auto store = std::make_shared<FaultStore>();
   const auto count = std::make_shared<std::atomic<int>>();
   const auto gate = std::make_shared<Gate>();
+  const auto sample = std::make_shared<OperationSample>();
   const auto hook = [=](std::string_view operation, const std::string& path) {
     if (trouble != Trouble::kIoError && !changes_storage(operation)) return;
-    const int number = (*count)++;
-    if (trouble == Trouble::kHang) return number == failing ? gate->pass() : void();
+    const bool is_chosen = sample->takes(operation, path) && (*count)++ == failing;
+    if (trouble == Trouble::kHang) return is_chosen ? gate->pass() : void();
     const bool takes_room =
         operation == "write" || operation == "create" || operation == "make_folder";
-    if (number == failing || (trouble == Trouble::kDiskFull && number > failing && takes_room)) {
+    if (is_chosen || (trouble == Trouble::kDiskFull && *count > failing && takes_room)) {
       fail(Fault::kIo, "cannot {} {}: {}", operation, path,
            trouble == Trouble::kDiskFull ? "No space left on device" : "Input/output error");
     }
@@ -222,8 +233,7 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int wait_options) {
   Cluster cluster(store, shape);
   std::atomic<bool> failed = false;
   run_ranks(shape.ranks, [&](const std::shared_ptr<Group>& group) {
-    Trainer trainer(store, group,
-                    cluster.settings(*group, {1}, wait_options * (times_out ? 0.05 : 2)));
+    Trainer trainer(store, group, cluster.settings(*group, {1}, slack * (times_out ? 0.05 : 2)));
     const auto save_until_it_works = [&](int32_t step) {
       ASSERT_TRUE(eventually([&] {
         return ignore_errors([&] {
@@ -258,27 +268,27 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int wait_options) {
   return failed ? Trial::kTooSlow : Trial::kUntroubled;
 }
 
-// Puts `trouble` at each operation of a save in turn. Returns how many there were.
+// Puts `trouble` at each sampled operation of a save in turn. Returns how many there were.
 int sweep(Shape shape, Trouble trouble) {
   int failing = 0;
-  int wait_options = 1;
+  int slack = 1;
   while (!::testing::Test::HasFailure()) {
-    const Trial trial = try_trouble(shape, trouble, failing, wait_options);
+    const Trial trial = try_trouble(shape, trouble, failing, slack);
     if (trial == Trial::kUntroubled) break;
     if (trial == Trial::kTroubled) ++failing;
-    wait_options = trial == Trial::kTooSlow ? 2 * wait_options : 1;
-    EXPECT_LE(wait_options, 256) << "the save fails with no trouble, before operation " << failing;
+    slack = trial == Trial::kTooSlow ? 2 * slack : 1;
+    EXPECT_LE(slack, 256) << "the save fails with no trouble, before operation " << failing;
   }
   return failing;
 }
 
 TEST_P(Jobs, AFailureAtAnyOperationIsRaisedLosesNothingAndPasses) {
   for (const Trouble trouble : {Trouble::kIoError, Trouble::kDiskFull})
-    EXPECT_GT(sweep(GetParam(), trouble), 20);
+    EXPECT_GT(sweep(GetParam(), trouble), enough(20));
 }
 
 TEST_P(Jobs, AHangAtAnyOperationEndsByTheDeadlineAndPasses) {
-  EXPECT_GT(sweep(GetParam(), Trouble::kHang), 20);
+  EXPECT_GT(sweep(GetParam(), Trouble::kHang), enough(20));
 }
 
 std::shared_ptr<FaultStore> run_of_four_steps() {
@@ -364,13 +374,14 @@ bool fences_off(int stalling, bool with_locks) {
   if (!with_locks) store->grant_all_locks();
   Machine old_machine(store);
   Gate gate;
+  OperationSample sample;
   std::atomic<int> count = 0;
   {
     Trainer old_job(store, lone_group(), {&old_machine, {2}});
     for (const int32_t step : {1, 2}) old_job.save(step, step);
     old_job->wait();
-    store->set_hook([&](std::string_view, const std::string&) {
-      if (count++ == stalling) gate.pass();
+    store->set_hook([&](std::string_view operation, const std::string& path) {
+      if (sample.takes(operation, path) && count++ == stalling) gate.pass();
     });
     const Saved saved = old_job.save(3, 3);
     eventually([&] { return gate.was_reached() || saved.future->is_settled(); });
@@ -393,7 +404,7 @@ TEST(Generations, AnAgentOfAnOlderOneCannotCommitOrPruneWhereverItStood) {
   for (const bool with_locks : {true, false}) {
     int stalling = 0;
     while (fences_off(stalling, with_locks) && !HasFailure()) ++stalling;
-    EXPECT_GT(stalling, 50);
+    EXPECT_GT(stalling, enough(50));
   }
 }
 

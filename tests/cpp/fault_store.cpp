@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 
@@ -10,10 +11,29 @@
 #include "store/descriptor.h"
 
 namespace shardkeep::testing {
+namespace {
+
+// As `parent_of(path) == folder`, which would copy the path for each name of each listing.
+bool is_child(const std::string& path, const std::string& folder) {
+  const size_t slash = path.rfind('/');
+  return std::max<size_t>(slash, 1) == folder.size() && path.starts_with(folder);
+}
+
+}  // namespace
 
 bool changes_storage(std::string_view operation) {
   return operation != "open" && operation != "read" && operation != "list" &&
          operation != "status" && operation != "lock";
+}
+
+bool is_full_sweep() { return std::getenv("SHARDKEEP_FULL_SWEEP") != nullptr; }
+
+bool OperationSample::takes(std::string_view operation, const std::string& path) {
+  constexpr int kStride = 16;
+  const std::string name = file_name_of(path);
+  const std::string extension = name.substr(std::min(name.rfind('.'), name.size()));
+  const std::scoped_lock lock(mutex_);
+  return seen_[std::string(operation) + extension]++ % kStride == 0 || is_full_sweep();
 }
 
 class FaultStore::Reader : public ReadFile {
@@ -252,9 +272,9 @@ std::string FaultStore::canonical(const std::string& path) {
 void FaultStore::sync_folder(const std::string& path) {
   const auto lock = begin("sync_folder", path);
   require_folder(path);
-  std::erase_if(durable_, [&](const auto& name) { return parent_of(name.first) == path; });
+  std::erase_if(durable_, [&](const auto& name) { return is_child(name.first, path); });
   for (const auto& name : names_) {
-    if (parent_of(name.first) == path) durable_.insert(name);
+    if (is_child(name.first, path)) durable_.insert(name);
   }
 }
 
@@ -262,7 +282,7 @@ std::vector<std::string> FaultStore::list(const std::string& path) {
   const auto lock = begin("list", path);
   std::vector<std::string> names;
   for (const auto& [name, node] : names_) {
-    if (parent_of(name) == path) names.push_back(file_name_of(name));
+    if (is_child(name, path)) names.push_back(file_name_of(name));
   }
   std::ranges::reverse(names);  // Nothing may rely on the order.
   return names;

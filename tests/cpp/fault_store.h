@@ -12,6 +12,21 @@ namespace shardkeep::testing {
 
 bool changes_storage(std::string_view operation);
 
+// Whether SHARDKEEP_FULL_SWEEP is set, as by `make test-all`. A sweep then puts its fault at every
+// operation, and a random test runs all of its rounds.
+bool is_full_sweep();
+
+// Chooses the operations that get a sweep's fault: all of them in a full sweep, and otherwise the
+// first and every 16th of each kind, such as the renames of ".json" files. Thread-safe.
+class OperationSample {
+ public:
+  bool takes(std::string_view operation, const std::string& path);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, int> seen_;
+};
+
 // Paths are absolute, with no "." or "..".
 class FaultStore : public Store {
  public:

@@ -15,11 +15,7 @@ constexpr int64_t kForAWhile = 6;  // Queries in a row.
 constexpr int64_t kForGood = INT64_MAX;
 
 constexpr std::array kErrors = {ESTALE, EIO, EMFILE, EACCES};
-
-// The errors share the queries out among them, unless SHARDKEEP_FULL_SWEEP is set.
-bool is_full_sweep() {
-  return std::getenv("SHARDKEEP_FULL_SWEEP") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-}
+constexpr std::array kCounts = {int64_t{1}, kForAWhile, kForGood};
 
 Retention policy() { return {2, 4, Best{"loss", 1}}; }
 
@@ -99,15 +95,18 @@ enum class Start : uint8_t { kClosed, kCrashed };
 class Unanswered : public ::testing::TestWithParam<int> {
  protected:
   // Runs `trial` with the errors beginning at each of its queries in turn. It returns `recover()`.
+  // Unless the sweep is full, each query is the first for only one error and one count of errors.
   static void sweep(Start start, const std::function<int64_t(Trial&)>& run) {
     int64_t queries = 0;
     int64_t trials = 0;
-    for (const int64_t count : {int64_t{1}, kForAWhile, kForGood}) {
+    const int64_t stride = is_full_sweep() ? 1 : std::ssize(kErrors) * std::ssize(kCounts);
+    int64_t share =
+        (std::ranges::find(kErrors, GetParam()) - kErrors.begin()) * std::ssize(kCounts);
+    for (const int64_t count : kCounts) {
       const double timeout = count == kForGood ? 0.02 : 60;
       const CrashedRun original(timeout);
-      int64_t first =
-          is_full_sweep() ? 0 : std::ranges::find(kErrors, GetParam()) - kErrors.begin();
-      for (;; first += is_full_sweep() ? 1 : std::ssize(kErrors), ++trials) {
+      int64_t first = share++ % stride;
+      for (;; first += stride, ++trials) {
         SCOPED_TRACE(fmt::format("{} errors from query {}", count, first));
         Trial trial{(start == Start::kClosed ? original.closed : original.crashed)->copy()};
         trial.timeout = timeout;
