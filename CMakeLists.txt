@@ -5,6 +5,7 @@ option(SHARDKEEP_PYTHON "Build the Python extension" OFF)
 option(SHARDKEEP_TESTS "Build the C++ tests" OFF)
 option(SHARDKEEP_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(SHARDKEEP_FUZZ "Build the libFuzzer targets, with Clang" OFF)
+option(SHARDKEEP_LARGE_UNITS "Compile several folders as one file: a quicker first build" OFF)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
 option(SHARDKEEP_REQUIRE_NOTICES "Fail if the licence of a built-in library is not found" OFF)
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
@@ -33,6 +34,16 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/guides.cmake)
 
+# With SHARDKEEP_LARGE_UNITS, the folders that one pattern matches are compiled as one file. Names
+# in their unnamed namespaces must therefore differ. Any other folder stays a file of its own.
+set(large_units
+    "src/(base|tensor|store|engine)/"
+    "src/(guide|catalog|encoding|native|export)/"
+    "src/formats/(megatron|deepspeed|paddle)/"
+    "src/(formats|open)/"
+    "src/(plan|run|node|agent|tools)/"
+    "src/(comm|job|staging|commit|save|load|recovery|checkpointer)/")
+
 function(shardkeep_target target)
   # Each folder is compiled as one file, as most of a file's time goes into the headers of
   # libraries. The kernels are not, since each has flags of its own.
@@ -42,6 +53,12 @@ function(shardkeep_target target)
   foreach(source ${sources})
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME group)
+    foreach(pattern ${large_units})
+      if(SHARDKEEP_LARGE_UNITS AND source MATCHES "/${pattern}")
+        string(MAKE_C_IDENTIFIER ${pattern} group)
+        break()
+      endif()
+    endforeach()
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 

@@ -8,21 +8,43 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 # The ranks of the tests, the demo and the benchmarks all run on this machine.
 export GLOO_SOCKET_IFNAME := lo
 
-CXX_FILES := $(shell find include src cmake tests bench examples -name '*.cpp' -o -name '*.h')
+# Packages are installed without bytecode, so Python has to keep what it compiles on first import.
+unexport PYTHONDONTWRITEBYTECODE
+MAKEFLAGS += --no-print-directory
 
-# Many of the C++ tests only wait, so they run side by side.
+CXX_FILES := $(shell find include src cmake tests bench examples -name '*.cpp' -o -name '*.h')
+PIP_INSTALL := pip install -qq --no-compile
+
+# Many tests only wait, so more of them run side by side than there are cores.
+WORKERS ?= 4
+PYTEST_IN_PARALLEL := pytest -q --numprocesses $(WORKERS) --dist loadfile
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
 	$(1)/shardkeep_tests --gtest_brief=1
 
-.PHONY: build dist test test-all test-gpu test-aarch64 test-aarch64-kernels sanitized sanitize lint format \
-	soak fuzz demo bench bench-kernels clean
+.PHONY: build dist test test-cpp test-python test-frameworks test-all test-gpu test-aarch64 \
+	test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format soak fuzz demo \
+	bench bench-kernels clean always
 
-.venv/ready: requirements-dev.txt scripts/setup.sh
+# The tools that compiling needs, so that it can begin while the other packages are installed.
+.venv/ready-to-compile: requirements-dev.txt scripts/setup.sh
 	scripts/setup.sh build
 	@touch $@
 
-build/dev/ready: .venv/ready pyproject.toml CMakeLists.txt $(wildcard cmake/* guides/*) $(CXX_FILES) \
-		$(shell find src python -type d -not -name __pycache__)
+# torch first, so that no other package picks a build of it.
+.venv/ready: .venv/ready-to-compile
+	@echo "Installing Python packages into .venv"
+	$(PIP_INSTALL) $$(grep '^torch==' requirements-dev.txt)
+	$(PIP_INSTALL) -r requirements-dev.txt
+	@touch $@
+
+# The build lists the sources, so it has to run again when one is added, moved or deleted.
+build/dev/sources: always
+	@mkdir -p $(@D)
+	@find src python tests/cpp guides -name __pycache__ -prune -o -type f -print | sort >$@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+build/dev/ready: .venv/ready build/dev/sources pyproject.toml CMakeLists.txt \
+		$(wildcard cmake/* guides/*) $(CXX_FILES)
 	@echo "Building (a few minutes the first time)"
 	@pip install -q --no-build-isolation --no-deps --no-index --editable . -Cbuild-dir=build/dev \
 		-Ccmake.define.SHARDKEEP_TESTS=ON -Ccmake.define.SHARDKEEP_BENCHMARKS=ON \
@@ -42,23 +64,37 @@ dist: .venv/ready
 		-Ccmake.define.SHARDKEEP_REQUIRE_NOTICES=ON
 	auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
 
+# The quick tests. They need no framework but PyTorch and transformers.
 test: build
+	@$(MAKE) -j2 --keep-going --assume-old=build test-cpp test-python
+
+test-cpp: build
 	$(call run_cxx_tests,build/dev)
-	pytest -q -m 'not heavy'
+
+test-python: build
+	$(PYTEST_IN_PARALLEL) -m 'not heavy and not slow'
 
 # DeepSpeed's set-up looks at the torch that is installed.
 .venv/ready-with-frameworks: .venv/ready requirements-frameworks.txt
-	DS_ACCELERATOR=cpu pip install -qq --no-build-isolation -r requirements-frameworks.txt
+	DS_ACCELERATOR=cpu $(PIP_INSTALL) --no-build-isolation -r requirements-frameworks.txt
 	@touch $@
 
 .venv/ready-with-paddlenlp: .venv/ready-with-frameworks requirements-paddlenlp.txt
 	scripts/setup.sh paddlenlp
 	@touch $@
 
-# What `test` leaves out: tests that need root, large files, a heavy framework or a fresh build.
-test-all: build .venv/ready-with-paddlenlp
+# One real test for each framework.
+test-frameworks: build .venv/ready-with-paddlenlp
+	pytest -q -m 'smoke and not slow'
+
+# Every test, with every seed, and with a fault at every operation of the C++ sweeps.
+test-all: export SHARDKEEP_FULL_SWEEP := 1
+test-all: test-cpp .venv/ready-with-paddlenlp
 	scripts/setup.sh s3
+	$(PYTEST_IN_PARALLEL) -m 'not heavy'
 	pytest -q -m heavy
+	$(MAKE) test-aarch64-kernels sanitize
+	$(MAKE) sanitize SANITIZE=thread
 
 # A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
 test-gpu: build
@@ -67,9 +103,10 @@ test-gpu: build
 # The C++ tests under the sanitizers in SANITIZE, built with no Python.
 SANITIZE ?= address,undefined
 SANITIZED := build/$(shell tr , - <<<$(SANITIZE))
-sanitized: .venv/ready
+sanitized: .venv/ready-to-compile
 	cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_BUILD_TYPE=Sanitize \
-		-DCMAKE_CXX_FLAGS='-Og -g1' -DSHARDKEEP_TESTS=ON -DSHARDKEEP_SANITIZE=$(SANITIZE) >/dev/null
+		-DCMAKE_CXX_FLAGS='-Og -g1' -DSHARDKEEP_TESTS=ON -DSHARDKEEP_LARGE_UNITS=ON \
+		-DSHARDKEEP_SANITIZE=$(SANITIZE) >/dev/null
 	cmake --build $(SANITIZED) --target shardkeep_tests -- --quiet
 
 sanitize: sanitized
@@ -85,26 +122,34 @@ define test_aarch64
 	ctest --test-dir build/aarch64 -L $(1) -j$(shell nproc) --no-tests=error --output-on-failure
 endef
 
-test-aarch64: .venv/ready
+test-aarch64: .venv/ready-to-compile
 	$(call test_aarch64,shardkeep_tests)
 
-test-aarch64-kernels: .venv/ready
+test-aarch64-kernels: .venv/ready-to-compile
 	$(call test_aarch64,shardkeep_kernel_tests)
 
-# The analyzer follows the sources that a folder's one file includes only under this name.
+lint: lint-cpp lint-python
+
+# The analyzer follows the sources that a unit's one file includes only under this name.
 TIDIED := build/UnifiedSource
-lint: build
+lint-cpp: .venv/ready-to-compile
 	scripts/setup.sh lint
 	@echo clang-format
 	@clang-format-19 --dry-run --Werror $(CXX_FILES)
-	ruff format --check
-	ruff check
-	mypy
-	cmake -S . -B $(TIDIED) -G Ninja -DSHARDKEEP_TESTS=ON \
+	cmake -S . -B $(TIDIED) -G Ninja -DSHARDKEEP_TESTS=ON -DSHARDKEEP_LARGE_UNITS=ON \
 		-DSHARDKEEP_BENCHMARKS=ON -DSHARDKEEP_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 		-DSHARDKEEP_FUZZ=ON -Dnanobind_DIR=$$(python -m nanobind --cmake_dir) >/dev/null
-	run-clang-tidy-19 -quiet -p $(TIDIED) '^$(CURDIR)/(src|bench|examples|$(TIDIED)/CMakeFiles)/' \
+	run-clang-tidy-22 -quiet -p $(TIDIED) '^$(CURDIR)/(src|bench|examples|$(TIDIED)/CMakeFiles)/' \
 		| { ! grep -A3 -E 'error:|warning:'; }
+
+lint-python: build
+	ruff format --check
+	ruff check
+	lint-imports
+	mypy
+
+docs: .venv/ready
+	mkdocs build --strict --quiet --site-dir build/site
 
 format: .venv/ready
 	scripts/setup.sh lint
@@ -114,7 +159,6 @@ format: .venv/ready
 
 KILLS ?= 1000
 soak: build
-	export SHARDKEEP_FULL_SWEEP=1 GTEST_FILTER='By/Unanswered.*'; $(call run_cxx_tests,build/dev)
 	python tests/python/soak.py --kills $(KILLS) --processes $(shell nproc)
 	python tests/python/soak_nodes.py --kills 300
 

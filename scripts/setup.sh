@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing: `setup.sh build` for the build and the tests, with the virtual
-# environment; `setup.sh paddlenlp` for PaddleNLP's; `setup.sh s3` for an S3 server;
+# Installs what is missing: `setup.sh build` for compiling, with the virtual environment;
+# `setup.sh paddlenlp` for PaddleNLP's environment; `setup.sh s3` for an S3 server;
 # `setup.sh lint` for clang-format and clang-tidy; `setup.sh fuzz` for libFuzzer;
 # `setup.sh aarch64` for a cross compiler, its libraries and qemu.
 set -euo pipefail
@@ -30,10 +30,7 @@ make_environment() {
   [[ -f $("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
     install_debian_packages python3-dev
   [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
-  echo "Installing Python packages into .venv"
-  # torch first, so that no other package picks a build of it.
-  .venv/bin/pip install -qq "$(grep '^torch==' requirements-dev.txt)"
-  .venv/bin/pip install -qq -r requirements-dev.txt
+  .venv/bin/pip install -qq --no-compile --constraint requirements-dev.txt cmake nanobind ninja
 }
 
 make_paddlenlp_environment() {
@@ -84,7 +81,7 @@ build)
   ;;
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
-lint) install_debian_packages clang-format-19 clang-tidy-19 ;;
+lint) install_debian_packages clang-format-19 clang-tidy-22 ;;
 fuzz) install_debian_packages clang-19 libclang-rt-19-dev ;;
 aarch64)
   install_debian_packages g++-aarch64-linux-gnu qemu-user
