@@ -140,7 +140,7 @@ def states_in(report):
 def test_every_step_of_a_run_is_checked(path):
     save_steps(path, [1, 2, 3, 4])
     (path / "step-000000005").mkdir()
-    assert "4 whole, 1 skipped" in cli("verify", path, "--all")
+    assert "4 valid, 1 skipped" in cli("verify", path, "--all")
     flip_bit(data_files(path / "step-000000001")[0], 4100)
     (path / "step-000000003/manifest.json").unlink()
     cli("verify", path)
@@ -179,7 +179,7 @@ def test_an_error_of_storage_is_no_damage(path, file):
     assert states_in(report) == {1: "whole", 2: "unreadable", 3: "whole"}
     assert "the server is away" in report["steps"][1]["reason"]
     said = python(*command, f"file://{path}/step-000000002", status=2)
-    assert "the server is away" in said and "not whole" not in said
+    assert "the server is away" in said and "is damaged" not in said
 
 
 def test_ranks_share_the_check_of_every_step(path):

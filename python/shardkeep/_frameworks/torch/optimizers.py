@@ -261,7 +261,7 @@ class _Restorer:
                     self._context.tensor(f"{other}/{part}", targets[part], scope)
                 else:
                     self._context.build(f"{other}/{part}", scope)
-        if self._stored.has(first):
+        if items or self._stored.has(first):
             self._states.append((parameter.tensor, index, items))
         return f"{first}/{GROUP}"
 
@@ -274,31 +274,32 @@ class _Restorer:
         group: dict[str, Any],
     ) -> torch.Tensor:
         tensor: Any = parameter.tensor
+        stored_shape = tuple(found.shape)
         whole = tuple(parameter.part.global_shape if parameter.part else tensor.shape)
         saved = self._stored.find(parameter.names[0]) if parameter.names else None
         if saved is not None and self._context.options.grows:
             whole = tuple(saved.shape)
-        follows = tuple(found.shape) == whole and (bool(whole) or key not in SCALARS)
+        follows = stored_shape == whole and (bool(whole) or key not in SCALARS)
         plain = type(self._optimizer).__module__.startswith("torch.optim")
-        if plain and found.shape and not follows and self._algorithm not in _OWN_SHAPES:
+        if plain and stored_shape and not follows and self._algorithm not in _OWN_SHAPES:
             raise InvalidError(
-                f"{found.name!r} has shape {found.shape}, but its parameter {list(whole)}"
+                f"{found.name!r} has shape {list(stored_shape)}, but its parameter {list(whole)}"
             )
         # State keeps its stored dtype. If that was its parameter's, it follows the parameter.
         dtype = dtype_named(found.dtype)
         if key in SCALARS and plain:  # A step in bfloat16 would stop counting.
             dtype = torch.promote_types(dtype, torch.float32)
-        elif (follows or found.shape) and (saved.dtype == found.dtype if saved else plain):
+        elif (follows or stored_shape) and (saved.dtype == found.dtype if saved else plain):
             dtype = tensor.dtype
-        shape = tuple(tensor.shape if follows else found.shape)
+        shape = tuple(tensor.shape) if follows else stored_shape
         if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
             return present
         if follows:
             return torch.zeros_like(tensor, dtype=dtype, requires_grad=False)
         item = allocate(found).to(dtype)
-        if found.shape or group.get("fused") or group.get("capturable"):
+        if stored_shape or group.get("fused") or group.get("capturable"):
             item = item.to(local_of(tensor).device)
-        if found.shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
+        if stored_shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
             item = type(tensor).from_local(item, tensor.device_mesh, run_check=False)
         return item
 
