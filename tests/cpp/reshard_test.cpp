@@ -67,7 +67,7 @@ void save_shares(const std::shared_ptr<Store>& store, const Dims& shape,
 
 TEST(Reshard, AnyTilingLoadsUnderAnyOther) {
   Random random(7);
-  for (int round = 0; round < 120; ++round) {
+  for (int round = 0; round < (is_full_sweep() ? 120 : 30); ++round) {
     // Some are large enough to span blocks, and for their replicas to be cut among the holders.
     const Dims shape = round % 30 == 0
                            ? Dims{random.between(900, 1300), 7, random.between(300, 400)}
@@ -169,7 +169,8 @@ TEST_F(OneSave, VerifyNoticesAnyFlippedBitInAnyFile) {
 TEST_F(OneSave, ConvertsToEveryFormatAndBack) {
   const Checkpoint source = open_checkpoint(store, "/run");
   for (const Format& format : formats()) {
-    const bool needs_model = format.contents != Format::kAll || format.name == "deepspeed-universal";
+    const bool needs_model =
+        format.contents != Format::kAll || format.name == "deepspeed-universal";
     if (format.write == nullptr || needs_model) continue;
     IoOptions io;
     io.max_memory = 2 * kMiB;

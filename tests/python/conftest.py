@@ -18,7 +18,16 @@ MARKERS = (
     "heavy: needs root, gigabytes, a framework, a model hub or a fresh build",
     "smoke(framework): a heavy test whose first case `make test-frameworks` runs",
 )
-FRAMEWORKS = {"deepspeed", "lightning", "megatron", "paddle", "paddlenlp", "transformers"}
+FRAMEWORKS = {
+    "deepspeed",
+    "lightning",
+    "megatron",
+    "paddle",
+    "paddlenlp",
+    "peft",
+    "torchdata",
+    "transformers",
+}
 
 # A forked rank inherits these. Otherwise each rank of each test would import them on first use.
 USED_BY_RANKS = (

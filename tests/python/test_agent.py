@@ -306,6 +306,11 @@ def test_without_a_safe_place_or_an_agent_saves_still_work(
     assert steps_of(path) == [1, 2, 3]
 
 
+def test_one_run_of_the_soak():
+    assert soak.soak(kills=1, seed=1)["restores"]
+
+
+@pytest.mark.slow
 def test_a_short_soak():
     tally = soak.soak(kills=80, seed=0)
     assert all(tally[what] for what in (*soak.VICTIMS, "restores from memory alone"))

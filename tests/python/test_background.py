@@ -29,6 +29,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("ranks", "kind", "shards"),
     [(1, kind, False) for kind in OPTIMIZERS if kind != "zero"]

@@ -68,6 +68,7 @@ def take_step(state, rank):
     state["optimizer"].zero_grad()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("parallelism", "size", "overlap"), [("ddp", 3, False), ("ddp", 2, True), ("hsdp", 4, False)]
 )
@@ -122,6 +123,7 @@ def test_another_layout_of_the_same_size_is_no_mixture(path):
     run_ranks(4, work)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("how", ["persist", "stop", "device", "close", "crash"])
 def test_one_element_of_a_large_tensor_is_noticed(path, how):
     def state_of(rank):

@@ -47,6 +47,7 @@ def state_of(job, flatten=False):
     return {"app": App(job.model, job.optimizer, flatten), "scheduler": job.scheduler}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("old", "new", "how"),
     [

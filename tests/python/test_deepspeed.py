@@ -33,6 +33,7 @@ def wrong(folder, truth):
     return [name for name in truth if found.get(name) != truth[name]]
 
 
+@pytest.mark.smoke("deepspeed")
 @pytest.mark.parametrize(
     ("size", "stage", "dtype", "options"),
     [

@@ -37,6 +37,7 @@ def steps_in(optimizer):
     return {int(slots["step"]) for slots in optimizer.state.values()}
 
 
+@pytest.mark.smoke("deepspeed")
 def test_from_zero_2_to_zero_3_to_fsdp2_and_back(ds, path):
     """Each job restores, shows what it has, trains for two steps, shows that, and saves."""
 

@@ -22,6 +22,7 @@ def random_layout(rng, most):
             return layout
 
 
+@pytest.mark.quick_cases(15)
 @pytest.mark.parametrize("seed", range(60))
 def test_files_go_from_a_to_b_to_a(tmp_path, seed):
     rng = random.Random(seed)
@@ -60,6 +61,7 @@ def tensors_of(state):
     return parameters | {(name, key): own[key] for name, own in slots for key in own}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(12))
 def test_a_live_job_goes_from_a_to_b_to_a(path, seed):
     rng = random.Random(1000 + seed)
@@ -112,6 +114,7 @@ def random_rename(rng, name):
     return rule, left, right
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize("seed", range(40))
 def test_names_are_translated_there_and_back(tmp_path, seed):
     rng = random.Random(seed)

@@ -194,6 +194,7 @@ def test_force_leaves_no_file_of_the_output_before(tmp_path, to):
         assert bits(found["b"]) == bits(numbered(2, 2, start=4))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("source", ["in", "in.pt", "in.safetensors"])
 def test_a_large_matrix_is_transposed_in_strips(tmp_path, source):
     matrix = torch.arange(4099 * 4111, dtype=torch.int32).reshape(4099, 4111)

@@ -14,6 +14,7 @@ def numbered(count, prefix="k"):
     return {f"{prefix}{number}": number for number in range(count)}
 
 
+@pytest.mark.slow
 def test_str_keys_take_no_more_memory_than_int_keys(tmp_path):
     code = """
 import re, sys, shardkeep as sk

@@ -39,6 +39,7 @@ def accumulating():
     return GradientAccumulationScheduler({0: 2, 1: 3})
 
 
+@pytest.mark.smoke("lightning")
 @pytest.mark.parametrize(
     ("size", "fatal", "options"),
     [

@@ -35,6 +35,7 @@ def sharded_logits(mc, config, folder, tp, pp, ep=1, tokens=TOKENS):
     return run_ranks(tp * pp * ep, work, timeout=300)[-1][..., : config.vocab_size]
 
 
+@pytest.mark.smoke("megatron")
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "ep"),
     [
@@ -104,6 +105,7 @@ def check_against_hf(family, tmp_path, folder, optimizer):
     assert not changed(tmp_path / "hf", tmp_path / "back")
 
 
+@pytest.mark.smoke("megatron")
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "ep", "optimizer"),
     [

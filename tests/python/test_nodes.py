@@ -173,6 +173,7 @@ def test_ranks_must_agree_on_the_options(machines, path):
         sk.Checkpointer(path, replicas=-1)
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     tally = soak.soak(kills=24, seed=0, kind=soak_nodes.RunOnNodes)
     assert tally["of those, from memory alone"] > 0

@@ -93,6 +93,7 @@ def test_the_step_waits_for_the_copy(path, gate, options, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_a_compiled_step_waits_too(path, gate):
     state = make_state()
     state["optimizer"].step = torch.compile(state["optimizer"].step, backend="eager")
@@ -328,6 +329,7 @@ def test_replicas_are_sent_once_the_copy_has_ended(path, gate, machines):
     run_ranks(2, restore)
 
 
+@pytest.mark.slow
 def test_a_checkpointer_that_is_dropped_or_a_program_that_ends_finishes_the_copy(path, gate):
     state = make_state()
     gate.clear()

@@ -60,6 +60,7 @@ def test_tensors_of_every_dtype_anywhere_in_a_state(tmp_path, protocol):
     assert not differing(contents(tmp_path / "state.pd"), exact(expected))
 
 
+@pytest.mark.smoke("paddle")
 @pytest.mark.parametrize(
     ("mesh", "dims", "options"),
     [

@@ -121,6 +121,7 @@ def go_through(layouts, dtype, run, saved):
     return saved
 
 
+@pytest.mark.smoke("paddle")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @with_paddle
 def test_split_param_from_4_to_3_to_1(path, dtype):

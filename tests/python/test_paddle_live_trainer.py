@@ -93,6 +93,7 @@ def steps_in(folder):
     return sorted(int(m.parent.name[5:]) for m in Path(folder).glob("shardkeep/*/manifest.json"))
 
 
+@pytest.mark.smoke("paddlenlp")
 @pytest.mark.parametrize("size", [1, 2])
 @with_paddlenlp
 def test_a_killed_trainer_goes_on_bit_equal(tmp_path, size):

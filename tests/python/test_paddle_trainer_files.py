@@ -61,6 +61,7 @@ def alone(start, tmp_path_factory):
     return train
 
 
+@pytest.mark.smoke("paddlenlp")
 @pytest.mark.parametrize(
     ("model", "options"),
     [

@@ -85,6 +85,7 @@ LAYOUTS = [("flat", 3), ("original", 4), ("gradients", 2), ("unsharded", 2), ("h
 LAYOUTS += [("mixed", 2), ("zero", 2)]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(("layout", "size"), LAYOUTS)
 def test_a_resume_is_exact_and_the_checkpoint_is_what_pytorch_gathers(path, layout, size):
     def work(_):
@@ -106,6 +107,7 @@ def test_a_resume_is_exact_and_the_checkpoint_is_what_pytorch_gathers(path, layo
     assert differing(contents(path), saved) == ["rates"]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("old", "new"),
     [

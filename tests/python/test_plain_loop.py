@@ -81,6 +81,7 @@ def test_other_loaders_keep_their_order(path, kind, done):
     assert run(state) == unbroken[done:] and unbroken[:6] != unbroken[6:12]
 
 
+@pytest.mark.smoke("torchdata")
 @pytest.mark.heavy
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_data_loader_is_per_rank_state(path, workers):

@@ -348,6 +348,7 @@ def test_what_would_be_restored_unsharded_or_mixed_is_refused(path):
     run_ranks(2, work)
 
 
+@pytest.mark.slow
 def test_a_program_may_end_right_after_a_collective_call(tmp_path):
     """Gloo's threads free a collective's tensors late, which aborts an ending interpreter."""
     code = """

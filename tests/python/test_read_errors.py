@@ -93,6 +93,7 @@ WRITERS = {
 } | {to: converted(to) for to in ("hf", "paddle-unified", "paddle-dist", "deepspeed-universal")}
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_an_error_of_storage_never_changes_what_a_checkpoint_opens_as(path, caplog, kind):
@@ -171,6 +172,7 @@ def test_the_steps_of_another_systems_run(path):
     assert states_in(cli_json("verify", path, "--all", status=1)) == {1: "damaged", 2: "whole"}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("file", ["manifest.json", ".meta", ".safetensors"])
 def test_an_error_of_storage_is_no_damage(path, file):
     save_steps(path, [1, 2, 3])
@@ -248,6 +250,7 @@ def test_a_file_that_is_cut_under_a_load_is_an_error(path, mapped_file, left):
     assert "cut off" in said and mapped_file.name in said
 
 
+@pytest.mark.slow
 def test_the_programs_own_sigbus_is_handled_as_it_would_be(path, mapped_file):
     arguments = (INTERRUPTED_LOAD, path, mapped_file, mapped_file.stat().st_size)
     assert python(*arguments, "own") == "equal\n"

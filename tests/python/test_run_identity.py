@@ -115,6 +115,7 @@ def faulty(tmp_path_factory):
     return lambda code, *args, **how: python(start.rstrip() + code, *args, env=env, **how)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("code", storage_faults.ERRORS, ids=errno.errorcode.get)
 def test_a_job_waits_for_storage_that_comes_back_and_fails_if_it_does_not(faulty, tmp_path, code):
     job = """

@@ -90,6 +90,7 @@ def random_state(seed, layout_seed, rank, size):
     return {"model": {name: part for name, part in parts.items() if part is not None}}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("seed", "savers", "loaders"), [(1, 1, 4), (2, 3, 2), (3, 4, 5), (4, 6, 3)]
 )

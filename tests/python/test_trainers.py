@@ -66,6 +66,7 @@ def test_a_trainers_folder_as_it_is(tmp_path):
     )
 
 
+@pytest.mark.smoke("peft")
 @pytest.mark.parametrize("safe", [True, False])
 def test_an_adapter_stays_one(tmp_path, safe):
     import peft

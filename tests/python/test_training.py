@@ -145,6 +145,7 @@ LAYOUTS = [("plain", 1), ("ddp", 2), ("fsdp", 4), ("hsdp", 4), ("tp", 2), ("fsdp
 LAYOUTS += [("pipeline", 2), ("fsdp", 3)]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("layout", "size", "optimizer"),
     [(*layout, "AdamW") for layout in LAYOUTS]
@@ -160,7 +161,21 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(path, layout, size, optim
             assert differing(history[step], unbroken[rank][step]) == [], (rank, step)
 
 
-@pytest.fixture(scope="module", params=LAYOUTS[:-1], ids=lambda layout: layout[0])
+def slow_unless(layout, quick):
+    return () if layout in quick else pytest.mark.slow
+
+
+SAVERS = [
+    pytest.param(layout, id=layout[0], marks=slow_unless(layout, [("fsdp+tp", 4), ("pipeline", 2)]))
+    for layout in LAYOUTS[:-1]
+]
+LOADERS = [
+    pytest.param(*layout, marks=slow_unless(layout, [("plain", 1), ("tp", 2), ("fsdp", 3)]))
+    for layout in LAYOUTS
+]
+
+
+@pytest.fixture(scope="module", params=SAVERS)
 def trained(request, tmp_path_factory):
     """A run's folder, and each rank's contents at its last step."""
     path = tmp_path_factory.mktemp("run")
@@ -180,7 +195,7 @@ def resume(_, layout, path):
     return contents
 
 
-@pytest.mark.parametrize(("layout", "size"), LAYOUTS)
+@pytest.mark.parametrize(("layout", "size"), LOADERS)
 def test_every_layout_loads_what_every_other_saved(trained, layout, size):
     path, saved = trained
     for rank, found in enumerate(run_ranks(size, resume, layout, path)):

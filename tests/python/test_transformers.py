@@ -26,6 +26,7 @@ def masking(rows):
     return with_transformers.masking(rows)
 
 
+@pytest.mark.smoke("transformers")
 @pytest.mark.parametrize(
     ("size", "fatal", "options"),
     [
