@@ -26,6 +26,7 @@ FRAMEWORKS = {
     "paddlenlp",
     "peft",
     "torchdata",
+    "torchrun",
     "transformers",
 }
 

@@ -120,6 +120,8 @@ def away_from_the_network():
     return [] if trial.returncode else prefix
 
 
+@pytest.mark.heavy
+@pytest.mark.smoke("torchrun")
 def test_the_tutorial():
     """The page's marks compare the losses and the logits. This compares all that was saved."""
     names, prefix = scenes.all_names(), away_from_the_network()
