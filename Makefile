@@ -145,7 +145,7 @@ lint-cpp: .venv/ready-to-compile
 lint-python: build
 	ruff format --check
 	ruff check
-	lint-imports
+	lint-imports --no-logo
 	mypy
 
 docs: .venv/ready

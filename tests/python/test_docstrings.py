@@ -47,6 +47,7 @@ def run_examples(module_name):
     return runner.failures
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "module",
     [

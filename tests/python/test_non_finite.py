@@ -197,6 +197,7 @@ def test_the_last_finite_snapshot_outlives_those_after_it(path, ending, last, pe
     assert marks_of(path) == {last: "model/w"}
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("how", ["shared", "node_local", "replicas"])
 @pytest.mark.parametrize("last", [4, 6])
 def test_a_nan_on_one_rank_takes_all_back(path, machines, how, last):

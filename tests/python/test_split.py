@@ -86,6 +86,7 @@ def receipts(folder):
         return []
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("to", FORMATS)
 def test_split_and_resumed_conversions_give_the_bytes_of_one_process(source, tmp_path, to):
     one, split, resumed = (tmp_path / name / "out" for name in ("one", "split", "resumed"))
