@@ -2,7 +2,6 @@
 site_name: Shardkeep
 site_description: Checkpoints for large-model training
 site_dir: build/site
-exclude_docs: "*.py*"
 use_directory_urls: false # So that the site also works when it is opened from a disk.
 
 theme:
@@ -43,7 +42,6 @@ plugins:
             allow_inspection: false # It reads the sources, and imports nothing.
             docstring_style: google
             docstring_section_style: list
-            extensions: [docs/api/doctests.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source

@@ -115,7 +115,7 @@ class StorageWriter(_Storage, storage.StorageWriter):
         path: The checkpoint's folder. If it is None, the call's `checkpoint_id` gives it.
         **options: Those of `sk.save`. If the call has a `process_group`, pass that as `group`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import torch.distributed.checkpoint as dcp
         >>> from shardkeep.dcp import StorageWriter
@@ -171,7 +171,7 @@ class StorageReader(_Storage, storage.StorageReader):
         path: The checkpoint. If it is None, the call's `checkpoint_id` gives it.
         **options: Those of `sk.load`. If the call has a `process_group`, pass that as `group`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import torch.distributed.checkpoint as dcp
         >>> from shardkeep.dcp import StorageReader

@@ -55,7 +55,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         best_model_score: The best step's value of `monitor`.
         last_model_path: The folder of the last step, once `fit` has ended.
 
-    Example:
+    Examples:
         >>> import lightning
         >>> from shardkeep.lightning import ModelCheckpoint
         >>> callback = ModelCheckpoint("runs/gpt2", monitor="val_loss", save_top_k=2)

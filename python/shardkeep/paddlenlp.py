@@ -38,7 +38,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     Raises:
         InvalidError: With `enable_auto_parallel` or `load_best_model_at_end`.
 
-    Example:
+    Examples:
         >>> from paddlenlp.trainer import Trainer
         >>> from shardkeep.paddlenlp import Checkpointing
         >>> class MyTrainer(Checkpointing, Trainer):

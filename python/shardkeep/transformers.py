@@ -51,7 +51,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     Raises:
         InvalidError: If the Trainer's arguments ask for something that is not supported.
 
-    Example:
+    Examples:
         >>> import transformers
         >>> from shardkeep.transformers import Checkpointing
         >>> class MyTrainer(Checkpointing, transformers.Trainer):
@@ -208,7 +208,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 class Trainer(Checkpointing, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer` with `Checkpointing`, whose arguments it takes.
 
-    Example:
+    Examples:
         >>> import torch, transformers
         >>> from shardkeep.transformers import Trainer
         >>> config = transformers.GPT2Config(n_embd=4, n_head=1, n_layer=1, n_positions=4)
@@ -226,7 +226,7 @@ class Trainer(Checkpointing, transformers.Trainer):  # type: ignore[misc]
 class Seq2SeqTrainer(Checkpointing, transformers.Seq2SeqTrainer):  # type: ignore[misc]
     """`transformers.Seq2SeqTrainer` with `Checkpointing`, whose arguments it takes.
 
-    Example:
+    Examples:
         >>> import transformers
         >>> from shardkeep.transformers import Seq2SeqTrainer
         >>> config = transformers.T5Config(vocab_size=8, d_model=4, d_ff=4, num_layers=1)

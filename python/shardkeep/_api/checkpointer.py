@@ -104,7 +104,7 @@ class Checkpointer:
         InvalidError: If an argument is wrong on any rank.
         TimedOutError: If a rank does not arrive.
 
-    Example:
+    Examples:
         >>> state = {"weights": np.zeros(3)}
         >>> with sk.Checkpointer("run", keep=2) as ckpt:
         ...     for step in range((ckpt.restore(state) or 0) + 1, 4):
@@ -218,7 +218,7 @@ class Checkpointer:
             InvalidError: If the state does not fit the checkpoint.
             StorageError: If storage fails, so that the newest step cannot be told.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run") as ckpt:
             ...     _ = ckpt.save(7, {"epoch": 2})
             >>> state = {"epoch": 0}
@@ -280,7 +280,7 @@ class Checkpointer:
             Error: If an earlier save has failed. This call then saves nothing.
             Preempted: After a signal of `preempt`, once this step is committed.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run") as ckpt:
             ...     for step in range(1, 6):
             ...         _ = ckpt.save(step, {"w": np.full(2, step)}, persist=step % 2 == 0)
@@ -333,7 +333,7 @@ class Checkpointer:
         It also waits for the slots that are being preallocated, and so until nothing uses a GPU in
         the background. One rank may call it alone. If the copy has failed, the next `save` raises.
 
-        Example:
+        Examples:
             >>> weights = np.ones(2)
             >>> with sk.Checkpointer("run", overlap=True) as ckpt:
             ...     _ = ckpt.save(1, {"weights": weights})
@@ -352,7 +352,7 @@ class Checkpointer:
         Returns:
             The same on all ranks. If True, the next `save` stops the job.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run", preempt=True) as ckpt:
             ...     for step in range(1, 201):
             ...         if step % 100 == 0 or ckpt.preempted():
@@ -378,7 +378,7 @@ class Checkpointer:
         Raises:
             Error: If one of those saves has failed.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run") as ckpt:
             ...     _ = ckpt.save(1, {"epoch": 0})
             ...     ckpt.wait()
@@ -397,7 +397,7 @@ class Checkpointer:
         Raises:
             Error: If a save has failed.
 
-        Example:
+        Examples:
             >>> ckpt = sk.Checkpointer("run")
             >>> _ = ckpt.save(1, {"epoch": 0}, persist=False)
             >>> ckpt.close()

@@ -65,7 +65,7 @@ class Guide:
     Raises:
         InvalidError: If a rule is malformed, here or in a method.
 
-    Example:
+    Examples:
         >>> sk.save("old", {"model": {"fc.w": np.ones((2, 3))}})
         >>> guide = sk.Guide().rename("fc.w", "linear.weight", transpose=True)
         >>> sk.open("old", guide=guide)["model/linear.weight"].shape
@@ -97,7 +97,7 @@ class Guide:
         Returns:
             A new guide, to which more rules can be added.
 
-        Example:
+        Examples:
             >>> guide = sk.Guide.open("llama", num_attention_heads=32, num_key_value_heads=8)
         """
         path = arguments.path_of(source, "a guide")
@@ -116,7 +116,7 @@ class Guide:
     def reversed(self) -> Guide:
         """Returns a copy whose renames go from right to left.
 
-        Example:
+        Examples:
             >>> sk.save("new", {"model": {"weight": np.ones(2)}})
             >>> list(sk.open("new", guide=sk.Guide().rename("w", "weight").reversed()))
             ['model/w']
@@ -131,7 +131,7 @@ class Guide:
         Args:
             name: The guide's name.
 
-        Example:
+        Examples:
             >>> sk.Guide().include("megatron")
             Guide('include megatron\\n')
         """
@@ -143,7 +143,7 @@ class Guide:
         Args:
             risk: The risk's name, which the error gives.
 
-        Example:
+        Examples:
             >>> sk.Guide().allow("unscaled-cast")
             Guide('allow unscaled-cast\\n')
         """
@@ -171,7 +171,7 @@ class Guide:
                 it is ordered by section.
             size: The size of the whole along `dim`, if it is cut unevenly. By default it is not.
 
-        Example:
+        Examples:
             >>> sk.Guide().split("*.qkv.weight", heads=[32, 8, 8])
             Guide('split *.qkv.weight heads=32,8,8\\n')
         """
@@ -184,7 +184,7 @@ class Guide:
         Args:
             *patterns: The names of the tensors.
 
-        Example:
+        Examples:
             >>> sk.Guide().replicate("*norm*")
             Guide('replicate *norm*\\n')
         """
@@ -196,7 +196,7 @@ class Guide:
         Args:
             *patterns: The names of the tensors.
 
-        Example:
+        Examples:
             >>> sk.Guide().average("*.router.bias")
             Guide('average *.router.bias\\n')
         """
@@ -212,7 +212,7 @@ class Guide:
                 the tensor is padded only until the ranks divide it.
             dim: The padded dimension. By default it is the first.
 
-        Example:
+        Examples:
             >>> sk.Guide().pad("embed.weight", size=50257, multiple=128)
             Guide('pad embed.weight size=50257 multiple=128\\n')
         """
@@ -226,7 +226,7 @@ class Guide:
             to: The first name. By default, several stages have `pattern` itself, and the first
                 stage's copy counts.
 
-        Example:
+        Examples:
             >>> sk.Guide().tie("head.weight", to="embed.weight")
             Guide('tie head.weight = embed.weight\\n')
         """
@@ -240,7 +240,7 @@ class Guide:
             count: The number of layers in all. By default there are as many as the checkpoint has,
                 and a missing stage cannot always be noticed.
 
-        Example:
+        Examples:
             >>> sk.Guide().layers("layers.{n}.*", count=24)
             Guide('layers layers.{n}.* count=24\\n')
         """
@@ -253,7 +253,7 @@ class Guide:
             *patterns: The names of the tensors.
             count: The number of experts in all. By default there are as many as the checkpoint has.
 
-        Example:
+        Examples:
             >>> sk.Guide().experts("*.experts.{n}.*", count=8)
             Guide('experts *.experts.{n}.* count=8\\n')
         """
@@ -265,7 +265,7 @@ class Guide:
         Args:
             *patterns: The names of the tensors.
 
-        Example:
+        Examples:
             >>> sk.Guide().first("embed.*")
             Guide('first embed.*\\n')
         """
@@ -277,7 +277,7 @@ class Guide:
         Args:
             *patterns: The names of the tensors.
 
-        Example:
+        Examples:
             >>> sk.Guide().last("head.*")
             Guide('last head.*\\n')
         """
@@ -289,7 +289,7 @@ class Guide:
         Args:
             *patterns: The names of the tensors.
 
-        Example:
+        Examples:
             >>> sk.Guide().drop("*.inv_freq")
             Guide('drop *.inv_freq\\n')
         """
@@ -318,7 +318,7 @@ class Guide:
             dim: The fused dimension. By default it is the first.
             transpose: Whether a matrix is also transposed.
 
-        Example:
+        Examples:
             >>> sk.Guide().rename("qkv", ["q", "k", "v"], sections=[4, 1, 1])
             Guide('rename qkv -> q, k, v sections=4,1,1\\n')
         """

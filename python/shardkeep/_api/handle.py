@@ -8,7 +8,7 @@ from . import overlap
 class SaveHandle:
     """What `Checkpointer.save` returns. Its figures are this rank's.
 
-    Example:
+    Examples:
         >>> with sk.Checkpointer("run") as ckpt:
         ...     handle = ckpt.save(1, {"weights": np.ones(1000, "float32")})
         ...     handle.wait()
@@ -69,7 +69,7 @@ class SaveHandle:
     def done(self) -> bool:
         """Returns whether `wait` would return, or raise, at once.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run") as ckpt:
             ...     ckpt.save(1, {"epoch": 0}, persist=False).done()
             True
@@ -84,7 +84,7 @@ class SaveHandle:
         Raises:
             Error: If the save has failed.
 
-        Example:
+        Examples:
             >>> with sk.Checkpointer("run") as ckpt:
             ...     ckpt.save(1, {"epoch": 0}).wait()
             ...     sk.open("run").step

@@ -47,7 +47,7 @@ class Coordinates:
     Raises:
         InvalidError: If a rank is not below its size, or a number is given twice.
 
-    Example:
+    Examples:
         >>> sk.save("whole", {"model": {"fc.weight": np.arange(4.0)}})
         >>> state = {"model": {"fc.weight": np.zeros(2)}}
         >>> guide = sk.Guide().split("fc.weight")

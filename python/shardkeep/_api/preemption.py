@@ -19,7 +19,7 @@ class Preempted(SystemExit):
         step: The committed step.
         signal: The signal that stopped the job.
 
-    Example:
+    Examples:
         >>> import signal
         >>> try:
         ...     with sk.Checkpointer("run", preempt=signal.SIGUSR1) as ckpt:

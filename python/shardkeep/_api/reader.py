@@ -33,7 +33,7 @@ class LazyTensor:
 
     An index is made of ints, slices, None and one Ellipsis, as in numpy. `np.asarray` reads all.
 
-    Example:
+    Examples:
         >>> sk.save("checkpoint", {"w": np.arange(12).reshape(4, 3)})
         >>> tensor = sk.open("checkpoint")["w"]
         >>> tensor.shape, tensor[1:3, 0].tolist()
@@ -141,7 +141,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     What rank r saved for itself is named `<name>/@r`.
 
-    Example:
+    Examples:
         >>> sk.save("checkpoint", {"model": {"weight": np.ones((2, 3)), "bias": np.ones(2)}})
         >>> {name: tensor.shape for name, tensor in sk.open("checkpoint").items()}
         {'model/weight': (2, 3), 'model/bias': (2,)}
@@ -181,7 +181,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         Returns:
             The values by name. An object whose class the program lacks is given as its content.
 
-        Example:
+        Examples:
             >>> sk.save("checkpoint", {"scheduler": {"last_epoch": 4}})
             >>> sk.open("checkpoint").plain_values()
             {'scheduler/last_epoch': 4}
@@ -237,7 +237,7 @@ def open(  # noqa: A001
         NotFoundError: If `path` does not exist.
         DamagedError: If the checkpoint is incomplete.
 
-    Example:
+    Examples:
         >>> sk.save("checkpoint", {"model": {"weight": np.arange(4.0)}})
         >>> sk.open("checkpoint")["model/weight"][2:]
         array([2., 3.])

@@ -24,7 +24,7 @@ class Best:
     Raises:
         InvalidError: If `count` is below 1, or `mode` is neither of those.
 
-    Example:
+    Examples:
         >>> import os
         >>> with sk.Checkpointer("run", keep=1, keep_best=sk.Best("loss")) as ckpt:
         ...     for step, loss in [(1, 0.9), (2, 0.4), (3, 0.6), (4, 0.5)]:

@@ -29,7 +29,7 @@ class LoadResult:
         unused: With `strict=False`, the stored names under the state's top-level keys that no rank
             asked for.
 
-    Example:
+    Examples:
         >>> sk.save("old", {"model": {"a": 1, "b": 2}})
         >>> sk.load("old", {"model": {"b": 0, "c": 0}}, strict=False)
         LoadResult(step=None, missing=['model/c'], unused=['model/a'])
@@ -95,7 +95,7 @@ def save(
         StorageError: If storage fails.
         TimedOutError: If a rank does not arrive.
 
-    Example:
+    Examples:
         >>> sk.save("checkpoint", {"weights": np.ones((2, 3)), "epoch": 4})
         >>> sk.open("checkpoint")["weights"].shape
         (2, 3)
@@ -186,7 +186,7 @@ def load(
         DamagedError: If a file is missing or fails its checksum. The state may then be partly
             filled, and must not be trained on.
 
-    Example:
+    Examples:
         >>> sk.save("checkpoint", {"weights": np.ones(2), "epoch": 4})
         >>> state = {"weights": np.zeros(2, "float32"), "epoch": 0}
         >>> _ = sk.load("checkpoint", state)

@@ -10,7 +10,7 @@ class Error(Exception):
 
     What is raised is always a subclass. An error that ranks share has the same class on all.
 
-    Example:
+    Examples:
         >>> try:
         ...     sk.open("nowhere")
         ... except sk.Error as error:
@@ -26,7 +26,7 @@ class InvalidError(Error):
 
     An exception in the program's own code, such as `state_dict`, is raised as its `__cause__`.
 
-    Example:
+    Examples:
         >>> sk.save("two", {"w": np.zeros(2)})
         >>> try:
         ...     sk.load("two", {"w": np.zeros(3)})
@@ -41,7 +41,7 @@ class InvalidError(Error):
 class NotFoundError(Error):
     """Storage has answered that a path does not exist, or a checkpoint has no such tensor.
 
-    Example:
+    Examples:
         >>> try:
         ...     sk.load("pretrained", {"w": np.zeros(2)})
         ... except sk.NotFoundError:
@@ -55,7 +55,7 @@ class NotFoundError(Error):
 class DamagedError(Error):
     """A checkpoint is incomplete, or differs from what was written.
 
-    Example:
+    Examples:
         >>> sk.save("cut", {"w": np.zeros(2)})
         >>> import os; os.truncate("cut/manifest.json", 40)
         >>> try:
@@ -71,7 +71,7 @@ class DamagedError(Error):
 class StorageError(Error):
     """An operation on storage, memory or a device failed. That says nothing of what is stored.
 
-    Example:
+    Examples:
         >>> try:
         ...     sk.save("checkpoint", {"epoch": 1})
         ... except sk.StorageError as error:
@@ -84,7 +84,7 @@ class StorageError(Error):
 class TimedOutError(Error):
     """A rank did not arrive or was interrupted, or a write made no progress within `timeout`.
 
-    Example:
+    Examples:
         >>> try:
         ...     sk.save("checkpoint", {"epoch": 1}, timeout=60)
         ... except sk.TimedOutError as error:
@@ -97,7 +97,7 @@ class TimedOutError(Error):
 class DisplacedError(Error):
     """The run has gone on without this job, or is no longer where it was.
 
-    Example:
+    Examples:
         >>> try:
         ...     with sk.Checkpointer("run") as ckpt:
         ...         _ = ckpt.save(1, {"epoch": 1})

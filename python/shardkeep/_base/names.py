@@ -20,7 +20,7 @@ def escape(key: Any, parent: str) -> str:
     Raises:
         InvalidError: If `key` is of another type.
 
-    Example:
+    Examples:
         >>> sk.adapters.escape("a/b", "model")
         'a%2Fb'
     """
@@ -42,7 +42,7 @@ def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
         prefix: The dict's name, followed by "/".
         keys: The dict's keys.
 
-    Example:
+    Examples:
         >>> sk.adapters.names_under("model/", ["weight", 0])
         ['model/weight', 'model/0']
     """
@@ -56,7 +56,7 @@ def names_under(prefix: str, keys: Collection[Any]) -> list[str]:
 def unescape(part: str) -> str:
     """Returns the key that `escape` has turned into `part`, as a str.
 
-    Example:
+    Examples:
         >>> sk.adapters.unescape("a%2Fb")
         'a/b'
     """

@@ -11,7 +11,7 @@ def polls(seconds: float, least: float = 0.001) -> Iterator[None]:
         seconds: How long to go on.
         least: The shortest pause, in seconds. The longest is half a second.
 
-    Example:
+    Examples:
         >>> is_ready = iter([False, False, True])
         >>> any(next(is_ready) for _ in sk.adapters.polls(10))
         True

@@ -72,7 +72,7 @@ class Batches(Generic[T]):
         loader: A data loader, or anything else that can be iterated again for each epoch.
         per_step: How many of the loader's batches make one step, as in gradient accumulation.
 
-    Example:
+    Examples:
         >>> data = sk.Batches(["a", "b", "c"])
         >>> next(iter(data))
         'a'

@@ -52,7 +52,7 @@ class Sampler:
             rank. With model parallelism, give the data-parallel rank.
         ranks: How many processes share the data. Give it together with `rank`.
 
-    Example:
+    Examples:
         >>> list(sk.Sampler(6, shuffle=False, rank=1, ranks=2))
         [1, 3, 5]
         >>> sorted(sk.Sampler(4, seed=7))

@@ -34,7 +34,7 @@ def or_else(finish: Finish, fallback: Any) -> Any:
     Returns:
         The result of `finish`, or `fallback`.
 
-    Example:
+    Examples:
         >>> sk.adapters.or_else(lambda: "loaded", "as it was")
         'loaded'
     """
@@ -56,7 +56,7 @@ class CallOptions(NamedTuple):
             skip whatever has side effects or is slow.
         timeout: The call's timeout, in seconds.
 
-    Example:
+    Examples:
         >>> sk.adapters.CallOptions().dry_run
         False
     """
@@ -78,7 +78,7 @@ class Mode(enum.Enum):
         COPY: As GROW, but copies are filled, as `load_state_dict` expects. Trainable tensors and
             shards are still filled in place.
 
-    Example:
+    Examples:
         >>> [mode.name for mode in sk.adapters.Mode]
         ['EXACT', 'GROW', 'COPY']
     """
@@ -100,7 +100,7 @@ class Context(Protocol):
         loading: Whether it is a load.
         top_level: The state's top-level items, by name.
 
-    Example:
+    Examples:
         >>> class Pair:
         ...     def __init__(self, left, right):
         ...         self.left, self.right = left, right
@@ -189,7 +189,7 @@ class Context(Protocol):
 class SaveContext(Context, Protocol):
     """The calls with which `Handler.save` describes an object.
 
-    Example:
+    Examples:
         >>> class Counter:
         ...     count = 7
         >>> class CounterHandler(sk.adapters.Handler):
@@ -248,7 +248,7 @@ class LoadContext(Context, Protocol):
     Attributes:
         stored: The checkpoint's names.
 
-    Example:
+    Examples:
         >>> class Frozen(tuple): ...
         >>> class FrozenHandler(sk.adapters.Handler):
         ...     def load(self, context, name, node, scope, mode):

@@ -15,7 +15,7 @@ from .stored import StoredEntry
 class Generators(Protocol):
     """A framework's global random number generators, which `sk.RNG` saves for each rank.
 
-    Example:
+    Examples:
         >>> generator = np.random.default_rng()
         >>> class MyGenerators:
         ...     def capture(self):
@@ -39,7 +39,7 @@ class Generators(Protocol):
 class ValueCodec(Protocol):
     """Turns a framework's small objects, such as dtypes, into plain values and back.
 
-    Example:
+    Examples:
         >>> from fractions import Fraction
         >>> class MyValues:
         ...     def encode(self, value):
@@ -64,7 +64,7 @@ class DataLoaders:
     Without them, `sk.Batches` resumes any iterable by loading and discarding the batches that it
     has given before.
 
-    Example:
+    Examples:
         >>> class MyLoaders(sk.adapters.DataLoaders):
         ...     def skip(self, loader, count):
         ...         return (loader[count:], 0) if type(loader) is range else (loader, count)
@@ -102,7 +102,7 @@ class DataLoaders:
 class Framework:
     """A framework's adapter. A subclass overrides the methods that apply to it.
 
-    Example:
+    Examples:
         >>> class Model: ...
         >>> class ModelHandler(sk.adapters.Handler): ...
         >>> class Mine(sk.adapters.Framework):

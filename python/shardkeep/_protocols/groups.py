@@ -17,7 +17,7 @@ class Job(NamedTuple):
         size: The number of ranks.
         has_joined: False if the framework knows these from the launcher, but has not connected.
 
-    Example:
+    Examples:
         >>> sk.adapters.Job(rank=1, size=4).has_joined
         True
     """
@@ -38,7 +38,7 @@ class Launcher(NamedTuple):
         package: What joins the processes, for the error message.
         call: The function of `package` that the program must call.
 
-    Example:
+    Examples:
         >>> launcher = sk.adapters.Launcher("MY_RANK", "MY_SIZE", "mine.distributed", "init")
     """
 
@@ -51,7 +51,7 @@ class Launcher(NamedTuple):
 class Channel(Protocol):
     """Connections among a group's ranks that a background thread has to itself, for replicas.
 
-    Example:
+    Examples:
         >>> class MyChannel:
         ...     def __init__(self, group):
         ...         self.exchange, self.close = group.exchange, group.disconnect
@@ -77,7 +77,7 @@ class ProcessGroup:
         can_exchange: Whether it implements `exchange` and `open_channel`. Replicas, and reads from
             another machine's memory or disk, need them.
 
-    Example:
+    Examples:
         >>> class OverMpi(sk.adapters.ProcessGroup):
         ...     def __init__(self, comm):
         ...         self.comm, self.rank, self.size = comm.Dup(), comm.rank, comm.size

@@ -18,7 +18,7 @@ class Handler:
             is refused where the state has no item to fill. Set it to False if what the handler
             stores can stand for the object, as a numpy array can for an immutable array.
 
-    Example:
+    Examples:
         >>> class Clock:
         ...     ticks = 0
         >>> class ClockHandler(sk.adapters.Handler):
@@ -75,7 +75,7 @@ class TensorHandler:
     Attributes:
         is_weight: Whether they are checked for NaN even outside a model, as parameters are.
 
-    Example:
+    Examples:
         >>> class Bytes(bytearray):
         ...     shape = property(lambda self: (len(self),))
         >>> class BytesHandler(sk.adapters.TensorHandler):

@@ -24,7 +24,7 @@ class Mesh(NamedTuple):
         cuts: For each axis of the grid, the dimension that it cuts, or -1 if its ranks hold
             copies, and the split factor, which is 1 except for a strided shard.
 
-    Example:
+    Examples:
         The rows of a matrix, cut between two ranks:
 
         >>> mesh = sk.adapters.Mesh(global_shape=(8, 4), grid=(2,), ranks=(0, 1), cuts=((0, 1),))
@@ -51,7 +51,7 @@ class Memory(NamedTuple):
         sharding: Where these elements lie in the whole tensor. None means that they are all of it.
         trained_in: For a master weight, the dtype in which the model computes.
 
-    Example:
+    Examples:
         >>> array = np.zeros((2, 3), "float32")
         >>> memory = sk.adapters.Memory("mine", array.ctypes.data, "float32", (2, 3), (12, 4))
     """
@@ -76,7 +76,7 @@ class Device(Protocol):
         FIRST_ADDRESS: The start of the 2^60 made-up addresses, where no process has memory.
         STAGING_BYTES: The largest copy that has more than one view, or a view with gaps.
 
-    Example:
+    Examples:
         >>> sk.adapters.Device.FIRST_ADDRESS == 2**62
         True
     """

@@ -14,7 +14,7 @@ def optimizer_state_name(key: str) -> str:
     Args:
         key: The framework's name for it. An unknown one is returned as it is.
 
-    Example:
+    Examples:
         >>> sk.adapters.optimizer_state_name("moment1")
         'exp_avg'
     """
@@ -29,7 +29,7 @@ def beta_power(beta: float, steps: int, wide: bool = False) -> float:
         steps: The number of steps that are done.
         wide: Whether the power is kept in float64. By default it is kept in float32.
 
-    Example:
+    Examples:
         >>> sk.adapters.beta_power(0.5, 2)
         0.125
     """
@@ -43,7 +43,7 @@ def steps_of_powers(powers: Sequence[tuple[float, float]], recorded: int | None)
         powers: Pairs of a power and its beta.
         recorded: The count that is known from elsewhere, which is preferred if it fits.
 
-    Example:
+    Examples:
         >>> sk.adapters.steps_of_powers([(0.125, 0.5)], None)
         2
     """

@@ -77,7 +77,7 @@ def register_framework(
     Raises:
         InvalidError: If `name` or `adapter` is not of that form.
 
-    Example:
+    Examples:
         >>> sk.adapters.register_framework("mine", "mine_shardkeep:Adapter", trigger="mine")
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.]+", name, re.ASCII):
@@ -101,7 +101,7 @@ def register_handler(cls: type, handler: Handler | TensorHandler) -> None:
         InvalidError: If `cls` is not a class or is a basic one such as `dict`, or if `handler` is
             not a handler.
 
-    Example:
+    Examples:
         >>> class Skipped: ...
         >>> class SkippedHandler(sk.adapters.Handler):
         ...     def save(self, context, name, node, scope): ...

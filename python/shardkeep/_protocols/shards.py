@@ -35,7 +35,7 @@ class Part:
         global_shape: The shape of the whole tensor.
         trained_in: For a master weight, the dtype in which the model computes; otherwise empty.
 
-    Example:
+    Examples:
         >>> weight = sk.Shard(np.ones(2), global_shape=(4,), offset=(2,))
         >>> weight.with_local(np.zeros(2)).key() == weight.key()
         True
@@ -82,7 +82,7 @@ class Shard(Part):
     Raises:
         InvalidError: If both or neither of `offset` and `boxes` are given, or they are malformed.
 
-    Example:
+    Examples:
         >>> sk.save("matrix", {"w": np.arange(8).reshape(4, 2)})
         >>> rows = np.zeros((2, 2), int)
         >>> _ = sk.load("matrix", {"w": sk.Shard(rows, global_shape=(4, 2), offset=(2, 0))})
@@ -123,7 +123,7 @@ class FlatShard(Part):
     Raises:
         InvalidError: If `start` is negative, or `within` does not fit `global_shape`.
 
-    Example:
+    Examples:
         >>> sk.save("flat", {"w": np.arange(6).reshape(2, 3)})
         >>> tail = np.zeros(4, int)
         >>> _ = sk.load("flat", {"w": sk.FlatShard(tail, global_shape=(2, 3), start=4)})
@@ -166,7 +166,7 @@ class PerRank(Generic[T]):
     Attributes:
         value: A load fills it or replaces it.
 
-    Example:
+    Examples:
         >>> sk.save("own", {"position": sk.PerRank(17)})
         >>> _ = sk.load("own", {"position": (position := sk.PerRank(0))})
         >>> position.value

@@ -20,7 +20,7 @@ class StoredEntry(Protocol):
         loadable: False if this load leaves it out, as `only=` may.
         by_rank: Whether the ranks that saved it each stored their own.
 
-    Example:
+    Examples:
         >>> class Mine(sk.adapters.Framework):
         ...     def allocate(self, entry):
         ...         return np.empty(entry.shape, entry.dtype)
@@ -44,7 +44,7 @@ class Stored(Protocol):
         step: The checkpoint's step, if it has one.
         world_size: The number of ranks that saved it.
 
-    Example:
+    Examples:
         >>> class Names(list): ...
         >>> class NamesHandler(sk.adapters.Handler):
         ...     def load(self, context, name, node, scope, mode):

@@ -79,7 +79,7 @@ def handler_of(cls: type) -> Handler | TensorHandler | None:
     Returns:
         The handler, or None for containers, plain values, and objects that go by `state_dict`.
 
-    Example:
+    Examples:
         >>> isinstance(sk.adapters.handler_of(np.ndarray), sk.adapters.TensorHandler)
         True
     """

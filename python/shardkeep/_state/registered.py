@@ -47,7 +47,7 @@ def register(
         InvalidError: If `cls` is not a class or is a basic one such as `dict`, or if a function is
             not callable.
 
-    Example:
+    Examples:
         >>> class Scaled:
         ...     def __init__(self, data, scale):
         ...         self.data, self.scale = data, scale

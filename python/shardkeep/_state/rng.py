@@ -22,7 +22,7 @@ class RNG:
     With as many ranks as saved it, each rank gets its own state back exactly. With another number,
     each gets a new one that is derived from the checkpoint: distinct, and the same every time.
 
-    Example:
+    Examples:
         >>> sk.save("random", {"rng": sk.RNG()})
         >>> drawn = np.random.rand()
         >>> _ = sk.load("random", {"rng": sk.RNG()})
