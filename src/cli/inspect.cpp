@@ -146,7 +146,7 @@ std::string warnings_about(const StepSurvey& step) {
 
 std::string glimpse_of(const Item& value) {
   const auto json = json_of(value);
-  return json ? python_literal(*json, 60) : "(damaged)";
+  return json ? python_literal(*json, 100) : "(damaged)";
 }
 
 Status inspect(const std::string& path, bool html, const Common& common) {

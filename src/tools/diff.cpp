@@ -55,9 +55,21 @@ bool is_dropped_tie(const Entry& entry, const Checkpoint& other) {
   return !entry.tied_to.empty() && other.catalog.find(entry.tied_to) != nullptr;
 }
 
-std::string brief(const std::string& json) { return python_literal(json, 40); }
-
 std::string versus(std::string_view a, std::string_view b) { return fmt::format("{} vs {}", a, b); }
+
+// Long values are shown from just before the place where they differ.
+std::string versus_values(const std::string& json_a, const std::string& json_b) {
+  constexpr size_t kShown = 40;
+  const std::string a = python_literal(json_a, kGiB);
+  const std::string b = python_literal(json_b, kGiB);
+  const auto alike = static_cast<size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+  size_t from = alike < kShown * 3 / 4 ? 0 : alike - (kShown / 2);
+  while (from > 0 && (a[from] & 0xC0) == 0x80) --from;  // Not inside a UTF-8 character.
+  const auto part = [&](const std::string& text) {
+    return (from > 0 ? "..." : "") + shorten(std::string_view(text).substr(from), kShown);
+  };
+  return versus(part(a), part(b));
+}
 
 // The order of a dict's keys is no part of it.
 bool same_value(const std::string& a, const std::string& b) {
@@ -78,7 +90,7 @@ std::optional<Difference> plain_difference(const Listed& a, const Listed& b) {
     return {{a.name, Cause::kDType, versus(name_of(x.dtype), name_of(y.dtype))}};
   }
   if (x.kind == Kind::kValue && !same_value(a.item.json(), b.item.json())) {
-    return {{a.name, Cause::kValues, versus(brief(a.item.json()), brief(b.item.json()))}};
+    return {{a.name, Cause::kValues, versus_values(a.item.json(), b.item.json())}};
   }
   return std::nullopt;
 }

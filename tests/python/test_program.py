@@ -210,3 +210,10 @@ def test_the_progress_bar_shows_only_on_a_terminal(path):
 
 def test_the_version_is_the_package_s():
     assert cli("--version") == f"shardkeep {sk.__version__}\n"
+
+
+def test_diff_shows_where_long_values_differ(path):
+    for name, last in (("a", 7), ("b", 8)):
+        sk.save(path / name, {"seen": ["é" * 9] * 50 + [last]})
+    text = cli("diff", path / "a", path / "b", status=1)
+    assert "é', 7] vs ..." in text and "é', 8]" in text

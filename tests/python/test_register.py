@@ -1,7 +1,7 @@
 """sk.register, with the types that programs really have."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -293,3 +293,100 @@ def test_a_wrong_registration_is_an_error(path, given, message):
         sk.register(**right | given)
         sk.save(path, {"x": Mine()})
         sk.load(path, {"x": Mine()})
+
+
+@dataclass
+class Learned:
+    held: Any
+
+
+def rebuilt(state):
+    layer = torch.nn.Linear(1, 1)
+    layer.load_state_dict(state["held"].state_dict())
+    return Learned(layer)
+
+
+@pytest.mark.parametrize(
+    ("make", "to_state", "from_state"),
+    [
+        (lambda layer: layer.weight, asdict, lambda state: Learned(**state)),
+        (lambda layer: [layer.weight], asdict, lambda state: Learned(**state)),
+        (lambda layer: layer.weight, vars, lambda s: Learned(torch.nn.Parameter(s["held"]))),
+        (lambda layer: layer, vars, rebuilt),
+    ],
+)
+def test_functions_that_would_cut_parameters_off_their_optimizer_are_refused(
+    path, make, to_state, from_state
+):
+    def start(seed):
+        torch.manual_seed(seed)
+        layer = torch.nn.Linear(1, 1)
+        return layer, {"learned": Learned(make(layer))}
+
+    by_fields(Learned)
+    saved, state = start(0)
+    sk.save(path / "good", state)
+    layer, state = start(1)
+    held = state["learned"].held
+    sk.load(path / "good", state)
+    assert state["learned"].held is held and torch.equal(layer.weight, saved.weight)
+
+    sk.register(Learned, to_state=to_state, from_state=from_state)
+    layer, state = start(1)
+    before, generator = layer.weight.item(), torch.get_rng_state()
+    for call, place in ((sk.save, "bad"), (sk.load, "good")):
+        with pytest.raises(sk.InvalidError, match=r"'learned' holds trainable .* of Learned"):
+            call(path / place, state)
+    assert layer.weight.item() == before and torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_slot_that_the_result_lacks_is_not_left_stale(path):
+    class Cached:
+        __slots__ = ("number", "square")
+
+        def __init__(self, number):
+            self.number = number
+
+    sk.register(Cached, to_state=lambda x: {"n": x.number}, from_state=lambda s: Cached(s["n"]))
+    sk.save(path, {"x": Cached(3)})
+    x = Cached(1)
+    x.square = 1
+    sk.load(path, {"x": x})
+    assert x.number == 3 and not hasattr(x, "square")
+
+
+def test_an_object_that_refers_to_itself_is_filled(path):
+    class Counter:
+        def __init__(self, count):
+            self.count, self.callback = count, self.add
+
+        def add(self):
+            self.count += 1
+
+    sk.register(Counter, to_state=lambda x: {"n": x.count}, from_state=lambda s: Counter(s["n"]))
+    sk.save(path, {"x": Counter(3)})
+    x = Counter(0)
+    sk.load(path, {"x": x})
+    x.callback()
+    x.add()
+    assert x.count == 5
+
+
+def test_random_numbers_that_from_state_draws_do_not_move_the_restored_generators(path):
+    sk.register(Learned, to_state=vars, from_state=lambda s: (torch.rand(1), Learned(**s))[1])
+    sk.save(path, {"rng": sk.RNG(), "x": Learned(1)})
+    expected = torch.rand(1)
+    sk.load(path, {"rng": sk.RNG(), "x": Learned(0)})
+    assert torch.rand(1) == expected
+
+
+def test_errors_name_the_function_and_the_missing_registration(path):
+    sk.register(Learned, to_state=vars, from_state=lambda state: state["misspelt"])
+    sk.save(path, {"x": Learned(1)})
+    with pytest.raises(sk.InvalidError, match=r"for 'x', from_state of Learned.*KeyError"):
+        sk.load(path, {"x": Learned(0)})
+
+    class Stranger: ...
+
+    with pytest.raises(sk.InvalidError, match="Stranger is not registered"):
+        sk.load(path, {"x": Stranger()})

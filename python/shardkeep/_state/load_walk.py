@@ -25,7 +25,7 @@ from shardkeep._protocols.groups import ProcessGroup
 from . import large_dicts, values
 from .arrays import NUMPY
 from .builder import SHARDED, Builder
-from .classes import Classes, ContainerType, shallow_copy
+from .classes import FROM_STATE, Classes, ContainerType, shallow_copy
 from .fitting import Fitter, check_fields, check_length, is_numbered, remade
 from .nodes import Node, are_scalars, dispatch, has_text_keys, holds_only, is_plain
 from .stored import StoredTree
@@ -291,6 +291,14 @@ class LoadWalk(Builder, LoadContext):
         has_names = isinstance(node, Mapping) and node and has_text_keys(node)
         if node is None and self._may_be_object(name):
             _refuse_objects(name)
+        is_registered = found is not None and ContainerType.of(found.type).record.endswith(
+            f":{FROM_STATE}"
+        )
+        if is_registered and not values.can_hold(node):
+            raise InvalidError(
+                f"{name!r} was saved through sk.register, but {type(node).__name__} is not "
+                "registered in this process; call sk.register before the load"
+            )
         if found is not None and found.kind is Kind.VALUE:
             if has_names and found.type == large_dicts.TYPE and self.stored.children(name):
                 # Ranks held different keys, and only some had so many that they are one value.

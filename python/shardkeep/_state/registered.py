@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shardkeep._base.errors import InvalidError
+from shardkeep._base.errors import InvalidError, as_error
 from shardkeep._base.names import names_under
 from shardkeep._core import Scope
 from shardkeep._protocols import registry
 from shardkeep._protocols.contexts import Finish, LoadContext, Mode, SaveContext
 from shardkeep._protocols.handlers import Handler
 
+from . import rng
 from .classes import FROM_STATE, ContainerType, newest_named
 from .nodes import Node, has_text_keys, is_object, unregistered_dispatch
+from .take_over import parameters_in, take_over
 
 T = TypeVar("T")
 
@@ -41,7 +41,8 @@ def register(
             may have more state. Registering a class again replaces its functions.
         to_state: Returns an object's contents as a dict with str keys. Its items may be anything
             that a state may hold. It is called at every save, and should not copy tensors.
-        from_state: Builds an object from such a dict.
+        from_state: Builds an object from such a dict. Both must pass trainable tensors on as they
+            are, since an optimizer refers to those. The first save checks that.
 
     Raises:
         InvalidError: If `cls` is not a class or is a basic one such as `dict`, or if a function is
@@ -73,6 +74,7 @@ class Registered(Handler):
         self, cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]
     ) -> None:
         self._cls, self._to_state, self._from_state = cls, to_state, from_state
+        self._checked: set[str] = set()  # The names whose parameters survive a load.
 
     @staticmethod
     def of_record(record: str) -> Registered | None:
@@ -88,7 +90,7 @@ class Registered(Handler):
                 f"{name!r} is a {type(node).__name__}, but only its base {own} is registered, "
                 "which may have less state; give it to sk.register too"
             )
-        state = self._to_state(node)
+        state = self._call(name, "to_state", self._to_state, node)
         if not isinstance(state, Mapping) or not has_text_keys(state):
             raise InvalidError(
                 f"for {name!r}, to_state of {own} must return a dict with str keys, "
@@ -96,10 +98,37 @@ class Registered(Handler):
             )
         if again := [key for key, item in state.items() if item is node]:
             raise InvalidError(f"to_state of {own} has put {name!r} itself under {again[0]!r}")
+        if name not in self._checked:
+            self._check_keeps_parameters(name, node, dict(state))
+            self._checked.add(name)
         return dict(state)
 
+    def _call(self, name: str, what: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return function(argument)
+        except Exception as error:
+            raise as_error(f"for {name!r}, {what} of {self._cls.__name__}", error) from error
+
+    def _check_keeps_parameters(self, name: str, node: Any, state: dict[str, Any]) -> None:
+        """An optimizer would go on training the old parameters, and the object would not learn."""
+        is_tensor = unregistered_dispatch(self._cls).node is Node.TENSOR  # It stays itself.
+        if is_tensor or not (parameters := parameters_in(node)):
+            return
+        generators = rng.capture(0)  # from_state may draw random numbers.
+        try:
+            kept = parameters_in(self.build(name, state))
+        finally:
+            rng.restore(generators)
+        if not parameters.keys() <= kept.keys():
+            raise InvalidError(
+                f"{name!r} holds trainable tensors that to_state and from_state of "
+                f"{self._cls.__name__} copy or leave out, so after a load an optimizer would train "
+                "other tensors than the object uses. Pass the tensors or modules themselves "
+                "through both functions: use vars, not dataclasses.asdict, and make no new Parameter"
+            )
+
     def build(self, name: str, state: dict[str, Any]) -> Any:
-        built = self._from_state(state)
+        built = self._call(name, "from_state", self._from_state, state)
         if not isinstance(built, self._cls):
             raise InvalidError(
                 f"for {name!r}, from_state of {self._cls.__name__} has returned a "
@@ -127,44 +156,10 @@ class Registered(Handler):
             if mode is Mode.COPY or id(node) in updated:
                 return built[0]
             updated.add(id(node))
-            return _take_over(node, built)
+            return take_over(node, built)
 
         return finish
 
 
 def _updated_ids(_context: LoadContext) -> set[int]:
     return set()
-
-
-def _is_mutable(cls: Any) -> bool:
-    """Whether its objects can take over another's attributes. One that hashes by value cannot."""
-    is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-    # A base that is written in C has a __new__ of its own, and may be more than attributes.
-    if any(inspect.isbuiltin(vars(base).get("__new__")) for base in cls.__mro__[:-1]):
-        return False
-    if hasattr(cls, "__del__"):  # The discarded result would release what was taken over.
-        return False
-    return not is_frozen and cls.__hash__ in (None, object.__hash__)
-
-
-def _take_over(old: Any, built: list[Any]) -> Any:
-    """Makes `old` equal to the one item of `built` if it can. Returns what belongs in its place."""
-    kind, handler = unregistered_dispatch(cls := type(old))
-    if type(built[0]) is cls and kind is Node.TENSOR:
-        return handler.assign(old, built[0])
-    if type(built[0]) is not cls or not _is_mutable(cls):
-        return built[0]
-    slots = [
-        x for base in cls.__mro__ for x in vars(base).values() if inspect.ismemberdescriptor(x)
-    ]
-    held = {slot: slot.__get__(built[0]) for slot in slots if hasattr(built[0], slot.__name__)}
-    attributes = dict(getattr(built[0], "__dict__", {}))
-    # A result that outlives our reference is shared, as one from a table of instances is.
-    if cls.__weakrefoffset__ and (shared := weakref.ref(built.pop())()) is not None:
-        return shared
-    for slot, value in held.items():
-        slot.__set__(old, value)
-    if hasattr(old, "__dict__"):
-        vars(old).clear()
-        vars(old).update(attributes)
-    return old

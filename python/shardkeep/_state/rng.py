@@ -52,6 +52,8 @@ class _RngHandler(Handler):
             state = context.loaded_value(name, exact=False)
             if (state["rank"], saved_size) == (group.rank, group.size):
                 node._restore(state)
+                # Again at the end, since loading a later object may draw random numbers.
+                context.check_later(lambda: node._restore(state))
             else:
                 text = context.loaded_text(name) or ""
                 node._derive(name, text, saved_size, group.rank, group.size)
