@@ -124,7 +124,7 @@ class Registered(Handler):
                 f"{name!r} holds trainable tensors that to_state and from_state of "
                 f"{self._cls.__name__} copy or leave out, so after a load an optimizer would train "
                 "other tensors than the object uses. Pass the tensors or modules themselves "
-                "through both functions: use vars, not dataclasses.asdict, and make no new Parameter"
+                "through both functions: use vars, not dataclasses.asdict, and wrap no tensor anew"
             )
 
     def build(self, name: str, state: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Makes an object of the state equal to one that a load has built, so references to it stay good."""
+"""Makes an object of the state equal to one that a load has built, to keep references good."""
 
 import gc
 import inspect
