@@ -73,7 +73,7 @@ LITERALS = [(value, repr(value)) for value in AS_REPR] + [
     (torch.device("cuda:1"), "torch.device('cuda:1')"),
     (Point(1, None), "Point(1, None)"),
     ("<b>\x1b\u202e", r"'<b>\x1b\u202e'"),
-    ("é" * 1000, "'" + "é" * 55 + "..."),
+    ("é" * 1000, "'" + "é" * 95 + "..."),
 ]
 
 
