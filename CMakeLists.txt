@@ -95,7 +95,7 @@ target_include_directories(shardkeep_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
 target_link_libraries(shardkeep_core PUBLIC ${FMT_LIBRARY} nlohmann_json::nlohmann_json
                       Threads::Threads)
 target_link_libraries(shardkeep_core PRIVATE ${DEFLATE_LIBRARY} ${RE2_LIBRARY})
-if(NOT SHARDKEEP_FUZZ) # Clang's sanitizers are archives, and must export their malloc.
+if(NOT SHARDKEEP_SANITIZE) # Clang's sanitizers are archives, and must export their malloc.
   target_link_options(shardkeep_core INTERFACE LINKER:--exclude-libs,ALL)
 endif()
 target_compile_definitions(shardkeep_core PUBLIC SHARDKEEP_VERSION="${PROJECT_VERSION}")

@@ -100,12 +100,14 @@ test-all: test-cpp .venv/ready-with-paddlenlp
 test-gpu: build
 	pytest -q tests/python/test_devices.py
 
-# The C++ tests under the sanitizers in SANITIZE, built with no Python.
+# The C++ tests under the sanitizers in SANITIZE, built with no Python. Clang builds them in a
+# third of the time that GCC takes.
 SANITIZE ?= address,undefined
 SANITIZED := build/$(shell tr , - <<<$(SANITIZE))
 sanitized: .venv/ready-to-compile
-	cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_BUILD_TYPE=Sanitize \
-		-DCMAKE_CXX_FLAGS='-Og -g1' -DSHARDKEEP_TESTS=ON -DSHARDKEEP_LARGE_UNITS=ON \
+	scripts/setup.sh clang
+	cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_BUILD_TYPE=Sanitize \
+		-DCMAKE_CXX_FLAGS='-O0 -gline-tables-only -w' -DSHARDKEEP_TESTS=ON -DSHARDKEEP_LARGE_UNITS=ON \
 		-DSHARDKEEP_SANITIZE=$(SANITIZE) >/dev/null
 	cmake --build $(SANITIZED) --target shardkeep_tests -- --quiet
 
@@ -163,11 +165,11 @@ soak: build
 	python tests/python/soak_nodes.py --kills 300
 
 # Each target in turn. What it has found to be of interest stays for the next run.
-FUZZ ?= pickle zip safetensors manifest guide folder
+FUZZ ?= json pickle zip safetensors manifest guide folder
 FUZZ_SECONDS ?= 120
 fuzz: build .venv/ready-with-paddlenlp
-	scripts/setup.sh fuzz
-	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=Sanitize \
+	scripts/setup.sh clang
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_BUILD_TYPE=Sanitize \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only' -DSHARDKEEP_FUZZ=ON \
 		-DSHARDKEEP_SANITIZE=address,undefined,fuzzer-no-link >/dev/null
 	cmake --build build/fuzz --target shardkeep_fuzz -- --quiet

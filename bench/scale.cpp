@@ -132,8 +132,7 @@ Json first_plan(const std::string& folder, const Layout& layout, int rank) {
   const State state = job.state_of(rank);
   Chorus group(rank, layout.ranks, job.descriptions());
   const Stopwatch watch;
-  const SavePlanner::Result agreed =
-      SavePlanner().agree_on({&state}, group, "save", IoOptions());
+  const SavePlanner::Result agreed = SavePlanner().agree_on({&state}, group, "save", IoOptions());
   Json result = watch.read();
   const Balance balance = balance_of(agreed.local_plan->bound.plan.index, layout);
   result.update({{"collectives", group.collectives},

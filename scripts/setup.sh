@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing: `setup.sh build` for compiling, with the virtual environment;
 # `setup.sh paddlenlp` for PaddleNLP's environment; `setup.sh s3` for an S3 server;
-# `setup.sh lint` for clang-format and clang-tidy; `setup.sh fuzz` for libFuzzer;
+# `setup.sh lint` for clang-format and clang-tidy; `setup.sh clang` for the sanitizers and libFuzzer;
 # `setup.sh aarch64` for a cross compiler, its libraries and qemu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -82,13 +82,13 @@ build)
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
 lint) install_debian_packages clang-format-19 clang-tidy-22 ;;
-fuzz) install_debian_packages clang-19 libclang-rt-19-dev ;;
+clang) install_debian_packages clang-22 libclang-rt-22-dev ;;
 aarch64)
   install_debian_packages g++-aarch64-linux-gnu qemu-user
   unpack_aarch64_libraries
   ;;
 *)
-  echo "usage: $0 build|paddlenlp|s3|lint|fuzz|aarch64" >&2
+  echo "usage: $0 build|paddlenlp|s3|lint|clang|aarch64" >&2
   exit 2
   ;;
 esac

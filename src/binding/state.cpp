@@ -69,8 +69,8 @@ void add_tensors(State& state, const Names& names, const std::vector<uint32_t>& 
                  const std::vector<uintptr_t>& addresses) {
   for (size_t i = 0; i < names.size(); ++i) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as numbers.
-    state.add_tensor(std::string(names[i]), layouts.at(i),
-                     reinterpret_cast<void*>(addresses.at(i)));
+    void* const address = reinterpret_cast<void*>(addresses.at(i));
+    state.add_tensor(std::string(names[i]), layouts.at(i), address);
   }
 }
 

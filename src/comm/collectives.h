@@ -48,7 +48,7 @@ template <typename Votes = Vote>
 Votes agree(Group& group, const Phase& phase, const std::optional<Error>& problem,
             const Votes& own = {}) {
   static_assert(sizeof(Votes) <= sizeof(VoteWords));
-  using Used = std::array<uint64_t, sizeof(Votes) / sizeof(Vote)>;
+  using Used = std::array<uint64_t, sizeof(Votes) / sizeof(uint64_t)>;
   auto used = std::bit_cast<Used>(own);
   VoteWords words{};
   std::ranges::copy(used, words.begin());

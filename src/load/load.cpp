@@ -54,6 +54,22 @@ Checkpoint narrow(Checkpoint checkpoint, const LoadOptions& options) {
   return select(std::move(checkpoint), options.selection);
 }
 
+// Collective. From storage that `is_far`, ranks that want the same bytes each read a share.
+void read_tensors(const Sources& sources, const State& state, const Match& matched, bool is_far,
+                  Group& group, const IoOptions& io, const Phase& phase) {
+  const bool has_crcs =
+      std::ranges::any_of(sources.files, [](const Source& file) { return !!file.crc_ranges; });
+  const Sources verified = has_crcs ? CrcVerifier::of(sources) : Sources();
+  std::optional<CooperativeLoad> cooperative;
+  if (is_far) cooperative.emplace(sources, state, matched, group, phase);
+  run_collectively(group, phase, [&] {
+    fill(has_crcs ? verified : sources, state, matched, io,
+         cooperative ? cooperative->portions() : Portions());
+  });
+  if (cooperative) cooperative->pass_on();
+  if (has_crcs) check_crcs_together(verified, group, io, phase);
+}
+
 // Nothing if no folder has a native checkpoint.
 std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const std::string& path,
                                       Group& group, const Receiver& receiver,
@@ -136,8 +152,9 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   Request request;
   std::optional<Checkpoint> respelled;
   std::optional<LocalView> local;
-  const auto seen = [&](const Checkpoint& whole) -> const Checkpoint& {
-    return options.coordinates ? local.emplace(whole, options).checkpoint() : whole;
+  const auto ask = [&](const Checkpoint& whole) {
+    return receiver.request(options.coordinates ? local.emplace(whole, options).checkpoint()
+                                                : whole);
   };
   CopyView copies(opened, group, options.coordinates && options.coordinates->pp.size > 1);
   const auto whole = [&]() -> const Checkpoint& {
@@ -149,9 +166,9 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
       fail(Fault::kInvalid,
            "grow= cannot be combined with coordinates=; grow the model in one process, and save "
            "that");
-    request = receiver.request(seen(copies.checkpoint()));
+    request = ask(copies.checkpoint());
     respelled = spelled_as(copies.checkpoint(), request.keys);
-    if (respelled) request = receiver.request(seen(*respelled));
+    if (respelled) request = ask(*respelled);
     check_loadable(named(), *request.state, request.keys, options.strict);
     matched = match(named(), request, group.size(), options);
     if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
@@ -198,17 +215,8 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
          "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
          quote(checkpoint.path), quote_some(loaded.unused));
   }
-  const bool sealed =
-      std::ranges::any_of(plain.files, [](const Source& file) { return !!file.crc_ranges; });
-  const Sources verified = sealed ? CrcVerifier::of(plain) : Sources();
-  std::optional<CooperativeLoad> cooperative;
-  if (any.is_far) cooperative.emplace(plain, *request.state, matched, group, phase);
-  run_collectively(group, phase, [&] {
-    fill(sealed ? verified : plain, *request.state, matched, options.io,
-         cooperative ? cooperative->portions() : Portions());
-  });
-  if (cooperative) cooperative->pass_on();
-  if (sealed) check_crcs_together(verified, group, options.io, phase);
+  read_tensors(plain, *request.state, matched, static_cast<bool>(any.is_far), group, options.io,
+               phase);
   const std::vector<std::string> asked = keys_asked_for(request);
   run_collectively(group, phase, [&] { receiver.accept(loaded); });
   if (group.size() > 1) note_known_differences(copies.loaded_names());
