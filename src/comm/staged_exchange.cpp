@@ -7,32 +7,32 @@
 namespace shardkeep {
 namespace {
 
-constexpr size_t kTripBytes = 32 * kMiB;
+constexpr size_t kBatchBytes = 32 * kMiB;
 
 // Cuts the buffers into batches by their sizes alone, so that both sides cut alike.
-std::vector<std::vector<PeerBuffer>> trips_of(std::span<const PeerBuffer> peer_buffers) {
-  std::vector<std::vector<PeerBuffer>> trips;
+std::vector<std::vector<PeerBuffer>> batches_of(std::span<const PeerBuffer> peer_buffers) {
+  std::vector<std::vector<PeerBuffer>> batches;
   size_t room = 0;
   for (auto [peer, bytes] : peer_buffers) {
     while (!bytes.empty()) {
       if (room == 0) {
-        trips.emplace_back();
-        room = kTripBytes;
+        batches.emplace_back();
+        room = kBatchBytes;
       }
       const size_t size = std::min(room, bytes.size());
-      trips.back().push_back({peer, bytes.first(size)});
+      batches.back().push_back({peer, bytes.first(size)});
       bytes = bytes.subspan(size);
       room -= size;
     }
   }
-  return trips;
+  return batches;
 }
 
 // The buffers of one batch, with a buffer on the host for those that are on a device.
 class BounceBuffer {
  public:
-  BounceBuffer(Device* device, Device::Way way, std::vector<PeerBuffer> trip)
-      : peer_buffers_(std::move(trip)), transfer_(device, way) {
+  BounceBuffer(Device* device, Device::Way way, std::vector<PeerBuffer> batch)
+      : peer_buffers_(std::move(batch)), transfer_(device, way) {
     int64_t size = 0;
     for (const PeerBuffer& peer_buffer : peer_buffers_)
       size += is_on_device(peer_buffer.bytes.data()) ? std::ssize(peer_buffer.bytes) : 0;
@@ -59,13 +59,13 @@ class BounceBuffer {
 
 void exchange_anywhere(Group& group, Device* device, std::span<const PeerBuffer> sent,
                        std::span<const PeerBuffer> received, const Phase& phase) {
-  auto outward = trips_of(sent);
-  auto inward = trips_of(received);
+  auto outward = batches_of(sent);
+  auto inward = batches_of(received);
   outward.resize(std::max(outward.size(), inward.size()));
   inward.resize(outward.size());
-  for (size_t trip = 0; trip < outward.size(); ++trip) {
-    BounceBuffer out(device, Device::Way::kDown, std::move(outward[trip]));
-    BounceBuffer in(device, Device::Way::kUp, std::move(inward[trip]));
+  for (size_t batch = 0; batch < outward.size(); ++batch) {
+    BounceBuffer out(device, Device::Way::kDown, std::move(outward[batch]));
+    BounceBuffer in(device, Device::Way::kUp, std::move(inward[batch]));
     out.move();
     group.exchange(out.peer_buffers(), in.peer_buffers(), phase.text);
     in.move();
@@ -74,8 +74,8 @@ void exchange_anywhere(Group& group, Device* device, std::span<const PeerBuffer>
 
 uint64_t digest_anywhere(Device* device, std::span<const PeerBuffer> peer_buffers) {
   uint64_t digest = 0;
-  for (std::vector<PeerBuffer>& trip : trips_of(peer_buffers)) {
-    BounceBuffer bounce(device, Device::Way::kDown, std::move(trip));
+  for (std::vector<PeerBuffer>& batch : batches_of(peer_buffers)) {
+    BounceBuffer bounce(device, Device::Way::kDown, std::move(batch));
     bounce.move();
     for (const PeerBuffer& peer_buffer : bounce.peer_buffers())
       digest = mix(digest, checksum(peer_buffer.bytes));

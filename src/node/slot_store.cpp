@@ -121,8 +121,8 @@ native::RankRecord record_of(const SlotView& view) {
   native::RankRecord record{header.rank, header.files, header.values, header.index};
   const native::Payload payload = view.slot->payload(header);
   for (size_t i = 0; i < record.data.size(); ++i) {
-    const auto& snapped = std::get<native::InMemory>(payload.files[i].content);
-    record.data[i].digest = checksum(std::as_bytes(snapped.checksums));
+    const auto& in_memory = std::get<native::InMemory>(payload.files[i].content);
+    record.data[i].digest = checksum(std::as_bytes(in_memory.checksums));
   }
   return record;
 }
@@ -130,18 +130,18 @@ native::RankRecord record_of(const SlotView& view) {
 void verify_slot(const SlotView& view, const IoOptions& io) {
   const SlotHeader& header = view.header;
   const native::Payload payload = view.slot->payload(header);
-  bool sound = checksum(payload.values) == header.values.digest &&
-               checksum(payload.index) == header.index.digest;
+  bool is_valid = checksum(payload.values) == header.values.digest &&
+                  checksum(payload.index) == header.index.digest;
   for (const native::Payload::File& file : payload.files) {
-    const auto& snapped = std::get<native::InMemory>(file.content);
-    for (int64_t at = 0; sound && at < file.size; at += kBlockSize) {
+    const auto& in_memory = std::get<native::InMemory>(file.content);
+    for (int64_t at = 0; is_valid && at < file.size; at += kBlockSize) {
       const int64_t size = std::min(kBlockSize, file.size - at);
-      sound = checksum({snapped.data + at, static_cast<size_t>(size)}) ==
-              snapped.checksums[static_cast<size_t>(at / kBlockSize)];
+      is_valid = checksum({in_memory.data + at, static_cast<size_t>(size)}) ==
+                 in_memory.checksums[static_cast<size_t>(at / kBlockSize)];
       io.advance(size);
     }
   }
-  if (sound) return;
+  if (is_valid) return;
   view.slot->set_copy_state(view.status.serial, CopyState::kComplete, CopyState::kDamaged);
   fail(Fault::kIo, "its snapshot in memory fails its checksums");
 }

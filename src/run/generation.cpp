@@ -146,8 +146,8 @@ void RunLock::begin(const Generation& generation) {
   std::unique_ptr<Lock> next;
   native::PutOptions how{run_, 0, {generation.job, 0}, Sync::kYes};
   how.replace = lock_ ? Replace::kYes : Replace::kNo;
-  how.last_check = [&](const std::string& draft) {
-    next = store_->try_lock(draft, Locking::kExclusive);
+  how.last_check = [&](const std::string& temporary) {
+    next = store_->try_lock(temporary, Locking::kExclusive);
   };
   try {
     if (!native::put(*store_, path_, encode_generation(generation), how)) fail_taken();

@@ -156,7 +156,7 @@ void SlotPool::preallocate(Background& background, int64_t room, std::function<i
   const int64_t missing = wanted - (std::ssize(places_) - misfits);
   gives_up_ = false;
   preallocation_ = background.run([=, this, size = std::move(size), pin = std::move(pin)] {
-    // Whatever goes wrong here, the first save meets again, and deals with.
+    // An error here is dropped. The first save meets it again, and reports it.
     for (Place& place : places_) {
       if (!place.misfit && !gives_up_) make_ready(place, pin);
     }

@@ -158,13 +158,14 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
   State state(0);
   const uint32_t form =
       state.add_layout({Kind::kTensor, Scope::kShared, DType::kInt32, {768, 1024}});
-  state.add_tensor("steady", form, SlowDevice::base(), false, true);
+  state.add_tensor("deferrable", form, SlowDevice::base(), false, true);
   state.add_tensor("buffer", form, SlowDevice::base() + (3 * kMiB));
   state.set_device(device);
   state.finish();
   const StateSource source = [&]() -> const State& { return state; };
-  const Receiver receiver{[&](const Checkpoint&) { return Request{&state, {"steady", "buffer"}}; },
-                          [](const Loaded&) {}};
+  const Receiver receiver{
+      [&](const Checkpoint&) { return Request{&state, {"deferrable", "buffer"}}; },
+      [](const Loaded&) {}};
   CheckpointerOptions options{folder / "run"};
   options.log = ignore_log;
   options.io = {2, 2 * kMiB};
@@ -179,9 +180,9 @@ TEST(Overlap, ASaveFromADeviceGoesOnInTheBackgroundAndComesBack) {
   std::fill(device->memory.begin() + (3 * kMiB), device->memory.end(), std::byte{0});
   EXPECT_FALSE(first.overlap->is_over() || first.future->result());
   gate.open();
-  checkpointer.save(2, source, {.overlap = [] { return "steady"; }});
+  checkpointer.save(2, source, {.overlap = [] { return "deferrable"; }});
   EXPECT_THAT(error_of([&] { checkpointer.wait(); }),
-              AllOf(HasSubstr("step 2 was not saved"), HasSubstr("'steady' was changed")));
+              AllOf(HasSubstr("step 2 was not saved"), HasSubstr("'deferrable' was changed")));
 
   std::ranges::fill(device->memory, std::byte{0});
   EXPECT_EQ(checkpointer.restore(receiver, {}, source).value_or(Restored()).loaded.step, 1);

@@ -8,7 +8,7 @@
 namespace shardkeep::testing {
 namespace {
 
-// Parcels on their way. Only the ranks of one group use it.
+// Messages on their way. Only the ranks of one group use it.
 class Mail {
  public:
   void exchange(int rank, std::span<const PeerBuffer> sent, std::span<const PeerBuffer> received,

@@ -43,7 +43,7 @@ using Tamper = std::function<void(std::span<std::byte>)>;
 
 struct Network {
   bool has_links = true;
-  Tamper tamper;  // Gets each parcel on its way.
+  Tamper tamper;  // Gets each message on its way.
 };
 
 // Runs `work` once for each rank, each on a thread of its own.

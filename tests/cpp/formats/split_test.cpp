@@ -39,9 +39,9 @@ std::vector<std::string> run_split(
   return errors;
 }
 
-class Drafts : public ::testing::TestWithParam<const char*> {
+class Conversions : public ::testing::TestWithParam<const char*> {
  protected:
-  Drafts() {
+  Conversions() {
     Random random(5);
     OwnedState state(0);
     for (const char* name : {"model/a", "model/b"}) {
@@ -56,7 +56,7 @@ class Drafts : public ::testing::TestWithParam<const char*> {
     expected = contents_of(*alone);
   }
 
-  // In stints of 256 KiB. Returns what it logs.
+  // In chunks of 256 KiB. Returns what it logs.
   static std::string write(
       const std::shared_ptr<Store>& to,
       const std::shared_ptr<FileRendezvous>& rendezvous = std::make_shared<FileRendezvous>()) {
@@ -123,18 +123,18 @@ class Drafts : public ::testing::TestWithParam<const char*> {
   Contents expected;
 };
 
-TEST_P(Drafts, AreResumedAfterAKillAtAnyMoment) { resume_from_everywhere(false); }
+TEST_P(Conversions, AreResumedAfterAKillAtAnyMoment) { resume_from_everywhere(false); }
 
-TEST_P(Drafts, AreFinishedAfterAPowerCutAtAnyMoment) { resume_from_everywhere(true); }
+TEST_P(Conversions, AreFinishedAfterAPowerCutAtAnyMoment) { resume_from_everywhere(true); }
 
-class FolderDrafts : public Drafts {};
+class FolderConversions : public Conversions {};
 
-TEST_P(FolderDrafts, AreResumedInAFolderThatWasThere) {
+TEST_P(FolderConversions, AreResumedInAFolderThatWasThere) {
   make_folders(*store, "/to/out");
   resume_from_everywhere(false);
 }
 
-TEST_P(Drafts, AreWrittenAgainOnlyWhereTheyAreMissingOrDamaged) {
+TEST_P(Conversions, AreWrittenAgainOnlyWhereTheyAreMissingOrDamaged) {
   std::atomic<int> writes = 0;
   std::atomic<int> receipts = 0;
   const auto count_writes = [&](std::string_view operation, const std::string& path) {
@@ -162,7 +162,7 @@ TEST_P(Drafts, AreWrittenAgainOnlyWhereTheyAreMissingOrDamaged) {
   EXPECT_LT(resuming, writes_in(damaged));
 }
 
-TEST_P(Drafts, AreSharedByRanksThatSeeEachOthersFilesLate) {
+TEST_P(Conversions, AreSharedByRanksThatSeeEachOthersFilesLate) {
   EXPECT_THAT(
       run_split(shared, 3, [](const auto& own, const auto& rendezvous) { write(own, rendezvous); }),
       ElementsAre("", "", ""));
@@ -171,7 +171,7 @@ TEST_P(Drafts, AreSharedByRanksThatSeeEachOthersFilesLate) {
   EXPECT_TRUE(is_whole(store->after_power_cut([] { return false; })));
 }
 
-TEST_P(Drafts, AreNotPublishedIfOneRankFailsAndAreResumedByFewer) {
+TEST_P(Conversions, AreNotPublishedIfOneRankFailsAndAreResumedByFewer) {
   const auto errors = run_split(shared, 3, [&](const auto& own, const auto& rendezvous) {
     if (rendezvous->rank() == 2) {
       store->set_hook([thread = std::this_thread::get_id()](std::string_view operation,
@@ -192,9 +192,10 @@ TEST_P(Drafts, AreNotPublishedIfOneRankFailsAndAreResumedByFewer) {
   EXPECT_TRUE(is_whole(store));
 }
 
-INSTANTIATE_TEST_SUITE_P(To, Drafts,
+INSTANTIATE_TEST_SUITE_P(To, Conversions,
                          ::testing::Values("shardkeep", "torch", "dcp", "hf", "megatron"));
-INSTANTIATE_TEST_SUITE_P(To, FolderDrafts, ::testing::Values("shardkeep", "dcp", "hf", "megatron"));
+INSTANTIATE_TEST_SUITE_P(To, FolderConversions,
+                         ::testing::Values("shardkeep", "dcp", "hf", "megatron"));
 
 }  // namespace
 }  // namespace shardkeep::testing
