@@ -235,12 +235,14 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
   run_ranks(shape.ranks, [&](const std::shared_ptr<Group>& group) {
     Trainer trainer(store, group, cluster.settings(*group, {1}, slack * (times_out ? 0.05 : 2)));
     const auto save_until_it_works = [&](int32_t step) {
+      std::string last_error;
       ASSERT_TRUE(eventually([&] {
-        return ignore_errors([&] {
+        last_error = error_of([&] {
           trainer.save(step, step, {true, Replace::kYes});
           run_collectively(*group, "test", [&] { trainer->wait(); });
         });
-      }));
+        return last_error.empty();
+      })) << last_error;
     };
     save_until_it_works(1);
     on_first_rank(*group, [&] {
