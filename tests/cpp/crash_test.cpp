@@ -203,6 +203,13 @@ enum class Trouble : uint8_t {
   kHang,      // Of one operation, until the run has gone on without it.
 };
 
+// In seconds. A save with no trouble has to meet it, also where the sanitizers slow that down.
+#ifdef _GLIBCXX_ASSERTIONS
+constexpr double kShortTimeout = 0.5;
+#else
+constexpr double kShortTimeout = 0.05;
+#endif
+
 enum class Trial : uint8_t {
   kTroubled,
   kTooSlow,     // The save failed before it got to the trouble.
@@ -233,7 +240,8 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
   Cluster cluster(store, shape);
   std::atomic<bool> failed = false;
   run_ranks(shape.ranks, [&](const std::shared_ptr<Group>& group) {
-    Trainer trainer(store, group, cluster.settings(*group, {1}, slack * (times_out ? 0.05 : 2)));
+    Trainer trainer(store, group,
+                    cluster.settings(*group, {1}, slack * (times_out ? kShortTimeout : 2)));
     const auto save_until_it_works = [&](int32_t step) {
       std::string last_error;
       ASSERT_TRUE(eventually([&] {
