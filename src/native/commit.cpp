@@ -7,14 +7,12 @@
 #include "store/visibility.h"
 
 namespace shardkeep::native {
+namespace {
 
-bool commit(Store& store, const std::string& folder, const Manifest& manifest, int rank,
-            Replace replace, const std::function<void()>& fence) {
-  // Listed before the commit, so that nothing which is written in answer to it is in the list.
-  const std::vector<FileName> files = list_files(store, folder);
-  std::optional<Attempt> replaced;
-  const bool damaged = replace == Replace::kYes && has_manifest(store, folder) &&
-                       !passes([&] { replaced = read_manifest(store, folder).attempt; });
+// In a checkpoint's folder, this marker says that another job is removing the attempt's files.
+FileName void_marker_of(const Attempt& attempt) { return {Role::kVoid, 0, attempt}; }
+
+void check_files(Store& store, const std::string& folder, const Manifest& manifest) {
   try {
     const auto is_there = [&] { return passes([&] { check_sizes(store, folder, manifest); }); };
     if (!comes_into_view(store, folder, is_there)) check_sizes(store, folder, manifest);
@@ -23,6 +21,39 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
          "cannot commit {}: {}. Does another program write to, or clean, that folder?",
          quote(folder), error.what());
   }
+}
+
+// Removes those of `files` that the checkpoint in `folder` does not use. Their job may be alive,
+// and about to commit them. It looks for its marker, and then for its files, while its temporary
+// manifest is listed. So it cannot commit once the marker is there and that manifest is removed.
+void remove_uncommitted(Store& store, const std::string& folder, std::vector<FileName> files) {
+  std::vector<Attempt> voided;
+  for (const FileName& file : files) {
+    if (file.role >= Role::kTemporary || std::ranges::count(voided, file.attempt) > 0) continue;
+    publish(store, folder, void_marker_of(voided.emplace_back(file.attempt)), "");
+  }
+  if (!voided.empty()) {
+    remove_files(store, folder, [&](const FileName& file) {
+      return file.role == Role::kTemporary && std::ranges::count(voided, file.attempt) > 0;
+    });
+    const Attempt committed = read_manifest(store, folder).attempt;
+    std::erase_if(files, [&](const FileName& file) { return file.attempt == committed; });
+  }
+  std::ranges::transform(voided, std::back_inserter(files), void_marker_of);
+  std::ranges::stable_sort(files, {}, &FileName::role);  // A marker outlasts the data.
+  for (const FileName& file : files) store.remove(file.in(folder));
+}
+
+}  // namespace
+
+bool commit(Store& store, const std::string& folder, const Manifest& manifest, int rank,
+            Replace replace, const std::function<void()>& fence) {
+  // Listed before the commit, so that nothing which is written in answer to it is in the list.
+  const std::vector<FileName> files = list_files(store, folder);
+  std::optional<Attempt> replaced;
+  const bool damaged = replace == Replace::kYes && has_manifest(store, folder) &&
+                       !passes([&] { replaced = read_manifest(store, folder).attempt; });
+  if (fence) check_files(store, folder, manifest);
   // A prune that was cut short may have left this, which would now speak of the new commit.
   const std::string superseded = join_path(folder, kSupersededName);
   if (fence && store.status(superseded) && !has_manifest(store, folder)) {
@@ -30,11 +61,15 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
     store.sync_folder(folder);
   }
   store.sync_folder(parent_of(folder));
-  PutOptions how{folder, rank, manifest.attempt, Sync::kYes, replace};
-  if (fence) {
-    how.temporary_folder = parent_of(folder);
-    how.last_check = [&](const std::string&) { fence(); };
-  }
+  PutOptions how{fence ? parent_of(folder) : folder, rank, manifest.attempt, Sync::kYes, replace};
+  how.last_check = [&](const std::string&) {
+    if (fence) return fence();
+    if (store.status(void_marker_of(manifest.attempt).in(folder))) {
+      fail(Fault::kInvalid, "cannot commit {}: another program has begun to save there",
+           quote(folder));
+    }
+    check_files(store, folder, manifest);
+  };
   const bool won = put(store, join_path(folder, kManifestName), encode_manifest(manifest), how);
   if (!won) comes_into_view(store, folder, [&] { return has_manifest(store, folder); });
   if (!won && read_manifest(store, folder).attempt != manifest.attempt) {
@@ -42,27 +77,33 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
          quote(folder));
   }
   store.sync_folder(folder);
-  const auto spent = [&](const FileName& file) {
-    if (file.attempt == manifest.attempt) return file.role == Role::kReceipt;
-    if (file.attempt.job == manifest.attempt.job) return !is_later(file, manifest.attempt);
-    // Where commits replace each other, another job's files may be those of the next.
-    return replace == Replace::kNo || damaged || file.attempt == replaced;
-  };
-  std::vector<FileName> doomed;
-  if (won) std::ranges::copy_if(files, std::back_inserter(doomed), spent);
-  request_each(folder, doomed, [&](const FileName& file) {
+  if (!won) return false;
+  std::vector<FileName> spent;
+  std::vector<FileName> of_other_jobs;
+  for (const FileName& file : files) {
+    if (file.attempt == manifest.attempt) {
+      if (file.role == Role::kReceipt) spent.push_back(file);
+    } else if (file.attempt.job == manifest.attempt.job) {
+      if (!is_later(file, manifest.attempt)) spent.push_back(file);
+    } else if (file.attempt == replaced) {
+      spent.push_back(file);
+    } else if (replace == Replace::kNo || damaged) {  // Otherwise they may be the next commit's.
+      (fence ? spent : of_other_jobs).push_back(file);
+    }
+  }
+  request_each(folder, spent, [&](const FileName& file) {
     ignore_errors([&] { store.remove(file.in(folder)); });
   });
-  return won;
+  ignore_errors([&] { remove_uncommitted(store, folder, of_other_jobs); });
+  return true;
 }
 
 void remove_leftovers(Store& store, const std::string& folder) {
   ignore_errors([&] {
-    const std::vector<FileName> files = list_files(store, folder);
+    std::vector<FileName> files = list_files(store, folder);
     const Attempt committed = read_manifest(store, folder).attempt;
-    for (const FileName& file : files) {
-      if (file.attempt != committed) store.remove(file.in(folder));
-    }
+    std::erase_if(files, [&](const FileName& file) { return file.attempt == committed; });
+    remove_uncommitted(store, folder, std::move(files));
   });
 }
 

@@ -18,7 +18,8 @@ namespace shardkeep::native {
 bool commit(Store& store, const std::string& folder, const Manifest& manifest, int rank,
             Replace replace, const std::function<void()>& fence = {});
 
-// Removes what crashed attempts to replace the committed checkpoint in `folder` have left.
+// Removes what other attempts to replace the committed checkpoint in `folder` have left. One that
+// is still under way then fails.
 void remove_leftovers(Store& store, const std::string& folder);
 
 // Whether `file` belongs to a save that the job of `attempt` started after it.

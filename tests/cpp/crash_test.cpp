@@ -203,13 +203,6 @@ enum class Trouble : uint8_t {
   kHang,      // Of one operation, until the run has gone on without it.
 };
 
-// In seconds. A save with no trouble has to meet it, also where the sanitizers slow that down.
-#ifdef _GLIBCXX_ASSERTIONS
-constexpr double kShortTimeout = 0.5;
-#else
-constexpr double kShortTimeout = 0.05;
-#endif
-
 enum class Trial : uint8_t {
   kTroubled,
   kTooSlow,     // The save failed before it got to the trouble.
@@ -217,8 +210,8 @@ enum class Trial : uint8_t {
 };
 
 // Saves steps 1 to 4 with keep=1, with `trouble` at the `failing`-th operation during step 2.
-// `slack` multiplies the timeout.
-Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
+// `short_timeout` is for troubles that only a timeout ends.
+Trial try_trouble(Shape shape, Trouble trouble, int failing, Seconds short_timeout) {
   const auto store = std::make_shared<FaultStore>();
   const auto count = std::make_shared<std::atomic<int>>();
   const auto gate = std::make_shared<Gate>();
@@ -241,7 +234,7 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
   std::atomic<bool> failed = false;
   run_ranks(shape.ranks, [&](const std::shared_ptr<Group>& group) {
     Trainer trainer(store, group,
-                    cluster.settings(*group, {1}, slack * (times_out ? kShortTimeout : 2)));
+                    cluster.settings(*group, {1}, times_out ? short_timeout.count() : 10));
     const auto save_until_it_works = [&](int32_t step) {
       std::string last_error;
       ASSERT_TRUE(eventually([&] {
@@ -280,10 +273,14 @@ Trial try_trouble(Shape shape, Trouble trouble, int failing, int slack) {
 
 // Puts `trouble` at each sampled operation of a save in turn. Returns how many there were.
 int sweep(Shape shape, Trouble trouble) {
+  // A save with no trouble has to meet the timeout, in any build. Four of them give the measure.
+  const auto start = Clock::now();
+  try_trouble(shape, Trouble::kIoError, INT_MAX, {});
+  const Seconds timeout = std::max(Seconds(Clock::now() - start) / 2, Seconds(0.05));
   int failing = 0;
   int slack = 1;
   while (!::testing::Test::HasFailure()) {
-    const Trial trial = try_trouble(shape, trouble, failing, slack);
+    const Trial trial = try_trouble(shape, trouble, failing, slack * timeout);
     if (trial == Trial::kUntroubled) break;
     if (trial == Trial::kTroubled) ++failing;
     slack = trial == Trial::kTooSlow ? 2 * slack : 1;
