@@ -318,8 +318,8 @@ class LoadContext(Context, Protocol):
         Stored names under those then count as unused if no rank asks for them.
         """
 
-    def check_later(self, check: Callable[[], None]) -> None:
-        """Runs `check` after every `Finish`. If it raises, the load fails on all ranks."""
+    def after_finishing(self, work: Callable[[], None]) -> None:
+        """Runs `work` after every `Finish`. If it raises, the load fails on all ranks."""
 
     def on_success(self, work: Callable[[], None]) -> None:
         """Runs `work` once the load has succeeded on all ranks, so it may be a collective."""

@@ -97,7 +97,7 @@ class LoadWalk(Builder, LoadContext):
         self.stored = StoredTree(checkpoint, group)
         self.after_success: list[Callable[[], None]] = []
         self._texts: dict[str, str] = {}  # The values, once they have been read.
-        self._checks: list[Callable[[], None]] = []
+        self._last: list[Callable[[], None]] = []
         self._keys: list[str] = []  # The top-level keys, under which nothing may stay unused.
         self._classes = Classes()
         self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
@@ -126,14 +126,14 @@ class LoadWalk(Builder, LoadContext):
                 "the load replaces an immutable object of the state, which is a tuple and cannot "
                 "be changed; make the state a dict or a list"
             )
-        for check in self._checks:
-            check()
+        for work in self._last:
+            work()
 
     def replace_key(self, key: str, keys: Iterable[str]) -> None:
         self._keys = [*(other for other in self._keys if other != key), *keys]
 
-    def check_later(self, check: Callable[[], None]) -> None:
-        self._checks.append(check)
+    def after_finishing(self, work: Callable[[], None]) -> None:
+        self._last.append(work)
 
     def on_success(self, work: Callable[[], None]) -> None:
         self.after_success.append(work)
@@ -291,10 +291,7 @@ class LoadWalk(Builder, LoadContext):
         has_names = isinstance(node, Mapping) and node and has_text_keys(node)
         if node is None and self._may_be_object(name):
             _refuse_objects(name)
-        is_registered = found is not None and ContainerType.of(found.type).record.endswith(
-            f":{FROM_STATE}"
-        )
-        if is_registered and not values.can_hold(node):
+        if found is not None and FROM_STATE in found.type and not values.can_hold(node):
             raise InvalidError(
                 f"{name!r} was saved through sk.register, but {type(node).__name__} is not "
                 "registered in this process; call sk.register before the load"

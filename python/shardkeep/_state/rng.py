@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,21 @@ class RNG:
         restore(state)
 
     def _derive(self, name: str, saved: str, saved_size: int, rank: int, size: int) -> None:
-        _derive(name, saved, saved_size, rank, size)
+        """Seeds the generators from `saved`, the text of the state of the lowest rank that saved."""
+        digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
+        # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
+        seed = int.from_bytes(digest[:7], "little") + rank
+        random.seed(f"python {seed}")
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, size])  # noqa: NPY002
+        for generators in _generators():
+            generators.seed(seed)
+        logger.warning(
+            "rank %d of %d gets a new random state, derived from %r, which was saved by a job of %d",
+            rank,
+            size,
+            name,
+            saved_size,
+        )
 
 
 class _RngHandler(Handler):
@@ -51,12 +66,11 @@ class _RngHandler(Handler):
         def finish() -> None:
             state = context.loaded_value(name, exact=False)
             if (state["rank"], saved_size) == (group.rank, group.size):
-                node._restore(state)
-                # Again at the end, since loading a later object may draw random numbers.
-                context.check_later(lambda: node._restore(state))
+                work = partial(node._restore, state)
             else:
                 text = context.loaded_text(name) or ""
-                node._derive(name, text, saved_size, group.rank, group.size)
+                work = partial(node._derive, name, text, saved_size, group.rank, group.size)
+            context.after_finishing(work)  # Loading a later object may draw random numbers.
 
         return finish
 
@@ -92,21 +106,3 @@ def restore(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])  # noqa: NPY002
     for generators in _generators():
         generators.restore(state)
-
-
-def _derive(name: str, saved: str, saved_size: int, rank: int, size: int) -> None:
-    """Seeds the generators from `saved`, the text of the state of the lowest rank that saved."""
-    digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
-    # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
-    seed = int.from_bytes(digest[:7], "little") + rank
-    random.seed(f"python {seed}")
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, size])  # noqa: NPY002
-    for generators in _generators():
-        generators.seed(seed)
-    logger.warning(
-        "rank %d of %d gets a new random state, derived from %r, which was saved by a job of %d",
-        rank,
-        size,
-        name,
-        saved_size,
-    )

@@ -12,7 +12,7 @@ class SchedulerHandler(Handler):
     def load(
         self, context: LoadContext, name: str, scheduler: Any, scope: Scope, mode: Mode
     ) -> Finish:
-        context.check_later(lambda: _check_order(name, scheduler))
+        context.after_finishing(lambda: _check_order(name, scheduler))
         return context.stateful(name, scheduler, scope)
 
 
