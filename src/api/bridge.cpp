@@ -89,7 +89,7 @@ std::string absolute_path(const std::string& path, std::string_view what) {
   return absolute.string();
 }
 
-GuideOptions guidance_for(const std::string& guide) {
+GuideOptions guide_options_for(const std::string& guide) {
   GuideOptions guide_options;
   if (!guide.empty()) guide_options.guide = read_guide(*posix_store(), guide);
   return guide_options;

@@ -32,6 +32,6 @@ std::shared_ptr<core::Group> to_core(Group* group);
 // So that a later change of the current folder moves nothing. `what` is for the message.
 std::string absolute_path(const std::string& path, std::string_view what = "the path");
 
-GuideOptions guidance_for(const std::string& guide);
+GuideOptions guide_options_for(const std::string& guide);
 
 }  // namespace shardkeep::v1

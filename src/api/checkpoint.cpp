@@ -31,7 +31,7 @@ Loaded load(const std::string& path, const State& state, const LoadOptions& opti
     std::string place;
     run_collectively(*group, "load", [&] {
       place = absolute_path(path);
-      how.guide_options = guidance_for(options.guide);
+      how.guide_options = guide_options_for(options.guide);
     });
     Described described(state, group->rank());
     core::Loaded loaded = core::load(posix_store(), place, *group, described.receiver(), how);
@@ -79,7 +79,7 @@ struct Checkpoint::Impl {
 Checkpoint::Checkpoint(const std::string& path, const OpenOptions& options) {
   guarded([&] {
     impl_ = std::make_shared<Impl>(
-        open_checkpoint(posix_store(), absolute_path(path), guidance_for(options.guide)));
+        open_checkpoint(posix_store(), absolute_path(path), guide_options_for(options.guide)));
     const Log log = to_core(options.warn);
     for (const Note& note : impl_->opened.notes) log(Level::kWarning, note.text);
   });

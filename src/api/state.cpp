@@ -7,7 +7,7 @@
 
 namespace shardkeep::v1 {
 
-// Entries that are alike in this share a form in the core, which is what lets it see ties.
+// Entries that are alike in this share a LocalLayout in the core, which is what lets it see ties.
 struct Layout {
   Kind kind = Kind::kTensor;
   Scope scope = Scope::kShared;
@@ -100,16 +100,16 @@ const core::State& Described::build(bool saving) {
   std::map<Layout, uint32_t> layouts;
   for (const Added& added : given_.entries) {
     check_name(added.name);
-    const auto [form, is_new] = layouts.try_emplace(added.layout);
-    if (is_new) form->second = add_layout(state, added.name, added.layout);
+    const auto [known, is_new] = layouts.try_emplace(added.layout);
+    if (is_new) known->second = add_layout(state, added.name, added.layout);
     if (added.layout.kind == Kind::kTensor) {
       // Where an empty shard points says nothing of ties.
-      const bool is_empty = state.layouts()[form->second].local_regions.empty();
-      state.add_tensor(added.name, form->second, is_empty ? nullptr : added.data);
+      const bool is_empty = state.layouts()[known->second].local_regions.empty();
+      state.add_tensor(added.name, known->second, is_empty ? nullptr : added.data);
       continue;
     }
     if (added.json == nullptr) fail(Fault::kInvalid, "{} has a null pointer", quote(added.name));
-    state.add_value({&added.name, 1}, form->second, saving ? text_to_save(added) : "");
+    state.add_value({&added.name, 1}, known->second, saving ? text_to_save(added) : "");
   }
   state.finish();
   return state;

@@ -17,9 +17,9 @@ nb::list list_of(std::span<const Device::Batch> batches) {
   nb::list all;
   for (const auto& [host, bytes, views] : batches) {
     nb::list parts;
-    for (const StridedView& strip : views) {
-      parts.append(nb::make_tuple(number_of(strip.data), strip.item, tuple_of(strip.shape),
-                                  tuple_of(strip.strides, strip.item)));
+    for (const StridedView& view : views) {
+      parts.append(nb::make_tuple(number_of(view.data), view.item, tuple_of(view.shape),
+                                  tuple_of(view.strides, view.item)));
     }
     all.append(nb::make_tuple(number_of(host), bytes, parts));
   }

@@ -13,11 +13,6 @@ namespace {
 
 using Axis = std::pair<int, int>;
 
-Guide guide_in(const GuideOptions& guide_options) {
-  return Guide(guide_options.guide.value_or(GuideText()), guide_options.config,
-               guide_options.settings);
-}
-
 void bind_texts(nb::module_& module) {
   nb::class_<GuideText>(module, "GuideText")
       .def(nb::init<std::string, std::string>())
@@ -63,8 +58,8 @@ void bind_guides(nb::module_& module) {
           arg("experts").none());
   nb::class_<Guide>(module, "Guide")
       .def("__init__",
-           [](Guide* self, const GuideOptions& guide_options) {
-             new (self) Guide(guide_in(guide_options));
+           [](Guide* self, const GuideOptions& given) {
+             new (self) Guide(given.guide.value_or(GuideText()), given.config, given.settings);
            })
       .def("text", [](const Guide& guide) { return guide.text(); })
       .def(

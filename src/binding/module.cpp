@@ -8,7 +8,6 @@
 #include "native/names.h"
 
 namespace shardkeep::binding {
-
 namespace {
 
 // Fault::kCancelled is missing: only the command line has it, and Python raises KeyboardInterrupt.
@@ -30,6 +29,17 @@ nb::handle class_of(Fault fault) {
     if (known == fault) return class_named(name);
   }
   return error_class();
+}
+
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    const std::string_view text = error.what();
+    const nb::object message =
+        nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+    PyErr_SetObject(class_of(error.fault()).ptr(), message.ptr());
+  }
 }
 
 }  // namespace
@@ -71,20 +81,6 @@ IoOptions python_io_options(int threads, std::optional<int64_t> max_memory) {
   return io;
 }
 
-namespace {
-
-void translate(const std::exception_ptr& exception, void* /*payload*/) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const Error& error) {
-    const std::string_view text = error.what();
-    const nb::object message =
-        nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-    PyErr_SetObject(class_of(error.fault()).ptr(), message.ptr());
-  }
-}
-
-}  // namespace
 }  // namespace shardkeep::binding
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's signature.

@@ -56,10 +56,10 @@ uint32_t add_tensor_layout(State& state, std::string_view name, Scope scope, std
 uint32_t join_layouts(State& state, const std::vector<uint32_t>& layouts, const Numbers& offsets) {
   LocalLayout joined{state.layouts().at(layouts.at(0)).spec, ByHand{}, {}};
   for (size_t i = 0; i < layouts.size(); ++i) {
-    for (LocalRegion holding : state.layouts().at(layouts[i]).local_regions) {
-      holding.offset += offsets.at(i);
-      std::get<ByHand>(joined.sharding).boxes.push_back(holding.region.box);
-      joined.local_regions.push_back(std::move(holding));
+    for (LocalRegion local : state.layouts().at(layouts[i]).local_regions) {
+      local.offset += offsets.at(i);
+      std::get<ByHand>(joined.sharding).boxes.push_back(local.region.box);
+      joined.local_regions.push_back(std::move(local));
     }
   }
   return state.adopt_layout(std::move(joined));

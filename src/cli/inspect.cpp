@@ -107,7 +107,7 @@ void print_steps(const std::string& path, const std::vector<StepSurvey>& steps) 
   for (const StepSurvey& step : steps) {
     table.add({std::to_string(step.step), step.state,
                step.world_size ? std::to_string(*step.world_size) : "",
-               step.bytes ? format_bytes(*step.bytes) : "", warnings_about(step)});
+               step.bytes ? format_bytes(*step.bytes) : "", notes_on(step)});
   }
   table.print();
 }
@@ -135,13 +135,13 @@ std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& chec
   return facts;
 }
 
-std::string warnings_about(const StepSurvey& step) {
-  std::string warnings = step.problem.empty() && step.rescued ? "rescued" : step.problem;
+std::string notes_on(const StepSurvey& step) {
+  std::string notes = step.problem.empty() && step.rescued ? "rescued" : step.problem;
   if (!step.non_finite.empty())
-    warnings += fmt::format("{}NaN or Inf in {}", warnings.empty() ? "" : "  ", step.non_finite);
+    notes += fmt::format("{}NaN or Inf in {}", notes.empty() ? "" : "  ", step.non_finite);
   for (const auto& [name, value] : step.metrics)
-    warnings += fmt::format("{}{}={:g}", warnings.empty() ? "" : "  ", name, value);
-  return warnings;
+    notes += fmt::format("{}{}={:g}", notes.empty() ? "" : "  ", name, value);
+  return notes;
 }
 
 std::string glimpse_of(const Item& value) {

@@ -18,8 +18,8 @@ struct Inspection {
 std::vector<std::pair<std::string, std::string>> facts_of(const Checkpoint& checkpoint,
                                                           std::span<const Listed> items);
 
-// The step's problem, or that it was rescued, and its metrics.
-std::string warnings_about(const StepSurvey& step);
+// The step's problem or that it was rescued, any weight with NaN or Inf, and its metrics.
+std::string notes_on(const StepSurvey& step);
 
 // The start of a value, as a Python literal.
 std::string glimpse_of(const Item& value);

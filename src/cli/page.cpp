@@ -64,7 +64,7 @@ void steps_section(const std::vector<StepSurvey>& steps) {
                "<td>{4}\n",
                step.step, step.state, step.world_size ? std::to_string(*step.world_size) : "",
                step.bytes ? size_cells({&*step.bytes, 1}, most) : "<td><td>",
-               as_html(warnings_about(step)));
+               as_html(notes_on(step)));
   }
   fmt::print("</table>\n");
 }

@@ -73,14 +73,20 @@ class Program {
     return app_.add_subcommand(name, help)->callback([this, work] { chosen_ = work; });
   }
 
+  // Each use of an option takes one argument, which the help shows as `type`.
+  template <typename Value>
+  static CLI::Option* option(CLI::App* to, const char* name, const char* type, Value& value,
+                             const char* help) {
+    return to->add_option(name, value, help)->allow_extra_args(false)->type_name(type);
+  }
+
   CLI::App* with_json(CLI::App* to) {
     to->add_flag("--json", common_.json, "Print the result as JSON");
     return to;
   }
 
   CLI::App* reading_data(CLI::App* to) {
-    to->add_option("--max-memory", max_memory_, "Bound on the buffers (default: 128MiB)")
-        ->type_name("SIZE");
+    option(to, "--max-memory", "SIZE", max_memory_, "Bound on the buffers (default: 128MiB)");
     return with_json(to);
   }
 
@@ -88,15 +94,11 @@ class Program {
 
   CLI::App* with_guide(CLI::App* to) {
     GuideArguments& own = common_.guide;
-    to->add_option("--guide", own.guide,
-                   "How shards fit and names translate: a file, or a built-in guide")
-        ->check(is_given)
-        ->type_name("G");
-    to->add_option("--config", own.config, "The model's config.json, or its folder")
-        ->type_name("PATH");
-    to->add_option("--set", own.settings, "A size for the guide; may be repeated")
-        ->allow_extra_args(false)
-        ->type_name("NAME=N");
+    option(to, "--guide", "G", own.guide,
+           "How shards fit and names translate: a file, or a built-in guide")
+        ->check(is_given);
+    option(to, "--config", "PATH", own.config, "The model's config.json, or its folder");
+    option(to, "--set", "NAME=N", own.settings, "A size for the guide; may be repeated");
     to->add_flag("--reverse", own.reverse, "Apply the guide's renames from right to left");
     return to;
   }
@@ -115,18 +117,16 @@ class Program {
   }
 
   static void path(CLI::App* to, const char* name, std::string& value, const char* help) {
-    to->add_option(name, value, help)->required()->check(is_given)->type_name("");
+    option(to, name, "", value, help)->required()->check(is_given);
   }
 
   CLI::Option* with_split(CLI::App* to) {
     SplitArguments& own = common_.split;
     CLI::Option* split =
         to->add_flag("--split", own.is_on, "Share the work among the ranks of torchrun or srun");
-    to->add_option(
-          "--meet", own.meeting,
-          "A folder that all ranks can write to (default: the one that holds the last path)")
+    option(to, "--meet", "DIR", own.meeting,
+           "A folder that all ranks can write to (default: the one that holds the last path)")
         ->check(is_given)
-        ->type_name("DIR")
         ->needs(split);
     count(to, "--timeout", "Seconds to wait for a silent rank (default: 600)", own.timeout)
         ->needs(split);
@@ -151,10 +151,10 @@ class Program {
                                  [this] { return diff(first_, second_, common_); }));
     path(with_guide(added), "A", first_, "One checkpoint, whose names a guide translates");
     path(added, "B", second_, "The other");
-    with_guide(command("guide", "Print a checkpoint's guide, and suggest the rules that it lacks",
-                       [this] { return guide(first_, common_); }))
-        ->add_option("PATH", first_, "The checkpoint, or a built-in guide (default: list those)")
-        ->type_name("");
+    added = command("guide", "Print a checkpoint's guide, and suggest the rules that it lacks",
+                    [this] { return guide(first_, common_); });
+    option(with_guide(added), "PATH", "", first_,
+           "The checkpoint, or a built-in guide (default: list those)");
   }
 
   void add_convert() {
@@ -169,32 +169,18 @@ class Program {
     }
     path(added, "SRC", conversion_.source, "The checkpoint");
     path(added, "DST", conversion_.destination, "The folder or file to write");
-    added
-        ->add_option("--to", conversion_.format,
-                     "Default: by DST's ending (.safetensors, .pt, .pth), else shardkeep")
-        ->check(CLI::IsMember(format_names))
-        ->type_name("FORMAT");
-    added->add_option("--dtype", conversion_.dtype, "Cast floating-point tensors, as to bf16")
-        ->type_name("D");
-    added
-        ->add_option("--only", conversion_.only,
-                     "Only these names, as 'model/*', or not these, as '!rng'; may be repeated")
-        ->allow_extra_args(false)
-        ->type_name("GLOB");
-    added
-        ->add_option("--rename", conversion_.renames, "Change names, as ema=model; may be repeated")
-        ->allow_extra_args(false)
-        ->type_name("OLD=NEW");
-    added
-        ->add_option(
-            "--copies", conversion_.copies,
-            "Where ranks' copies differ, take copy N (0: the lowest rank's); may be repeated")
-        ->allow_extra_args(false)
-        ->type_name("[GLOB=]N");
-    added
-        ->add_option("--max-shard-size", conversion_.max_shard_size,
-                     "For hf (default: 5GB), paddle-dist (2GB) and paddle-unified (none)")
-        ->type_name("SIZE");
+    option(added, "--to", "FORMAT", conversion_.format,
+           "Default: by DST's ending (.safetensors, .pt, .pth), else shardkeep")
+        ->check(CLI::IsMember(format_names));
+    option(added, "--dtype", "D", conversion_.dtype, "Cast floating-point tensors, as to bf16");
+    option(added, "--only", "GLOB", conversion_.only,
+           "Only these names, as 'model/*', or not these, as '!rng'; may be repeated");
+    option(added, "--rename", "OLD=NEW", conversion_.renames,
+           "Change names, as ema=model; may be repeated");
+    option(added, "--copies", "[GLOB=]N", conversion_.copies,
+           "Where ranks' copies differ, take copy N (0: the lowest rank's); may be repeated");
+    option(added, "--max-shard-size", "SIZE", conversion_.max_shard_size,
+           "For hf (default: 5GB), paddle-dist (2GB) and paddle-unified (none)");
     constexpr int64_t kMostOnAxis = 4096;
     count(added, "--tp", "For megatron: tensor-parallel ranks (default: 1)", conversion_.tp,
           kMostOnAxis);
@@ -205,11 +191,8 @@ class Program {
                                 "Only show what becomes of each tensor");
     added->add_flag("--force", conversion_.force,
                     "Delete the checkpoint at DST, and write in its place");
-    added
-        ->add_option("--allow", common_.guide.allowed,
-                     "Accept the risk that an error has named; may be repeated")
-        ->allow_extra_args(false)
-        ->type_name("RISK");
+    option(added, "--allow", "RISK", common_.guide.allowed,
+           "Accept the risk that an error has named; may be repeated");
     with_split(added)->excludes("--dry-run");
   }
 
@@ -227,12 +210,10 @@ class Program {
     CLI::Option* best =
         count(added, "--keep-best", "Keep the best N by --metric (default: 1)", best_.count);
     CLI::Option* metric =
-        added->add_option("--metric", best_.metric, "The metric that says which are best")
-            ->type_name("NAME");
+        option(added, "--metric", "NAME", best_.metric, "The metric that says which are best");
     best->needs(metric);
-    added->add_option("--mode", mode_, "Whether the lowest or the highest is best (default: min)")
+    option(added, "--mode", "", mode_, "Whether the lowest or the highest is best (default: min)")
         ->check(CLI::IsMember({"min", "max"}))
-        ->type_name("")
         ->needs(metric);
     added->add_flag("--delete-quarantined", pruning_.delete_quarantined,
                     "Also delete quarantined (damaged) and superseded steps");
@@ -252,15 +233,12 @@ class Program {
     CLI::App* serving = command("agent", "Serve a run on this machine, until SIGTERM",
                                 [this] { return agent(node_, common_); });
     for (CLI::App* added : {showing, cleaning}) {
-      added->add_option("RUN", node_.run, "The run's folder (default: all of yours)")
-          ->type_name("");
+      option(added, "RUN", "", node_.run, "The run's folder (default: all of yours)");
     }
     path(serving, "RUN", node_.run, "The run's folder, at the path that its trainers see");
     for (CLI::App* added : {showing, cleaning, serving}) {
-      added
-          ->add_option("--shared-memory", node_.shared_memory,
-                       "Where the slots are (default: /dev/shm)")
-          ->type_name("DIR");
+      option(added, "--shared-memory", "DIR", node_.shared_memory,
+             "Where the slots are (default: /dev/shm)");
     }
     cleaning->add_flag("--force", node_.force,
                        "Delete them even if a step cannot be persisted, and so lose it");

@@ -44,18 +44,16 @@ Status with_rendezvous(std::string_view command, const std::string& path, Common
                        const SharedWork& work) {
   if (!common.split.is_on) return work(common, std::make_shared<FileRendezvous>());
   const std::string whole = common.store->canonical(path);
-  RendezvousOptions rendezvous_options = launched_as();
-  rendezvous_options.folder =
-      common.split.meeting.empty() ? parent_of(whole) : common.split.meeting;
-  rendezvous_options.task = fmt::format("{} {}", command, file_name_of(whole));
-  rendezvous_options.timeout = Seconds(static_cast<double>(common.split.timeout));
-  rendezvous_options.poll = common.io.poll;
-  if (!takes_chunks(rendezvous_options.folder))
+  RendezvousOptions options = launched_as();
+  options.folder = common.split.meeting.empty() ? parent_of(whole) : common.split.meeting;
+  options.task = fmt::format("{} {}", command, file_name_of(whole));
+  options.timeout = Seconds(static_cast<double>(common.split.timeout));
+  options.poll = common.io.poll;
+  if (!takes_chunks(options.folder))
     fail(Fault::kInvalid, "the ranks cannot meet at a URL; give a shared folder with --meet");
   common.io.threads = default_threads(std::max(1, number_in("LOCAL_WORLD_SIZE").value_or(1)));
 
-  const auto rendezvous =
-      std::make_shared<FileRendezvous>(common.store, std::move(rendezvous_options));
+  const auto rendezvous = std::make_shared<FileRendezvous>(common.store, std::move(options));
   common.io = rendezvous->attach(common.io);
   try {
     rendezvous->meet();

@@ -98,7 +98,7 @@ class RunVerifier {
 
   Status run() {
     for (const NamedStep& step : agreed_steps()) check(step);
-    if (counts_[kComplete] + counts_[kDamaged] + counts_[kUnreadable] == 0) {
+    if (counts_[kValid] + counts_[kDamaged] + counts_[kUnreadable] == 0) {
       if (rendezvous_->leads() && common_.json) print_summary();
       fail(Fault::kInvalid, "{} has no committed step", quote(run_));
     }
@@ -108,7 +108,7 @@ class RunVerifier {
   }
 
  private:
-  enum State : uint8_t { kComplete, kDamaged, kUnreadable, kSkipped };
+  enum State : uint8_t { kValid, kDamaged, kUnreadable, kSkipped };
   static constexpr std::array kStates = {"valid", "damaged", "unreadable", "skipped"};
 
   // A live job adds and deletes steps, so rank 0 says which there are.
@@ -158,7 +158,7 @@ class RunVerifier {
       if (const auto problem = native::wrong_folder_name(path, found.step))
         found.verdict.damage.push_back({*problem, {}});
       found.step = step.step;
-      if (found.is_valid()) return report(kComplete, found, "");
+      if (found.is_valid()) return report(kValid, found, "");
       // Retention may have taken it before it was opened.
       reason = rendezvous_->announce(rendezvous_->leads() ? reason_to_skip(path) : "");
       reason.empty() ? report(kDamaged, found, "") : report(kSkipped, {path, step.step}, reason);
@@ -176,8 +176,8 @@ class RunVerifier {
       OrderedJson json = verified_json(found);
       if (!reason.empty()) json["whole"] = nullptr;
       // In JSON, a valid step is called "whole".
-      json.update({{"state", state == kComplete ? "whole" : kStates.at(state)},
-                   {"reason", or_null(reason)}});
+      json.update(
+          {{"state", state == kValid ? "whole" : kStates.at(state)}, {"reason", or_null(reason)}});
       steps_.push_back(std::move(json));
     } else if (reason.empty()) {
       print_verified(found);
@@ -189,7 +189,7 @@ class RunVerifier {
 
   void print_summary() const {
     if (common_.json) {
-      const bool is_valid = counts_[kComplete] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
+      const bool is_valid = counts_[kValid] > 0 && counts_[kDamaged] + counts_[kUnreadable] == 0;
       return print_json({{"run", run_}, {"whole", is_valid}, {"steps", steps_}});
     }
     std::string text;

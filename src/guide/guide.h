@@ -84,7 +84,7 @@ auto applying(const Rule& rule, std::string_view name, const Work& work) {
   }
 }
 
-// "the rule ... refuses it: <the rule's comment>".
+// "line 3 of 'my.guide' refuses it: <the rule's comment>".
 std::string refusal_by(const Rule& rule);
 
 }  // namespace shardkeep

@@ -33,18 +33,13 @@ constexpr std::array<RiskWords, 13> kRiskWords = {{
 
 }  // namespace
 
-std::vector<std::string> risk_names() {
-  std::vector<std::string> names;
-  names.reserve(kRiskWords.size());
-  for (const RiskWords& words : kRiskWords) names.emplace_back(words.name);
-  return names;
-}
-
 Risk parse_risk(std::string_view name) {
   const auto* found = std::ranges::find(kRiskWords, name, &RiskWords::name);
   if (found == kRiskWords.end()) {
+    std::vector<std::string> names(kRiskWords.size());
+    std::ranges::transform(kRiskWords, names.begin(), &RiskWords::name);
     fail(Fault::kInvalid, "{} is nothing that can be allowed; there are {}", quote(name),
-         quote_some(risk_names(), kRiskWords.size()));
+         quote_some(names, names.size()));
   }
   return static_cast<Risk>(found - kRiskWords.begin());
 }

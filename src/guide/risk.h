@@ -29,8 +29,7 @@ enum class Risk : uint8_t {
 
 using Risks = std::set<Risk>;
 
-std::vector<std::string> risk_names();
-// Fails, listing the names, if it is none of them.
+// Fails, listing the names, if `name` is no risk's.
 Risk parse_risk(std::string_view name);
 
 enum class Caller : uint8_t { kProgram, kLibrary };

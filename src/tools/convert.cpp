@@ -54,8 +54,7 @@ void check_casts(const Conversion& conversion, const Format& format,
 void log_casts(const Conversion& conversion, const Format& format,
                std::span<const std::string> keys) {
   if (!conversion.dtype) return;
-  const int64_t count =
-      count_casts(conversion, format, keys, [](DType from, DType to) { return narrows(from, to); });
+  const int64_t count = count_casts(conversion, format, keys, narrows);
   if (count == 0) return;
   conversion.log(Level::kInfo, fmt::format("{} narrowed to {}", count_of(count, "tensor"),
                                            name_of(*conversion.dtype)));

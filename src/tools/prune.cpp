@@ -23,11 +23,14 @@ void check_metric(Store& store, const std::string& run,
        known.empty() ? "they have no metrics" : "they have " + quote_some(known));
 }
 
-bool is_valid(Store& store, const RetentionDecision& decision) {
-  const std::string& path = decision.step.path;
-  return decision.stays && decision.step.counts() && ignore_errors([&] {
-           native::check_sizes(store, path, native::read_manifest(store, path));
-         });
+bool keeps_valid_step(Store& store, const std::vector<RetentionDecision>& decisions) {
+  return std::ranges::any_of(decisions, [&](const RetentionDecision& decision) {
+    const std::string& path = decision.step.path;
+    const auto check = [&] {
+      native::check_sizes(store, path, native::read_manifest(store, path));
+    };
+    return decision.stays && decision.step.counts() && ignore_errors(check);
+  });
 }
 
 }  // namespace
@@ -44,10 +47,7 @@ std::vector<RetentionDecision> prune_run(Store& store, const std::string& run,
   }
   if (options.retention.best) check_metric(store, run, decisions, options.retention.best->metric);
 
-  const bool deletes_quarantined =
-      options.delete_quarantined && std::ranges::any_of(decisions, [&](const RetentionDecision& r) {
-        return is_valid(store, r);
-      });
+  const bool deletes_quarantined = options.delete_quarantined && keeps_valid_step(store, decisions);
   for (const QuarantinedStep& folder : quarantined) {
     const bool is_link = store.status(folder.path).value_or(FileStatus()).is_link;
     decisions.push_back({{folder.step, folder.path, true, is_link, true},
