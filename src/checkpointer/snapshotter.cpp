@@ -1,10 +1,25 @@
 #include "checkpointer/snapshotter.h"
 
-#include "checkpointer/preallocate.h"
+#include "native/index_file.h"
 #include "save/snapshot.h"
 
 namespace shardkeep {
 namespace {
+
+// With room for what the expected state leaves out: values, objects' state, and buffers that come
+// to differ.
+int64_t expected_size(const Descriptions& descriptions, int world_size, int rank) {
+  const Index index = plan_writes(descriptions, {}, world_size, rank).index;
+  const native::RankLayout layout = native::layout_of(index, native::Offsets(index), rank);
+  SlotHeader header;
+  for (const auto& [number, image] : layout.files) header.files.push_back({number, image.size()});
+  header.index = native::TextRecord::of(native::encode_index(index));
+  const int64_t size = Slot::size_for(header);
+  constexpr int64_t kBytesForName = 256;
+  return round_up(size + (size / 32) + (kBytesForName * std::ssize(index.names)) +
+                      std::clamp(size, 256 * kKiB, 4 * kMiB),
+                  kBlockSize);
+}
 
 // Null if no thread can be had. The copy is then finished at once.
 std::shared_ptr<Overlap> finish_in_background(Background& background, const SlotPool& pool,
@@ -27,7 +42,24 @@ std::shared_ptr<Overlap> finish_in_background(Background& background, const Slot
 
 void Snapshotter::preallocate(const StateSource& expected_state, Device::Pinner pin,
                               const Phase& phase) {
-  preallocate_slots(job_.group, pool_, background_, expected_state, std::move(pin), phase);
+  Group& group = job_.group;
+  // Before the collective, and so before any neighbour has taken its share.
+  const int64_t room = pool_.room();
+  const std::optional<int64_t> known = pool_.fitting_size();
+  std::function<int64_t()> size = [known] { return known.value_or(0); };
+  if (on_any_rank(group, phase, !known)) {
+    const State* state = nullptr;
+    const bool failed = capture_error([&] { state = &expected_state(); }).has_value();
+    if (on_any_rank(group, phase, failed)) return;
+    Descriptions descriptions = gather_descriptions(group, describe(*state), phase);
+    if (!known)
+      size = std::bind_front(expected_size, std::move(descriptions), group.size(), group.rank());
+    if (state->device()) pin = state->device()->pinner();
+  }
+  try {
+    pool_.preallocate(background_, room, std::move(size), std::move(pin));
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): out of threads.
+  }
 }
 
 void Snapshotter::set_layout(const SavePlanner::Result& agreed) {
@@ -81,8 +113,9 @@ void Snapshotter::take(const SavePlanner::Result& agreed, const SaveAttempt& tar
   tracker_.copy_accepted(target, options.persist);
 }
 
-// The other ranks have gone on. They hear of a persistent save's failure through storage, from the
-// agent if the save `has_slot`, and of another's at the next collective.
+// The other ranks have gone on with the save. If it is persistent, a marker in storage tells them
+// of the failure, and the agent writes that if the save `has_slot`. If it is a save to memory, they
+// hear at the next collective.
 void Snapshotter::give_up(const SaveAttempt& target, bool persist, bool has_slot,
                           std::string_view cause) {
   replicator_.start(std::nullopt, pool_.node());

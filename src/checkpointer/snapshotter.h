@@ -25,7 +25,10 @@ class Snapshotter {
         pending_(pending),
         tracker_(tracker) {}
 
-  // See preallocate_slots.
+  // Allocates the slots while the job trains its first steps, so that its first save is as fast as
+  // any. `expected_state` gives the state as it will be saved, and is called only if some rank has
+  // no slot whose size it can go by. If that fails or turns out wrong, the first save allocates the
+  // slots instead. `pin` is that of the device of a state which has been restored, if any.
   void preallocate(const StateSource& expected_state, Device::Pinner pin, const Phase& phase);
   // For each new layout, before its first snapshot.
   void set_layout(const SavePlanner::Result& agreed);

@@ -94,10 +94,6 @@ std::vector<Collapsed> gather_distinct(Group& group, std::string_view message, c
   return distinct;
 }
 
-std::string broadcast(Group& group, std::string_view message, const Phase& phase) {
-  return gather_distinct(group, group.rank() == 0 ? message : "", phase)[0].bytes;
-}
-
 int64_t highest_of(Group& group, int64_t number, const Phase& phase) {
   std::vector<uint64_t> words(static_cast<size_t>(group.size()));
   words[static_cast<size_t>(group.rank())] = static_cast<uint64_t>(number);

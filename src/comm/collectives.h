@@ -86,9 +86,6 @@ std::string run_on_root(Group& group, const Phase& phase, const std::function<st
 // Each distinct message once, with its senders. Equal messages travel only as digests.
 std::vector<Collapsed> gather_distinct(Group& group, std::string_view message, const Phase& phase);
 
-// Rank 0's message.
-std::string broadcast(Group& group, std::string_view message, const Phase& phase);
-
 // The highest of the ranks' numbers.
 int64_t highest_of(Group& group, int64_t number, const Phase& phase);
 

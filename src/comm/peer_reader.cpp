@@ -45,10 +45,10 @@ std::shared_ptr<const std::byte> bytes_of(const ReadFile& file, int64_t offset, 
   return {buffer, buffer.get()};
 }
 
-Serving serve(Files& files, const Ask& ask) {
+Serving serve(const PeerReader::Opener& open, const Ask& ask) {
   Serving serving;
   const auto problem = capture_error([&] {
-    const auto file = files.open(std::string(ask.path));
+    const auto file = open(std::string(ask.path));
     serving.reply.file_size = file->size();
     if (ask.size > 0) serving.data = bytes_of(*file, ask.offset, ask.size);
   });
@@ -170,7 +170,7 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
       if (ask.holder != rank()) continue;
       const auto [found, added] = served.try_emplace(ask);
       Serving& serving = found->second;
-      if (added) serving = serve(*served_, ask);
+      if (added) serving = serve(open_, ask);
       for (const int asker : askers)
         add(sent, asker, serving.reply, const_cast<std::byte*>(serving.data.get()));
     }

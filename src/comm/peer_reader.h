@@ -14,9 +14,11 @@ namespace shardkeep {
 // while any rank may read, all must use this in place of the group.
 class PeerReader : public Group {
  public:
-  // `group` must outlive its use.
-  PeerReader(Group& group, std::shared_ptr<Files> served, Phase phase)
-      : group_(group), served_(std::move(served)), phase_(std::move(phase)) {}
+  using Opener = std::function<std::unique_ptr<ReadFile>(const std::string& path)>;
+
+  // `group` must outlive its use. `open` gives the files that this rank serves.
+  PeerReader(Group& group, Opener open, Phase phase)
+      : group_(group), open_(std::move(open)), phase_(std::move(phase)) {}
 
   // Thread-safe. Fills `out` from the file that `holder` has at `path`, and returns that file's
   // size.
@@ -37,7 +39,7 @@ class PeerReader : public Group {
   bool run_round(const std::vector<Want*>& wants, bool is_idle);
 
   Group& group_;
-  std::shared_ptr<Files> served_;
+  Opener open_;
   Phase phase_;
   Mutex mutex_;
   std::condition_variable round_ended_;

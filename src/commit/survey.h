@@ -41,7 +41,7 @@ Survey survey_steps(Store& store, bool look, const std::function<StepFolders()>&
 native::Manifest manifest_of(const StepState& step_state, Store& store, const std::string& folder,
                              Group& group, const Phase& phase);
 
-// Not collective. "no node has the files of ranks 2-3, which were saved on 'node-7'".
+// Not collective. "no node of this job has the files of ranks 2-3, which were saved on 'node-7'".
 std::string describe_lack(const StepState& step_state, const native::Manifest& manifest);
 
 }  // namespace shardkeep

@@ -47,18 +47,17 @@ void remember_load(Baseline baseline) {
   add_remembered_loads(baseline);
   RecentLoads& recent = recent_loads();
   const MutexLock lock(recent.mutex);
-  std::deque<Baseline>& steps = recent.steps;
-  std::erase_if(steps, [&](const Baseline& step) { return step.identity == baseline.identity; });
-  steps.push_front(std::move(baseline));
-  if (steps.size() > RecentLoads::kMost) steps.pop_back();
+  std::erase_if(recent.steps,
+                [&](const Baseline& step) { return step.identity == baseline.identity; });
+  recent.steps.push_front(std::move(baseline));
+  if (recent.steps.size() > RecentLoads::kMost) recent.steps.pop_back();
 }
 
 void add_remembered_loads(Baseline& baseline) {
   RecentLoads& recent = recent_loads();
   const MutexLock lock(recent.mutex);
-  std::deque<Baseline>& steps = recent.steps;
-  const auto found = std::ranges::find(steps, baseline.identity, &Baseline::identity);
-  if (found == steps.end()) return;
+  const auto found = std::ranges::find(recent.steps, baseline.identity, &Baseline::identity);
+  if (found == recent.steps.end()) return;
   for (const auto& [name, earlier] : found->loaded) {
     const auto& unloaded = earlier.unloaded;
     std::erase_if(baseline.loaded.try_emplace(name, earlier).first->second.unloaded,

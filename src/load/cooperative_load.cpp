@@ -14,8 +14,7 @@ uint64_t mix_all(uint64_t digest, const Dims& numbers) {
 }
 
 // Identifies the stored bytes that a region is made of, since a name may mean another thing on
-// another rank.
-// Nothing if any of them is computed.
+// another rank. Nothing if any of them is computed.
 std::optional<uint64_t> origin_of(const Sources& sources, const Item& item, const Region& region,
                                   DType dtype) {
   uint64_t digest = mix_all(mix_all(0, region.box.offset), region.box.shape);

@@ -78,23 +78,6 @@ void check_survived(const Sources& sources, const State& state, const Match::Ten
   }
 }
 
-// Which tensors may have been written over. The boxes of one tensor interleave, but never collide.
-std::vector<bool> find_overlaps(std::vector<Extent> extents, size_t tensors) {
-  std::vector<bool> overlapping(tensors);
-  std::ranges::sort(extents, {}, &Extent::begin);
-  std::vector<const Extent*> open;
-  for (const Extent& extent : extents) {
-    if (extent.overlaps) overlapping[extent.tensor] = true;
-    std::erase_if(open, [&](const Extent* other) { return other->end <= extent.begin; });
-    for (const Extent* other : open) {
-      if (other->tensor != extent.tensor)
-        overlapping[other->tensor] = overlapping[extent.tensor] = true;
-    }
-    open.push_back(&extent);
-  }
-  return overlapping;
-}
-
 int64_t bytes_on_device(const State& state, const Match& match) {
   int64_t bytes = 0;
   for (const Match::Tensor& tensor : match.tensors) {
@@ -141,7 +124,21 @@ std::vector<bool> find_overlapping(const State& state, const Match& match) {
                            });
     }
   }
-  return find_overlaps(std::move(extents), match.tensors.size());
+
+  // The boxes of one tensor interleave, but never collide.
+  std::vector<bool> overlapping(match.tensors.size());
+  std::ranges::sort(extents, {}, &Extent::begin);
+  std::vector<const Extent*> open;
+  for (const Extent& extent : extents) {
+    if (extent.overlaps) overlapping[extent.tensor] = true;
+    std::erase_if(open, [&](const Extent* other) { return other->end <= extent.begin; });
+    for (const Extent* other : open) {
+      if (other->tensor != extent.tensor)
+        overlapping[other->tensor] = overlapping[extent.tensor] = true;
+    }
+    open.push_back(&extent);
+  }
+  return overlapping;
 }
 
 void fill(const Sources& sources, const State& state, const Match& match, const IoOptions& io,

@@ -70,6 +70,33 @@ void read_tensors(const Sources& sources, const State& state, const Match& match
   if (has_crcs) check_crcs_together(verified, group, io, phase);
 }
 
+// Collective. All ranks open the same checkpoint.
+Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
+                         const LoadOptions& options, Group& group, const Phase& phase) {
+  Checkpoint checkpoint;
+  const auto identity = [&] {
+    return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
+  };
+  const auto open_alike = [&](const std::string& where) {
+    const auto problem = capture_error([&] {
+      checkpoint = narrow(open_checkpoint(store, where, options.guide_options), options);
+    });
+    return same_on_all_ranks(group, phase, identity(), problem);
+  };
+  if (open_alike(path)) return checkpoint;
+  // A step may have been committed while the ranks were looking for the newest.
+  const std::string step = run_on_root(group, phase, [&] { return file_name_of(checkpoint.path); });
+  if (native::parse_step_folder_name(step) &&
+      open_alike(store->status(join_path(path, step)) ? join_path(path, step) : path)) {
+    return checkpoint;
+  }
+  const auto opened = gather_distinct(group, identity(), phase);
+  fail(Fault::kInvalid,
+       "{} and {} have opened different checkpoints. Every rank must give the same path; a rank "
+       "that loads alone passes local=True",
+       format_ranks(opened.front().ranks), format_ranks(opened.back().ranks));
+}
+
 // Nothing if no folder has a native checkpoint.
 std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const std::string& path,
                                       Group& group, const Receiver& receiver,
@@ -116,32 +143,6 @@ std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, i
   std::optional<Item> own;
   if (world_size == checkpoint.world_size) own = entry.of_rank(rank);
   return own || entry.spec().scope == Scope::kPerRank ? own : entry.item;
-}
-
-Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
-                         const LoadOptions& options, Group& group, const Phase& phase) {
-  Checkpoint checkpoint;
-  const auto identity = [&] {
-    return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
-  };
-  const auto open_alike = [&](const std::string& where) {
-    const auto problem = capture_error([&] {
-      checkpoint = narrow(open_checkpoint(store, where, options.guide_options), options);
-    });
-    return same_on_all_ranks(group, phase, identity(), problem);
-  };
-  if (open_alike(path)) return checkpoint;
-  // A step may have been committed while the ranks were looking for the newest.
-  const std::string step = broadcast(group, file_name_of(checkpoint.path), phase);
-  if (native::parse_step_folder_name(step) &&
-      open_alike(store->status(join_path(path, step)) ? join_path(path, step) : path)) {
-    return checkpoint;
-  }
-  const auto opened = gather_distinct(group, identity(), phase);
-  fail(Fault::kInvalid,
-       "{} and {} have opened different checkpoints. Every rank must give the same path; a rank "
-       "that loads alone passes local=True",
-       format_ranks(opened.front().ranks), format_ranks(opened.back().ranks));
 }
 
 Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,

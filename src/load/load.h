@@ -53,15 +53,11 @@ struct LoadOptions {
 std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, int rank,
                              int world_size);
 
-// Collective. All ranks open the same checkpoint.
-Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
-                         const LoadOptions& options, Group& group, const Phase& phase);
-
 // Collective. Nothing is changed unless names, shapes and dtypes suit on every rank.
 Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
             const LoadOptions& options, const Phase& phase);
 
-// Collective. Both of the above. `options.io.threads` of 0 shares the cores among the ranks.
+// The same for a path, which all ranks open. `options.io.threads` of 0 shares the cores among them.
 Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group& group,
             const Receiver& receiver, LoadOptions options);
 

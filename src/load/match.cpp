@@ -7,17 +7,6 @@
 namespace shardkeep {
 namespace {
 
-// Whether `wanted` is longer along one dimension, and else the same.
-bool extends(const Dims& wanted, const Dims& stored) {
-  if (wanted.size() != stored.size()) return false;
-  int longer = 0;
-  for (size_t d = 0; d < wanted.size(); ++d) {
-    if (wanted[d] < stored[d]) return false;
-    longer += wanted[d] > stored[d] ? 1 : 0;
-  }
-  return longer == 1;
-}
-
 void check_suits(const LiveEntry& entry, const Spec& wanted, const Spec& stored, bool grows) {
   if (wanted.kind != stored.kind) {
     fail(Fault::kInvalid, "{} is {} in the checkpoint, but {} in the state{}", quote(entry.name),
@@ -198,6 +187,16 @@ class Matcher {
 };
 
 }  // namespace
+
+bool extends(const Dims& wanted, const Dims& stored) {
+  if (wanted.size() != stored.size()) return false;
+  int longer = 0;
+  for (size_t d = 0; d < wanted.size(); ++d) {
+    if (wanted[d] < stored[d]) return false;
+    longer += wanted[d] > stored[d] ? 1 : 0;
+  }
+  return longer == 1;
+}
 
 std::string uses_under(const Catalog& catalog, const std::vector<std::string>& keys) {
   IdTable table(keys.size());

@@ -34,6 +34,9 @@ struct Match {
   std::string uses;
 };
 
+// Whether `wanted` is longer in one dimension and otherwise the same, as a grown vocabulary is.
+bool extends(const Dims& wanted, const Dims& stored);
+
 // The `uses` of a match in which nothing has been asked for yet.
 std::string uses_under(const Catalog& catalog, const std::vector<std::string>& keys);
 

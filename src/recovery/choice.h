@@ -24,8 +24,8 @@ struct Candidate {
 struct RestoreTarget {
   std::optional<int64_t> step;  // Otherwise the newest finite one, if any is.
   std::set<int64_t> damaged;    // Steps whose folders have been found damaged.
-  std::map<int64_t, std::string>
-      missing_files;  // What node-local folders are known to lack of a step.
+  // By step: what node-local folders are known to lack.
+  std::map<int64_t, std::string> missing_files;
 };
 
 // `memory` has the valid attempts, newest first, of which `generation` says which may be used

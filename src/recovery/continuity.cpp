@@ -4,22 +4,12 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "load/match.h"
 #include "native/keys.h"
 #include "save/divergence.h"
 
 namespace shardkeep {
 namespace {
-
-// The same shape, or one that is longer in one dimension, as with a grown vocabulary.
-bool may_have_become(const Dims& stored, const Dims& live) {
-  if (stored.size() != live.size()) return false;
-  int grown = 0;
-  for (size_t d = 0; d < stored.size(); ++d) {
-    if (live[d] < stored[d]) return false;
-    grown += live[d] > stored[d] ? 1 : 0;
-  }
-  return grown <= 1;
-}
 
 // For each step that a job may go on from, its number, its identity and its keys: the newest, and
 // if that is not finite, those down to the newest that is.
@@ -161,7 +151,7 @@ void Continuity::check_same_model(const std::string& key, const Baseline::Key& s
     live[hash_of(index.names[tie.alias])] = live[hash_of(index.names[tie.owner])];
   const int64_t kept = std::ranges::count_if(restored, [&](const auto& tensor) {
     const Spec* const spec = live[tensor.first];
-    return spec != nullptr && may_have_become(tensor.second, spec->shape);
+    return spec != nullptr && (spec->shape == tensor.second || extends(spec->shape, tensor.second));
   });
   if (2 * kept >= std::ssize(restored)) return;
   fail(Fault::kInvalid,

@@ -142,7 +142,7 @@ std::optional<Error> CrashRecovery::flush(std::optional<int64_t> step, Need need
     if (chosen == nullptr) return std::nullopt;
     auto failure = capture_error([&] {
       if (chosen->needs_replicas()) begin_generation(phase);  // It becomes an attempt of this job.
-      persister_.persist(chosen->target, writers_if(chosen->needs_replicas()),
+      persister_.persist(chosen->target, chosen->needs_replicas(),
                          step ? Purpose::kSave : Purpose::kRescue, phase);
     });
     const size_t damaged = found_.damaged.size();
@@ -151,7 +151,7 @@ std::optional<Error> CrashRecovery::flush(std::optional<int64_t> step, Need need
   }
 }
 
-// Does that for the attempt before those that have NaN or Inf, if there are such.
+// If memory has attempts with NaN or Inf, flushes the finite one before them.
 void CrashRecovery::flush_last_finite(Need need, const Phase& phase) {
   const auto bad = std::ranges::find(memory(), true, &HeldAttempt::is_non_finite);
   const auto finite = std::ranges::find(bad, memory().end(), false, &HeldAttempt::is_non_finite);

@@ -179,7 +179,7 @@ void Restorer::start_new_run() {
   job_.record({EventKind::kStart, {}, "a new run, with " + describe_job(job_)});
 }
 
-// The step is loaded, and only now is anything in the run changed. Several cases may apply:
+// No step is quarantined or superseded before this one is loaded. Several cases may apply:
 //
 //   Case                                             | What is done
 //   -------------------------------------------------+--------------------------------------------
@@ -238,8 +238,8 @@ void Restorer::rewrite_from_memory(const Candidate& candidate) {
   const HeldAttempt& held = *recovery_.find(candidate.attempt);
   if (!held.needs_replicas() && !commit_.spreads_steps())
     return recovery_.start_rescue(candidate.attempt, phase_);
-  const auto failure = capture_error(
-      [&] { persister_.persist(held.target, Writers::kRanks, Purpose::kSave, phase_); });
+  const auto failure =
+      capture_error([&] { persister_.persist_by_ranks(held.target, Purpose::kSave, phase_); });
   if (failure) {
     job_.warn_of_fallback(
         fmt::format("step {} is only in memory: {}", candidate.step, failure->what()));
@@ -253,7 +253,7 @@ void Restorer::roll_back(const Candidate& candidate) {
   steps_.read(phase_);
   const HeldAttempt* const held = recovery_.find(candidate.attempt);
   if (held != nullptr && !is_persisted(candidate) && steps_.highest() > candidate.step) {
-    persister_.persist(held->target, writers_if(held->needs_replicas()), Purpose::kSave, phase_);
+    persister_.persist(held->target, held->needs_replicas(), Purpose::kSave, phase_);
     tracker_.chosen_in_memory(
         {.target = held->target, .is_requested = true, .needs_replicas = held->needs_replicas()});
   }

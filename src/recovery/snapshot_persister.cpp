@@ -78,7 +78,7 @@ void SnapshotPersister::persist_by_agents(const SaveAttempt& target, bool rescue
          target.step);
 }
 
-void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, bool rescue,
+void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, Purpose purpose,
                                          const Phase& phase) {
   Store& store = *job_.store;
   bool is_stored = false;
@@ -104,8 +104,8 @@ void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, bool rescue,
       const native::RankRecord record =
           native::write_rank(store, commit.folder, anew.attempt, payload, job_.options.io);
       check_weights(slot);
-      receipts.push_back(
-          receipt_for(anew, record, {rescue, non_finite_weight(slot)}, payload.index));
+      receipts.push_back(receipt_for(
+          anew, record, {purpose == Purpose::kRescue, non_finite_weight(slot)}, payload.index));
     }
     return receipts;
   };
@@ -115,11 +115,10 @@ void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, bool rescue,
   if (job_.domain.leads) prune(store, anew, job_.options.policy.retention);
 }
 
-void SnapshotPersister::persist(const SaveAttempt& target, Writers writers, Purpose purpose,
+void SnapshotPersister::persist(const SaveAttempt& target, bool needs_replicas, Purpose purpose,
                                 const Phase& phase) {
-  const bool rescue = purpose == Purpose::kRescue;
-  writers == Writers::kRanks ? persist_by_ranks(target, rescue, phase)
-                             : persist_by_agents(target, rescue, phase);
+  needs_replicas ? persist_by_ranks(target, purpose, phase)
+                 : persist_by_agents(target, purpose == Purpose::kRescue, phase);
 }
 
 void SnapshotPersister::persist_newest(const Phase& phase) {
@@ -128,7 +127,7 @@ void SnapshotPersister::persist_newest(const Phase& phase) {
   run_collectively(job_.group, phase, [&] {
     if (is_overwritten(newest->target)) fail_not_in_memory(newest->target);
   });
-  persist(newest->target, writers_if(newest->needs_replicas), Purpose::kSave, phase);
+  persist(newest->target, newest->needs_replicas, Purpose::kSave, phase);
   tracker_.persist_requested(newest->target.attempt);
 }
 
@@ -137,7 +136,7 @@ void SnapshotPersister::rescue_previous(const Phase& phase) {
   if (!previous || job_.options.slots == 1) return;
   if (on_any_rank(job_.group, phase, is_overwritten(previous->target))) return;
   if (!previous->is_requested)
-    persist(previous->target, writers_if(previous->needs_replicas), Purpose::kRescue, phase);
+    persist(previous->target, previous->needs_replicas, Purpose::kRescue, phase);
   tracker_.persist_requested(previous->target.attempt);
 }
 

@@ -12,8 +12,8 @@ namespace shardkeep {
 // The names under which a state has its weights: those of its models, and "model".
 std::set<std::string, std::less<>> model_names(const State& state);
 
-// Where a rank's files have them. Buffers are left out. In a state with no model, they are told
-// by their names.
+// Where a rank's files have its weights, without buffers. In a state with no model, weights are
+// recognized by their names.
 std::vector<WeightRange> weight_ranges(const LocalSavePlan& local_plan, const State& state);
 
 // Whether the check has found NaN or Inf in a complete snapshot of `attempt` among `slots`.

@@ -1,6 +1,6 @@
 #include "save/overlap.h"
 
-#include "comm/collectives.h"
+#include "base/error.h"
 
 namespace shardkeep {
 

@@ -62,12 +62,6 @@ Descriptions gather_descriptions(Group& group, const Description& own, const Pha
   return descriptions;
 }
 
-SaveProposal SaveProposal::of(const StateSource& source) {
-  SaveProposal proposal;
-  proposal.problem = capture_error([&] { proposal.state = &source(); });
-  return proposal;
-}
-
 SavePlanner::Result SavePlanner::agree_on(const SaveProposal& own, Group& group, const Phase& phase,
                                           const IoOptions& io) {
   Description description;

@@ -42,9 +42,6 @@ struct SaveProposal {
   std::optional<Error> problem;  // Why there is no state. It is raised on all ranks.
   SaveFlags flags;
   std::string fingerprint;  // Whatever the caller counts on being the same on all ranks.
-
-  // One with the state that `source` gives, or with its failure.
-  static SaveProposal of(const StateSource& source);
 };
 
 class SavePlanner {

@@ -27,8 +27,9 @@ void save(const std::shared_ptr<Store>& store, const std::string& path, Group& g
     if (has_one_folder) native::remove_leftovers(*store, path);
   });
   check_coordinates(group, phase, guide, coordinates);
-  const SavePlanner::Result agreed =
-      SavePlanner().agree_on(SaveProposal::of(source), group, phase, io);
+  SaveProposal own;
+  own.problem = capture_error([&] { own.state = &source(); });
+  const SavePlanner::Result agreed = SavePlanner().agree_on(own, group, phase, io);
   make_commit_strategy(job)->check_folder(attempt, phase);
 
   RankCommit commit{path, attempt, replace, {group.rank()}};

@@ -66,8 +66,7 @@ void Snapshot::finish(int threads, const Watch& watch) {
     fail(Fault::kInvalid,
          "{} was changed while it was being copied. With overlap=True, nothing but an optimizer's "
          "step may change parameters and their optimizer state after a save; before any other "
-         "write, call "
-         "wait_for_snapshot()",
+         "write, call wait_for_snapshot()",
          quote(*changed));
   });
   view_.slot->set_copy_state(view_.status.serial, CopyState::kCopying, CopyState::kComplete);

@@ -9,9 +9,9 @@ namespace shardkeep {
 // What memory has of one attempt. All ranks get the same.
 struct HeldAttempt {
   SaveAttempt target;
-  std::vector<bool>
-      ranks;  // Of the job that saved it: those with a complete slot or replica, on any node.
-  std::vector<bool> originals;  // Those with a complete slot.
+  // By rank of the job that saved it: whether any node has a complete slot or replica.
+  std::vector<bool> ranks;
+  std::vector<bool> originals;  // The same, without replicas.
   bool is_readable = false;     // Every rank can read all of it from memory.
   bool committed = false;       // Some slot says that it is committed.
   bool failed = false;          // Persisting it has failed on some node.

@@ -36,20 +36,6 @@ class PeerFile : public ReadFile {
   int64_t size_;
 };
 
-// Others ask by name, as each may have the folder at a path of its own.
-class FilesByName : public Files {
- public:
-  FilesByName(std::shared_ptr<Files> files, std::string folder)
-      : files_(std::move(files)), folder_(std::move(folder)) {}
-  std::unique_ptr<ReadFile> open(const std::string& name) override {
-    return files_->open(join_path(folder_, name));
-  }
-
- private:
-  std::shared_ptr<Files> files_;
-  std::string folder_;
-};
-
 class NearOrFarFiles : public Files {
  public:
   NearOrFarFiles(std::shared_ptr<Files> near, std::shared_ptr<PeerReader> reader,
@@ -148,8 +134,11 @@ SnapshotLocator::SnapshotLocator(const Places& where, Group& group, const Phase&
   for (const int rank : on_disk) holders.erase(rank);
   std::erase_if(holders, [&](const auto& one) { return one.second == group.rank(); });
   if (!on_any_rank(group, phase, !holders.empty())) return;
-  const auto reader = std::make_shared<PeerReader>(
-      group, std::make_shared<FilesByName>(files_, where.folder), phase);
+  // Ranks ask for files by name, as each may have the folder at a path of its own.
+  const auto open = [files = files_, folder = where.folder](const std::string& name) {
+    return files->open(join_path(folder, name));
+  };
+  const auto reader = std::make_shared<PeerReader>(group, open, phase);
   group_ = reader.get();
   files_ = std::make_shared<NearOrFarFiles>(files_, reader, where.attempt, std::move(holders),
                                             !where.visible.empty());

@@ -1,7 +1,6 @@
 #include "staging/pending_saves.h"
 
 #include "base/text.h"
-#include "comm/collectives.h"
 
 namespace shardkeep {
 

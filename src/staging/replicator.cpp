@@ -44,11 +44,10 @@ Replicator::Replicator(const JobContext& job)
   const std::vector<Collapsed> machines =
       gather_distinct(group_, identity_of_local(options_.shared_memory), phase);
   const size_t count = std::min(static_cast<size_t>(options_.replicas), machines.size() - 1);
-  if (std::cmp_less(count, options_.replicas) && group_.rank() == 0) {
-    options_.log(Level::kWarning,
-                 fmt::format("replicas={}, but the job has {}, so each snapshot gets {}",
-                             options_.replicas, count_of(std::ssize(machines), "machine"),
-                             count_of(static_cast<int64_t>(count), "replica")));
+  if (std::cmp_less(count, options_.replicas)) {
+    job.warn(fmt::format("replicas={}, but the job has {}, so each snapshot gets {}",
+                         options_.replicas, count_of(std::ssize(machines), "machine"),
+                         count_of(static_cast<int64_t>(count), "replica")));
   }
   for (size_t machine = 0; machine < machines.size(); ++machine) {
     for (size_t ahead = 1; ahead <= count; ++ahead) {
