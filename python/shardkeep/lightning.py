@@ -1,7 +1,5 @@
 """A callback with which PyTorch Lightning saves and resumes through a Checkpointer."""
 
-from __future__ import annotations
-
 import datetime
 import functools
 import math
@@ -199,7 +197,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         self._persist_time, self._ended = time.monotonic(), None
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._run is not None and (weight := self._run.weight()) != 1:
+        if self._run is not None and (weight := self._run.data.weight()) != 1:
             loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(self, *_: Any) -> None:

@@ -1,7 +1,5 @@
 """PaddleNLP's Trainer, saving and resuming through a Checkpointer."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast

@@ -1,7 +1,5 @@
 """Hugging Face's Trainer, saving and resuming through a Checkpointer."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, TypeVar
 
 from shardkeep import _core
@@ -53,12 +52,7 @@ class StateCallbacks:
         gc.disable()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Error) and self._cause is not None:
             error.__cause__ = self._cause
         self._saver = self._loader = self._cause = self._described = None

@@ -351,15 +351,11 @@ GuideLike: TypeAlias = Guide | PathLike
 
 
 def guide_options_of(guide: GuideLike | None, copies: Any = None) -> _core.GuideOptions:
-    options = _core.GuideOptions() if guide is None else _options_from(guide)
-    options.copies = arguments.copy_choices(copies)
-    return options
-
-
-def _options_from(guide: GuideLike) -> _core.GuideOptions:
     if isinstance(guide, str) and "\n" in guide:
         raise InvalidError(
             "guide= takes a name, a path or an sk.Guide; for a text, pass sk.Guide(text)"
         )
-    own = guide if isinstance(guide, Guide) else Guide.open(guide)
-    return own._options(own._text)
+    own = guide if guide is None or isinstance(guide, Guide) else Guide.open(guide)
+    options = _core.GuideOptions() if own is None else own._options(own._text)
+    options.copies = arguments.copy_choices(copies)
+    return options

@@ -1,7 +1,5 @@
 """The position in the training data."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,8 +9,7 @@ from shardkeep._base.arguments import whole_number
 from shardkeep._base.errors import InvalidError
 from shardkeep._distributed.ranks import place_in_job
 from shardkeep._protocols import registry
-from shardkeep._state import rng
-from shardkeep._state import values as _values
+from shardkeep._state import rng, values
 from shardkeep.adapters import (
     Finish,
     Handler,
@@ -41,7 +38,7 @@ def _first_number(loader: Any, *keys: str) -> int | None:
 
 
 def _generators() -> str:
-    return _values.encode("the random state", rng.capture(0))
+    return values.encode("the random state", rng.capture(0))
 
 
 def _once_through(loader: Iterable[T]) -> Iterator[T]:
@@ -158,7 +155,7 @@ class Batches(Generic[T]):
             return _once_through(loader)
         for known in registry.data_loaders():
             loader, skip = known.skip(loader, skip)
-        with generators_at(_values.decode("the random state", self._start)):
+        with generators_at(values.decode("the random state", self._start)):
             batches = _once_through(loader)
             discard(batches, skip, self._epoch, self._advice)
         return batches
@@ -252,8 +249,8 @@ class _Handler(Handler):
             return
         batches._check_between_steps(name)
         if batches._resumable:
-            values = (batches.epoch, *batches._sample_position())
-            for key, value in zip(_OVER_SAMPLER, values, strict=True):
+            position = (batches.epoch, *batches._sample_position())
+            for key, value in zip(_OVER_SAMPLER, position, strict=True):
                 context.value([f"{name}/{key}"], value, scope)
             return
         epoch, done = batches._position()

@@ -1,7 +1,5 @@
 """Runs a data loader from any sample of a Sampler's epoch."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The order of an epoch's samples, and which of them go to which step, rank and batch."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import math

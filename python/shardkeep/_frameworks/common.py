@@ -9,6 +9,10 @@ from shardkeep.adapters import Context, Scope
 logger = logging.getLogger("shardkeep")
 
 
+def model_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
 def entries_seen(context: Context) -> list[tuple[str, Any, Scope]]:
     """Each tensor or shard of the state so far, with its name and scope."""
     found: list[tuple[str, Any, Scope]] = []

@@ -68,6 +68,11 @@ def is_by_position(context: LoadContext, name: str, sizes: list[int], scope: Sco
     return True
 
 
+def settings_in(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters of a live group: all but its members."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
 def settings_of(context: LoadContext, names: list[str]) -> dict[str, Any]:
     """The loaded hyperparameters of a group, whose parameters each have them under a name."""
     texts = {text: name for name in names if (text := context.loaded_text(name)) is not None}

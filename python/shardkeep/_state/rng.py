@@ -35,7 +35,7 @@ class RNG:
         restore(state)
 
     def _derive(self, name: str, saved: str, saved_size: int, rank: int, size: int) -> None:
-        """Seeds the generators from `saved`, the text of the state of the lowest rank that saved."""
+        """Seeds the generators from `saved`, the encoded state of the lowest rank that saved."""
         digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
         # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
         seed = int.from_bytes(digest[:7], "little") + rank
@@ -44,7 +44,8 @@ class RNG:
         for generators in _generators():
             generators.seed(seed)
         logger.warning(
-            "rank %d of %d gets a new random state, derived from %r, which was saved by a job of %d",
+            "rank %d of %d gets a new random state, derived from %r, which was saved by a job "
+            "of %d",
             rank,
             size,
             name,

@@ -1,7 +1,5 @@
 """Connects one call of `train` of PaddleNLP's Trainer to a TrainingSession."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

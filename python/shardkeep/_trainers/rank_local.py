@@ -1,7 +1,5 @@
 """State that each rank has for itself, and that a job of another size can do without."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads the arguments that Hugging Face's Trainer and PaddleNLP's have in common."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

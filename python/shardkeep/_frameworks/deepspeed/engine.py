@@ -102,6 +102,22 @@ class _Parts:
         return f"{self.prefix}{member.stage_prefix if own_stage else ''}{key}/{member.label}"
 
 
+def _save_optimizer(
+    context: SaveContext, parts: _Parts, inner: torch.optim.Optimizer, scope: Scope
+) -> None:
+    kind = f"optimizer:{algorithm_of(inner)}:{parts.prefix}model"
+    context.container(parts.prefix + "optimizer", kind, scope)
+    named = [
+        [(own, parts.name("optimizer", m[0])) for own, m in parts.members_in(f) if not m[0].is_copy]
+        for f in parts.flats
+    ]
+    for number, group in enumerate(inner.param_groups):
+        own = (n for flat, n in zip(parts.flats, named, strict=True) if flat.group == number)
+        optimizer_state.save_settings(context, group, (label for n in own for _, label in n), scope)
+    for flat, labels in zip(parts.flats, named, strict=True):
+        optimizer_state.save(context, inner, flat, labels, scope)
+
+
 class EngineHandler(Handler):
     def save(self, context: SaveContext, name: str, engine: Any, scope: Scope) -> None:
         parts = _Parts(context, name, engine, scope, "" if _is_sole(context, name) else name + "/")
@@ -114,32 +130,10 @@ class EngineHandler(Handler):
                 if isinstance(node, torch.nn.Parameter):
                     weights.append((entry, node))
         note_weights(context, weights, engine.module.modules())
-        deferrable = deferrable_in(context)
-        if (
-            deferrable and parts.inner is not None
-        ):  # The step of any other kind of optimizer has no hook.
-            has_hook = isinstance(parts.inner, torch.optim.Optimizer)
-            deferrable.add_optimizer(entry for entry, _ in weights if has_hook)
         if parts.inner is not None:
-            kind = f"optimizer:{algorithm_of(parts.inner)}:{parts.prefix}model"
-            context.container(parts.prefix + "optimizer", kind, scope)
-            named = [
-                [
-                    (own, parts.name("optimizer", m[0]))
-                    for own, m in parts.members_in(flat)
-                    if not m[0].is_copy
-                ]
-                for flat in parts.flats
-            ]
-            for number, group in enumerate(parts.inner.param_groups):
-                own = (
-                    n for flat, n in zip(parts.flats, named, strict=True) if flat.group == number
-                )
-                optimizer_state.save_settings(
-                    context, group, (label for n in own for _, label in n), scope
-                )
-            for flat, labels in zip(parts.flats, named, strict=True):
-                optimizer_state.save(context, parts.inner, flat, labels, scope)
+            if deferrable := deferrable_in(context):
+                deferrable.add_optimizer(entry for entry, _ in weights)
+            _save_optimizer(context, parts, parts.inner, scope)
         if parts.scheduler is not None:
             context.visit(parts.prefix + "scheduler", parts.scheduler, scope)
         progress.save(context, f"{parts.prefix}{OWN_KEY}/", engine, scope)

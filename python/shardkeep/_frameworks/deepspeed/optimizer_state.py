@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from shardkeep._frameworks.optimizer_dicts import GROUP, settings_of, state_keys_under
+from shardkeep._frameworks.optimizer_dicts import GROUP, settings_in, settings_of, state_keys_under
 from shardkeep._frameworks.torch.deferrable import deferrable_in
 from shardkeep._frameworks.torch.optimizers import (
     IMPLEMENTATION,
-    MEMBERS,
     SCALARS,
     algorithm_of,
     expected_tensors,
@@ -44,9 +43,8 @@ def _counts_in_python(inner: Any) -> bool:
 def save_settings(
     context: SaveContext, group: dict[str, Any], names: Iterable[str], scope: Scope
 ) -> None:
-    settings = {key: value for key, value in group.items() if key not in MEMBERS}
     if places := [f"{name}/{GROUP}" for name in names]:
-        context.value(places, settings, scope)
+        context.value(places, settings_in(group), scope)
 
 
 def save(context: SaveContext, inner: Any, flat: Flat, named: Named, scope: Scope) -> None:
@@ -57,7 +55,7 @@ def save(context: SaveContext, inner: Any, flat: Flat, named: Named, scope: Scop
         for number in range(expected_tensors(inner.param_groups[flat.group])):
             for own, name in named:
                 context.preallocate(f"{name}/@expected{number}", own.of(flat.master), scope)
-    deferrable = deferrable_in(context) if isinstance(inner, torch.optim.Optimizer) else None
+    deferrable = deferrable_in(context)
     for key, item in state.items():
         names = [f"{name}/{escape(key, name)}" for _, name in named]
         if not names:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardkeep._frameworks.common import entries_seen
+from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, Stored
 
 from .tensors import Weight
@@ -15,10 +15,6 @@ class Named:
     share: Share
     names: list[str]  # In the state: several if it is tied.
     scope: Scope
-
-
-def _model_of(name: str) -> str:
-    return name.rpartition("/")[0]
 
 
 class Naming:
@@ -49,13 +45,13 @@ class Naming:
                     "Optimizer state is stored by structured name, so put the model in the state "
                     "too. Of a sharded optimizer, give the outermost wrapper"
                 )
-        models = [set(map(_model_of, named.names)) for named in self.parameters if named.names]
+        models = [set(map(model_of, named.names)) for named in self.parameters if named.names]
         common = set.intersection(*models) if models else set()
         # The key of the one model that has all of the parameters; empty if there is none.
         self.model = min(common, default="")
         self._is_qualified = not common
         for named in self.parameters:
-            named.names.sort(key=lambda name: _model_of(name) != self.model)
+            named.names.sort(key=lambda name: model_of(name) != self.model)
 
     @staticmethod
     def _find_loose(context: Context, wanted: dict[int, Named]) -> None:
@@ -92,7 +88,7 @@ class Naming:
                 continue
             names += [f.tied_to for name in named.names if (f := stored.find(name)) and f.tied_to]
             # In the job that saved it, the optimizer may have spanned more models, or fewer.
-            bare = [n for n in names if not self._is_qualified or _model_of(n) == saved_model]
+            bare = [n for n in names if not self._is_qualified or model_of(n) == saved_model]
             spellings = [self._prefix(name, qualified=False) for name in bare]
             spellings += [self._prefix(name, qualified=True) for name in names]
             free = [p for p in dict.fromkeys(spellings) if p == own or p not in taken]

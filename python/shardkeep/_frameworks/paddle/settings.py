@@ -57,9 +57,8 @@ class Settings:
         penalty = getattr(parameter, "regularizer", None) or optimizer.regularization
         if isinstance(penalty, paddle.regularizer.L2Decay):
             return float(penalty._coeff)
-        return float(
-            self._get(share.group, "regularization_coeff") or 0
-        )  # Momentum moves it there.
+        # Momentum moves the penalty's coefficient there.
+        return float(self._get(share.group, "regularization_coeff") or 0)
 
     def key_of(self, share: Share) -> tuple[int, float, float]:
         """Equal for parameters that have the same settings."""

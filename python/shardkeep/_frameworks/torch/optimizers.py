@@ -15,6 +15,7 @@ from shardkeep._frameworks.optimizer_dicts import (
     empty_group,
     is_by_position,
     origin_of,
+    settings_in,
     settings_of,
     state_keys_under,
 )
@@ -39,7 +40,6 @@ from .parameters import Parameter, named_groups, sole_model
 from .partitioned import View, view_of
 from .tensors import allocate, dtype_named, is_dtensor_class, local_of
 
-MEMBERS = ("params", "param_names")
 # How a step is computed depends on the hardware, and so is up to the program that resumes.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
@@ -127,7 +127,7 @@ def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, sco
     for number, (parameters, group) in enumerate(
         zip(groups, state_dict["param_groups"], strict=True)
     ):
-        settings = {key: value for key, value in group.items() if key not in MEMBERS}
+        settings = settings_in(group)
         if not parameters:
             context.value([empty_group(name, number)], settings, max(scope, Scope.BUFFER))
             continue
@@ -137,9 +137,8 @@ def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, sco
             if own := state_dict["state"].get(index):
                 columns.add(parameter, own, own_scope)
             elif context.options.dry_run and id(parameter.tensor) not in view.elsewhere:
-                for count in range(
-                    expected_tensors(group) if parameter.tensor.requires_grad else 0
-                ):
+                expected = expected_tensors(group) if parameter.tensor.requires_grad else 0
+                for count in range(expected):
                     place = f"{name}/{parameter.label}/@expected{count}"
                     context.preallocate(place, parameter.wrap(parameter.tensor), own_scope)
     for (own_scope, _), (names, nodes) in columns.by_key.items():
@@ -180,7 +179,8 @@ class _Restorer:
         self._algorithm = algorithm_of(self._optimizer)
         self._state_dict = _state_dict(self._name, self._optimizer)
         groups = named_groups(self._context, self._name, self._optimizer)
-        self._check_origin(sole_model(groups))
+        self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
+        check_model(self._context, self._name, self._saved_model, sole_model(groups))
         self._taken = {f"{self._name}/{p.label}" for group in groups for p in group}
         self._find_positions(groups)
         for number, group in enumerate(self._state_dict["param_groups"]):
@@ -198,10 +198,6 @@ class _Restorer:
         extras, place = _extras(self._state_dict), f"{self._name}/@extra"
         if extras or self._stored.has(place):
             self._extras = self._context.visit(place, extras, self._scope, Mode.COPY)
-
-    def _check_origin(self, model: str) -> None:
-        self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
-        check_model(self._context, self._name, self._saved_model, model)
 
     def _find_positions(self, groups: list[list[Parameter]]) -> None:
         if not is_by_position(self._context, self._name, list(map(len, groups)), self._scope):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardkeep._frameworks.common import entries_seen
+from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
 from .modules import WRAPPED, composites
@@ -32,10 +32,6 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
     return local.device, local.data_ptr(), local.dtype, tensor.shape, local.stride()
 
 
-def _model_of(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
 def _entries_for(context: Context, tensors: list[torch.Tensor]) -> list[list[Any]]:
     """For each tensor, the entries of the state that hold it."""
     by_id: dict[int, list[Any]] = {}
@@ -54,7 +50,7 @@ def _entries_for(context: Context, tensors: list[torch.Tensor]) -> list[list[Any
 
 def sole_model(groups: list[list[Parameter]]) -> str:
     """The key of the one model that has all of the parameters; empty if there is none."""
-    models = {_model_of(p.names[0]) for group in groups for p in group if p.names}
+    models = {model_of(p.names[0]) for group in groups for p in group if p.names}
     return models.pop() if len(models) == 1 else ""
 
 
@@ -89,7 +85,7 @@ def named_groups(
         entry, node, scope = entries[0]
         names = [entry]
         if len(entries) > 1:
-            entry, node, scope = next((e for e in entries if _model_of(e[0]) == common), entries[0])
+            entry, node, scope = next((e for e in entries if model_of(e[0]) == common), entries[0])
             names = [entry, *(e[0] for e in entries if e[0] != entry)]
         label = entry if common is None else entry.rpartition("/")[2]
         part = node if isinstance(node, Part) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._frameworks.optimizer_dicts import settings_in
 from shardkeep.adapters import Context, InvalidError
 
 from . import fsdp1
@@ -26,7 +27,7 @@ class _Partitioned(View):
         super().__init__(object.__new__(type(inner)))
         self._outer, self._inner = outer, inner
         groups = [
-            _settings(group) | {"params": own}
+            settings_in(group) | {"params": own}
             for group, own in zip(outer.param_groups, members, strict=True)
         ]
         vars(self.plain).update(
@@ -36,11 +37,7 @@ class _Partitioned(View):
     def put_back(self) -> None:
         for optimizer in (self._outer, self._inner):
             for group, loaded in zip(optimizer.param_groups, self.plain.param_groups, strict=True):
-                group.update(_settings(loaded))
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                group.update(settings_in(loaded))
 
 
 class _ZeroRedundancy(_Partitioned):

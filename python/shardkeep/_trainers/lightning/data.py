@@ -1,7 +1,5 @@
 """The position in the data that Lightning trains on."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """What a Lightning checkpoint has beside the model, the optimizers and the schedulers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from . import pl

@@ -1,7 +1,5 @@
 """Connects one call of Lightning's `fit` to a TrainingSession."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -41,13 +39,13 @@ class Run:
         self.session: TrainingSession | None = None
         self._trainer = trainer
         self._pause = pause
-        self._data = Data(trainer)
+        self.data = Data(trainer)
         self._resumed: dict[str, Any] | None = None
         self._keeps_counts = False
         self._is_cut_short = False
         self._patches = patches
         self._sums = Sums(trainer)
-        patches.around(trainer.fit_loop._data_source, "dataloader", self._data.request)
+        patches.around(trainer.fit_loop._data_source, "dataloader", self.data.request)
 
     def _take_over_loops(self) -> None:
         """Call it only after Lightning's finders, which run the loops for their trials."""
@@ -56,12 +54,8 @@ class Run:
         patches.after(loop, "on_run_start", self._begin)
         patches.after(loop, "on_advance_end", self._after_epoch)
         patches.around(loop.epoch_loop, "reset", self._reset_epoch)
-        patches.around(loop.epoch_loop, "on_run_start", self._data.begin_epoch)
+        patches.around(loop.epoch_loop, "on_run_start", self.data.begin_epoch)
         patches.after(loop.epoch_loop, "on_advance_end", self._after_batch)
-
-    def weight(self) -> float:
-        """The factor on this batch's loss."""
-        return self._data.weight()
 
     def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -134,7 +128,7 @@ class Run:
         resumed, self._resumed = self._resumed, None
         if resumed is not None and self.session is not None:
             with self.session.collectively("resume of its data"):
-                self._data.resume(resumed["data"], within=resumed["within"])
+                self.data.resume(resumed["data"], within=resumed["within"])
                 self._sums.resume(resumed["sums"], resumed["shares"])
             self._trainer.fit_loop._last_train_dl_reload_epoch = resumed["loaders_of_epoch"]
             results = self._trainer.fit_loop.epoch_loop._results
@@ -181,7 +175,7 @@ class Run:
         own: dict[str, Any] = {"within": within, "sums": self._sums.record(within=within)}
         own["has_workers"] = any(map(has_workers, self._validation_loaders()))
         state = self._objects() | {
-            "own": RankLocal(own | {"data": self._data.record(within=within)})
+            "own": RankLocal(own | {"data": self.data.record(within=within)})
         }
         dumped = record.dump(trainer)
         if trainer.is_global_zero:

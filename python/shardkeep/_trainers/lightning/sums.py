@@ -1,7 +1,5 @@
 """What a rank has summed up so far: for `self.log(on_epoch=True)`, and in torchmetrics."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The position in the Trainer's own data loader, whose order is left as it is."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator

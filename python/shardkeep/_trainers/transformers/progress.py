@@ -1,7 +1,5 @@
 """The Trainer's state and that of its callbacks. As in its own checkpoints, rank 0's counts."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Connects one call of the Trainer's `train` to a TrainingSession."""
 
-from __future__ import annotations
-
 import functools
 import math
 from pathlib import Path
