@@ -160,6 +160,7 @@ class Contents:
     def needs_load_state_dict(self) -> bool:
         """Whether it has hooks to run after a load, or has given copies of its tensors."""
         own = self.buffers | {id(p) for m in self.modules for p in m._parameters.values()}
+        own.discard(id(None))  # An absent bias is None, and so may extra state be.
         return any(id(node) not in own for node in self.state_dict.values()) or any(
             _is_own(hook) for m in self.modules for hook in m._load_state_dict_post_hooks.values()
         )
@@ -271,7 +272,9 @@ class ModuleHandler(Handler):
         def finish() -> torch.nn.Module:
             filled = copy.copy(contents.state_dict)
             filled.update({key: or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
-            if needs_state_dict:
+            # A handler may have given a new object, and left the module's own as it was.
+            is_replaced = not set(map(id, filled.values())).issuperset(map(id, contents.nodes))
+            if needs_state_dict or is_replaced:
                 module.load_state_dict(filled)
             return module
 
