@@ -29,6 +29,7 @@ namespace {
          quote(path));
   }
   for (const std::string& name : names) {
+    if (!name.starts_with("iter_") && name != "release") continue;
     if (!store.status(join_path(path, name + "/" + megatron::rank_folder({})))) continue;
     fail(Fault::kInvalid, "{} lacks Megatron's {}; give the folder of an iteration, such as {}",
          quote(path), megatron::kLatestName, quote(name));
