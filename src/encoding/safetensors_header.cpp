@@ -1,5 +1,7 @@
 #include "encoding/safetensors_header.h"
 
+#include <fmt/ranges.h>
+
 #include <bit>
 #include <cstring>
 
@@ -49,15 +51,13 @@ HeaderWriter::HeaderWriter(const Metadata& metadata)
 
 int64_t HeaderWriter::add(std::string_view key, DType dtype, const Dims& shape) {
   const bool pairs = dtype == DType::kComplex128;
-  std::string sizes;
-  for (const int64_t size : shape) sizes += std::to_string(size) + ",";
-  if (pairs) sizes += "2,";
-  if (!sizes.empty()) sizes.pop_back();
+  Dims sizes = shape;
+  if (pairs) sizes.push_back(2);
   const int64_t begin = offset_;
   offset_ += volume(shape) * size_of(dtype);
-  text_ +=
-      fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(key),
-                  info(pairs ? DType::kFloat64 : dtype).safetensors, sizes, begin, offset_);
+  text_ += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                       json_string(key), info(pairs ? DType::kFloat64 : dtype).safetensors,
+                       fmt::join(sizes, ","), begin, offset_);
   return begin;
 }
 

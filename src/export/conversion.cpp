@@ -2,13 +2,8 @@
 
 #include "base/text.h"
 #include "catalog/refusals.h"
-#include "engine/crc_verifier.h"
 
 namespace shardkeep {
-
-void Conversion::check_source() const {
-  if (source->sources.verifier) source->sources.verifier->complete(source->sources, io);
-}
 
 void Conversion::refuse_lack_of_weights(std::span<const std::string> others) const {
   fail(Fault::kInvalid,

@@ -49,8 +49,6 @@ struct Conversion {
     return spec;
   }
 
-  // Call it when all is written, before the output appears. Fails if what was read is damaged.
-  void check_source() const;
   // Fails, for a format that needs a model. `others` are the keys that do have tensors, if known.
   [[noreturn]] void refuse_lack_of_weights(std::span<const std::string> others = {}) const;
   // Fails with `text`, or only warns if `risk` is allowed.

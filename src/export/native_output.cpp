@@ -4,6 +4,7 @@
 
 #include "catalog/copy_choice.h"
 #include "engine/copies.h"
+#include "engine/crc_verifier.h"
 #include "export/resumable_writer.h"
 #include "native/commit.h"
 #include "native/index_file.h"
@@ -160,7 +161,9 @@ class Converter {
         manifest.ranks.push_back(
             write_rank(store_, folder, manifest.attempt, payload, conversion_.io));
       }
-      if (!takes_chunks(folder)) conversion_.check_source();
+      // Where there are chunks, write_resumably has checked the source.
+      if (!takes_chunks(folder) && source.sources.verifier)
+        source.sources.verifier->complete(source.sources, conversion_.io);
     } catch (...) {
       ignore_errors([&] {
         remove_files(store_, folder,

@@ -330,7 +330,7 @@ class ResumableWriter {
     }
     if (chunks.empty() || at != output.size)
       fail(Fault::kInvalid, "the ranks did not write all of {}", quote(output.name));
-    // It also cuts off the padding of a last block, which an interruption may have left.
+    // Finishing also cuts off the padding of a last block, which an interruption may have left.
     if (chunks.size() > 1 || is_resumed_) {
       await(path_of(file));
       finish_crcs(*reopen(file), output, chunks, conversion_.io);

@@ -12,7 +12,7 @@ constexpr std::array<std::string_view, 2> kLatestNames = {"latest", "latest_univ
 bool has_checkpoint_suffix(const std::string& name) {
   constexpr std::array kSuffixes = {".safetensors", ".pt",       ".pth",      ".ckpt", ".bin",
                                     ".distcp",      ".metadata", ".pdparams", ".pdopt"};
-  // The second is what macOS leaves beside each file on other file systems.
+  // macOS leaves a "._" file beside each file on other file systems.
   return name != "training_args.bin" && !name.starts_with("._") &&
          std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
 }
@@ -81,7 +81,7 @@ std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   std::vector<std::string> files;
   std::map<std::string, std::map<int64_t, std::string>> series;
   for (const std::string& name : names) {
-    // The second is at the root of a volume, and only root may list it.
+    // "lost+found" is at the root of a volume, and only root may list it.
     if (name.starts_with('.') || name == "lost+found") continue;
     const std::vector<std::string> inside = store.list(join_path(folder, name));
     if (inside.empty() && has_checkpoint_suffix(name)) files.push_back(name);

@@ -15,8 +15,7 @@ torch::Archive open_first(CheckpointBuilder& builder, const RankFileSet& files) 
   if (!files.models.names().contains(0)) {
     fail(Fault::kDamaged,
          "in {}, the model file of rank 0 is missing ({}mp_rank_{:02}_model_states.pt). It alone "
-         "has "
-         "the names and shapes of the parameters",
+         "has the names and shapes of the parameters",
          quote(files.folder), files.has_model_per_rank ? "zero_pp_rank_0_" : "", files.mp_rank);
   }
   return torch::Archive::open(

@@ -97,8 +97,7 @@ void RankReader::add_frozen() {
 }
 
 Node RankReader::state() && {
-  Node root;
-  root.add({"model"}, weights(training_.masters));
+  Node root = tree::under("model", weights(training_.masters));
   if (!training_.optimizer.groups.empty())
     root.add({"optimizer"}, optimizer(std::move(training_.optimizer)));
   if (files_.mp_rank > 0) return root;
@@ -189,12 +188,12 @@ Node RankReader::optimizer(tree::Optimizer state) const {
   return std::move(state).state_dict();
 }
 
-void RankReader::add_rest(Node& root, Node io) {
+void RankReader::add_rest(Node& root, Node engine) {
   if (auto scheduler = model_.rest.take("lr_scheduler"))
     root.add({"scheduler"}, std::move(*scheduler));
   if (!files_.expert_optimizers.empty() && is_alone_) {
     files_.expert_optimizers.check(files_.expert_optimizers.names().rbegin()->first + 1);
-    Node& states = io.add({"expert_parallel_ranks"}, {Node::kList});
+    Node& states = engine.add({"expert_parallel_ranks"}, {Node::kList});
     for (const auto& [rank, name] : files_.expert_optimizers.names()) {
       const SourceFile part =
           builder_.add_file(files_.expert_optimizers.path(rank),
@@ -208,11 +207,11 @@ void RankReader::add_rest(Node& root, Node io) {
   for (auto& [key, node] : model_.rest.members) {
     const bool own = std::ranges::count(kEngineKeys, key.text) == 0 && key.text != "deepspeed" &&
                      root.find(key.text) == nullptr;
-    io.take(key.text);
-    (own ? root : io).add(key, std::move(node));
+    engine.take(key.text);
+    (own ? root : engine).add(key, std::move(node));
   }
-  keep_as_data(io);
-  root.add({"deepspeed"}, std::move(io));
+  keep_as_data(engine);
+  root.add({"deepspeed"}, std::move(engine));
 }
 
 }  // namespace shardkeep::deepspeed

@@ -32,7 +32,7 @@ class RankReader {
   bool is_placeholder(const std::string& name, const tree::Node& node) const;
   tree::Node weights(const std::vector<std::pair<std::string, Item>>& masters);
   tree::Node optimizer(tree::Optimizer state) const;
-  void add_rest(tree::Node& root, tree::Node io);
+  void add_rest(tree::Node& root, tree::Node engine);
 
   CheckpointBuilder& builder_;
   const RankFileSet& files_;

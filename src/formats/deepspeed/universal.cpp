@@ -3,7 +3,6 @@
 #include "formats/deepspeed/training.h"
 #include "formats/torch/file.h"
 #include "formats/torch/unpickler.h"
-#include "tensor/items.h"
 #include "tensor/views.h"
 
 namespace shardkeep::deepspeed {

@@ -29,8 +29,8 @@ class UniversalWriter {
   explicit UniversalWriter(const Conversion& conversion)
       : conversion_(conversion), folder_output_(conversion), rest_(tree::nest(conversion).root) {
     model_ = rest_.take("model").value_or(Node());
-    io_ = rest_.take("deepspeed").value_or(Node());
-    step_ = io_.take("global_steps")
+    engine_ = rest_.take("deepspeed").value_or(Node());
+    step_ = engine_.take("global_steps")
                 .value_or(Node())
                 .integer()
                 .value_or(conversion.source->step.value_or(0));
@@ -209,7 +209,7 @@ class UniversalWriter {
     Node& first = inner.add({"state"}, {}).add(tree::Key::number(0), {});
     if (first_step_) first.add({"step"}, *first_step_);
     // A fixed scale comes from the config. The class is never the one that a checkpoint names.
-    Node scaler = io_.take("loss_scaler").value_or(Node());
+    Node scaler = engine_.take("loss_scaler").value_or(Node());
     if (const Node* dynamic = scaler.find("dynamic");
         dynamic != nullptr && dynamic->text == "true") {
       scaler.take("__class__");
@@ -238,9 +238,9 @@ class UniversalWriter {
     state.add({"shared_params"}, std::move(aliases));
     state.add({"lr_scheduler"}, rest_.take("scheduler").value_or(Node::value("null")));
     state.add({"global_steps"}, number_node(step_));
-    state.add({"skipped_steps"}, io_.take("skipped_steps").value_or(number_node(0)));
+    state.add({"skipped_steps"}, engine_.take("skipped_steps").value_or(number_node(0)));
     for (const char* key : {"global_samples", "data_sampler", "random_ltd"}) {
-      if (auto node = io_.take(key)) state.add({key}, std::move(*node));
+      if (auto node = engine_.take(key)) state.add({key}, std::move(*node));
     }
     state.add({"dp_world_size"}, number_node(1));
     state.add({"mp_world_size"}, number_node(1));
@@ -276,7 +276,7 @@ class UniversalWriter {
   FolderOutput folder_output_;
   Node rest_;
   Node model_;
-  Node io_;
+  Node engine_;
   int64_t step_ = 0;
   std::string tag_;
   std::map<std::string, const Node*> weights_;

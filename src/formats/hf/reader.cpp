@@ -273,9 +273,8 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   if (naming == nullptr) return std::nullopt;
   const bool sharded = !all || std::ranges::count(names, naming->single()) == 0;
   const std::string single = join_path(folder, naming->single());
-  const auto is_weights = [](const std::string& name) { return naming_of(name) != nullptr; };
   if (!sharded && store->status(single) && is_export(*store, single)) {
-    if (std::ranges::count_if(names, is_weights) > 1) {
+    if (std::ranges::count_if(names, naming_of) > 1) {
       fail(Fault::kInvalid,
            "{} has other weights beside {}. Give the file that you mean in place of the folder",
            quote(folder), quote(naming->single()));

@@ -140,8 +140,6 @@ class Exporter {
 
   DType dtype_of(const Spec& spec) const { return conversion_.weight_dtype_of(spec); }
 
-  int64_t bytes_of(const Spec& spec) const { return volume(spec.shape) * size_of(dtype_of(spec)); }
-
   // The dtype that most elements have; nothing if any weight is an 8-bit float.
   std::optional<DType> main_dtype() const {
     std::map<DType, int64_t> counts;
@@ -173,7 +171,7 @@ class Exporter {
         shards_[homes.at(weight.tied_to)].metadata.emplace(weight.name, weight.tied_to);
         continue;
       }
-      const int64_t bytes = bytes_of(weight.spec());
+      const int64_t bytes = volume(weight.spec().shape) * size_of(dtype_of(weight.spec()));
       if (shards_.empty() || (shards_.back().bytes > 0 && shards_.back().bytes + bytes > most)) {
         shards_.emplace_back();
       }

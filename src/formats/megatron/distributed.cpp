@@ -68,8 +68,7 @@ class DistributedReader {
     checkpoint.sizes = sizes_of(rest);
     checkpoint.sizes.erase("expert_tensor_parallel_size");  // The tensors here are whole.
     std::optional<Node> optimizer = read_optimizer(rest.take("optimizer").value_or(Node()));
-    Node root;
-    root.add({"model"}, std::move(weights_));
+    Node root = tree::under("model", std::move(weights_));
     if (optimizer) root.add({"optimizer"}, std::move(*optimizer));
     if (!objects_.members.empty()) root.add({"megatron"}, std::move(objects_));
     for (auto& [key, node] : rest.members) {

@@ -53,8 +53,7 @@ class RanksReader {
           fail(Fault::kDamaged, "in {}, ranks have different numbers of virtual stages",
                quote(folder_));
         Stage& stage = (why_.empty() && rank.trained ? *rank.trained : rank.stages)[chunk];
-        Node root;
-        root.add({"model"}, std::move(stage.weights));
+        Node root = tree::under("model", std::move(stage.weights));
         if (!stage.optimizer.groups.empty())
           root.add({"optimizer"}, std::move(stage.optimizer).state_dict());
         for (auto& [key, node] : std::exchange(rest_, {}).members) root.add(key, std::move(node));

@@ -7,7 +7,6 @@
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/nested.h"
-#include "formats/paddle/tensors.h"
 #include "formats/torch/archive.h"
 #include "tensor/views.h"
 

@@ -3,7 +3,6 @@
 #include "formats/paddle/quantized.h"
 #include "formats/safetensors/file.h"
 #include "formats/torch/unpickler.h"
-#include "tensor/items.h"
 #include "tensor/views.h"
 
 namespace shardkeep::paddle {

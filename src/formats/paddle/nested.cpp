@@ -18,11 +18,7 @@ bool is_layer_state(const Node& dict) {
 
 // A model's and an optimizer's keys may stand at the top level, alone or mixed.
 Node with_keys(Node root) {
-  if (is_layer_state(root)) {
-    Node nested;
-    nested.add({"model"}, std::move(root));
-    return nested;
-  }
+  if (is_layer_state(root)) return tree::under("model", std::move(root));
   if (!has_opt_states(root) || root.find("optimizer") != nullptr) return root;
   Node nested;
   Node loose;
@@ -30,14 +26,12 @@ Node with_keys(Node root) {
   const bool is_mixed = root.find("model") == nullptr;
   const Tensors all(root);
   for (auto& [key, node] : root.members) {
-    Node one;
-    one.add(key, node);
     const bool is_loose = is_mixed && node.form == Node::kTensor;
     const bool is_master = is_loose && key.text.ends_with(kMasterSuffix) &&
                            all.find(key.text.substr(0, key.text.rfind('.'))) != nullptr;
-    (is_master || has_opt_states(one) ? opt_states
-     : is_loose                       ? loose
-                                      : nested)
+    (is_master || has_opt_states(tree::under(key.text, node)) ? opt_states
+     : is_loose                                               ? loose
+                                                              : nested)
         .add(key, std::move(node));
   }
   if (!loose.members.empty()) nested.add({"model"}, std::move(loose));

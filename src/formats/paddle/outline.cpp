@@ -1,6 +1,5 @@
 #include "formats/paddle/outline.h"
 
-#include <cstring>
 #include <set>
 
 #include "base/json.h"

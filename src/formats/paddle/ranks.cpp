@@ -11,66 +11,32 @@ constexpr int64_t kMostOnAxis = 1 << 16;
 constexpr std::array<std::pair<std::string_view, int64_t Place::*>, 4> kAxes = {
     {{"tp", &Place::tp}, {"pp", &Place::stage}, {"shard", &Place::shard}, {"moe", &Place::ep}}};
 
-class Unsharder {
- public:
-  Unsharder(CheckpointBuilder& builder, const Shapes& shapes)
-      : builder_(builder), shapes_(shapes) {}
+[[noreturn]] void refuse_pieces(const std::string& folder, const std::string& key,
+                                const std::string& why) {
+  fail(Fault::kDamaged, "in {}, {} {}. The file of a sharding rank is missing, or of another save",
+       quote(folder), quote(key), why);
+}
 
-  void add(const Tensors& tensors) {
-    for (const auto& [key, item] : tensors.all()) {
-      std::vector<Item>& pieces = pieces_[key];
-      if (pieces.empty()) keys_.push_back(key);
-      pieces.push_back(item);
-    }
+Item whole_of(const std::string& folder, const std::string& key, const std::vector<Item>& pieces,
+              const Dims& shape) {
+  const auto refuse = [&](const std::string& why) { refuse_pieces(folder, key, why); };
+  if (shape.size() > 1 && pieces.size() > 1 && pieces[1].spec->shape == shape)
+    refuse("is whole in the files of two ranks, so one is a copy");
+  if (pieces[0].spec->shape == shape) return pieces[0];
+  std::vector<Slab> slabs;
+  int64_t left = volume(shape);
+  for (const Item& piece : pieces) {
+    if (piece.spec->shape.size() != 1 || piece.spec->dtype != pieces[0].spec->dtype)
+      refuse(fmt::format("is {}, for a weight of {}", to_string(*piece.spec), to_string(shape)));
+    // Ranges are aligned, so a range of one element is only a placeholder for an empty one.
+    if (piece.spec->shape[0] == 1 || left == 0) continue;
+    slabs.push_back({piece, 0, std::min(left, piece.spec->shape[0])});
+    left -= slabs.back().size;
   }
-
-  void finish(Tensors& whole, bool are_opt_states) {
-    for (const std::string& key : keys_) {
-      const auto [name, accumulator] =
-          are_opt_states ? split_opt_state_key(key) : std::pair(key, "");
-      const auto shape = shapes_.find(name);
-      const std::vector<Item>& pieces = pieces_[key];
-      const bool is_number = is_power_state(accumulator);
-      if (shape == shapes_.end() && !is_number && pieces.size() > 1)
-        refuse(key, "has no known shape");
-      whole.add(key, is_number || shape == shapes_.end() ? pieces[0]
-                                                         : whole_of(key, pieces, shape->second));
-    }
-  }
-
- private:
-  [[noreturn]] void refuse(const std::string& key, const std::string& why) const {
-    fail(Fault::kDamaged,
-         "in {}, {} {}. The file of a sharding rank is missing, or of another save",
-         quote(builder_.checkpoint().path), quote(key), why);
-  }
-
-  Item whole_of(const std::string& key, const std::vector<Item>& pieces, const Dims& shape) const {
-    if (shape.size() > 1 && pieces.size() > 1 && pieces[1].spec->shape == shape)
-      refuse(key, "is whole in the files of two ranks, so one is a copy");
-    if (pieces[0].spec->shape == shape) return pieces[0];
-    std::vector<Slab> slabs;
-    int64_t left = volume(shape);
-    for (const Item& piece : pieces) {
-      if (piece.spec->shape.size() != 1 || piece.spec->dtype != pieces[0].spec->dtype)
-        refuse(key,
-               fmt::format("is {}, for a weight of {}", to_string(*piece.spec), to_string(shape)));
-      // Ranges are aligned, so a range of one element is only a placeholder for an empty one.
-      if (piece.spec->shape[0] == 1 || left == 0) continue;
-      slabs.push_back({piece, 0, std::min(left, piece.spec->shape[0])});
-      left -= slabs.back().size;
-    }
-    if (slabs.empty()) return pieces[0];
-    if (left > 0)
-      refuse(key, fmt::format("lacks {} of its {}", left, count_of(volume(shape), "element")));
-    return reshaped(joined(slabs, 0), shape);
-  }
-
-  CheckpointBuilder& builder_;
-  const Shapes& shapes_;
-  std::vector<std::string> keys_;
-  std::unordered_map<std::string, std::vector<Item>> pieces_;
-};
+  if (slabs.empty()) return pieces[0];
+  if (left > 0) refuse(fmt::format("lacks {} of its {}", left, count_of(volume(shape), "element")));
+  return reshaped(joined(slabs, 0), shape);
+}
 
 }  // namespace
 
@@ -139,15 +105,31 @@ Place widest(const Place& a, const Place& b) {
 
 void unshard(CheckpointBuilder& builder, const std::vector<Training>& ranks, const Shapes& shapes,
              Training& whole) {
-  Unsharder masters(builder, shapes);
-  Unsharder opt_states(builder, shapes);
+  const std::string& folder = builder.checkpoint().path;
+  for (const auto kind : {&Training::masters, &Training::opt_states}) {
+    std::vector<std::string> keys;
+    std::unordered_map<std::string, std::vector<Item>> by_key;
+    for (const Training& rank : ranks) {
+      for (const auto& [key, item] : (rank.*kind).all()) {
+        if (!by_key.contains(key)) keys.push_back(key);
+        by_key[key].push_back(item);
+      }
+    }
+    for (const std::string& key : keys) {
+      const auto [name, accumulator] =
+          kind == &Training::opt_states ? split_opt_state_key(key) : std::pair(key, "");
+      const auto shape = shapes.find(name);
+      const std::vector<Item>& pieces = by_key[key];
+      const bool is_number = is_power_state(accumulator);
+      if (shape == shapes.end() && !is_number && pieces.size() > 1)
+        refuse_pieces(folder, key, "has no known shape");
+      const bool is_cut = !is_number && shape != shapes.end();
+      (whole.*kind).add(key, is_cut ? whole_of(folder, key, pieces, shape->second) : pieces[0]);
+    }
+  }
   for (const Training& rank : ranks) {
-    masters.add(rank.masters);
-    opt_states.add(rank.opt_states);
     if (!whole.scheduler) whole.scheduler = rank.scheduler;
   }
-  masters.finish(whole.masters, false);
-  opt_states.finish(whole.opt_states, true);
 }
 
 }  // namespace shardkeep::paddle

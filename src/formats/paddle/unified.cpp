@@ -1,4 +1,6 @@
 // Opens PaddleNLP's Unified Checkpoint, and the folders of its save_pretrained.
+#include <fmt/ranges.h>
+
 #include <set>
 
 #include "base/json.h"
@@ -20,12 +22,6 @@ constexpr hf::Naming kPickledWeights{"model_state", ".pdparams", "config.json"};
 
 using Lacks = std::vector<std::string>;
 
-std::string listed(const Lacks& lacks) {
-  std::string text;
-  for (const std::string& lack : lacks) text += "\n  " + lack;
-  return text;
-}
-
 class UnifiedReader {
  public:
   UnifiedReader(const std::shared_ptr<Store>& store, const std::string& folder,
@@ -45,8 +41,8 @@ class UnifiedReader {
       read_optimizer();
     }
     if (!fatal_.empty()) {
-      fail(Fault::kDamaged, "{} is incomplete:{}{}", quote(folder_), listed(fatal_),
-           listed(lacks_));
+      fatal_.insert(fatal_.end(), lacks_.begin(), lacks_.end());
+      fail(Fault::kDamaged, "{} is incomplete:\n  {}", quote(folder_), fmt::join(fatal_, "\n  "));
     }
     for (const std::string& lack : lacks_)
       builder_.note_gap("optimizer", fmt::format("in {}, {}", quote(folder_), lack));

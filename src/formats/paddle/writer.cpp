@@ -1,6 +1,5 @@
 // Writes a Unified Checkpoint, and what paddle.distributed.load_state_dict reads.
 #include "base/json.h"
-#include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/outline.h"
 #include "formats/paddle/pickler.h"

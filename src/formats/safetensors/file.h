@@ -20,8 +20,6 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
 // Reads the header. Fails unless the file is in this format.
 Header header_of(const SourceFile& part);
 
-Item item_of(const SourceFile& part, const Header::Tensor& tensor);
-
 // Returns the offsets under kChunksKey by tensor; none if the file has no such key.
 std::map<std::string, Dims> chunk_offsets(const SourceFile& part, const Header& header);
 

@@ -66,11 +66,6 @@ Header header_of(const SourceFile& part) {
   return std::move(*header);
 }
 
-Item item_of(const SourceFile& part, const Header::Tensor& tensor) {
-  return tensor_item(tensor_spec(tensor.dtype, tensor.shape), part.number, tensor.offset,
-                     dense_strides(tensor.shape, size_of(tensor.dtype)));
-}
-
 std::map<std::string, Dims> chunk_offsets(const SourceFile& part, const Header& header) {
   std::map<std::string, Dims> offsets;
   const auto text = header.metadata.find(kChunksKey);
@@ -95,7 +90,10 @@ tree::Node weights_of(const SourceFile& part, const Header& header) {
   tree::Node weights;
   std::unordered_map<std::string_view, Item> items;
   for (const Header::Tensor& tensor : header.tensors) {
-    weights.add({tensor.key}, tree::Node::tensor(items[tensor.key] = item_of(part, tensor)));
+    items[tensor.key] =
+        tensor_item(tensor_spec(tensor.dtype, tensor.shape), part.number, tensor.offset,
+                    dense_strides(tensor.shape, size_of(tensor.dtype)));
+    weights.add({tensor.key}, tree::Node::tensor(items[tensor.key]));
   }
   // As safetensors' own save_model notes the names that it leaves out.
   for (const auto& [alias, owner] : header.metadata) {
@@ -121,9 +119,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   CheckpointBuilder builder(store, "safetensors", path);
   const SourceFile part = builder.add_file(path, "the checkpoint");
   if (role != kExportRole) {
-    tree::Node root;
-    root.add({"model"}, weights_of(part, *header));
-    tree::add_state(builder, std::move(root));
+    tree::add_state(builder, tree::under("model", weights_of(part, *header)));
     builder.checkpoint().drops_ties = true;
     return std::move(builder).finish();
   }

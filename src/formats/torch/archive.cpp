@@ -1,7 +1,6 @@
 #include "formats/torch/archive.h"
 
 #include <array>
-#include <cstring>
 
 #include "catalog/limits.h"
 #include "encoding/zip/reader.h"
@@ -40,7 +39,7 @@ constexpr std::array<std::pair<std::string_view, DType>, 12> kStorages = {{
     {"ComplexDoubleStorage", DType::kComplex128},
 }};
 
-// That of a quantized storage is the type of its bare numbers.
+// For a quantized storage, returns the dtype of its bare numbers.
 std::optional<DType> storage_dtype(const Object& global) {
   if (global.type != Type::kGlobal || !global.text.starts_with("torch.")) return std::nullopt;
   const std::string_view name = global.text.substr(global.text.rfind('.') + 1);

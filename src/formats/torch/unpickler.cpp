@@ -1,7 +1,6 @@
 #include "formats/torch/unpickler.h"
 
 #include "catalog/limits.h"
-#include "catalog/refusals.h"
 #include "formats/torch/signs.h"
 #include "tensor/items.h"
 

@@ -1,6 +1,5 @@
 #include "formats/tree/naming.h"
 
-#include <array>
 #include <cstring>
 #include <unordered_set>
 
@@ -81,10 +80,7 @@ std::string nested_list(std::span<const int64_t> shape, const std::function<std:
 class Namer {
  public:
   Namer(CheckpointBuilder& builder, const Provenance* provenance)
-      : builder_(builder), provenance_(provenance) {
-    if (provenance == nullptr) return;
-    training_dtypes_.insert(provenance->training_dtypes.begin(), provenance->training_dtypes.end());
-  }
+      : builder_(builder), provenance_(provenance) {}
 
   void add_root(Node root) {
     if (Node* model = provenance_ == nullptr ? root.find("model") : nullptr) {
@@ -135,9 +131,8 @@ class Namer {
   }
 
   void add_tensor(const std::string& name, Item item) {
-    if (const auto found = training_dtypes_.find(name); found != training_dtypes_.end()) {
-      item = trained_in(item, found->second);
-    }
+    if (provenance_ != nullptr && provenance_->training_dtypes.contains(name))
+      item = trained_in(item, provenance_->training_dtypes.at(name));
     builder_.add(name, std::move(item));
   }
 
@@ -224,7 +219,6 @@ class Namer {
 
   CheckpointBuilder& builder_;
   const Provenance* provenance_;
-  std::unordered_map<std::string, DType> training_dtypes_;
   bool has_own_module_ = false;
 };
 
@@ -270,12 +264,6 @@ void gather_loose_weights(Node& root) {
     (own ? gathered.members[0].node : gathered).add(key, std::move(node));
   }
   root = std::move(gathered);
-}
-
-Node under(std::string key, Node node) {
-  Node root;
-  root.add({std::move(key)}, std::move(node));
-  return root;
 }
 
 }  // namespace
@@ -324,7 +312,7 @@ Provenance Provenance::decode(std::string_view text) {
     json.at("whole_dicts").get_to(provenance.whole_dicts);
     json.at("optimizers").get_to(provenance.optimizers);
     for (const auto& [name, dtype] : json.at("training_dtypes").items()) {
-      provenance.training_dtypes.emplace_back(name, parse_dtype(dtype.get<std::string>()));
+      provenance.training_dtypes.emplace(name, parse_dtype(dtype.get<std::string>()));
     }
   });
   return provenance;

@@ -1,6 +1,7 @@
 // Gives what is in a nested state the names that a save of the live objects would give.
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "catalog/builder.h"
@@ -13,7 +14,7 @@ struct Provenance {
   std::optional<int64_t> step;
   std::set<std::string> whole_dicts;  // The names of dicts that were one value.
   std::set<std::string> optimizers;   // A dict may only look like one.
-  std::vector<std::pair<std::string, DType>> training_dtypes;
+  std::map<std::string, DType> training_dtypes;
 
   std::string encode() const;
   static Provenance decode(std::string_view text);

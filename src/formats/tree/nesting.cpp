@@ -37,7 +37,7 @@ class Nester {
         add_ranks(entry, source.world_size);
       }
       if (const auto dtype = entry.spec().training_dtype; dtype && !conversion.dtype) {
-        provenance_.training_dtypes.emplace_back(entry.name, *dtype);
+        provenance_.training_dtypes.emplace(entry.name, *dtype);
       }
     }
   }

@@ -143,6 +143,12 @@ std::optional<std::string> Node::as_string() const {
   return parse_json(text).get<std::string>();
 }
 
+Node under(std::string key, Node node) {
+  Node root;
+  root.add({std::move(key)}, std::move(node));
+  return root;
+}
+
 std::string to_json(const Node& node, const std::function<std::string(const Item&)>& spell) {
   if (node.form == Node::kValue) return node.text;
   if (node.form == Node::kTensor) return spell ? spell(node.item) : "null";

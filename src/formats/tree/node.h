@@ -55,6 +55,9 @@ struct Member {
   Node node;
 };
 
+// A dict with `node` as its one member.
+Node under(std::string key, Node node);
+
 // The node as a plain value, spelled as the Python package would. `spell` gives that of a tensor.
 std::string to_json(const Node& node, const std::function<std::string(const Item&)>& spell = {});
 
