@@ -23,9 +23,10 @@ void check_files(Store& store, const std::string& folder, const Manifest& manife
   }
 }
 
-// Removes those of `files` that the checkpoint in `folder` does not use. Their job may be alive,
-// and about to commit them. It looks for its marker, and then for its files, while its temporary
-// manifest is listed. So it cannot commit once the marker is there and that manifest is removed.
+// Removes those of `files` that the checkpoint in `folder` does not use. Their job may be alive and
+// about to commit them. Such a job writes its temporary manifest, looks for a void marker, checks
+// its files, and only then renames. So it cannot commit once the marker is there and its temporary
+// manifest is removed, nor later, when the marker is gone but so are its files.
 void remove_uncommitted(Store& store, const std::string& folder, std::vector<FileName> files) {
   std::vector<Attempt> voided;
   for (const FileName& file : files) {
@@ -37,6 +38,7 @@ void remove_uncommitted(Store& store, const std::string& folder, std::vector<Fil
       return file.role == Role::kTemporary && std::ranges::count(voided, file.attempt) > 0;
     });
     const Attempt committed = read_manifest(store, folder).attempt;
+    store.sync_folder(folder);  // Its committer may have died before that.
     std::erase_if(files, [&](const FileName& file) { return file.attempt == committed; });
   }
   std::ranges::transform(voided, std::back_inserter(files), void_marker_of);
