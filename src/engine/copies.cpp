@@ -3,7 +3,6 @@
 #include <numeric>
 #include <set>
 
-#include "base/mutex.h"
 #include "base/text.h"
 #include "engine/rounding.h"
 #include "engine/scan.h"

@@ -24,15 +24,15 @@ std::string note_in(const std::string& meeting, int rank, std::string_view what)
   return fmt::format("{}/{}/{}.{}", meeting, rank == 0 ? kLeader : kFollowers, rank, what);
 }
 
-std::string meeting_prefix(const RendezvousOptions& rendezvous_options) {
-  return fmt::format("{}ranks-{:016x}-", kScratchPrefix, checksum(rendezvous_options.task));
+std::string meeting_prefix(const RendezvousOptions& options) {
+  return fmt::format("{}ranks-{:016x}-", kScratchPrefix, checksum(options.task));
 }
 
-std::vector<std::string> meetings_of(Store& store, const RendezvousOptions& rendezvous_options) {
-  const std::string prefix = meeting_prefix(rendezvous_options);
+std::vector<std::string> meetings_of(Store& store, const RendezvousOptions& options) {
+  const std::string prefix = meeting_prefix(options);
   std::vector<std::string> paths;
-  for (const std::string& name : store.list(rendezvous_options.folder)) {
-    if (name.starts_with(prefix)) paths.push_back(join_path(rendezvous_options.folder, name));
+  for (const std::string& name : store.list(options.folder)) {
+    if (name.starts_with(prefix)) paths.push_back(join_path(options.folder, name));
   }
   return paths;
 }
@@ -43,8 +43,7 @@ class NotePoller {
   NotePoller(Store& store, Seconds timeout) : store_(store), timeout_(timeout) {}
 
   std::optional<std::string> poll(const std::string& path) {
-    constexpr int64_t kLargestNote =
-        2 * kGiB;  // It may have the checksums of a rank's whole share.
+    constexpr int64_t kLargestNote = 2 * kGiB;  // It may have all of a rank's checksums.
     try {
       auto text = read_note(store_, path, kLargestNote);
       failing_since_.erase(path);
@@ -62,16 +61,16 @@ class NotePoller {
   std::map<std::string, Clock::time_point> failing_since_;
 };
 
-std::string absence(std::span<const int> ranks, const RendezvousOptions& rendezvous_options) {
+std::string absence(std::span<const int> ranks, const RendezvousOptions& options) {
   return fmt::format(
       "{} did not come to {} within {:g} s. Every rank must run this command, and see that folder",
-      format_ranks(ranks), quote(rendezvous_options.folder), rendezvous_options.timeout.count());
+      format_ranks(ranks), quote(options.folder), options.timeout.count());
 }
 
 }  // namespace
 
-FileRendezvous::FileRendezvous(std::shared_ptr<Store> store, RendezvousOptions rendezvous_options)
-    : store_(std::move(store)), options_(std::move(rendezvous_options)) {}
+FileRendezvous::FileRendezvous(std::shared_ptr<Store> store, RendezvousOptions options)
+    : store_(std::move(store)), options_(std::move(options)) {}
 
 std::string FileRendezvous::path_of(int rank, std::string_view what) const {
   return note_in(meeting_, rank, what);

@@ -23,7 +23,7 @@ struct RendezvousOptions {
 class FileRendezvous {
  public:
   FileRendezvous() = default;  // For one process alone.
-  FileRendezvous(std::shared_ptr<Store> store, RendezvousOptions rendezvous_options);
+  FileRendezvous(std::shared_ptr<Store> store, RendezvousOptions options);
 
   int rank() const { return options_.rank; }
   int size() const { return options_.size; }

@@ -12,7 +12,7 @@ namespace shardkeep {
 // integers, and for floats of one byte.
 double rounding_of(DType dtype);
 
-// Compares two tensors of one dtype, a range at a time and in any order.  Two elements may differ
+// Compares two tensors of one dtype, a range at a time and in any order. Two elements may differ
 // by `tolerance` times the larger. A sum that cancels keeps the error of its terms, so they may
 // also differ by `tolerance` times the tensor's root mean square, or times 1 if that is less.
 // Counts that are kept in floats must be equal.

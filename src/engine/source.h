@@ -41,8 +41,7 @@ class CrcVerifier;
 struct Sources {
   std::shared_ptr<Files> store;
   std::vector<Source> files;
-  std::shared_ptr<CrcVerifier>
-      verifier;  // If set, it gets all bytes that are read from a CRC range.
+  std::shared_ptr<CrcVerifier> verifier;  // If set, it gets all bytes read from a CRC range.
 };
 
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes);

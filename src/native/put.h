@@ -9,9 +9,7 @@
 namespace shardkeep::native {
 
 struct PutOptions {
-  std::string
-      // The folder for the temporary file, which is named after the rank and the attempt.
-      temporary_folder;
+  std::string temporary_folder;  // The file there is named after the rank and the attempt.
   int rank = 0;
   Attempt attempt;
   Sync sync = Sync::kYes;

@@ -13,6 +13,7 @@
 #include "native/offsets.h"
 #include "native/run.h"
 #include "native/stage_ties.h"
+#include "tensor/items.h"
 
 namespace shardkeep::native {
 namespace {
@@ -178,14 +179,10 @@ class FamilyContent : public Content {
   void visit_part(int64_t key, size_t r, int i, const PieceVisitor& visit) const {
     const PartRun& run = family_.runs[r];
     if (run.first.region.size() == 0) return;
-    const int64_t item = size_of(family_.spec.dtype);
     const auto [source, header] = opened_->file(run.rank(i), family_.file);
     const PartOffset at = opened_->offsets.of(number_, r, i);
-    int64_t offset = header + at.first + (member_in(key) * at.stride);
-    for_each_box(run.region(i), [&, source = source](const Box& box) {
-      visit({box, source, offset, dense_strides(box.shape, item)});
-      offset += box.volume() * item;
-    });
+    visit_flat(run.region(i), source, header + at.first + (member_in(key) * at.stride),
+               size_of(family_.spec.dtype), visit);
   }
 
   std::shared_ptr<const Opened> opened_;

@@ -7,8 +7,8 @@
 
 namespace shardkeep::native {
 
-// A save does that where the stages cut them into different flat ranges, and so cannot compare
-// them. This makes the tensors of each such tie the copies of one.
+// Makes the tensors of each such tie the copies of one tensor. A save stores them apart if the
+// stages cut them into different flat ranges, because it then cannot compare them.
 void join_stage_ties(std::vector<Entry>& entries, const Guide& guide, const Sources& sources);
 
 }  // namespace shardkeep::native

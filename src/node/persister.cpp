@@ -58,8 +58,7 @@ void Persister::poke() const { announce_change(*pokes_); }
 void Persister::run() {
   yield_to_training();
   std::shared_ptr<PersistTask> task;
-  std::vector<std::weak_ptr<PersistTask>>
-      earlier;  // A task lives for as long as any of its threads.
+  std::vector<std::weak_ptr<PersistTask>> earlier;  // Each lives as long as any of its threads.
   const auto advance = [&] {
     if (task && task->is_over()) earlier.push_back(std::exchange(task, nullptr));
     std::erase_if(earlier, [](const std::weak_ptr<PersistTask>& weak) { return weak.expired(); });

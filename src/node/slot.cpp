@@ -1,7 +1,6 @@
 #include "node/slot.h"
 
 #include <array>
-#include <cstring>
 
 #include "base/text.h"
 #include "kernels/checksum.h"
@@ -22,9 +21,9 @@ struct Slot::Control {
   std::atomic<SlotStatus> status;
   std::atomic<uint64_t> finding;  // From the top: 32 bits of serial, 2 of Weights, 30 of name.
   std::atomic<uint32_t> pulse;
-  std::atomic<int64_t> label_offset;
-  std::atomic<int64_t> label_size;
-  std::atomic<uint64_t> label_digest;
+  std::atomic<int64_t> header_offset;
+  std::atomic<int64_t> header_size;
+  std::atomic<uint64_t> header_digest;
   std::atomic<int64_t> began;
   std::atomic<int64_t> decided;
   std::atomic<Fault> fault;
@@ -71,14 +70,14 @@ bool Slot::update(const Change& change) {
 }
 
 std::optional<SlotHeader> Slot::header(const SlotStatus& seen) const {
-  const int64_t offset = control().label_offset;
-  const int64_t size = control().label_size;
+  const int64_t offset = control().header_offset;
+  const int64_t size = control().header_size;
   if (seen.copy == CopyState::kNone || offset < 0 || size < 0 || size > memory_.size() - offset) {
     return std::nullopt;
   }
   const std::string bytes(reinterpret_cast<const char*>(memory_.data() + offset),
                           static_cast<size_t>(size));
-  if (checksum(bytes) != control().label_digest || status().serial != seen.serial) {
+  if (checksum(bytes) != control().header_digest || status().serial != seen.serial) {
     return std::nullopt;
   }
   return decode_slot_header(bytes);
@@ -134,9 +133,9 @@ void Slot::begin(const SlotHeader& header, std::string_view values, std::string_
   place(map.index, index);
   place(map.header, bytes);
   set_message("");
-  control().label_offset = map.header;
-  control().label_size = std::ssize(bytes);
-  control().label_digest = checksum(bytes);
+  control().header_offset = map.header;
+  control().header_size = std::ssize(bytes);
+  control().header_digest = checksum(bytes);
   update([&](SlotStatus& status) {
     status = {status.serial, CopyState::kCopying, flags ? Stage::kQueued : Stage::kIdle,
               Outcome::kNone, flags.value_or(PersistFlags())};
@@ -227,8 +226,8 @@ native::Payload Slot::payload(const SlotHeader& header) const {
   for (size_t i = 0; i < header.files.size(); ++i) {
     const native::DataRecord& file = header.files[i];
     const auto blocks = static_cast<size_t>(ceil_div(file.size, kBlockSize));
-    const native::InMemory snapped{memory_.data() + map.files[i], {checksums, blocks}};
-    payload.files.push_back({file.number, file.size, file.header_size, snapped});
+    const native::InMemory in_memory{memory_.data() + map.files[i], {checksums, blocks}};
+    payload.files.push_back({file.number, file.size, file.header_size, in_memory});
     checksums += blocks;
   }
   return payload;

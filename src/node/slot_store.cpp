@@ -11,8 +11,8 @@ namespace {
 using native::FileName;
 using native::Role;
 
-// The image of a file.
-struct Stretch {
+// Where a file's bytes lie in a slot.
+struct SlotRange {
   std::shared_ptr<const Slot> slot;
   int64_t start = 0;
   int64_t size = 0;
@@ -21,10 +21,10 @@ struct Stretch {
 
 class MemoryFile : public ReadFile {
  public:
-  MemoryFile(Stretch stretch, std::atomic<int64_t>& count)
-      : stretch_(std::move(stretch)), count_(count) {}
+  MemoryFile(SlotRange range, std::atomic<int64_t>& count)
+      : range_(std::move(range)), count_(count) {}
 
-  int64_t size() const override { return stretch_.size; }
+  int64_t size() const override { return range_.size; }
 
   void read(int64_t offset, std::span<std::byte> out) const override {
     std::copy_n(at(offset, std::ssize(out)), out.size(), out.data());
@@ -32,18 +32,18 @@ class MemoryFile : public ReadFile {
 
   std::shared_ptr<const std::byte> view(int64_t offset, int64_t size) const override {
     const std::byte* const bytes = at(offset, size);
-    stretch_.slot->memory().prefault_for_reading(stretch_.start + offset, size);
-    return {stretch_.slot, bytes};
+    range_.slot->memory().prefault_for_reading(range_.start + offset, size);
+    return {range_.slot, bytes};
   }
 
  private:
   const std::byte* at(int64_t offset, int64_t size) const {
-    if (offset + size > stretch_.size) fail(Fault::kDamaged, "a read goes past the end of a slot");
-    if (stretch_.is_data) count_ += size;
-    return stretch_.slot->memory().data() + stretch_.start + offset;
+    if (offset + size > range_.size) fail(Fault::kDamaged, "a read goes past the end of a slot");
+    if (range_.is_data) count_ += size;
+    return range_.slot->memory().data() + range_.start + offset;
   }
 
-  Stretch stretch_;
+  SlotRange range_;
   std::atomic<int64_t>& count_;
 };
 
@@ -106,7 +106,7 @@ class SlotFiles : public Files {
  private:
   std::shared_ptr<Store> storage_;
   std::shared_ptr<Traffic> traffic_;
-  std::map<std::string, Stretch> files_;
+  std::map<std::string, SlotRange> files_;
 };
 
 }  // namespace

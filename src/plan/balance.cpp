@@ -3,7 +3,6 @@
 #include "plan/balance.h"
 
 #include <map>
-#include <numeric>
 #include <queue>
 
 #include "base/numbers.h"

@@ -1,7 +1,6 @@
 // The plan of a read: the boxes wanted, intersected with the pieces stored, in the files' order.
 #pragma once
 
-#include <functional>
 #include <string_view>
 #include <vector>
 

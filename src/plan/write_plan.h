@@ -25,8 +25,8 @@ struct WritePlan {
 struct PlanLimits {
   int64_t least_piece = kMiB;
   int64_t header_bytes = 90'000'000;  // safetensors refuses a header over 100 MB.
-  int64_t compared_bytes =
-      32 * kMiB;  // This many bytes of the smallest replicated tensors are always compared in full.
+  // This many bytes of the smallest replicated tensors are always compared in full.
+  int64_t compared_bytes = 32 * kMiB;
 };
 
 WritePlan plan_writes(const Descriptions& descriptions, const NameSet& differing, int world_size,

@@ -29,7 +29,7 @@ void record_event(Store& store, const std::string& run, const Event& event);
 // For a thread that must not hang with storage. It waits only a moment.
 void record_event_briefly(std::shared_ptr<Store> store, const std::string& run, Event event);
 
-// For the program, in a run that it has just changed.
+// Writes even if no job has the run: for a command that has just changed it.
 void append_event(Store& store, const std::string& run, const Event& event);
 
 // Removes the log if the run's folder has nothing else.

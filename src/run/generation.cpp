@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/numbers.h"
-#include "native/commit.h"
+#include "native/put.h"
 #include "native/run.h"
 #include "run/events.h"
 #include "store/machine.h"
@@ -86,14 +86,6 @@ void check_admitted(Store& store, const std::string& run, const std::string& mou
        quote(run));
 }
 
-void stop_other_commits(Store& store, const std::string& run, const Generation& generation) {
-  for (const native::FileName& file : native::list_files(store, run)) {
-    if (file.role == native::Role::kTemporary && !generation.admits(file.attempt)) {
-      store.remove(file.in(run));
-    }
-  }
-}
-
 RunLock::RunLock(std::shared_ptr<Store> store, std::string run, std::string mount, Seconds timeout)
     : store_(std::move(store)),
       run_(std::move(run)),
@@ -159,7 +151,11 @@ void RunLock::begin(const Generation& generation) {
   lock_ = std::move(next);
   has_begun_ = true;
   store_->sync_folder(run_);
-  stop_other_commits(*store_, run_, generation);
+  // Ends the commits in progress that the generation does not admit. No more can begin.
+  for (const native::FileName& file : native::list_files(*store_, run_)) {
+    if (file.role == native::Role::kTemporary && !generation.admits(file.attempt))
+      store_->remove(file.in(run_));
+  }
 }
 
 void RunLock::end(uint64_t job) {

@@ -29,9 +29,6 @@ void check_mounted(const std::string& run, const std::string& mount);
 void check_admitted(Store& store, const std::string& run, const std::string& mount,
                     const native::Attempt& attempt);
 
-// Ends the commits in progress that `generation` does not admit. After that there are no more.
-void stop_other_commits(Store& store, const std::string& run, const Generation& generation);
-
 // A live job's lock on a run. One rank holds it in each of the job's folders.
 class RunLock {
  public:
@@ -42,7 +39,7 @@ class RunLock {
   void renew();
   // Fails if the run that it has found, or begun, is no longer at its path.
   void check_in_place() const;
-  // Writes the generation's file, durably. It may be called again.
+  // Writes the generation's file, durably, and stops other jobs' commits. It may be called again.
   void begin(const Generation& generation);
   // For a job that leaves nothing in memory: leaves nothing but its steps and its log in the
   // folder.

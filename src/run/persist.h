@@ -32,7 +32,7 @@ struct Marks {
 native::Manifest receipt_for(const SaveAttempt& target, native::RankRecord record,
                              const Marks& marks = {}, std::string_view index = {});
 
-// One with each rank that any of them has. They are of one attempt.
+// Joins the receipts of one attempt into a manifest, which has each of their ranks once.
 native::Manifest join_receipts(std::vector<native::Manifest> receipts);
 
 // Called just before a receipt or a manifest appears, which it can prevent by failing.

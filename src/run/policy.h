@@ -31,7 +31,7 @@ struct RetentionDecision {
   bool is_in_doubt = false;  // It stays because what would decide is not known.
 };
 
-// For each step's folder, newest first. A step goes only if all that this rests on was read.
+// Decides on each step's folder, newest first. A step goes only if all that decides it was read.
 std::vector<RetentionDecision> rule(Store& store, const std::string& run,
                                     const Retention& retention);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <iterator>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -31,10 +32,8 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
 }
 
 std::vector<std::string> kernel_words(const std::string& path) {
-  std::vector<std::string> words;
   std::ifstream file(path);
-  for (std::string word; file >> word;) words.push_back(word);
-  return words;
+  return {std::istream_iterator<std::string>(file), std::istream_iterator<std::string>()};
 }
 
 std::optional<int64_t> kernel_number(const std::string& path, std::string_view key) {

@@ -25,8 +25,7 @@ bool try_flock(const Descriptor& fd, int kind) { return ::flock(fd.get(), kind |
 
 // Mapping a file of small pages takes as long as copying it, in each process that does so.
 void try_huge_pages(const Descriptor& fd, int64_t size) {
-  constexpr int kMostFailures =
-      8;  // In a row: the kernel is too old, or its memory too fragmented.
+  constexpr int kMostFailures = 8;  // In a row: the kernel is too old, or memory too fragmented.
   if (size < Memory::kHugePage || ::ftruncate(fd.get(), size) != 0) return;
   ignore_errors([&] {
     const Memory memory = Memory::map_shared(fd.get(), size);

@@ -41,7 +41,7 @@ struct Spec {
   friend bool operator==(const Spec&, const Spec&) = default;
 };
 
-// "a float32 tensor of shape [3, 4]", "a plain value".
+// "a tensor of float32 [3, 4]", "a plain value".
 std::string to_string(const Spec& spec);
 
 // Whether the two agree in kind, dtype and shape.
