@@ -295,9 +295,11 @@ void Restorer::check_not_tainted(const Loaded& loaded) {
 void Restorer::end_takeover(int64_t step, bool release_slots) {
   recovery_.finish(release_slots);
   if (job_.group.rank() == 0) {
-    if (!options_.step)
-      warn_of_partial_snapshots(job_, recovery_.memory(), recovery_.previous(), step);
-    ignore_errors([&] { warn_of_unusable_folders(job_, step); });
+    ignore_errors([&] {
+      if (!options_.step)
+        warn_of_partial_snapshots(job_, recovery_.memory(), recovery_.previous(), step);
+      warn_of_unusable_folders(job_, step);
+    });
   }
   steps_.read(phase_);
   steps_.note(step);

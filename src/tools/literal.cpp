@@ -51,7 +51,10 @@ std::string tagged_literal(const std::string& tag, const OrderedJson& content) {
   if (tag == "$float") return text(content);
   if (tag == "$bytes") return bytes(content);
   if (tag == "$bytearray") return "bytearray(" + bytes(content) + ")";
-  if (tag == "$bytesio") return "BytesIO(" + bytes(content.at(0)) + ")";
+  if (tag == "$bytesio") {
+    const std::string at = content.at(1) == 0 ? "" : " at position " + literal_of(content.at(1));
+    return "BytesIO(" + bytes(content.at(0)) + ")" + at;
+  }
   if (tag == "$tuple") return "(" + members_of(content) + (content.size() == 1 ? ",)" : ")");
   if (tag == "$set") return content.empty() ? "set()" : "{" + members_of(content) + "}";
   if (tag == "$frozenset") return "frozenset({" + members_of(content) + "})";

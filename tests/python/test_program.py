@@ -56,6 +56,8 @@ def test_inspect(run):
 
 
 Point = collections.namedtuple("Point", "x y")
+WRITTEN = io.BytesIO()
+WRITTEN.write(b"ab")
 AS_REPR = [
     *((0.9, 0.999), (1,), (), None, True, [1.0, 1e-8, 1e16, -math.inf, math.nan], -(2**70)),
     *(b"a\x00\xff'", bytearray(b"\n"), "it's \\ é\t", "'\"", {2: "a", (1, 2): {"$b": [3]}}),
@@ -70,6 +72,7 @@ LITERALS = [(value, repr(value)) for value in AS_REPR] + [
     (np.True_, "np.bool(True)"),
     (pathlib.Path("a/b"), "Path('a/b')"),
     (io.BytesIO(b"ab"), "BytesIO(b'ab')"),
+    (WRITTEN, "BytesIO(b'ab') at position 2"),
     (torch.device("cuda:1"), "torch.device('cuda:1')"),
     (Point(1, None), "Point(1, None)"),
     ("<b>\x1b\u202e", r"'<b>\x1b\u202e'"),

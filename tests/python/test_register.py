@@ -214,6 +214,32 @@ def tagged(data, unit):
     return tensor
 
 
+def test_a_new_tensor_from_a_handler_reaches_its_module(path):
+    class Measured(torch.Tensor):
+        pass
+
+    def measured(data, unit):
+        tensor = data.as_subclass(Measured)
+        tensor.unit = unit
+        return tensor
+
+    class Handler(sk.adapters.Handler):
+        def save(self, context, name, node, scope):
+            context.visit(name, {"data": node.as_subclass(torch.Tensor), "unit": node.unit}, scope)
+
+        def load(self, context, name, node, scope, mode):
+            built = context.build(name, scope)
+            return lambda: measured(**built())
+
+    sk.adapters.register_handler(Measured, Handler())
+    saved, loaded = torch.nn.Module(), torch.nn.Module()
+    saved.register_buffer("limit", measured(torch.ones(2), "m"))
+    loaded.register_buffer("limit", measured(torch.zeros(2), "ft"))
+    sk.save(path, {"model": saved})
+    sk.load(path, {"model": loaded})
+    assert (loaded.limit.tolist(), loaded.limit.unit) == ([1, 1], "m")
+
+
 def test_tensor_subclasses_in_a_module(path):
     def model_of(n):
         model = torch.nn.Linear(2, 2)

@@ -233,15 +233,27 @@ def test_wrappers_leave_no_trace_in_names(path):
         assert list(map(bits, other.parameters())) == list(map(bits, saved.parameters()))
 
 
+class Custom(torch.nn.Linear):
+    extra = None
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("extra", [7, {"mode": "fp8"}, torch.ones(2)], ids=repr)
+def test_extra_state_that_begins_as_none_is_restored(path, bias, extra):
+    saved, loaded = Custom(2, 2, bias), Custom(2, 2, bias)
+    saved.extra = extra
+    sk.save(path, {"model": saved})
+    sk.load(path, {"model": loaded})
+    assert repr(loaded.extra) == repr(extra)
+
+
 def test_extra_state_hooks_and_copies_reach_the_module(path):
-    class Custom(torch.nn.Linear):
-        extra = None
-
-        def get_extra_state(self):
-            return self.extra
-
-        def set_extra_state(self, state):
-            self.extra = state
 
     def halved(module, state_dict, prefix, metadata):
         state_dict[prefix + "weight"] = state_dict[prefix + "weight"].detach().double()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardkeep._frameworks.torch.deferrable import deferrable_in
-from shardkeep._frameworks.torch.modules import load_extra_state, note_weights
+from shardkeep._frameworks.torch.modules import load_extra_state, load_tensor, note_weights
 from shardkeep._frameworks.torch.optimizers import algorithm_of, check_algorithm
 from shardkeep.adapters import (
     Context,
@@ -160,7 +160,7 @@ class EngineHandler(Handler):
             if member.key.endswith("_extra_state"):
                 extras[member.key] = load_extra_state(context, entry, member.node, member.scope)
             elif isinstance(weight := parts.weight_of(member), torch.Tensor):
-                steps.append(context.visit(entry, weight, member.scope, Mode.EXACT))
+                steps.append(load_tensor(context, entry, weight, member.scope))
             else:
                 context.tensor(entry, weight, member.scope)
         if parts.inner is not None:

@@ -28,6 +28,7 @@ from shardkeep.adapters import (
 
 from . import fsdp1
 from .deferrable import deferrable_in
+from .tensors import DenseHandler
 
 # The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -107,6 +108,12 @@ def load_extra_state(context: LoadContext, name: str, node: Any, scope: Scope) -
     ):
         return context.build(name, scope, framework="torch")
     return context.visit(name, node, scope, Mode.COPY)
+
+
+def load_tensor(context: LoadContext, name: str, tensor: Any, scope: Scope) -> Finish | None:
+    """Loads a module's tensor. If a Handler gives a new one, the module's own takes that over."""
+    fix = context.visit(name, tensor, scope, Mode.EXACT)
+    return fix and (lambda: DenseHandler(type(tensor)).assign(tensor, fix()))
 
 
 def composites(_context: Context) -> list[tuple[str, Any, Scope]]:
@@ -262,7 +269,7 @@ class ModuleHandler(Handler):
             elif key.endswith("_extra_state"):
                 fixes[key] = load_extra_state(context, entry, node, own_scope)
             elif isinstance(node, torch.Tensor):
-                fixes[key] = context.visit(entry, node, own_scope, Mode.EXACT)
+                fixes[key] = load_tensor(context, entry, node, own_scope)
             else:
                 fixes[key] = context.visit(entry, node, own_scope, Mode.COPY)
         needs_state_dict = handled or contents.needs_load_state_dict()
@@ -272,9 +279,7 @@ class ModuleHandler(Handler):
         def finish() -> torch.nn.Module:
             filled = copy.copy(contents.state_dict)
             filled.update({key: or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
-            # A handler may have given a new object, and left the module's own as it was.
-            is_replaced = not set(map(id, filled.values())).issuperset(map(id, contents.nodes))
-            if needs_state_dict or is_replaced:
+            if needs_state_dict:
                 module.load_state_dict(filled)
             return module
 

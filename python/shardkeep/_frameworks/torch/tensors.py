@@ -244,9 +244,10 @@ class DenseHandler(TensorHandler):
 
     def assign(self, tensor: Any, new: Any) -> Any:
         """It stays the object that its module and its optimizer refer to."""
-        with torch._C.DisableTorchFunctionSubclass():
-            tensor.data = new
-        vars(tensor).update(vars(new))
+        if new is not tensor:
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor.data = new
+            vars(tensor).update(vars(new))
         return tensor
 
 
