@@ -36,6 +36,8 @@ void SharedFolderCommit::check_folder(const native::Attempt& attempt, const Phas
     });
     run_collectively(job_.group, phase, [&] {
       if (comes_into_view(store, folder, [&] { return store.status(probe).has_value(); })) return;
+      if (job_.domain.leads)
+        fail(Fault::kInvalid, "another program has begun to save to {}", quote(folder));
       fail(Fault::kInvalid,
            "{} is not the folder that rank 0 writes to. Every rank must give the same folder, on "
            "a file system that they share, or pass node_local=True; "

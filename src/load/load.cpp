@@ -241,7 +241,16 @@ Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group&
       return std::move(*loaded);
   }
   const Checkpoint checkpoint = open_together(store, path, options, group, phase);
-  return load(checkpoint, group, receiver, options, phase);
+  try {
+    return load(checkpoint, group, receiver, options, phase);
+  } catch (const Error& error) {
+    if (error.fault() != Fault::kDamaged || checkpoint.format != "shardkeep") throw;
+    std::string now = checkpoint.identity;
+    ignore_errors([&] { now = native::read_manifest(*store, checkpoint.path).attempt.text(); });
+    if (now == checkpoint.identity) throw;
+    fail(Fault::kIo, "{} was overwritten while it was being loaded; load it again",
+         quote(checkpoint.path));
+  }
 }
 
 }  // namespace shardkeep

@@ -63,16 +63,23 @@ bool commit(Store& store, const std::string& folder, const Manifest& manifest, i
     store.sync_folder(folder);
   }
   store.sync_folder(parent_of(folder));
+  const auto fail_overtaken = [&] {
+    fail(Fault::kInvalid, "cannot commit {}: another program has begun to save there",
+         quote(folder));
+  };
   PutOptions how{fence ? parent_of(folder) : folder, rank, manifest.attempt, Sync::kYes, replace};
   how.last_check = [&](const std::string&) {
     if (fence) return fence();
-    if (store.status(void_marker_of(manifest.attempt).in(folder))) {
-      fail(Fault::kInvalid, "cannot commit {}: another program has begun to save there",
-           quote(folder));
-    }
+    if (store.status(void_marker_of(manifest.attempt).in(folder))) fail_overtaken();
     check_files(store, folder, manifest);
   };
-  const bool won = put(store, join_path(folder, kManifestName), encode_manifest(manifest), how);
+  bool won = false;
+  try {
+    won = put(store, join_path(folder, kManifestName), encode_manifest(manifest), how);
+  } catch (const Error& error) {
+    if (!fence && error.fault() == Fault::kNotFound && store.status(folder)) fail_overtaken();
+    throw;
+  }
   if (!won) comes_into_view(store, folder, [&] { return has_manifest(store, folder); });
   if (!won && read_manifest(store, folder).attempt != manifest.attempt) {
     fail(Fault::kInvalid, "another program committed a checkpoint to {} in the meantime",

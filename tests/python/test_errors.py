@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import data_files, flip_bit, run_ranks, state_at, steps_of
 
 import shardkeep as sk
@@ -151,3 +152,12 @@ def test_a_value_that_is_damaged_makes_a_restore_go_back(path):
     flip_bit(file, file.read_bytes().index(b"of step"))
     with sk.Checkpointer(path) as ckpt:
         assert (ckpt.restore(state := {"note": None}), state) == (1, {"note": "of step 1"})
+
+
+@pytest.mark.parametrize(
+    ("item", "advice"),
+    [(sk.RNG, r"class RNG.*\(\) missing"), (torch.utils.data.DataLoader([1]), r"sk\.Batches")],
+)
+def test_a_newcomers_slip_gets_its_own_advice(path, item, advice):
+    with pytest.raises(sk.InvalidError, match=advice):
+        sk.save(path, {"item": item})

@@ -253,3 +253,33 @@ def test_a_narrowed_export_and_a_scalar_parameter_can_train_on(path, tmp_path):
     sk.load(tmp_path / "narrow", loaded)
     loaded["o"].step()
     assert loaded["o"].state[loaded["scale"]]["step"] == 257
+
+
+def adam_after(steps):
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.Adam([weight])
+    for _ in range(steps):
+        weight.grad = torch.arange(3.0)
+        optimizer.step()
+    return optimizer
+
+
+def test_a_fresh_state_dict_takes_the_state_of_a_saved_one(path):
+    saved, fresh = adam_after(2), adam_after(0)
+    sk.save(path, {"optimizer": saved.state_dict()})
+    sk.load(path, state := {"optimizer": fresh.state_dict()})
+    fresh.load_state_dict(state["optimizer"])
+    torch.testing.assert_close(fresh.state_dict()["state"], saved.state_dict()["state"])
+    assert fresh.state_dict()["param_groups"] == saved.state_dict()["param_groups"]
+
+
+@pytest.mark.parametrize("place", [lambda x: x, lambda x: [x], lambda x: {"generator": x}])
+def test_a_state_dict_from_before_the_loop_is_refused_at_its_second_step(path, place):
+    optimizer = adam_after(0)
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, {"optimizer": place(optimizer.state_dict())})
+        ckpt.save(2, once := {"optimizer": place(optimizer.state_dict())})
+        ckpt.save(2, once, overwrite=True)
+        with pytest.raises(sk.InvalidError, match=r"'optimizer.*step 2 had.*themselves"):
+            ckpt.save(3, once)
+    assert sk.open(path).step == 2

@@ -213,7 +213,7 @@ def test_over_tls_where_parts_are_framed_otherwise(server, run):
 def test_reads_are_merged_and_a_slice_reads_little(server, run, relay):
     tensors = {f"t{i:03}": large(i, MIB // 4) for i in range(128)}
     sk.save(run, tensors, storage_options=relay.options)
-    assert relay.count("PUT .*partNumber") == 5
+    assert relay.count(r"PUT .*\.safetensors.*partNumber") == 5
     wanted = {name: large(0, MIB // 4) for name in list(tensors)[::2]}
     sk.load(run, wanted, storage_options=relay.options)
     assert all(np.array_equal(wanted[name], tensors[name]) for name in wanted)

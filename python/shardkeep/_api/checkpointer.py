@@ -16,6 +16,7 @@ from shardkeep._base.arguments import DEFAULT_TIMEOUT, PathLike
 from shardkeep._base.errors import Error, InvalidError, as_error, logger
 from shardkeep._distributed.ranks import collectively, in_step, ranks_for
 from shardkeep._protocols.contexts import CallOptions
+from shardkeep._state.stale import StaleCheck
 from shardkeep._storage.client import StorageOptions, client_for
 from shardkeep._storage.program import launcher_for
 
@@ -185,6 +186,7 @@ class Checkpointer:
         self._busy = False
         self._has_saved = False  # Since the start, or since the last restore.
         self._restored_from: str | None = None
+        self._stale = StaleCheck()
         # A program that ends without closing still waits for its accepted saves to be written.
         self._finalizer = weakref.finalize(
             self, _finalize, self._core, self._process, self._preemption
@@ -290,6 +292,7 @@ class Checkpointer:
         try:
             step = arguments.whole_number("step", step, 0)
             numbers = retention.numbers_of(metrics)
+            self._stale.check(step, state)
             persist, overwrite, skip_if_busy = bool(persist), bool(overwrite), bool(skip_if_busy)
         except Exception as error:  # Raised inside the collective, so that every rank hears of it.
             step, problem = 0, error if isinstance(error, Error) else as_error("save", error)

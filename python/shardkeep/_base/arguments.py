@@ -55,7 +55,7 @@ def whole_number(what: str, value: Any, least: int | None = None, most: int = 2*
         number = None
     if number is None or abs(number) > most or (least is not None and number < least):
         bound = "" if least is None else f" of at least {least}"
-        raise InvalidError(f"{what} must be a whole number{bound}, not {value!r}")
+        raise InvalidError(f"{what} must be a whole number{bound}, not {value!r:.80}")
     return number
 
 

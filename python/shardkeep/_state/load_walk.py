@@ -28,6 +28,7 @@ from .builder import SHARDED, Builder
 from .classes import FROM_STATE, Classes, ContainerType, shallow_copy
 from .fitting import Fitter, check_fields, check_length, is_numbered, remade
 from .nodes import Node, are_scalars, dispatch, has_text_keys, holds_only, is_plain
+from .stale import is_untrained_optimizer_dict
 from .stored import StoredTree
 
 
@@ -169,6 +170,8 @@ class LoadWalk(Builder, LoadContext):
             for framework in reversed(registry.frameworks().values()):
                 if finish := framework.load_mapping(self, found, node, scope, mode):
                     return finish
+        if mode is Mode.EXACT and is_untrained_optimizer_dict(node):
+            mode = Mode.GROW  # It takes the stored state, as a fresh optimizer does.
         if is_plain(node):
             return self._plain(name, node, scope, mode)
         return self._nested(name, node, scope, mode)

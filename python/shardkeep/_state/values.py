@@ -115,6 +115,14 @@ def encode(name: str, value: Any) -> str:
     try:
         return _ENCODER.encode(_tag(value))
     except _UnsupportedError as error:
+        if isinstance(value, type):
+            raise InvalidError(
+                f"{name!r} is the class {value.__name__}, and not an object; are the () missing?"
+            ) from None
+        if str(error).endswith("DataLoader"):
+            raise InvalidError(
+                f"{name!r} holds a {error}. To save its position, wrap it in sk.Batches"
+            ) from None
         raise InvalidError(
             f"{name!r} holds a {error}, which cannot be saved, since nothing is pickled. Turn it "
             "into plain values or tensors, give it state_dict and load_state_dict methods, or give "

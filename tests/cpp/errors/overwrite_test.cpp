@@ -12,10 +12,11 @@ constexpr const char* kFolder = "/checkpoint";
 bool save_value(const std::shared_ptr<Store>& store, int32_t value, Replace replace) {
   OwnedState state(0);
   state.add("w", {2}, value);
-  return error_of([&] {
-           save(store, kFolder, *lone_group(), state.source(), replace, {.max_memory = kMiB});
-         })
-      .empty();
+  const std::string error = error_of(
+      [&] { save(store, kFolder, *lone_group(), state.source(), replace, {.max_memory = kMiB}); });
+  EXPECT_THAT(error,
+              ::testing::AnyOf(IsEmpty(), HasSubstr("nother program"), HasSubstr("already holds")));
+  return error.empty();
 }
 
 int32_t loaded_value(const std::shared_ptr<FaultStore>& store) {
@@ -96,6 +97,22 @@ TEST(Overwriting, TwoJobsLeaveACompleteCheckpointWhereverOneOvertakesTheOther) {
     }
     EXPECT_GT(trials * stride * stride, 200);
   }
+}
+
+TEST(Overwriting, ALoadThatItOvertakesSaysSoAndReportsNoDamage) {
+  const auto store = std::make_shared<FaultStore>();
+  ASSERT_TRUE(save_value(store, 1, Replace::kNo));
+  store->set_hook([&](std::string_view, const std::string& path) {
+    if (!path.ends_with(".meta")) return;
+    store->set_hook({});
+    EXPECT_TRUE(save_value(store, 2, Replace::kYes));
+  });
+  OwnedState state(0);
+  state.add("w", {2}, -1);
+  EXPECT_THAT(
+      error_of([&] { load(store, kFolder, *lone_group(), state.receiver(), {.log = ignore_log}); }),
+      HasSubstr("was overwritten while it was being loaded"));
+  EXPECT_EQ(loaded_value(store), 2);
 }
 
 }  // namespace
