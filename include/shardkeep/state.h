@@ -32,6 +32,10 @@ enum class DType : uint8_t {
   kFloat64,
   kComplex64,
   kComplex128,
+  // Floats of less than a byte, packed along the last dimension, whose size counts bytes.
+  kFloat4E2M1Packed,  // PyTorch's float4_e2m1fn_x2.
+  kFloat6E2M3Packed,
+  kFloat6E3M2Packed,
 };
 
 // The bytes of one element.

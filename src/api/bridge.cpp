@@ -58,9 +58,9 @@ Error::Kind kind_of(Fault fault) {
 Error to_public(const core::Error& error) { return {kind_of(error.fault()), error.what()}; }
 
 core::DType to_core(DType dtype) {
-  static_assert(static_cast<int>(DType::kComplex128) == static_cast<int>(core::DType::kComplex128));
-  if (dtype > DType::kComplex128)
-    fail(Fault::kInvalid, "there is no DType number {}", static_cast<int>(dtype));
+  constexpr DType kLast = DType::kFloat6E3M2Packed;
+  static_assert(static_cast<int>(kLast) == static_cast<int>(core::DType::kFloat6E3M2Packed));
+  if (dtype > kLast) fail(Fault::kInvalid, "there is no DType number {}", static_cast<int>(dtype));
   return static_cast<core::DType>(dtype);
 }
 

@@ -54,6 +54,10 @@ struct Checkpoint {
   std::vector<LeftOut> left_out;
   bool is_translated = false;  // A guide's renames have been applied.
 
+  // The `quantization_config` of the model's config, as JSON. Empty if there is none.
+  std::string quantization;
+  bool is_dequantized = false;  // Its quantized weights have been replaced by their values.
+
   // Logs the notes that are about all, or about one of `keys`.
   void log_notes(std::span<const std::string> keys, const Log& log) const;
 };

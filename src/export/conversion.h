@@ -33,14 +33,15 @@ struct Conversion {
 
   // A single number is never narrowed: an optimizer's step would be wrong, and stop counting.
   DType dtype_of(const Spec& spec) const {
-    if (!dtype || spec.kind != Kind::kTensor || !is_float(spec.dtype)) return spec.dtype;
+    if (!dtype || spec.kind != Kind::kTensor || !is_float(spec.dtype) || spec.keeps_dtype)
+      return spec.dtype;
     return spec.shape.empty() && narrows(spec.dtype, *dtype) ? spec.dtype : *dtype;
   }
 
   // For a format that holds the weights with which a model computes.
   DType weight_dtype_of(const Spec& spec) const {
-    return is_float(spec.dtype) ? dtype.value_or(spec.training_dtype.value_or(spec.dtype))
-                                : spec.dtype;
+    if (!is_float(spec.dtype) || spec.keeps_dtype) return spec.dtype;
+    return dtype.value_or(spec.training_dtype.value_or(spec.dtype));
   }
 
   Spec spec_of(Spec spec) const {

@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::array<DTypeInfo, 20> kTypes = {{
+constexpr std::array<DTypeInfo, 23> kTypes = {{
     {DType::kBool, "bool", "BOOL", 1, 0, 0},
     {DType::kUInt8, "uint8", "U8", 1, 0, 0},
     {DType::kInt8, "int8", "I8", 1, 0, 0},
@@ -31,6 +31,9 @@ constexpr std::array<DTypeInfo, 20> kTypes = {{
     {DType::kFloat64, "float64", "F64", 8, 11, 52},
     {DType::kComplex64, "complex64", "C64", 8, 0, 0},
     {DType::kComplex128, "complex128", "", 16, 0, 0},
+    {DType::kFloat4E2M1Packed, "float4_e2m1fn_x2", "F4", 1, 0, 0, 4},
+    {DType::kFloat6E2M3Packed, "float6_e2m3fn_packed", "F6_E2M3", 1, 0, 0, 6},
+    {DType::kFloat6E3M2Packed, "float6_e3m2fn_packed", "F6_E3M2", 1, 0, 0, 6},
 }};
 
 constexpr std::array<std::pair<std::string_view, DType>, 6> kShortForms = {{

@@ -29,6 +29,11 @@ enum class DType : uint8_t {
   kFloat64,
   kComplex64,
   kComplex128,
+  // Floats of less than a byte, packed along the last dimension. An element is one byte of them, so
+  // they are moved as bytes, and never cast.
+  kFloat4E2M1Packed,
+  kFloat6E2M3Packed,
+  kFloat6E3M2Packed,
 };
 
 struct DTypeInfo {
@@ -38,6 +43,7 @@ struct DTypeInfo {
   int size;
   int exponent_bits;  // Zero unless it is a real floating-point type.
   int mantissa_bits;
+  int packed_bits = 0;  // The bits of one number, if that is less than a byte.
 };
 
 std::span<const DTypeInfo> all_dtypes();
@@ -48,7 +54,10 @@ inline int64_t size_of(DType dtype) { return info(dtype).size; }
 inline bool is_float(DType dtype) { return info(dtype).exponent_bits > 0; }
 
 inline bool is_half(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
-inline bool is_complex(DType dtype) { return dtype >= DType::kComplex64; }
+inline bool is_packed(DType dtype) { return info(dtype).packed_bits > 0; }
+inline bool is_complex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
 // The dtype of a complex number's two parts. Any other dtype is its own.
 inline DType real_dtype_of(DType dtype) {
   if (!is_complex(dtype)) return dtype;

@@ -36,6 +36,8 @@ struct Spec {
   std::string type;
   // Set for master weights: the dtype in which the model computed.
   std::optional<DType> training_dtype;
+  // A conversion's --dtype does not apply to it, as to the scales of a quantized model. Not stored.
+  bool keeps_dtype = false;
 
   int64_t bytes() const { return kind == Kind::kTensor ? volume(shape) * size_of(dtype) : 0; }
   friend bool operator==(const Spec&, const Spec&) = default;
