@@ -38,6 +38,7 @@ std::vector<std::string> top_level_keys(const Catalog& catalog) {
 
 Checkpoint select(Checkpoint checkpoint, const Selection& selection) {
   if (selection.is_empty()) return checkpoint;
+  checkpoint.is_selected = true;
   for (const Entry& entry : checkpoint.catalog.entries()) {
     if (entry.spec().kind == Kind::kTensor && !selection.chooses(entry.name))
       checkpoint.left_out.push_back({entry.name, "it was not chosen", false});

@@ -53,6 +53,8 @@ struct Checkpoint {
   std::shared_ptr<const Guide> guide;
   std::vector<LeftOut> left_out;
   bool is_translated = false;  // A guide's renames have been applied.
+  bool is_selected = false;    // Names have been left out or changed by a Selection.
+  bool is_merged = false;      // An adapter has been merged into the weights.
 
   // The `quantization_config` of the model's config, as JSON. Empty if there is none.
   std::string quantization;

@@ -24,13 +24,6 @@ except ImportError as error:
     sys.exit(2)
 main())";
 
-std::string find_python() {
-  if (const char* given = std::getenv("SHARDKEEP_PYTHON")) return given;
-  const auto store = posix_store();
-  const std::string beside = join_path(parent_of(store->canonical("/proc/self/exe")), "python3");
-  return store->status(beside) ? beside : "python3";
-}
-
 int hand_over(std::vector<std::string> arguments) {
   try {
     for (const std::string& argument : arguments) {

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <csignal>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -29,18 +30,19 @@ Descriptor input_with(std::string_view text) {
   Descriptor fd(text.empty() ? ::open("/dev/null", O_RDONLY | O_CLOEXEC)
                              : ::memfd_create("input", MFD_CLOEXEC));
   if (!fd || (!text.empty() && ::pwrite(fd.get(), text.data(), text.size(), 0) != std::ssize(text)))
-    fail_errno("prepare the input of", "the agent");
+    fail_errno("prepare the input of", "a program");
   return fd;
 }
 
 pid_t spawn(const std::vector<std::string>& arguments, const Descriptor& input,
-            const Descriptor& errors) {
+            const Descriptor& errors, const Descriptor& output = Descriptor()) {
   const std::vector<char*> argv = argv_of(arguments);
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_adddup2(&actions, errors.get(), STDERR_FILENO);
   ::posix_spawn_file_actions_adddup2(&actions, input.get(), STDIN_FILENO);
-  ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  output ? ::posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO)
+         : ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   posix_spawnattr_t attributes;
   ::posix_spawnattr_init(&attributes);
   sigset_t none;
@@ -56,7 +58,52 @@ pid_t spawn(const std::vector<std::string>& arguments, const Descriptor& input,
   return child;
 }
 
+Descriptor collector() {
+  Descriptor fd(::memfd_create("output", MFD_CLOEXEC));
+  if (!fd) fail_errno("prepare the output of", "a program");
+  return fd;
+}
+
+std::string collected_in(const Descriptor& fd) {
+  std::string text(static_cast<size_t>(::lseek(fd.get(), 0, SEEK_END)), '\0');
+  if (::pread(fd.get(), text.data(), text.size(), 0) != std::ssize(text))
+    fail_errno("read the output of", "a program");
+  return text;
+}
+
 }  // namespace
+
+std::string output_of(const std::vector<std::string>& arguments, std::string_view input,
+                      Seconds timeout, const std::function<void()>& check) {
+  const Descriptor output = collector();
+  const Descriptor errors = collector();
+  const pid_t child = spawn(arguments, input_with(input), errors, output);
+  int status = 0;
+  try {
+    for (const auto start = Clock::now(); ::waitpid(child, &status, WNOHANG) == 0;) {
+      check();
+      if (Clock::now() - start > timeout)
+        fail(Fault::kTimeout, "{} has not answered in {} s", quote(arguments[0]), timeout.count());
+      ::poll(nullptr, 0, 10);
+    }
+  } catch (...) {
+    ::kill(child, SIGKILL);
+    uninterrupted([&] { return ::waitpid(child, &status, 0); });
+    throw;
+  }
+  if (status == 0) return collected_in(output);
+  std::string said = collected_in(errors);
+  said.erase(said.find_last_not_of('\n') + 1);
+  fail(Fault::kInvalid, "{} failed: {}", quote(arguments[0]),
+       said.empty() ? "it gave no message" : printable(said.substr(said.rfind('\n') + 1)));
+}
+
+std::string find_python() {
+  if (const char* given = std::getenv("SHARDKEEP_PYTHON")) return given;
+  const auto store = posix_store();
+  const std::string beside = join_path(parent_of(store->canonical("/proc/self/exe")), "python3");
+  return store->status(beside) ? beside : "python3";
+}
 
 void start_daemon(const std::vector<std::string>& arguments, std::string_view input,
                   Seconds timeout) {

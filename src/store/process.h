@@ -1,6 +1,7 @@
-// Starts daemons: processes that outlive the one that starts them.
+// Runs other programs, and starts daemons: processes that outlive the one that starts them.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,14 @@ namespace shardkeep {
 // which other users cannot see as they can its arguments.
 void start_daemon(const std::vector<std::string>& arguments, std::string_view input,
                   Seconds timeout);
+
+// Runs a program, which is looked for in PATH, and returns its standard output. Fails with the last
+// line of its standard error unless it succeeds. Kills it at the timeout, or if `check` throws.
+std::string output_of(const std::vector<std::string>& arguments, std::string_view input,
+                      Seconds timeout, const std::function<void()>& check);
+
+// The Python that has the package: SHARDKEEP_PYTHON, or the one beside this program, or any.
+std::string find_python();
 
 // Replaces this process by a program, which is looked for in PATH.
 [[noreturn]] void become(const std::vector<std::string>& arguments);

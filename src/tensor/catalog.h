@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -65,6 +66,9 @@ struct Item {
 
 class Copies;
 
+// Small files by name, each as a tensor of bytes: a model's config, its tokenizer, and the like.
+using Attachments = std::map<std::string, Item>;
+
 struct Entry {
   std::string name;
   Item item;            // Where ranks have their own, this is the lowest rank's.
@@ -79,6 +83,8 @@ struct Entry {
   // Unless a copy is chosen, `item` can then be read only if all agree within rounding.
   std::shared_ptr<const Copies> copies;
   bool is_chosen = false;  // `item` is the copy that the user has asked for.
+  // What its model was saved with. All tensors of one model share them.
+  std::shared_ptr<const Attachments> attachments;
 
   const Spec& spec() const { return *item.spec; }
   void add_history(const std::string& event) { history += history.empty() ? event : "; " + event; }

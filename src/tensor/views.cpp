@@ -67,8 +67,6 @@ class Patchwork : public Rearranged {
   std::vector<Patch> patches_;
 };
 
-// Dimension d is `order[d]` of the inner tensor, or a new one of size 1 if that is negative. Inner
-// dimensions that are left out have size 1.
 class Permuted : public Rearranged {
  public:
   Permuted(const Item& inner, const Dims& order)
@@ -107,10 +105,6 @@ class Permuted : public Rearranged {
   Dims order_;
 };
 
-Item permuted(const Item& item, const Dims& order) {
-  return Rearranged::item(std::make_shared<Permuted>(item, order));
-}
-
 Dims counting(int64_t first, size_t count) {
   Dims numbers = Dims::filled(count, 0);
   std::iota(numbers.begin(), numbers.end(), first);
@@ -135,6 +129,18 @@ void for_each_run(const Piece& piece, const Box& part, const Dims& shape, const 
     visit(count_before(Box::whole(shape), index), count,
           piece.offset + offset_of(index, piece.box.offset, piece.strides), stride);
   }
+}
+
+// The order for `permuted` that gives `to`, if that only adds and drops dimensions of size 1.
+std::optional<Dims> squeezing_order(const Dims& from, const Dims& to) {
+  Dims order;
+  size_t at = 0;
+  for (const int64_t size : to) {
+    while (at < from.size() && from[at] == 1) ++at;
+    if (size != 1 && (at == from.size() || from[at] != size)) return std::nullopt;
+    order.push_back(size == 1 ? -1 : static_cast<int64_t>(at++));
+  }
+  return volume(to) > 0 ? std::optional(order) : std::nullopt;
 }
 
 }  // namespace
@@ -173,6 +179,10 @@ Item unstacked(const Item& item, int64_t index) {
   return permuted(joined({{item, index, 1}}, 0), counting(1, item.spec->shape.size() - 1));
 }
 
+Item permuted(const Item& item, const Dims& order) {
+  return Rearranged::item(std::make_shared<Permuted>(item, order));
+}
+
 Item transposed(const Item& item) {
   const size_t count = item.spec->shape.size();
   if (count < 2) return item;
@@ -183,6 +193,7 @@ Item transposed(const Item& item) {
 
 Item reshaped(const Item& item, const Dims& shape) {
   if (item.spec->shape == shape) return item;
+  if (const auto order = squeezing_order(item.spec->shape, shape)) return permuted(item, *order);
   return tensor_item(spec_like(item, shape), [=](const Box& wanted, const PieceVisitor& visit) {
     const Dims& inner = item.spec->shape;
     const Region bounds = flat_bounds(shape, wanted);

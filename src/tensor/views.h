@@ -30,6 +30,10 @@ Item stacked(const std::vector<Item>& items);
 // Takes one index of the first dimension, and drops that dimension.
 Item unstacked(const Item& item, int64_t index);
 
+// Dimension d of the result is `order[d]` of `item`, or a new one of size 1 if that is negative.
+// Dimensions that are left out must have size 1.
+Item permuted(const Item& item, const Dims& order);
+
 // Exchanges the last two dimensions. A tensor with fewer stays as it is.
 Item transposed(const Item& item);
 

@@ -42,6 +42,7 @@ def launcher_for(run: bytes, client: Client | None) -> tuple[list[bytes], bytes]
 def main(settings: bytes | None = None) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
+    os.environ.setdefault("SHARDKEEP_PYTHON", sys.executable)
     if settings is None:
         client = Client({}, DEFAULT_TIMEOUT)
     else:
