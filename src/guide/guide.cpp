@@ -25,8 +25,9 @@ bool is_translation(const Rule& rule) {
 
 class GuideParser {
  public:
-  GuideParser(Guide& guide, const Sizes& config, const Sizes& settings)
-      : guide_(guide), config_(config), settings_(settings) {}
+  GuideParser(Guide& guide, const Sizes& config, const Sizes& settings,
+              const std::vector<std::string>& parameters)
+      : guide_(guide), config_(config), settings_(settings), parameters_(parameters) {}
 
   void read(const GuideText& source) {
     std::string_view rest = source.text;
@@ -48,6 +49,12 @@ class GuideParser {
 
  private:
   Evaluated lookup(const std::string& name) {
+    if (name.starts_with(kHasCall)) {
+      const Pattern pattern(name.substr(kHasCall.size()), lookup_);
+      if (!pattern.lacking().empty()) return {std::nullopt, pattern.lacking()};
+      const auto matches = [&](const std::string& other) { return !!pattern.match(other); };
+      return {std::ranges::any_of(parameters_, matches) ? 1 : 0};
+    }
     if (const auto found = settings_.find(name); found != settings_.end()) {
       guide_.used_.push_back(name);
       return {found->second};
@@ -117,6 +124,7 @@ class GuideParser {
   Guide& guide_;
   const Sizes& config_;
   const Sizes& settings_;
+  const std::vector<std::string>& parameters_;
   std::set<std::string> included_;
   SizeLookup lookup_ = [this](const std::string& name) { return lookup(name); };
 };
@@ -133,8 +141,9 @@ std::optional<GuideText> builtin_guide(std::string_view name) {
   return GuideText{std::string(found->text), "the built-in guide " + quote(name), true};
 }
 
-Guide::Guide(const GuideText& source, const Sizes& config, const Sizes& settings) {
-  GuideParser(*this, config, settings).read(source);
+Guide::Guide(const GuideText& source, const Sizes& config, const Sizes& settings,
+             const std::vector<std::string>& parameters) {
+  GuideParser(*this, config, settings, parameters).read(source);
 }
 
 bool Guide::has(Verb verb) const { return std::ranges::count(rules_, verb, &Rule::verb) > 0; }

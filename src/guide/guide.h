@@ -24,7 +24,9 @@ class Guide {
   Guide() = default;
   // Sizes come from `settings`, else from the guide's own lines, else from `config`. Fails, naming
   // the line, on bad syntax. A size with no value is an error only once it is needed.
-  explicit Guide(const GuideText& source, const Sizes& config = {}, const Sizes& settings = {});
+  // `parameters` are the checkpoint's, among which an expression's has(PATTERN) looks.
+  explicit Guide(const GuideText& source, const Sizes& config = {}, const Sizes& settings = {},
+                 const std::vector<std::string>& parameters = {});
 
   const std::vector<Rule>& rules() const { return rules_; }
   bool is_empty() const { return rules_.empty(); }

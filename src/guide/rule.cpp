@@ -28,7 +28,7 @@ constexpr std::array<Syntax, 13> kSyntaxes = {{
     {"first", Verb::kFirst, ""},
     {"last", Verb::kLast, ""},
     {"alias", Verb::kAlias, "", "->"},
-    {"rename", Verb::kRename, "dim= sections= groups= transpose", "->"},
+    {"rename", Verb::kRename, "dim= sections= groups= interleaved transpose beside=", "->"},
 }};
 
 std::string hint_among(std::string_view word, const std::vector<std::string_view>& known) {
@@ -160,6 +160,7 @@ class RuleParser {
     if (key == "heads=") rule_.heads = numbers(key, value, 1);
     if (key == "view=") rule_.view = numbers(key, value, -1);
     if (key == "ranges=") read_ranges(value);
+    if (key == "beside=") rule_.text += rule_.beside.emplace(value, lookup_).text();
     rule_.interleaved = rule_.interleaved || key == "interleaved";
     rule_.transpose = rule_.transpose || key == "transpose";
     rule_.is_default = rule_.is_default || key == "default";
@@ -182,7 +183,13 @@ class RuleParser {
     if (rule_.verb == Verb::kSplit && rule_.sections.size() == 1)
       fail(Fault::kInvalid,
            "sections= takes their proportions, as in sections=1,1 for two equal ones");
-    if (rule_.interleaved && rule_.heads.empty()) fail(Fault::kInvalid, "interleaved needs heads=");
+    if (rule_.interleaved && rule_.verb == Verb::kSplit && rule_.heads.empty())
+      fail(Fault::kInvalid, "interleaved needs heads=");
+    if (rule_.interleaved && rule_.verb == Verb::kRename &&
+        (rule_.sections.empty() || seen_.contains("groups=") ||
+         rule_.left.size() + rule_.right.size() > 2)) {
+      fail(Fault::kInvalid, "interleaved needs sections=, one name on each side, and no groups=");
+    }
     if (seen_.contains("groups=") && rule_.sections.empty())
       fail(Fault::kInvalid, "groups= needs sections=");
     if (std::ranges::count(rule_.view, -1) > 1) fail(Fault::kInvalid, "view= has -1 twice");
@@ -216,6 +223,13 @@ class RuleParser {
     }
     const std::string left = sorted_letters(rule_.left[0]);
     const std::string right = sorted_letters(rule_.right[0]);
+    if (const auto& other = rule_.beside;
+        other &&
+        (other->is_regex() || !other->lacking().empty() || other->stars() > rule_.left[0].stars() ||
+         !std::ranges::includes(left, sorted_letters(*other)) ||
+         !std::ranges::includes(right, sorted_letters(*other)))) {
+      fail(Fault::kInvalid, "beside= takes a name with only wildcards that both sides have");
+    }
     if (rule_.verb == Verb::kTie && left != right)
       fail(Fault::kInvalid, "the two sides of a tie must have the same numbers");
     if (!std::ranges::includes(left, right) &&

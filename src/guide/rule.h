@@ -38,7 +38,8 @@ using Spans = std::vector<Span>;
 struct Rule {
   Verb verb = Verb::kSplit;
   std::vector<Pattern> left;
-  std::vector<Pattern> right;  // After "->" or "=".
+  std::vector<Pattern> right;     // After "->" or "=".
+  std::optional<Pattern> beside;  // A rename applies only where this parameter is there too.
 
   int64_t dim = 0;
   std::optional<int64_t> size;  // Also the count of layers or experts.

@@ -128,7 +128,15 @@ class Evaluator {
         (std::isalpha(static_cast<unsigned char>(token[0])) == 0 && token[0] != '_')) {
       refuse();
     }
-    return lookup_(token);
+    return token == "has" && take("(") ? has() : lookup_(token);
+  }
+
+  Evaluated has() {
+    const size_t size = rest_.find(')');
+    if (size == std::string_view::npos || rest_.find_first_of(" \t") < size) refuse();
+    const std::string pattern(rest_.substr(0, size));
+    rest_.remove_prefix(size + 1);
+    return lookup_(std::string(kHasCall) + pattern);
   }
 
   std::string_view text_;

@@ -23,6 +23,9 @@ struct Evaluated {
   std::string lacking;  // If there is no value: the names that had none, as "a or b".
 };
 
+// For "has(PATTERN)" in an expression, the lookup is given this text and then the pattern.
+constexpr std::string_view kHasCall = "has(";
+
 using SizeLookup = std::function<Evaluated(const std::string& name)>;
 
 // Evaluates integers and names with + - * / % ( ) == != not and or, as Python does. A name with no

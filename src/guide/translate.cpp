@@ -15,11 +15,14 @@ const std::vector<Pattern>& side_to(const Rule& rule, Direction direction) {
   return direction == Direction::kForward ? rule.right : rule.left;
 }
 
-Guide::Match find_rename(const Guide& guide, Direction direction, std::string_view parameter) {
+Guide::Match find_rename(const Guide& guide, Direction direction, std::string_view parameter,
+                         const Subjects& subjects) {
   for (const Rule& rule : guide.rules()) {
     if (rule.verb != Verb::kRename) continue;
     for (const Pattern& pattern : side_from(rule, direction)) {
-      if (auto captures = pattern.match(parameter)) return {&rule, &pattern, std::move(*captures)};
+      auto captures = pattern.match(parameter);
+      if (captures && (!rule.beside || subjects.shape_of(rule.beside->fill(*captures)) != nullptr))
+        return {&rule, &pattern, std::move(*captures)};
     }
   }
   return {};
@@ -33,7 +36,8 @@ std::string letters_only_in(const Pattern& a, const Pattern& b) {
 }
 
 bool only_renames(const Rule& rule) {
-  return !rule.transpose && rule.groups == 1 && rule.left.size() + rule.right.size() == 2 &&
+  return !rule.transpose && rule.groups == 1 && !rule.interleaved &&
+         rule.left.size() + rule.right.size() == 2 &&
          rule.left[0].letters().size() == rule.right[0].letters().size();
 }
 
@@ -87,7 +91,7 @@ class Translator {
       fail(Fault::kInvalid, "{} cannot be translated, as {}", quote(entry.name),
            refusal_by(*layout));
     const std::string parameter = guide_.canonical(job.subject.parameter);
-    Guide::Match match = find_rename(guide_, direction_, parameter);
+    Guide::Match match = find_rename(guide_, direction_, parameter, subjects_);
     if (!match) {
       if (!job.subject.is_optimizer_state() && entry.spec().kind == Kind::kTensor)
         unmatched_.push_back(entry.name);
@@ -276,10 +280,11 @@ class Translator {
 
 int64_t leaning_left(const std::vector<Entry>& entries, const Guide& guide) {
   int64_t leaning = 0;
-  for (const std::string& given : Subjects(entries).parameters()) {
+  const Subjects subjects(entries);
+  for (const std::string& given : subjects.parameters()) {
     const std::string parameter = guide.canonical(given);
-    if (find_rename(guide, Direction::kForward, parameter)) ++leaning;
-    if (find_rename(guide, Direction::kBackward, parameter)) --leaning;
+    if (find_rename(guide, Direction::kForward, parameter, subjects)) ++leaning;
+    if (find_rename(guide, Direction::kBackward, parameter, subjects)) --leaning;
   }
   return leaning;
 }

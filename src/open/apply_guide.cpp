@@ -40,11 +40,13 @@ class GuideApplier {
         deriver_(checkpoint.sources) {}
 
   void run() {
+    std::vector<Entry> entries = checkpoint_.catalog.entries();
+    parameters_ =
+        checkpoint_.shards ? checkpoint_.shards->parameters() : Subjects(entries).parameters();
     read_sizes();
     choose_guide();
-    std::vector<Entry> entries = checkpoint_.catalog.entries();
     const auto shards = std::exchange(checkpoint_.shards, nullptr);
-    std::vector<std::string> names = shards ? shards->parameters() : Subjects(entries).parameters();
+    std::vector<std::string> names = parameters_;
     if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.second_copies);
     // A trainer gets back all that it has saved.
     if (checkpoint_.format != "shardkeep" ||
@@ -122,7 +124,7 @@ class GuideApplier {
   }
 
   Guide parse(const GuideText& text) const {
-    return Guide(text, checkpoint_.sizes, options_.settings);
+    return Guide(text, checkpoint_.sizes, options_.settings, parameters_);
   }
 
   bool is_paddles() const { return was_saved_by_paddle(checkpoint_); }
@@ -307,6 +309,7 @@ class GuideApplier {
   std::optional<GuideText> given_;
   hf::Config config_;
   Deriver deriver_;
+  std::vector<std::string> parameters_;  // As the checkpoint names them.
   Sizes own_sizes_;
   Guide own_;
   Guide guide_;
