@@ -79,15 +79,17 @@ list(FILTER core_sources EXCLUDE REGEX "src/kernels/(portable|avx2|avx512|neon).
 set(kernel_sets src/kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernel_sets src/kernels/avx2.cpp src/kernels/avx512.cpp)
-  set_source_files_properties(src/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(src/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f;-mprfchw")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND kernel_sets src/kernels/neon.cpp)
   # GCC's notes on how releases before 10 passed arguments.
   add_compile_options(-Wno-psabi)
 endif()
-# XXH3 reads its input through vector types.
-set_property(SOURCE ${kernel_sets} APPEND PROPERTY COMPILE_OPTIONS -fno-strict-aliasing)
+# XXH3 reads its input through vector types. All sets must round alike, so the compiler may fuse no
+# multiplication with an addition.
+set_property(SOURCE ${kernel_sets} APPEND PROPERTY COMPILE_OPTIONS -fno-strict-aliasing
+                                                                   -ffp-contract=off)
 add_library(shardkeep_core STATIC ${core_sources} ${kernel_sets})
 target_include_directories(shardkeep_core PUBLIC src)
 target_include_directories(shardkeep_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}

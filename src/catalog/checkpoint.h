@@ -35,6 +35,8 @@ struct Checkpoint {
   // Each verifies a file or a part of one that `sources` does not list, and throws on damage.
   std::vector<std::function<void()>> metadata_checks;
   std::shared_ptr<const Lock> pin;  // Keeps retention from deleting the step.
+  // Other checkpoints whose files are among `sources` too, as an adapter's are in a merged model.
+  std::vector<std::shared_ptr<const Checkpoint>> ingredients;
 
   std::vector<Note> notes;
   Risks allowed;                       // The risks that the user has allowed.

@@ -1,4 +1,4 @@
-// The kernels for x86-64 with AVX2 and F16C.
+// The kernels for x86-64 with AVX2, FMA and F16C.
 #include <immintrin.h>
 
 #include "kernels/vector_loops.h"
@@ -51,6 +51,11 @@ struct Avx2 {
   static void from_float16(std::byte* to, const std::byte* from) {
     store(to, _mm256_castps_si256(_mm256_cvtph_ps(load_half(from))));
   }
+
+  using Floats = __m256;
+  static constexpr int64_t kRows = 4;
+  static Floats spread(float value) { return _mm256_set1_ps(value); }
+  static Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 };
 
 }  // namespace

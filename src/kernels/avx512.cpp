@@ -48,6 +48,11 @@ struct Avx512 {
   static void from_float16(std::byte* to, const std::byte* from) {
     _mm512_storeu_ps(to, _mm512_cvtph_ps(load_half(from)));
   }
+
+  using Floats = __m512;
+  static constexpr int64_t kRows = 8;
+  static Floats spread(float value) { return _mm512_set1_ps(value); }
+  static Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 };
 
 }  // namespace

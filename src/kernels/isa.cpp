@@ -13,7 +13,8 @@ std::span<const Kernels* const> supported_kernels() {
   static const std::vector<const Kernels*> kSupported = [] {
     std::vector<const Kernels*> sets = {&kPortableKernels};
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("f16c")) {
       sets.push_back(&kAvx2Kernels);
       if (__builtin_cpu_supports("avx512f")) {
         const bool has_skylakes_cores = __builtin_cpu_is("skylake-avx512") ||

@@ -12,6 +12,9 @@ using CastKernel = void (*)(std::byte* to, const std::byte* from, int64_t count)
 
 constexpr int64_t kRoundBytes = 1024;
 constexpr int64_t kBlocksAtOnce = 4;
+// A product of matrices is computed for a band of this many rows, in panels of this many columns.
+constexpr int64_t kBandRows = 8;
+constexpr int64_t kPanelColumns = 32;
 
 // Every set gives the same results, bit for bit.
 struct Kernels {
@@ -30,6 +33,13 @@ struct Kernels {
   CastKernel bfloat16_to_float32;
   CastKernel float32_to_float16;
   CastKernel float16_to_float32;
+  // Adds `scale` times a product to `band`, whose rows lie `stride` floats apart. `left` is
+  // [kBandRows, rank], and `right` is [panels, rank, kPanelColumns]. Each sum is a chain of fused
+  // multiply-adds in the order of the rank. Scaling it and adding it are rounded separately.
+  void (*add_product)(float* band, int64_t stride, const float* left, const float* right,
+                      int64_t rank, int64_t panels, float scale);
+  // Of `panels` times kPanelColumns floats.
+  double (*sum_of_squares)(const float* values, int64_t panels);
 };
 
 // The sets that this processor can run, from the portable one to the fastest.

@@ -57,6 +57,11 @@ struct Neon {
     store(to, vreinterpretq_u8_f32(vcvt_f32_f16(vget_low_f16(codes))));
     store(to + 16, vreinterpretq_u8_f32(vcvt_high_f32_f16(codes)));
   }
+
+  using Floats = float32x4_t;
+  static constexpr int64_t kRows = 8;
+  static Floats spread(float value) { return vdupq_n_f32(value); }
+  static Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 };
 
 // The conversions of float16 obey the thread's rounding mode, and its settings for NaN and for

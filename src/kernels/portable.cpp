@@ -13,6 +13,13 @@ struct PlainLine {
   static void fence() {}
 };
 
+struct PlainFloats {
+  using Floats = float;
+  static constexpr int64_t kRows = 4;
+  static Floats spread(float value) { return value; }
+  static Floats fused(Floats a, Floats b, Floats c) { return __builtin_fmaf(a, b, c); }
+};
+
 template <DType To>
 void narrow(std::byte* to, const std::byte* from, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
@@ -44,6 +51,8 @@ constinit const Kernels kPortableKernels = {
     widen<DType::kBFloat16>,
     narrow<DType::kFloat16>,
     widen<DType::kFloat16>,
+    add_product_loop<PlainFloats>,
+    sum_of_squares_loop,
 };
 
 }  // namespace shardkeep

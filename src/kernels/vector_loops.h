@@ -120,7 +120,64 @@ static void cast_loop(std::byte* to, const std::byte* from, int64_t count) {
   (kPortableKernels.*Rest)(to + (done * ToSize), from + (done * FromSize), count - done);
 }
 
-// The kernel set of `Isa`, which has `kLanes`, the members of `Line`, and one step per cast.
+// Keeps the sums of `Isa::kRows` rows and two vectors of columns in registers. `Isa::Floats` is a
+// vector of floats, which `Isa::spread(x)` fills, and `Isa::fused(a, b, c)` gives a * b + c.
+template <typename Isa>
+static void add_product_block(float* to, int64_t stride, const float* left, const float* right,
+                              int64_t rank, float scale) {
+  using Floats = Isa::Floats;
+  constexpr int64_t kWidth = sizeof(Floats) / sizeof(float);
+  const auto floats_at = [](const float* from) {
+    Floats floats;
+    std::memcpy(&floats, from, sizeof floats);
+    return floats;
+  };
+  Floats sums[Isa::kRows][2] = {};
+  for (int64_t k = 0; k < rank; ++k, right += kPanelColumns) {
+    const Floats low = floats_at(right);
+    const Floats high = floats_at(right + kWidth);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < Isa::kRows; ++row) {
+      const Floats factor = Isa::spread(left[(row * rank) + k]);
+      sums[row][0] = Isa::fused(factor, low, sums[row][0]);
+      sums[row][1] = Isa::fused(factor, high, sums[row][1]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < 2 * Isa::kRows; ++i) {
+    float* const place = to + (i / 2 * stride) + (i % 2 * kWidth);
+    const Floats result = floats_at(place) + (sums[i / 2][i % 2] * scale);
+    std::memcpy(place, &result, sizeof result);
+  }
+}
+
+template <typename Isa>
+static void add_product_loop(float* band, int64_t stride, const float* left, const float* right,
+                             int64_t rank, int64_t panels, float scale) {
+  constexpr int64_t kColumns = 2 * sizeof(typename Isa::Floats) / sizeof(float);
+  for (; panels > 0; --panels, band += kPanelColumns, right += rank * kPanelColumns) {
+    for (int64_t row = 0; row < kBandRows; row += Isa::kRows) {
+      for (int64_t column = 0; column < kPanelColumns; column += kColumns) {
+        add_product_block<Isa>(band + (row * stride) + column, stride, left + (row * rank),
+                               right + column, rank, scale);
+      }
+    }
+  }
+}
+
+// Each column of a panel has a sum of its own, so the compiler's vectors do not change the order.
+static inline double sum_of_squares_loop(const float* values, int64_t panels) {
+  double sums[kPanelColumns] = {};
+  for (; panels > 0; --panels, values += kPanelColumns) {
+    for (int64_t i = 0; i < kPanelColumns; ++i) sums[i] += double{values[i]} * values[i];
+  }
+  double total = 0;
+  for (const double sum : sums) total += sum;
+  return total;
+}
+
+// The kernel set of `Isa`, which has `kLanes`, the members of `Line`, one step per cast, and what
+// `add_product_block` needs.
 template <typename Isa, int Ways = 1>
 static constexpr Kernels vector_kernels(const char* name) noexcept {
   return {
@@ -132,6 +189,8 @@ static constexpr Kernels vector_kernels(const char* name) noexcept {
       cast_loop<Isa::kLanes, 4, 2, Isa::from_bfloat16, &Kernels::bfloat16_to_float32>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_float16, &Kernels::float32_to_float16>,
       cast_loop<Isa::kLanes, 4, 2, Isa::from_float16, &Kernels::float16_to_float32>,
+      add_product_loop<Isa>,
+      sum_of_squares_loop,
   };
 }
 

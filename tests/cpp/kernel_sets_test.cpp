@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cfenv>
+#include <cmath>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -110,6 +111,47 @@ class OddFloatingPoint {
  private:
   std::fenv_t before_{};
 };
+
+std::vector<float> uneven_floats(int64_t count, int64_t seed) {
+  std::vector<float> values;
+  for (int64_t i = seed; i < seed + count; ++i)
+    values.push_back(static_cast<float>((i * i * 7919 % 2003) - 1001) / 997.0F);
+  return values;
+}
+
+TEST_P(KernelSet, AddsAProductWithTheStatedRoundings) {
+  constexpr int64_t kPanels = 3;
+  constexpr int64_t kStride = (kPanels * kPanelColumns) + 5;
+  constexpr float kScale = 0.3F;
+  for (const int64_t rank : {1, 5, 64}) {
+    const std::vector<float> left = uneven_floats(kBandRows * rank, 1);
+    const std::vector<float> right = uneven_floats(kPanels * rank * kPanelColumns, 50);
+    std::vector<float> band = uneven_floats(kBandRows * kStride, 900);
+    std::vector<float> expected = band;
+    for (int64_t row = 0; row < kBandRows; ++row) {
+      for (int64_t column = 0; column < kPanels * kPanelColumns; ++column) {
+        const float* a = left.data() + (row * rank);
+        const float* b = right.data() + (column / kPanelColumns * rank * kPanelColumns) +
+                         (column % kPanelColumns);
+        float sum = 0;
+        for (int64_t k = 0; k < rank; ++k) sum = std::fma(a[k], b[k * kPanelColumns], sum);
+        const volatile float scaled = sum * kScale;  // It is not to be fused with the addition.
+        expected[static_cast<size_t>((row * kStride) + column)] += scaled;
+      }
+    }
+    GetParam()->add_product(band.data(), kStride, left.data(), right.data(), rank, kPanels, kScale);
+    EXPECT_EQ(band, expected) << "rank " << rank;
+  }
+}
+
+TEST_P(KernelSet, SumsSquaresAsThePortableSetDoes) {
+  const std::vector<float> values = uneven_floats(100 * kPanelColumns, 3);
+  double expected = 0;
+  for (const double value : values) expected += value * value;
+  const double found = GetParam()->sum_of_squares(values.data(), 100);
+  EXPECT_NEAR(found, expected, 1e-9);
+  EXPECT_EQ(found, kPortableKernels.sum_of_squares(values.data(), 100));
+}
 
 TEST_P(KernelSet, CastsAsThePortableSetDoes) {
   // Every upper half of a float32, with the lower halves at which rounding turns.
