@@ -15,7 +15,7 @@ struct Syntax {
   std::string_view sign;  // Between its two sides, if it can have them.
 };
 
-constexpr std::array<Syntax, 13> kSyntaxes = {{
+constexpr std::array<Syntax, 14> kSyntaxes = {{
     {"split", Verb::kSplit, "dim= size= sections= heads= ranges= view= interleaved default"},
     {"replicate", Verb::kReplicate, ""},
     {"average", Verb::kAverage, ""},
@@ -23,6 +23,7 @@ constexpr std::array<Syntax, 13> kSyntaxes = {{
     {"pad", Verb::kPad, "dim= size= multiple="},
     {"tie", Verb::kTie, "", "="},
     {"drop", Verb::kDrop, ""},
+    {"fp32", Verb::kFp32, ""},
     {"layers", Verb::kLayers, "count="},
     {"experts", Verb::kExperts, "count="},
     {"first", Verb::kFirst, ""},

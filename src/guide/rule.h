@@ -16,6 +16,7 @@ enum class Verb : uint8_t {
   kPad,
   kTie,
   kDrop,
+  kFp32,
   // Which ranks have it.
   kLayers,
   kExperts,
