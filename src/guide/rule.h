@@ -49,7 +49,10 @@ struct Rule {
   Dims sections;
   Dims heads;
   Dims view;
+  Dims rotary;                // The size of a head for each name on the right; 0 for no change.
   std::vector<Spans> ranges;  // By rank.
+  bool is_stack = false;      // The sections of the left tensor have a dimension of their own.
+  bool needs_zeros = false;   // What it drops must be all zeros.
   bool interleaved = false;
   bool transpose = false;
   bool is_default = false;   // It is a format's default, and says nothing of this model.
