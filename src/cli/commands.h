@@ -55,6 +55,7 @@ struct ConvertArguments {
   int64_t tp = 1;
   int64_t pp = 1;
   int64_t ep = 1;
+  std::vector<int64_t> stage_layers;
   bool force = false;
   bool dry_run = false;
 };

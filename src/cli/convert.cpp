@@ -95,6 +95,7 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   conversion.tp = static_cast<int>(arguments.tp);
   conversion.pp = static_cast<int>(arguments.pp);
   conversion.ep = static_cast<int>(arguments.ep);
+  conversion.stage_layers = arguments.stage_layers;
   conversion.store = common.store;
   GuideOptions guide_options =
       guide_options_of(common.guide, writable_format(format).target_naming);

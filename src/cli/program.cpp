@@ -185,6 +185,9 @@ class Program {
     count(added, "--tp", "For megatron: tensor-parallel ranks (default: 1)", conversion_.tp,
           kMostOnAxis);
     count(added, "--pp", "For megatron: pipeline stages (default: 1)", conversion_.pp, kMostOnAxis);
+    option(added, "--stage-layers", "N,N,...", conversion_.stage_layers,
+           "For megatron: the layers of each stage (default: as many in all)")
+        ->delimiter(',');
     count(added, "--ep", "For megatron: expert-parallel ranks (default: 1)", conversion_.ep,
           kMostOnAxis);
     with_guide(added)->add_flag("--dry-run", conversion_.dry_run,

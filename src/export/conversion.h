@@ -21,6 +21,7 @@ struct Conversion {
   int tp = 1;                                   // These three are for Megatron's.
   int pp = 1;
   int ep = 1;
+  std::vector<int64_t> stage_layers;  // How many layers each stage has. If empty, all have as many.
   // The processes that share the work. `io` is attached to it.
   std::shared_ptr<FileRendezvous> rendezvous = std::make_shared<FileRendezvous>();
   // All else that has shaped `source`. A conversion is resumed only under the same recipe.

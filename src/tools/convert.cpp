@@ -88,6 +88,8 @@ void check_request(const Conversion& conversion, const Format& format) {
   if (!format.has_ranks && std::max({conversion.tp, conversion.pp, conversion.ep}) > 1)
     fail(Fault::kInvalid, "--tp, --pp and --ep are only for --to {}",
          formats_with(&Format::has_ranks));
+  if (!format.has_ranks && !conversion.stage_layers.empty())
+    fail(Fault::kInvalid, "--stage-layers is only for --to {}", formats_with(&Format::has_ranks));
   if (!conversion.rendezvous->leads()) return;
   check_destination(conversion, format);
 }

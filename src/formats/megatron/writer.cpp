@@ -1,4 +1,6 @@
 // Writes the weights of a checkpoint as Megatron's ranks would, in its format "torch".
+#include <numeric>
+
 #include "formats/hf/config.h"
 #include "formats/megatron/folder.h"
 #include "formats/torch/pickler.h"
@@ -42,11 +44,14 @@ class Sharder {
       conversion.refuse_lack_of_weights();
     }
     check_counts();
+    check_stages();
     Localizer localizer(weights_, guide_, deriver_);
     for (int pp = 0; pp < conversion.pp; ++pp) {
+      const auto layers = layers_of(pp);
       for (int ep = 0; ep < conversion.ep; ++ep) {
         for (int tp = 0; tp < conversion.tp; ++tp)
-          add_rank(localizer, {{tp, conversion.tp}, {pp, conversion.pp}, {ep, conversion.ep}});
+          add_rank(localizer,
+                   {{tp, conversion.tp}, {pp, conversion.pp}, {ep, conversion.ep}, layers});
       }
     }
     check_rules();
@@ -110,6 +115,40 @@ class Sharder {
       if (std::ranges::count(source_.notes, miscount.text, &Note::text) == 0)
         conversion_.require_allowed(Risk::kPartialModel, miscount.text);
     }
+  }
+
+  void check_stages() const {
+    const std::vector<int64_t>& counts = conversion_.stage_layers;
+    if (!counts.empty() && std::ssize(counts) != conversion_.pp)
+      fail(Fault::kInvalid, "--stage-layers has {}, but --pp is {}",
+           count_of(std::ssize(counts), "number"), conversion_.pp);
+    if (std::ranges::any_of(counts, [](int64_t count) { return count < 0; }))
+      fail(Fault::kInvalid, "--stage-layers has a negative number");
+    const int64_t given = std::accumulate(counts.begin(), counts.end(), int64_t{0}, checked_add);
+    int64_t most = 0;
+    for (const auto& [rule, total] : count_numbers(guide_, Subjects(weights_).parameters())) {
+      if (rule->verb != Verb::kLayers) continue;
+      most = std::max(most, total);
+      if (counts.empty() && total % conversion_.pp != 0) {
+        fail(Fault::kInvalid,
+             "{} layers cannot be shared out evenly among {} pipeline stages. Give each stage's "
+             "number with --stage-layers",
+             total, conversion_.pp);
+      }
+    }
+    if (!counts.empty() && given != most)
+      fail(Fault::kInvalid, "--stage-layers adds up to {}, but the model has {}", given,
+           count_of(most, "layer"));
+  }
+
+  // Returns nothing if all stages have as many layers.
+  std::optional<std::vector<int64_t>> layers_of(int stage) const {
+    const std::vector<int64_t>& counts = conversion_.stage_layers;
+    if (counts.empty()) return std::nullopt;
+    std::vector<int64_t> layers(static_cast<size_t>(counts[static_cast<size_t>(stage)]));
+    std::iota(layers.begin(), layers.end(),
+              std::accumulate(counts.begin(), counts.begin() + stage, int64_t{0}));
+    return layers;
   }
 
   void add_rank(Localizer& localizer, const Coordinates& place) {
