@@ -33,6 +33,8 @@ struct Kernels {
   CastKernel bfloat16_to_float32;
   CastKernel float32_to_float16;
   CastKernel float16_to_float32;
+  // Multiplies `count` numbers of float8_e4m3fn by `scale`.
+  void (*scale_e4m3)(float* to, const std::byte* from, int64_t count, float scale);
   // Adds `scale` times a product to `band`, whose rows lie `stride` floats apart. `left` is
   // [kBandRows, rank], and `right` is [panels, rank, kPanelColumns]. Each sum is a chain of fused
   // multiply-adds in the order of the rank. Scaling it and adding it are rounded separately.

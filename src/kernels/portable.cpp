@@ -40,6 +40,11 @@ void widen(std::byte* to, const std::byte* from, int64_t count) {
   }
 }
 
+void scale_e4m3(float* to, const std::byte* from, int64_t count, float scale) {
+  for (int64_t i = 0; i < count; ++i)
+    to[i] = decode_minifloat(DType::kFloat8E4M3, static_cast<uint8_t>(from[i])) * scale;
+}
+
 }  // namespace
 
 constinit const Kernels kPortableKernels = {
@@ -51,6 +56,7 @@ constinit const Kernels kPortableKernels = {
     widen<DType::kBFloat16>,
     narrow<DType::kFloat16>,
     widen<DType::kFloat16>,
+    scale_e4m3,
     add_product_loop<PlainFloats>,
     sum_of_squares_loop,
 };

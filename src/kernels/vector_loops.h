@@ -120,6 +120,29 @@ static void cast_loop(std::byte* to, const std::byte* from, int64_t count) {
   (kPortableKernels.*Rest)(to + (done * ToSize), from + (done * FromSize), count - done);
 }
 
+// An E4M3 code, moved into a float16, is its value over 256, even if it is subnormal. So the
+// processor's own cast does the decoding, and the compiler vectorizes the rest.
+template <typename Isa>
+static void scale_e4m3_loop(float* to, const std::byte* from, int64_t count, float scale) {
+  constexpr int64_t kStep = 32;
+  for (; count >= kStep; count -= kStep, to += kStep, from += kStep) {
+    uint16_t halves[kStep];
+    float values[kStep];
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < kStep; ++i) {
+      const auto code = static_cast<uint16_t>(from[i]);
+      const auto moved = static_cast<uint16_t>((code + (code & 0x80)) << 7);
+      halves[i] = (code & 0x7f) == 0x7f ? 0x7e00 : moved;
+    }
+    for (int64_t i = 0; i < kStep; i += Isa::kLanes) {
+      Isa::from_float16(reinterpret_cast<std::byte*>(values + i),
+                        reinterpret_cast<const std::byte*>(halves + i));
+    }
+    for (int64_t i = 0; i < kStep; ++i) to[i] = values[i] * 256 * scale;
+  }
+  if (count > 0) kPortableKernels.scale_e4m3(to, from, count, scale);
+}
+
 // Keeps the sums of `Isa::kRows` rows and two vectors of columns in registers. `Isa::Floats` is a
 // vector of floats, which `Isa::spread(x)` fills, and `Isa::fused(a, b, c)` gives a * b + c.
 template <typename Isa>
@@ -189,6 +212,7 @@ static constexpr Kernels vector_kernels(const char* name) noexcept {
       cast_loop<Isa::kLanes, 4, 2, Isa::from_bfloat16, &Kernels::bfloat16_to_float32>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_float16, &Kernels::float32_to_float16>,
       cast_loop<Isa::kLanes, 4, 2, Isa::from_float16, &Kernels::float16_to_float32>,
+      scale_e4m3_loop<Isa>,
       add_product_loop<Isa>,
       sum_of_squares_loop,
   };

@@ -2,6 +2,7 @@
 // processor can run it alone.
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cfenv>
 #include <cmath>
 #include <cstring>
@@ -151,6 +152,25 @@ TEST_P(KernelSet, SumsSquaresAsThePortableSetDoes) {
   const double found = GetParam()->sum_of_squares(values.data(), 100);
   EXPECT_NEAR(found, expected, 1e-9);
   EXPECT_EQ(found, kPortableKernels.sum_of_squares(values.data(), 100));
+}
+
+TEST_P(KernelSet, ScalesEveryE4m3Code) {
+  std::vector<std::byte> codes(256 + 37);
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::byte>(i % 256);
+  for (const float scale : {1.0F, -0.3F, 1e-41F, 3e36F}) {
+    std::vector<float> found(codes.size());
+    GetParam()->scale_e4m3(found.data(), codes.data(), std::ssize(codes), scale);
+    for (size_t i = 0; i < codes.size(); ++i) {
+      const int exponent = static_cast<int>(i % 128 / 8);
+      const auto steps = static_cast<float>((i % 8) + (exponent > 0 ? 8 : 0));
+      const float value = std::ldexp(i % 256 < 128 ? steps : -steps, std::max(exponent, 1) - 10);
+      if (i % 128 == 127) {
+        EXPECT_TRUE(std::isnan(found[i]));
+      } else {
+        EXPECT_EQ(std::bit_cast<uint32_t>(found[i]), std::bit_cast<uint32_t>(value * scale)) << i;
+      }
+    }
+  }
 }
 
 TEST_P(KernelSet, CastsAsThePortableSetDoes) {
