@@ -10,28 +10,47 @@
 namespace shardkeep {
 namespace {
 
+struct Formula {
+  Spec spec;
+  Deriver::Compute compute;
+  int64_t step;  // In elements.
+};
+
 // Shows a computed tensor as a dense file.
 class ComputedFile : public ReadFile {
  public:
-  ComputedFile(const Sources& sources, Spec spec, Deriver::Compute compute)
-      : sources_(sources), spec_(std::move(spec)), compute_(std::move(compute)) {}
+  ComputedFile(const Sources& sources, std::shared_ptr<const Formula> formula)
+      : sources_(sources), formula_(std::move(formula)) {}
 
-  int64_t size() const override { return spec_.bytes(); }
+  int64_t size() const override { return formula_->spec.bytes(); }
 
   void read(int64_t offset, std::span<std::byte> out) const override {
+    const int64_t item = size_of(formula_->spec.dtype);
+    const int64_t begin = offset / item;
+    const int64_t end = ceil_div(offset + std::ssize(out), item);
+    const bool is_aligned =
+        reinterpret_cast<uintptr_t>(out.data()) % static_cast<size_t>(item) == 0;
+    if (is_aligned && (end - begin) * item == std::ssize(out))
+      return compute(begin, end, out.data());
     if (out.empty()) return;
-    const int64_t item = size_of(spec_.dtype);
-    const Region region{Box::whole(spec_.shape), offset / item,
-                        ceil_div(offset + std::ssize(out), item)};
-    std::vector<std::byte> bytes(static_cast<size_t>(region.size() * item));
-    compute_(sources_, region, bytes);
+    std::vector<std::byte> bytes(static_cast<size_t>((end - begin) * item));
+    compute(begin, end, bytes.data());
     std::memcpy(out.data(), bytes.data() + (offset % item), out.size());
   }
 
  private:
+  void compute(int64_t begin, int64_t end, std::byte* to) const {
+    const auto& [spec, function, step] = *formula_;
+    for (Region part{Box::whole(spec.shape), begin, begin}; part.end < end; part.begin = part.end) {
+      part.end = std::min(end, round_up(part.begin + 1, step));
+      const auto bytes = static_cast<size_t>(part.size() * size_of(spec.dtype));
+      function(sources_, part, {to, bytes});
+      to += bytes;
+    }
+  }
+
   const Sources& sources_;
-  Spec spec_;
-  Deriver::Compute compute_;
+  std::shared_ptr<const Formula> formula_;
 };
 
 template <typename Real>
@@ -59,9 +78,17 @@ bool agree_in(const Sources& sources, const std::vector<Item>& items, const Regi
 
 }  // namespace
 
-Item Deriver::computed(const Spec& spec, const Compute& compute) {
-  return add_source(spec, [=](const Sources& sources) {
-    return std::make_unique<ComputedFile>(sources, spec, compute);
+Item Deriver::computed(const Spec& spec, const Compute& compute, int64_t step) {
+  if (!is_remote_) {
+    const auto file = std::ranges::find_if(sources_.files, &Source::is_file);
+    is_remote_ = file != sources_.files.end() && sources_.store->is_remote(file->path);
+  }
+  // Each read of an input from remote storage is a request.
+  if (*is_remote_) step = round_up(2 * kMiB, step);
+  const auto formula =
+      std::make_shared<Formula>(Formula{spec, compute, step / size_of(spec.dtype)});
+  return add_source(spec, [formula](const Sources& sources) {
+    return std::make_unique<ComputedFile>(sources, formula);
   });
 }
 
@@ -82,7 +109,19 @@ Item Deriver::average(const std::string& name, const std::vector<Item>& items) {
 }
 
 Item Deriver::zeros(const Spec& spec) {
-  return computed(spec, [](const auto&...) {});
+  return computed(spec, [](const Sources&, const Region&, std::span<std::byte> out) {
+    std::ranges::fill(out, std::byte{0});
+  });
+}
+
+Item Deriver::in_dtype(const std::string& name, const Item& item, DType dtype) {
+  if (item.spec->dtype == dtype) return item;
+  Spec spec = *item.spec;
+  spec.dtype = dtype;
+  return computed(spec,
+                  [=](const Sources& sources, const Region& region, std::span<std::byte> out) {
+                    read_region(sources, name, item, region, dtype, out.data());
+                  });
 }
 
 Item Deriver::constant(const Spec& spec, std::string bytes) {

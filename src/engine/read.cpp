@@ -68,6 +68,52 @@ class Readers {
   std::unique_ptr<std::byte[]> buffers_;
 };
 
+// A computation reads its inputs a little at a time. While one of these lives, the files that its
+// thread has read last stay open.
+class KeptFiles {
+ public:
+  KeptFiles() {
+    if (current_ == nullptr) current_ = this;
+  }
+  ~KeptFiles() {
+    if (current_ == this) current_ = nullptr;
+  }
+  KeptFiles(const KeptFiles&) = delete;
+  KeptFiles& operator=(const KeptFiles&) = delete;
+
+  static bool is_remote(const Sources& sources, const Source& source) {
+    return current_ == nullptr ? sources.store->is_remote(source.path)
+                               : current_->kept(sources, source).is_remote;
+  }
+  static std::shared_ptr<const ReadFile> open(const Sources& sources, const Source& source) {
+    if (current_ == nullptr) return open_source(*sources.store, source);
+    std::shared_ptr<const ReadFile>& file = current_->kept(sources, source).file;
+    if (!file) file = open_source(*sources.store, source);
+    return file;
+  }
+
+ private:
+  struct Kept {
+    std::shared_ptr<Files> store;
+    std::string path;
+    bool is_remote;
+    std::shared_ptr<const ReadFile> file;
+  };
+
+  Kept& kept(const Sources& sources, const Source& source) {
+    constexpr size_t kMostKept = 8;
+    for (Kept& kept : files_) {
+      if (kept.store == sources.store && kept.path == source.path) return kept;
+    }
+    if (files_.size() == kMostKept) files_.erase(files_.begin());
+    files_.push_back({sources.store, source.path, sources.store->is_remote(source.path), nullptr});
+    return files_.back();
+  }
+
+  static inline thread_local KeptFiles* current_ = nullptr;
+  std::vector<Kept> files_;
+};
+
 // For each remote file that is read, the bytes that are wanted of it.
 using RemoteFiles = std::map<uint32_t, int64_t>;
 
@@ -76,7 +122,7 @@ RemoteFiles remote_files(const Sources& sources, const std::vector<Copy>& copies
   for (const Copy& copy : copies) files[copy.source] += copy.walk.size() * copy.walk.from_item();
   std::erase_if(files, [&](const auto& file) {
     const Source& source = sources.files.at(file.first);
-    return source.computation || !sources.store->is_remote(source.path);
+    return source.computation || !KeptFiles::is_remote(sources, source);
   });
   return files;
 }
@@ -121,12 +167,12 @@ class OpenFiles {
     const Source& source = sources_.files.at(number);
     if (source.computation) return source.computation(sources_);
     const auto found = shared_.find(number);
-    if (found == shared_.end()) return open_source(*sources_.store, source);
+    if (found == shared_.end()) return KeptFiles::open(sources_, source);
     Shared& shared = found->second;
     const MutexLock lock(shared.mutex);
     if (shared.failure) throw Error(*shared.failure);
     try {
-      if (!shared.file) shared.file = open_source(*sources_.store, source);
+      if (!shared.file) shared.file = KeptFiles::open(sources_, source);
     } catch (const Error& error) {
       shared.failure = error;
       throw;
@@ -181,6 +227,12 @@ class TaskReader {
   void run(bool may_view) {
     const int64_t size = std::min(task_.end, source_.size) - task_.begin;
     may_view = may_view && size >= kView;
+    std::optional<KeptFiles> inputs;
+    if (source_.computation) {
+      inputs.emplace();
+      // It is computed in its place, in steps of the computation's choice.
+      if (task_.copies.size() == 1 && is_direct(*task_.copies[0])) window_ = size;
+    }
     std::unique_ptr<std::byte[]> wide;
     if (may_view && std::ranges::any_of(task_.copies, &Copy::transposes)) {
       // It takes many rows at once to fill the cache lines that are written.
@@ -214,13 +266,22 @@ class TaskReader {
       std::erase_if(active, [&](const Copy* copy) { return copy->end <= begin; });
       for (; next != task_.copies.end() && (*next)->begin < end; ++next) active.push_back(*next);
       const Copy* only = active.size() == 1 ? active[0] : nullptr;
-      if (only != nullptr && only->walk.is_plain() && only->begin <= begin && end <= only->end &&
-          only->begin % only->walk.from_item() == 0) {
-        report(*only, begin, end, read_into(begin, end, only->to + (begin - only->begin)));
+      // Checksums are of whole blocks.
+      if (only != nullptr && is_direct(*only) &&
+          (checksums_.empty() || (only->begin <= begin && end <= only->end))) {
+        const int64_t low = std::max(begin, only->begin);
+        const int64_t high = std::min(end, only->end);
+        report(*only, low, high, read_into(low, high, only->to + (low - only->begin)));
       } else {
         scatter(active, begin, end);
       }
     }
+  }
+
+  // Whether its bytes can be read straight into their place.
+  bool is_direct(const Copy& copy) const {
+    return copy.walk.is_plain() && copy.begin % copy.walk.from_item() == 0 &&
+           copy.end <= source_.size;
   }
 
   struct Slice {
