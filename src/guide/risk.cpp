@@ -15,12 +15,13 @@ struct RiskWords {
 };
 
 // In the order of the enumeration.
-constexpr std::array<RiskWords, 13> kRiskWords = {{
+constexpr std::array<RiskWords, 14> kRiskWords = {{
     {"biases", "the class that will load the output has them"},
     {"extra-rows", "those rows are never used"},
     {"mixed-saves", "the files do belong together"},
     {"no-guide", "the weights are wanted just as they are stored"},
     {"objects-as-dicts", "a dict of its attributes will do"},
+    {"other-class", "the class that will load the output takes these weights"},
     {"other-guide", "the model has changed so, or the stored guide is wrong"},
     {"other-model", "the two models compute alike with the same weights"},
     {"padding", "there is none, or the output should keep it"},

@@ -17,6 +17,7 @@ enum class Risk : uint8_t {
   kMixedSaves,
   kNoGuide,
   kObjectsAsDicts,
+  kOtherClass,
   kOtherGuide,
   kOtherModel,
   kPadding,
