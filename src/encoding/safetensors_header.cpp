@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstring>
+#include <ranges>
 
 #include "base/json.h"
 #include "base/numbers.h"
@@ -16,10 +17,39 @@ static_assert(std::endian::native == std::endian::little, "files are written as 
 constexpr int64_t kLengthSize = 8;
 constexpr int64_t kLargestHeader = 100'000'000;
 
+constexpr std::string_view kRaggedType = "packed ";
+
+// A header counts the numbers of a packed dtype, and a catalog counts their bytes.
+void count_bytes(Header::Tensor& tensor) {
+  const int bits = info(tensor.dtype).packed_bits;
+  const int64_t all = checked_mul(volume(tensor.shape), bits);
+  if (all % 8 != 0) fail(Fault::kDamaged, "{} does not fill whole bytes", quote(tensor.key));
+  if (const int64_t row = checked_mul(tensor.shape.back(), bits); row % 8 == 0) {
+    tensor.shape.back() = row / 8;
+    return;
+  }
+  tensor.type = fmt::format("{}{}", kRaggedType, fmt::join(tensor.shape, " "));
+  tensor.shape = {all / 8};
+}
+
+// The way back. Nothing if the bytes are no whole rows of numbers, as a rank's piece may not be.
+std::optional<Dims> count_numbers(DType dtype, Dims shape, std::string_view type) {
+  const int bits = info(dtype).packed_bits;
+  if (shape.empty() || shape.back() * 8 % bits != 0) return std::nullopt;
+  shape.back() = shape.back() * 8 / bits;
+  if (!type.starts_with(kRaggedType)) return shape;
+  Dims ragged;
+  for (const auto word : std::views::split(type.substr(kRaggedType.size()), ' '))
+    ragged.push_back(parse_digits({word.begin(), word.end()}).value_or(0));
+  check_shape(ragged);
+  return volume(ragged) == volume(shape) ? ragged : shape;
+}
+
 Header::Tensor parse_tensor(const std::string& key, const Json& json, int64_t data_start) {
   Header::Tensor tensor{key, parse_dtype(json.at("dtype").get<std::string>()), {}, 0};
   for (const Json& size : json.at("shape")) tensor.shape.push_back(json_int(size));
   check_shape(tensor.shape);
+  if (is_packed(tensor.dtype)) count_bytes(tensor);
   const int64_t begin = json_int(json.at("data_offsets").at(0));
   const int64_t end = json_int(json.at("data_offsets").at(1));
   if (end - begin != volume(tensor.shape) * size_of(tensor.dtype)) {
@@ -49,15 +79,23 @@ void check_extent(const Header& header, int64_t data_start, int64_t file_size) {
 HeaderWriter::HeaderWriter(const Metadata& metadata)
     : text_(fmt::format("{{\"{}\":{}", kMetadataKey, Json(metadata).dump())) {}
 
-int64_t HeaderWriter::add(std::string_view key, DType dtype, const Dims& shape) {
-  const bool pairs = dtype == DType::kComplex128;
+int64_t HeaderWriter::add(std::string_view key, DType dtype, const Dims& shape,
+                          std::string_view type) {
+  DType written = dtype;
   Dims sizes = shape;
-  if (pairs) sizes.push_back(2);
+  if (dtype == DType::kComplex128) {
+    written = DType::kFloat64;
+    sizes.push_back(2);
+  } else if (is_packed(dtype)) {
+    const auto numbers = count_numbers(dtype, shape, type);
+    sizes = numbers.value_or(shape);
+    if (!numbers) written = DType::kUInt8;
+  }
   const int64_t begin = offset_;
   offset_ += volume(shape) * size_of(dtype);
-  text_ += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                       json_string(key), info(pairs ? DType::kFloat64 : dtype).safetensors,
-                       fmt::join(sizes, ","), begin, offset_);
+  text_ +=
+      fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(key),
+                  info(written).safetensors, fmt::join(sizes, ","), begin, offset_);
   return begin;
 }
 

@@ -26,7 +26,8 @@ class HeaderWriter {
  public:
   explicit HeaderWriter(const Metadata& metadata);
   // Returns the tensor's offset. complex128 is written as float64 with a last dimension of 2.
-  int64_t add(std::string_view key, DType dtype, const Dims& shape);
+  // `type` is that of the tensor's Spec.
+  int64_t add(std::string_view key, DType dtype, const Dims& shape, std::string_view type = "");
   // Returns the header's length and text, padded with spaces to a multiple of kIoAlignment.
   std::string finish() const;
 
@@ -39,8 +40,10 @@ struct Header {
   struct Tensor {
     std::string key;
     DType dtype;
-    Dims shape;
+    Dims shape;      // For a packed dtype, the last size counts bytes.
     int64_t offset;  // From the start of the file.
+    // For its Spec. Packed rows that end inside a byte become one row, and this keeps their shape.
+    std::string type;
   };
   std::vector<Tensor> tensors;  // By offset.
   Metadata metadata;

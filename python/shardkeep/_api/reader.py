@@ -56,8 +56,12 @@ class LazyTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Its dtype. bfloat16 and the 8-bit floats are those of ml_dtypes."""
-        return np.dtype(self._found.dtype)
+        """Its dtype. bfloat16 and the 8-bit floats are those of ml_dtypes.
+
+        Packed 4-bit and 6-bit floats are given as their bytes, in uint8.
+        """
+        name = self._found.dtype
+        return np.dtype(np.uint8 if name.startswith(("float4_", "float6_")) else name)
 
     @property
     def ndim(self) -> int:

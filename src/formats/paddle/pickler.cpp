@@ -27,6 +27,8 @@ void Pickler::flush() {
 }
 
 void Pickler::array(const std::string& name, const Item& item, DType dtype) {
+  if (is_packed(dtype))
+    fail(Fault::kInvalid, "{} is of {}, which Paddle lacks", quote(name), name_of(dtype));
   const std::string_view kind = name_of(tag_of(dtype));
   out_.call("numpy.core.multiarray", "_reconstruct", [&] {
     out_.global("numpy", "ndarray");

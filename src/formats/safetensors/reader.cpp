@@ -91,8 +91,8 @@ tree::Node weights_of(const SourceFile& part, const Header& header) {
   std::unordered_map<std::string_view, Item> items;
   for (const Header::Tensor& tensor : header.tensors) {
     items[tensor.key] =
-        tensor_item(tensor_spec(tensor.dtype, tensor.shape), part.number, tensor.offset,
-                    dense_strides(tensor.shape, size_of(tensor.dtype)));
+        tensor_item(tensor_spec(tensor.dtype, tensor.shape, tensor.type), part.number,
+                    tensor.offset, dense_strides(tensor.shape, size_of(tensor.dtype)));
     weights.add({tensor.key}, tree::Node::tensor(items[tensor.key]));
   }
   // As safetensors' own save_model notes the names that it leaves out.

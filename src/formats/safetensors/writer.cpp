@@ -58,7 +58,7 @@ Output file_of(std::string name, std::vector<TensorToWrite> tensors, const Metad
       fail(Fault::kInvalid, "safetensors cannot hold a tensor named {}", quote(tensor.name));
     const Dims& shape = tensor.item.spec->shape;
     image.boxes.push_back({static_cast<uint32_t>(items.size()), Box::whole(shape), dtype,
-                           header.add(tensor.name, tag, shape)});
+                           header.add(tensor.name, tag, shape, tensor.item.spec->type)});
     items.push_back(std::move(tensor));
   }
   image.header = header.finish();

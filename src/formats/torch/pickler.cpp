@@ -108,6 +108,8 @@ void write_node(pickle::Writer& out, const Node& node, const NodeWriter& write_t
 void ArchiveWriter::write_tensor(pickle::Writer& out, const Node& tensor, const Box& box) {
   const Spec& spec = *tensor.item.spec;
   const DType dtype = dtype_of_ ? dtype_of_(spec) : conversion_.dtype_of(spec);
+  if (info(dtype).packed_bits == 6)
+    fail(Fault::kInvalid, "PyTorch has no dtype for the 6-bit floats of {}", quote(tensor.text));
   const auto [key, added] =
       keys_.try_emplace({tensor.item.content.get(), tensor.item.key}, storages_.size());
   if (added) {
