@@ -86,6 +86,7 @@ nav:
       - The shardkeep program: program.md
       - Reading other formats: foreign.md
       - export.md
+      - quantized.md
       - paddle-files.md
       - guides.md
       - format.md

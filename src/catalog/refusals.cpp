@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "catalog/quantization.h"
 #include "tensor/names.h"
 
 namespace shardkeep {
@@ -68,44 +69,48 @@ void refuse_untransposed(const Checkpoint& checkpoint, const State& state) {
   }
 }
 
-bool is_8_bit_float(const Spec& spec) {
-  return spec.kind == Kind::kTensor && is_float(spec.dtype) && size_of(spec.dtype) == 1;
-}
-
-// A stored tensor that is named as scales are, and that the state does not take.
-std::optional<std::string> unused_scale(const Checkpoint& checkpoint, const State& state) {
-  const auto is_scale = [](std::string_view name) {
-    return name.find("scale", name.find_last_of("/.") + 1) != std::string_view::npos;
-  };
+// A stored tensor that is named as scales are, and that is not taken.
+std::optional<std::string> unused_scale(const Checkpoint& checkpoint, const TakenAs& taken_as) {
   for (const LeftOut& one : checkpoint.left_out) {
-    if (is_scale(one.name)) return one.name;
+    if (is_named_as_scale(one.name)) return one.name;
   }
-  std::unordered_set<std::string_view> taken;
-  for (const LiveEntry& live : state.entries()) taken.insert(live.name);
   for (const Entry& entry : checkpoint.catalog.entries()) {
-    if (entry.spec().kind == Kind::kTensor && is_scale(entry.name) && !taken.contains(entry.name))
-      return entry.name;
+    if (is_scale(entry) && !taken_as(entry.name)) return entry.name;
   }
   return std::nullopt;
 }
 
+// The first of the scales that a weight's value depends on, and that is not taken.
+const Entry* lost_scale(const QuantizedWeight& weight, const TakenAs& taken_as) {
+  const size_t needed = weight.scheme == QuantizedWeight::kOther ? weight.scales.size() : 1;
+  for (const Entry* scale : std::span(weight.scales).first(needed)) {
+    if (!taken_as(scale->name)) return scale;
+  }
+  return nullptr;
+}
+
 void refuse_unscaled(const Checkpoint& checkpoint, const State& state) {
-  if (checkpoint.allowed.contains(Risk::kUnscaledCast) ||
-      std::ranges::none_of(checkpoint.catalog.entries(), is_8_bit_float, &Entry::spec))
-    return;
-  const auto cast = std::ranges::find_if(state.entries(), [&](const LiveEntry& live) {
+  if (!checkpoint.is_dequantized && !may_be_quantized(checkpoint.catalog)) return;
+  std::unordered_map<std::string_view, DType> wanted;
+  for (const LiveEntry& live : state.entries()) {
+    const Spec& spec = state.layout_of(live).spec;
+    if (spec.kind != Kind::kTensor) continue;
+    wanted.emplace(live.name, spec.dtype);
+    if (!checkpoint.is_dequantized || !is_8_bit_float(spec)) continue;
     const Entry* stored = checkpoint.catalog.find(live.name);
-    const Spec& wanted = state.layout_of(live).spec;
-    return stored != nullptr && is_8_bit_float(stored->spec()) && wanted.kind == Kind::kTensor &&
-           wanted.dtype != stored->spec().dtype;
-  });
-  if (cast == state.entries().end()) return;
-  const auto scale = unused_scale(checkpoint, state);
-  if (!scale) return;
-  fail(Fault::kInvalid,
-       "{} is stored as 8-bit floats, and would be cast without scales such as {}. Load the "
-       "checkpoint into a model that is quantized in the same way. {}",
-       quote(cast->name), quote(*scale), how_to_allow(Risk::kUnscaledCast, Caller::kLibrary));
+    if (stored == nullptr || stored->spec().dtype == spec.dtype) continue;
+    fail(Fault::kInvalid,
+         "{} is of 8-bit floats, but its scales do not follow it into this state, so it loads only "
+         "into wider floats",
+         quote(live.name));
+  }
+  if (checkpoint.allowed.contains(Risk::kUnscaledCast)) return;
+  const auto taken_as = [&](const std::string& name) {
+    const auto found = wanted.find(name);
+    return found == wanted.end() ? std::nullopt : std::optional(found->second);
+  };
+  if (const auto problem = find_unscaled_cast(checkpoint, taken_as, Caller::kLibrary))
+    fail(Fault::kInvalid, "{}. {}", *problem, how_to_allow(Risk::kUnscaledCast, Caller::kLibrary));
 }
 
 }  // namespace
@@ -130,6 +135,48 @@ std::string how_to_leave_out(std::span<const std::string> names, Caller caller) 
   }
   if (!is_program) text = fmt::format("only=[{}]", text);
   return names.size() > kMostListed ? text + " and so on, or a glob for them all" : text;
+}
+
+std::optional<std::string> find_unscaled_cast(const Checkpoint& checkpoint, const TakenAs& taken_as,
+                                              Caller caller, bool wants_floats) {
+  const std::vector<QuantizedWeight> weights = quantized_weights(checkpoint);
+  std::string obstacle;
+  std::unordered_set<const Entry*> known;
+  for (const QuantizedWeight& weight : weights) {
+    known.insert(weight.codes);
+    known.insert(weight.scales.begin(), weight.scales.end());
+    if (weight.obstacle.empty() || !obstacle.empty()) continue;
+    obstacle =
+        fmt::format("{} cannot be dequantized, as {}", quote(weight.codes->name), weight.obstacle);
+  }
+  for (const QuantizedWeight& weight : weights) {
+    const auto taken = taken_as(weight.codes->name);
+    const auto wanted =
+        checkpoint.catalog.find(weight.name) != nullptr ? taken : taken_as(weight.name);
+    const bool is_cast = (taken && wants_floats) ||
+                         (wanted && is_float(*wanted) && *wanted != weight.codes->spec().dtype);
+    const Entry* lost = lost_scale(weight, taken_as);
+    const bool is_applied = caller == Caller::kLibrary && lost == nullptr && !weight.scales.empty();
+    const bool is_bare = taken && lost != nullptr && weight.scheme != QuantizedWeight::kOther;
+    if (is_cast ? is_applied : !is_bare) continue;
+    const Entry* example = lost != nullptr || weight.scales.empty() ? lost : weight.scales[0];
+    return fmt::format("{} is quantized, and would be {} without scales{}. {}",
+                       quote(weight.codes->name), is_cast ? "cast" : "taken",
+                       example != nullptr ? " such as " + quote(example->name) : "",
+                       is_cast && !obstacle.empty()
+                           ? obstacle
+                           : "Take all quantized weights as floats, or all with their scales");
+  }
+  // Any other 8-bit floats may have scales under names that tell nothing.
+  const auto cast = std::ranges::find_if(checkpoint.catalog.entries(), [&](const Entry& entry) {
+    return is_8_bit_float(entry.spec()) && !known.contains(&entry) &&
+           taken_as(entry.name).value_or(entry.spec().dtype) != entry.spec().dtype;
+  });
+  if (cast == checkpoint.catalog.entries().end()) return std::nullopt;
+  const auto scale = unused_scale(checkpoint, taken_as);
+  if (!scale && caller == Caller::kLibrary) return std::nullopt;
+  return fmt::format("{} is stored as 8-bit floats, and would be cast {}", quote(cast->name),
+                     scale ? "without scales such as " + quote(*scale) : "with no scale applied");
 }
 
 void check_loadable(const Checkpoint& checkpoint, const State& state,

@@ -24,6 +24,15 @@ std::optional<DescribedEntry> description_in(const Entry& entry);
 // "--only '!a' --only '!b'", or the same as an argument of a load.
 std::string how_to_leave_out(std::span<const std::string> names, Caller caller);
 
+// Gives the dtype in which a load or a conversion takes a name. Nothing if it does not take it.
+using TakenAs = std::function<std::optional<DType>(const std::string& name)>;
+
+// Says what is wrong if raw quantized numbers would end up where values belong, which is the risk
+// kUnscaledCast. A state that takes the scales applies them; an output's reader may not. With
+// `wants_floats`, all weights are meant to become floats.
+std::optional<std::string> find_unscaled_cast(const Checkpoint& checkpoint, const TakenAs& taken_as,
+                                              Caller caller, bool wants_floats = false);
+
 // Call it before a load into `state`, whose top-level keys are `keys`.
 void check_loadable(const Checkpoint& checkpoint, const State& state,
                     std::span<const std::string> keys, bool strict);

@@ -12,6 +12,7 @@
 #include "load/copy_view.h"
 #include "load/crc_check.h"
 #include "load/fill.h"
+#include "load/float_view.h"
 #include "load/local_view.h"
 #include "load/match.h"
 #include "native/reader.h"
@@ -152,14 +153,18 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   Match matched;
   Request request;
   std::optional<Checkpoint> respelled;
+  std::optional<FloatView> floats;
   std::optional<LocalView> local;
   const auto ask = [&](const Checkpoint& whole) {
     return receiver.request(options.coordinates ? local.emplace(whole, options).checkpoint()
                                                 : whole);
   };
   CopyView copies(opened, group, options.coordinates && options.coordinates->pp.size > 1);
-  const auto whole = [&]() -> const Checkpoint& {
+  const auto stored = [&]() -> const Checkpoint& {
     return respelled ? *respelled : copies.checkpoint();
+  };
+  const auto whole = [&]() -> const Checkpoint& {
+    return floats ? floats->checkpoint() : stored();
   };
   const auto named = [&]() -> const Checkpoint& { return local ? local->checkpoint() : whole(); };
   const auto match_state = [&] {
@@ -170,9 +175,12 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     request = ask(copies.checkpoint());
     respelled = spelled_as(copies.checkpoint(), request.keys);
     if (respelled) request = ask(*respelled);
+    floats = FloatView::for_state(stored(), *request.state);
+    if (floats) request = ask(floats->checkpoint());
     check_loadable(named(), *request.state, request.keys, options.strict);
     matched = match(named(), request, group.size(), options);
     if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
+    if (floats) matched.uses = floats->stored_uses(matched.uses);
   };
   std::optional<Error> problem = capture_error(match_state);
   if (copies.has_copies()) {
@@ -186,7 +194,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
       for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
     });
   }
-  const Checkpoint& checkpoint = whole();
+  const Checkpoint& checkpoint = stored();
   if (group.rank() == 0) checkpoint.log_notes(request.keys, options.log);
   const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
   const Sources& plain = named().sources;

@@ -149,7 +149,12 @@ class Matcher {
       }
       tie->second = {&entry, item};
     }
-    if (narrows(item.spec->dtype, form.spec.dtype) && !entry.name.ends_with(kRoundedSuffix)) {
+    // Dequantizing gives float32, though the model was never that precise.
+    const DType precision = checkpoint_.is_dequantized
+                                ? item.spec->training_dtype.value_or(item.spec->dtype)
+                                : item.spec->dtype;
+    if (narrows(precision, form.spec.dtype) && item.spec->dtype != form.spec.dtype &&
+        !entry.name.ends_with(kRoundedSuffix)) {
       match_.narrowed.push_back(fmt::format("{} ({} to {})", quote(entry.name),
                                             name_of(item.spec->dtype), name_of(form.spec.dtype)));
     }

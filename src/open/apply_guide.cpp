@@ -1,7 +1,10 @@
 #include "open/apply_guide.h"
 
 #include "catalog/builder.h"
+#include "catalog/dequantize.h"
+#include "catalog/quantization.h"
 #include "formats/hf/config.h"
+#include "formats/hf/quantization.h"
 #include "guide/pads_and_ties.h"
 #include "guide/review.h"
 #include "guide/subjects.h"
@@ -337,12 +340,25 @@ GuideText read_guide(Store& store, const std::string& name) {
 void apply_guide(Store& store, Checkpoint& checkpoint, const GuideOptions& guide_options) {
   choose_copies(checkpoint, guide_options.copies);
   checkpoint.allowed = guide_options.allowed;
+  if (may_be_quantized(checkpoint.catalog)) {
+    // The path may be that of an adapter's config. If it is wrong, the config's users say so.
+    passes([&] {
+      checkpoint.quantization =
+          hf::quantization_in(hf::Config(store, checkpoint, guide_options.config_path).text());
+    });
+  }
   if (checkpoint.shards || checkpoint.own_guide || guide_options.guide || guide_options.reverse ||
       !guide_options.settings.empty() || guide_options.target_naming == GuideOptions::kMegatron ||
       guide_options.target_naming == GuideOptions::kPaddle ||
       (guide_options.target_naming == GuideOptions::kHuggingFace &&
        was_saved_by_paddle(checkpoint))) {
-    GuideApplier(store, checkpoint, guide_options).run();
+    const auto apply = [&](Checkpoint& one) { GuideApplier(store, one, guide_options).run(); };
+    // With nothing but its own guide, a checkpoint has its scales as its job has placed them.
+    const bool stays = !guide_options.guide && !guide_options.reverse &&
+                       (guide_options.target_naming == GuideOptions::kOtherNames ||
+                        guide_options.target_naming == GuideOptions::kOwnNames ||
+                        guide_options.target_naming == GuideOptions::kTrainer);
+    stays ? apply(checkpoint) : change_with_scales(checkpoint, apply);
   }
   for (Note& note : checkpoint.notes) {
     if (!note.risk || !checkpoint.allowed.contains(*note.risk)) continue;

@@ -3,9 +3,12 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "catalog/dequantize.h"
+#include "catalog/quantization.h"
 #include "catalog/refusals.h"
 #include "engine/copies.h"
 #include "engine/crc_verifier.h"
+#include "formats/hf/config.h"
 #include "tools/destination.h"
 
 namespace shardkeep {
@@ -29,43 +32,103 @@ DType written_dtype(const Conversion& conversion, const Format& format, const En
   return is_float(spec.dtype) && size_of(spec.dtype) < 4 ? DType::kFloat32 : spec.dtype;
 }
 
-// The floating-point tensors under `keys` whose dtypes, as stored and as written, suit `counts`.
-int64_t count_casts(const Conversion& conversion, const Format& format,
-                    std::span<const std::string> keys, bool (*counts)(DType from, DType to)) {
-  return std::ranges::count_if(conversion.source->catalog.entries(), [&](const Entry& entry) {
-    const DType from = entry.spec().dtype;
-    const DType to = written_dtype(conversion, format, entry);
-    return from != to && std::ranges::count(keys, top_level_key(entry.name)) > 0 &&
-           counts(from, to);
-  });
+bool is_under(const Entry& entry, std::span<const std::string> keys) {
+  return std::ranges::count(keys, top_level_key(entry.name)) > 0;
 }
 
-void check_casts(const Conversion& conversion, const Format& format,
-                 std::span<const std::string> keys) {
-  const int64_t count =
-      count_casts(conversion, format, keys, [](DType from, DType) { return size_of(from) == 1; });
-  if (count == 0) return;
+// Weights that stay quantized must lie in the output as their scales and its config say.
+void check_quantized_copy(const Conversion& conversion, const Format& format,
+                          const QuantizedWeight& weight) {
+  if (std::max(conversion.tp, conversion.ep) > 1) {
+    fail(Fault::kInvalid, "{} is quantized, and its scales cannot follow it among ranks{}",
+         quote(weight.codes->name),
+         weight.obstacle.empty() ? ". To dequantize it, pass --dtype, as in --dtype bf16" : "");
+  }
+  const Checkpoint& source = *conversion.source;
+  if (format.target_naming != GuideOptions::kHuggingFace || !source.quantization.empty() ||
+      weight.scheme == QuantizedWeight::kOther)
+    return;
+  const hf::Config config(*conversion.store, source, conversion.config);
+  if (!config.is_found()) return;
   conversion.require_allowed(
       Risk::kUnscaledCast,
-      fmt::format("{} of 8-bit floats cast as stored: no scale of a quantized model is applied",
-                  count_of(count, "tensor")));
+      fmt::format("{} is quantized, but {} has no quantization_config, so transformers would not "
+                  "apply its scales. Pass the quantized model's config with --config",
+                  quote(weight.codes->name), quote(config.path())));
+}
+
+void check_quantization(const Conversion& conversion, const Format& format,
+                        std::span<const std::string> keys) {
+  const Checkpoint& source = *conversion.source;
+  const bool is_narrow = conversion.dtype && size_of(*conversion.dtype) == 1;
+  if (source.is_dequantized && is_narrow)
+    fail(Fault::kInvalid, "{} is quantized, and a cast to 8-bit floats would lose its scales",
+         quote(source.path));
+  if (source.is_dequantized && !conversion.dtype && !source.is_merged) {
+    fail(Fault::kInvalid,
+         "{} is quantized, and its scales cannot follow the weights through the guide, --only or "
+         "--rename. To dequantize the weights, pass --dtype, as in --dtype bf16",
+         quote(source.path));
+  }
+  const auto taken_as = [&](const std::string& name) -> std::optional<DType> {
+    const Entry* entry = source.catalog.find(name);
+    if (entry == nullptr || !is_under(*entry, keys)) return std::nullopt;
+    return written_dtype(conversion, format, *entry);
+  };
+  if (const auto problem =
+          find_unscaled_cast(source, taken_as, Caller::kProgram, conversion.dtype.has_value()))
+    conversion.require_allowed(Risk::kUnscaledCast, *problem);
+  for (const QuantizedWeight& weight : quantized_weights(source)) {
+    if (is_under(*weight.codes, keys)) return check_quantized_copy(conversion, format, weight);
+  }
 }
 
 void log_casts(const Conversion& conversion, const Format& format,
                std::span<const std::string> keys) {
   if (!conversion.dtype) return;
-  const int64_t count = count_casts(conversion, format, keys, narrows);
+  const Checkpoint& source = *conversion.source;
+  if (source.is_dequantized) {
+    conversion.log(Level::kInfo, fmt::format("the quantized weights are dequantized to {}",
+                                             name_of(*conversion.dtype)));
+  }
+  const int64_t count = std::ranges::count_if(source.catalog.entries(), [&](const Entry& entry) {
+    return is_under(entry, keys) &&
+           narrows(entry.spec().dtype, written_dtype(conversion, format, entry));
+  });
   if (count == 0) return;
   conversion.log(Level::kInfo, fmt::format("{} narrowed to {}", count_of(count, "tensor"),
                                            name_of(*conversion.dtype)));
 }
 
-// A format that stores the guide can still drop the padding once the size is known.
-Checkpoint as_source_for(Checkpoint source, const Format& format) {
+// Exempts from --dtype all that a quantized model has besides 8-bit floats and plain weights.
+void keep_scales_exact(Checkpoint& source) {
+  const std::vector<QuantizedWeight> weights = quantized_weights(source);
+  if (weights.empty()) return;
+  std::vector<Entry> entries = source.catalog.entries();
+  const auto keep = [&](const Entry& entry) {
+    const auto spec = std::make_shared<Spec>(entry.spec());
+    spec->keeps_dtype = true;
+    entries[source.catalog.position(entry)].item.spec = spec;
+  };
+  for (const Entry& entry : source.catalog.entries()) {
+    if (is_scale(entry)) keep(entry);
+  }
+  for (const QuantizedWeight& weight : weights) {
+    if (!is_8_bit_float(weight.codes->spec())) keep(*weight.codes);
+  }
+  source.catalog = Catalog(std::move(entries));
+}
+
+Checkpoint source_for(const Conversion& conversion, const Format& format) {
+  Checkpoint source = *conversion.source;
+  // A format that stores the guide can still drop the padding once the size is known.
   const bool stores_guide = source.guide && format.keeps_guide;
   for (Note& note : source.notes) {
     if (stores_guide && note.risk == Risk::kPadding) note.risk.reset();
   }
+  if (!conversion.dtype) return source;
+  source = dequantized(std::move(source), *conversion.dtype);
+  keep_scales_exact(source);
   return source;
 }
 
@@ -130,10 +193,11 @@ const Format& writable_format(std::string_view name) {
   return format;
 }
 
-std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view name) {
+std::vector<DryRunRow> dry_run(Conversion conversion, std::string_view name) {
   const Format& format = writable_format(name);
-  const Checkpoint source = as_source_for(*conversion.source, format);
   check_request(conversion, format);
+  const Checkpoint source = source_for(conversion, format);
+  conversion.source = &source;
   const std::vector<std::string> keys = keys_for(source, format);
   source.log_notes(keys, conversion.log);
   const auto is_wanted = [&](std::string_view own) {
@@ -147,7 +211,7 @@ std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view na
   if (std::ranges::none_of(source.left_out,
                            [&](const LeftOut& out) { return gaps.contains(out.name); })) {
     check_convertible(source, keys);
-    check_casts(conversion, format, keys);
+    check_quantization(conversion, format, keys);
   }
   check_copies(conversion, format, keys);
   std::vector<DryRunRow> rows;
@@ -173,13 +237,13 @@ std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view na
 void convert(Conversion conversion, std::string_view name) {
   const Format& format = writable_format(name);
   check_request(conversion, format);
-  Checkpoint source = as_source_for(*conversion.source, format);
+  Checkpoint source = source_for(conversion, format);
   source.sources = CrcVerifier::of(source.sources);
   conversion.source = &source;
   conversion.recipe += name;
   const std::vector<std::string> keys = keys_for(source, format);
   check_convertible(source, keys);
-  check_casts(conversion, format, keys);
+  check_quantization(conversion, format, keys);
   check_copies(conversion, format, keys);
   source.log_notes(keys, conversion.log);
   conversion.io.transposes = transposes(source.catalog);

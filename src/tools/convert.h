@@ -21,6 +21,6 @@ struct DryRunRow {
 };
 
 // Writes nothing, and logs what `convert` would about the source.
-std::vector<DryRunRow> dry_run(const Conversion& conversion, std::string_view format);
+std::vector<DryRunRow> dry_run(Conversion conversion, std::string_view format);
 
 }  // namespace shardkeep

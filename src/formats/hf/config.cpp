@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "catalog/builder.h"
+#include "formats/hf/quantization.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -27,7 +28,10 @@ constexpr std::array kBesideConfig = {"generation_config.json",
                                       "bpe.codes",
                                       "normalizer.json",
                                       "chat_template.json",
-                                      "video_preprocessor_config.json"};
+                                      "video_preprocessor_config.json",
+                                      "quantize_config.json",
+                                      "quant_config.json",
+                                      "hf_quant_config.json"};
 
 // The code of a model that transformers does not have.
 bool is_model_code(const std::string& name) {
@@ -54,11 +58,10 @@ Config::Config(Store& store, const Checkpoint& source, const std::string& given,
     if (!store_.status(path)) fail(Fault::kNotFound, "{} does not exist", quote(path));
     if (!try_path(path, true))
       fail(Fault::kInvalid, "{} is no JSON object, so no config", quote(path));
-    return;
+  } else if (!try_path(join_path(source.path, name_), false) && source.format != "hf") {
+    try_path(join_path(parent_of(source.path), name_), false);
   }
-  // Looks in the source's folder, and then in its parent.
-  if (try_path(join_path(source.path, name_), false) || source.format == "hf") return;
-  try_path(join_path(parent_of(source.path), name_), false);
+  text_ = without_stale_quantization(std::move(text_), source);
 }
 
 bool Config::try_path(const std::string& path, bool given) {
