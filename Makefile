@@ -196,6 +196,8 @@ bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/replicated.py
 	python bench/trainer.py
 	python bench/export.py
+	python bench/hf_export.py
+	python bench/hf_start.py
 	scripts/setup.sh s3
 	python bench/object_store.py
 	python bench/scale.py

@@ -84,15 +84,21 @@ def compare(source: Path, options: list[str], peers: dict[str, Command], rounds:
         "shardkeep convert": ours,
         "copy and fsync": copying(source, written, out),
     } | peers
+    print(f"\n{source.name}, {size_of(source) / 1e9:.1f} GB,", *options, end=": ")
+    print(f"{written / 1e9:.1f} GB written")
+    race(contenders, [source], out, rounds)
+
+
+def race(contenders: dict[str, Command], inputs: list[Path], out: Path, rounds: int) -> None:
+    """The contenders take turns at writing `out`, each with none of `inputs` in the page cache."""
     runs = defaultdict(list)
     for _ in range(rounds):
         for name, command in contenders.items():
             remove(out)
-            drop_cache(source)
+            for path in inputs:
+                drop_cache(path)
             runs[name].append(timed(command))
     remove(out)
-    print(f"\n{source.name}, {size_of(source) / 1e9:.1f} GB,", *options, end=": ")
-    print(f"{written / 1e9:.1f} GB written")
     seconds = {name: statistics.median(run.seconds for run in runs[name]) for name in runs}
     peaks = {name: max(run.peak for run in runs[name]) for name in runs}
     for name in runs:

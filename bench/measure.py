@@ -122,7 +122,7 @@ def times(workload: str, folder: Path, rounds: int, wanted: Callable[[str], bool
     return dict(samples)
 
 
-def _status(key: str) -> int:
+def status_of(key: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key + ":"))
 
@@ -134,12 +134,12 @@ def memory_beyond_slots(workload: str, folder: Path) -> float:
     other.set(0)
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status("VmRSS") - _status("RssShmem")
+    before = status_of("VmRSS") - status_of("RssShmem")
     contender = Shardkeep(folder / "memory", state)
     for _ in range(3):
         contender.save()()
     contender.load(state)
     contender.load(other)
-    growth = _status("VmHWM") - _status("RssShmem") - before
+    growth = status_of("VmHWM") - status_of("RssShmem") - before
     contender.close()
     return largest(growth)
