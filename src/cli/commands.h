@@ -56,6 +56,8 @@ struct ConvertArguments {
   int64_t pp = 1;
   int64_t ep = 1;
   std::vector<int64_t> stage_layers;
+  bool merge_adapter = false;
+  std::string base;
   bool force = false;
   bool dry_run = false;
 };

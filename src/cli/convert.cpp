@@ -8,6 +8,7 @@
 #include "cli/split.h"
 #include "cli/table.h"
 #include "export/resumable_writer.h"
+#include "tools/merge_adapter.h"
 
 namespace shardkeep::cli {
 
@@ -67,6 +68,7 @@ std::string recipe_of(const ConvertArguments& arguments, const GuideOptions& gui
     out.put(std::ssize(*words));
     for (const std::string& word : *words) out.put_text(word);
   }
+  out.put(arguments.merge_adapter ? 1 : 0);
   out.put(guide_options.reverse ? 1 : 0);
   out.put_text(guide_options.guide ? guide_options.guide->text : "");
   for (const auto& [name, size] : guide_options.settings) {
@@ -74,6 +76,20 @@ std::string recipe_of(const ConvertArguments& arguments, const GuideOptions& gui
     out.put(size);
   }
   return out.take();
+}
+
+// A guide applies to the merged model, and not to the adapter.
+Checkpoint open_merged(const ConvertArguments& arguments, const Conversion& conversion,
+                       GuideOptions guide_options) {
+  GuideOptions as_saved;
+  as_saved.target_naming = GuideOptions::kOwnNames;
+  as_saved.copies = std::exchange(guide_options.copies, {});
+  as_saved.allowed = guide_options.allowed;
+  Checkpoint merged =
+      merge_adapter(conversion.store, open_checkpoint(conversion.store, arguments.source, as_saved),
+                    {arguments.base, conversion.config, conversion.dtype});
+  apply_guide(*conversion.store, merged, guide_options);
+  return merged;
 }
 
 Status convert_with(const ConvertArguments& arguments, const Common& common,
@@ -101,8 +117,10 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
       guide_options_of(common.guide, writable_format(format).target_naming);
   for (const std::string& text : arguments.copies)
     guide_options.copies.push_back(parse_copy_choice(text));
-  const Checkpoint source =
-      select(open_checkpoint(conversion.store, arguments.source, guide_options), selection);
+  const Checkpoint source = select(
+      arguments.merge_adapter ? open_merged(arguments, conversion, guide_options)
+                              : open_checkpoint(conversion.store, arguments.source, guide_options),
+      selection);
   conversion.source = &source;
   conversion.path = arguments.destination;
   conversion.replace = arguments.force ? Replace::kYes : Replace::kNo;
@@ -128,7 +146,7 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   if (!rendezvous->leads()) return kSuccess;
 
   if (common.json) {
-    print_json({{"source", source.path},
+    print_json({{"source", source.ingredients.empty() ? source.path : source.ingredients[0]->path},
                 {"destination", conversion.path},
                 {"format", format},
                 {"bytes", bytes},

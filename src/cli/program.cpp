@@ -181,6 +181,11 @@ class Program {
            "Where ranks' copies differ, take copy N (0: the lowest rank's); may be repeated");
     option(added, "--max-shard-size", "SIZE", conversion_.max_shard_size,
            "For hf (default: 5GB), paddle-dist (2GB) and paddle-unified (none)");
+    CLI::Option* merging = added->add_flag("--merge-adapter", conversion_.merge_adapter,
+                                           "Write the base model with SRC's LoRA merged into it");
+    option(added, "--base", "PATH", conversion_.base,
+           "The base model (default: the folder that the adapter names)")
+        ->needs(merging);
     constexpr int64_t kMostOnAxis = 4096;
     count(added, "--tp", "For megatron: tensor-parallel ranks (default: 1)", conversion_.tp,
           kMostOnAxis);

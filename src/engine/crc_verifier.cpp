@@ -77,6 +77,7 @@ void CrcVerifier::Tally::claim(Range range) {
 
 void CrcVerifier::take(const Sources& sources, uint32_t source, int64_t offset,
                        std::span<const std::byte> bytes, std::string_view name) {
+  if (all_ != nullptr) return all_->verifier->take(*all_, first_ + source, offset, bytes, name);
   constexpr size_t kMostNames = 9;
   const Source& file = sources.files[source];
   const int64_t end = offset + std::ssize(bytes);

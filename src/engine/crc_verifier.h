@@ -19,6 +19,11 @@ class CrcVerifier {
     int64_t unread = 0;
   };
 
+  CrcVerifier() = default;
+  // For sources that are those of `all` from `first` on. It only passes what it takes to the
+  // verifier of `all`, which must outlive it.
+  CrcVerifier(const Sources& all, uint32_t first) : all_(&all), first_(first) {}
+
   // Returns a copy of `sources` whose reads report to a new verifier.
   static Sources of(const Sources& sources);
 
@@ -52,6 +57,8 @@ class CrcVerifier {
     void claim(Range range);
   };
 
+  const Sources* all_ = nullptr;
+  uint32_t first_ = 0;
   mutable Mutex mutex_;
   std::map<std::pair<uint32_t, int64_t>, Tally> tallies_ SK_GUARDED_BY(mutex_);
 };

@@ -6,6 +6,34 @@
 #include "kernels/checksum.h"
 
 namespace shardkeep {
+namespace {
+
+std::optional<uint64_t> own_stamp_of(const Conversion& conversion, const Checkpoint& source) {
+  Store& store = *conversion.store;
+  // A native checkpoint's identity is unique, and none of its files is ever rewritten.
+  if (source.format == "shardkeep") return 0;
+  std::set<std::string> paths;
+  for (const Source& file : source.sources.files) {
+    if (file.is_file()) paths.insert(file.path);
+  }
+  // An index, which says where the tensors are, need not be among the sources.
+  if (store.status(source.path).value_or(FileStatus()).is_folder) {
+    for (const std::string& name : store.list(source.path))
+      paths.insert(join_path(source.path, name));
+  }
+  uint64_t stamp = checksum(store.canonical(source.path));
+  for (const std::string& path : paths) {
+    conversion.io.check();
+    std::optional<FileStatus> status;
+    if (!ignore_errors([&] { status = store.status(path); })) return std::nullopt;
+    if (!status || status->is_folder) continue;
+    if (status->stamp == 0) return std::nullopt;
+    stamp = mix(stamp, status->stamp);
+  }
+  return stamp;
+}
+
+}  // namespace
 
 uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> outputs) {
   const Checkpoint& source = *conversion.source;
@@ -16,6 +44,7 @@ uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> ou
   out.put_list(std::array{conversion.tp, conversion.pp, conversion.ep});
   out.put_text(source.format);
   out.put_text(source.identity);
+  for (const auto& ingredient : source.ingredients) out.put_text(ingredient->identity);
   out.put_text(source.guide ? source.guide->text(true) : "");
   for (const auto& [name, size] : source.sizes) {
     out.put_text(name);
@@ -41,27 +70,10 @@ uint64_t fingerprint_of(const Conversion& conversion, std::span<const Output> ou
 }
 
 std::optional<uint64_t> stamp_of(const Conversion& conversion) {
-  const Checkpoint& source = *conversion.source;
-  Store& store = *conversion.store;
-  // A native checkpoint's identity is unique, and none of its files is ever rewritten.
-  if (source.format == "shardkeep") return 0;
-  std::set<std::string> paths;
-  for (const Source& file : source.sources.files) {
-    if (file.is_file()) paths.insert(file.path);
-  }
-  // An index, which says where the tensors are, need not be among the sources.
-  if (store.status(source.path).value_or(FileStatus()).is_folder) {
-    for (const std::string& name : store.list(source.path))
-      paths.insert(join_path(source.path, name));
-  }
-  uint64_t stamp = checksum(store.canonical(source.path));
-  for (const std::string& path : paths) {
-    conversion.io.check();
-    std::optional<FileStatus> status;
-    if (!ignore_errors([&] { status = store.status(path); })) return std::nullopt;
-    if (!status || status->is_folder) continue;
-    if (status->stamp == 0) return std::nullopt;
-    stamp = mix(stamp, status->stamp);
+  std::optional<uint64_t> stamp = own_stamp_of(conversion, *conversion.source);
+  for (const auto& ingredient : conversion.source->ingredients) {
+    const std::optional<uint64_t> other = own_stamp_of(conversion, *ingredient);
+    stamp = stamp && other ? std::optional(mix(*stamp, *other)) : std::nullopt;
   }
   return stamp;
 }

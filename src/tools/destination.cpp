@@ -22,10 +22,10 @@ bool is_folder_at(Store& store, const std::string& path) {
 // All paths here have their links resolved.
 class SourceGuard {
  public:
-  explicit SourceGuard(const Conversion& conversion)
+  SourceGuard(const Conversion& conversion, const Checkpoint& source)
       : conversion_(conversion),
         store_(*conversion.store),
-        source_(*conversion.source),
+        source_(source),
         target_(store_.canonical(conversion.path)),
         origin_(store_.canonical(source_.path)) {
     // A file replaces the link that has its name, and not what that leads to.
@@ -150,7 +150,9 @@ void check_destination(const Conversion& conversion, const Format& format) {
         store.status(path).value_or(FileStatus()).is_special)
       refuse_special_file(store, path);
   }
-  SourceGuard(conversion).check(format);
+  SourceGuard(conversion, *conversion.source).check(format);
+  for (const auto& ingredient : conversion.source->ingredients)
+    SourceGuard(conversion, *ingredient).check(format);
   check_no_other_format(conversion, format);
 }
 

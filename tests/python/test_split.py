@@ -134,6 +134,28 @@ def test_a_source_that_has_changed_in_place_is_not_resumed(tmp_path):
     cli("diff", source, target)
 
 
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("change", [None, "adapter_model.safetensors", "adapter_config.json"])
+def test_a_merge_is_resumed_unless_its_adapter_has_changed(tmp_path, change):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    one, resumed = tmp_path / "one/out", tmp_path / "resumed/out"
+    sk.save(base, {"model": {f"{name}.weight": tensor for name, tensor in weights().items()}})
+    adapter.mkdir()
+    factors = {"a.lora_A.weight": torch.rand(2, 2048), "a.lora_B.weight": torch.rand(2311, 2)}
+    safetensors.torch.save_file(factors, adapter / "adapter_model.safetensors")
+    config = '{"peft_type": "LORA", "r": 2, "lora_alpha": 4}'
+    (adapter / "adapter_config.json").write_text(config)
+    options = ["--to", "hf", "--merge-adapter", "--base", base]
+    interrupt(adapter, resumed, *options)
+    if change == "adapter_config.json":
+        (adapter / change).write_text(config.replace("4", "6"))
+    elif change:
+        flip_bit(adapter / change, 5000)
+    assert ("resuming" in cli("convert", adapter, resumed, *options)) == (change is None)
+    cli("convert", adapter, one, *options)
+    assert contents(resumed.parent) == contents(one.parent)
+
+
 def test_a_crc_is_checked_although_no_rank_and_no_run_reads_all_that_it_covers(tmp_path):
     source, target = tmp_path / "in.pt", tmp_path / "to/out.safetensors"
     torch.save({"w": torch.ones(9_000_000)}, source)

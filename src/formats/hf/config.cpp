@@ -42,6 +42,11 @@ bool is_model_code(const std::string& name) {
          });
 }
 
+bool is_of_tokenizer(const std::string& name) {
+  return name != "generation_config.json" && !name.ends_with("processor_config.json") &&
+         !is_model_code(name);
+}
+
 // Returns null if the config has no such key.
 OrderedJson setting_in(const std::string& config, const char* key) {
   return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
@@ -52,6 +57,29 @@ OrderedJson setting_in(const std::string& config, const char* key) {
 Config::Config(Store& store, const Checkpoint& source, const std::string& given,
                const Naming& naming)
     : store_(store), name_(naming.config) {
+  find(source, given);
+  if (source.is_merged) follow_merge(source);
+}
+
+void Config::follow_merge(const Checkpoint& source) {
+  for (const auto& adapter : source.ingredients) {
+    const bool is_file = !store_.status(adapter->path).value_or(FileStatus()).is_folder;
+    adapter_folder_ = is_file ? parent_of(adapter->path) : adapter->path;
+  }
+  auto json = json_object_in(text_);
+  if (!json || source.sizes.empty()) return;
+  const auto follow = [&](OrderedJson& settings) {
+    if (source.sizes.contains("vocab_size") && settings.contains("vocab_size"))
+      settings["vocab_size"] = source.sizes.at("vocab_size");
+    if (source.sizes.contains("tie_word_embeddings"))
+      settings["tie_word_embeddings"] = source.sizes.at("tie_word_embeddings") != 0;
+  };
+  follow(*json);
+  if (json->value("text_config", OrderedJson()).is_object()) follow((*json)["text_config"]);
+  text_ = dump_json(*json, 2) + "\n";
+}
+
+void Config::find(const Checkpoint& source, const std::string& given) {
   if (!given.empty()) {
     const auto status = store_.status(given);
     const std::string path = status && status->is_folder ? join_path(given, name_) : given;
@@ -119,10 +147,19 @@ std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DTy
     (*json)["dtype"] = name_of(*dtype);
     found[0].second = dump_json(*json, 2) + "\n";
   }
-  for (const std::string& name : store_.list(parent_of(path_))) {
-    if (std::ranges::count(kBesideConfig, name) == 0 && !is_model_code(name)) continue;
-    found.emplace_back(name, read_small_file(store_, join_path(parent_of(path_), name)));
+  std::map<std::string, std::string> paths;
+  for (const std::string& folder : {parent_of(path_), adapter_folder_}) {
+    if (folder.empty()) continue;
+    const std::vector<std::string> names = store_.list(folder);
+    // The files of two tokenizers are never mixed.
+    if (std::ranges::count(names, "tokenizer_config.json") > 0)
+      std::erase_if(paths, [](const auto& path) { return is_of_tokenizer(path.first); });
+    for (const std::string& name : names) {
+      if (std::ranges::count(kBesideConfig, name) > 0 || is_model_code(name))
+        paths[name] = join_path(folder, name);
+    }
   }
+  for (const auto& [name, path] : paths) found.emplace_back(name, read_small_file(store_, path));
   return found;
 }
 

@@ -30,12 +30,16 @@ class Config {
   std::vector<std::pair<std::string, std::string>> files(std::optional<DType> dtype) const;
 
  private:
+  void find(const Checkpoint& source, const std::string& given);
+  // Takes over what a merged adapter has changed: the `sizes` of `source`, and the tokenizer.
+  void follow_merge(const Checkpoint& source);
   bool try_path(const std::string& path, bool given);
 
   Store& store_;
   std::string name_;
   std::string path_;
   std::string text_;
+  std::string adapter_folder_;  // Its small files take the place of those beside the config.
 };
 
 }  // namespace shardkeep::hf
