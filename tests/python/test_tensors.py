@@ -166,7 +166,7 @@ def freed():
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
         (lambda: torch.empty(3, device="meta"), "meta device"),
         (lambda: torch.nn.LazyLinear(3), "lazy module"),
-        (lambda: torch.empty(3, dtype=torch.float4_e2m1fn_x2), "not supported"),
+        (lambda: torch.empty(3, dtype=torch.uint4), "not supported"),
         (lambda: np.array(["a"]), "not supported"),
         (lambda: np.array([None]), "not supported"),
         (lambda: np.ma.array([1.0]), "masked"),
