@@ -48,6 +48,35 @@ void add_copies(const Transfer& transfer, std::string_view name, uint32_t source
        Walk(transfer.shape, transfer.to.strides, transfer.to.dtype, transfer.from_strides, dtype)});
 }
 
+// Pieces that are one column wide, and evenly spaced both in their file and in memory, as one
+// transfer. Copied one by one, each of their elements would be written to another page.
+struct Columns {
+  uint32_t source;
+  Transfer all;
+
+  // Returns false if `next` is not the next column.
+  bool add(uint32_t next_source, const Transfer& next) {
+    const auto same_rows = [](const Dims& a, const Dims& b) {
+      return std::equal(a.begin(), a.end() - 1, b.begin());
+    };
+    const int64_t from = next.from - all.from;
+    const int64_t to = next.to.data - all.to.data;
+    if (next_source != source || from <= 0 || to <= 0 || !same_rows(next.shape, all.shape) ||
+        !same_rows(next.from_strides, all.from_strides)) {
+      return false;
+    }
+    int64_t& count = all.shape.back();
+    if (count == 1) {
+      all.from_strides.back() = from;
+      all.to.strides.back() = to;
+    } else if (from != count * all.from_strides.back() || to != count * all.to.strides.back()) {
+      return false;
+    }
+    ++count;
+    return true;
+  }
+};
+
 // What orders a copy. Copies are large, and sorting them by their addresses would miss the cache.
 struct CopyKey {
   uint32_t source;
@@ -103,6 +132,11 @@ int64_t Copy::count_before(int64_t offset) const {
 void plan_copies(std::string_view name, const Item& item, const Box& box, const Destination& to,
                  std::vector<Copy>& copies) {
   if (box.volume() == 0) return;
+  const auto plan = [&](uint32_t source, Transfer& transfer) {
+    sort_dimensions(transfer);
+    add_copies(transfer, name, source, item.spec->dtype, copies);
+  };
+  std::optional<Columns> columns;
   item.pieces(box, [&](const Piece& piece) {
     const auto common = intersect(piece.box, box);
     if (!common) return;
@@ -111,9 +145,13 @@ void plan_copies(std::string_view name, const Item& item, const Box& box, const 
         piece.offset + offset_of(common->offset, piece.box.offset, piece.strides),
         piece.strides,
         {to.data + offset_of(common->offset, box.offset, to.strides), to.strides, to.dtype}};
-    sort_dimensions(transfer);
-    add_copies(transfer, name, piece.source, item.spec->dtype, copies);
+    if (box.shape.size() < 2 || common->shape.back() > 1 || box.shape.back() == 1)
+      return plan(piece.source, transfer);
+    if (columns && columns->add(piece.source, transfer)) return;
+    if (columns) plan(columns->source, columns->all);
+    columns = Columns{piece.source, std::move(transfer)};
   });
+  if (columns) plan(columns->source, columns->all);
 }
 
 std::vector<ReadTask> plan_reads(const std::vector<Copy>& copies, int64_t unit,
