@@ -177,8 +177,8 @@ std::string Guide::text(bool all_optional) const {
   for (const Rule& rule : rules_) {
     text += rule.text;
     if (rule.is_optional || all_optional) text += " optional";
-    text +=
-        rule.verb == Verb::kRefuse && !rule.comment.empty() ? "  # " + rule.comment + "\n" : "\n";
+    const bool gives_reason = rule.verb == Verb::kRefuse || rule.verb == Verb::kDrop;
+    text += gives_reason && !rule.comment.empty() ? "  # " + rule.comment + "\n" : "\n";
   }
   return text;
 }

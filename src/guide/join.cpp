@@ -161,15 +161,20 @@ class Joiner {
     }
   }
 
-  // For each stage and expert-parallel rank that has it, what its tensor-parallel ranks have.
+  // For each stage and expert-parallel rank that has it, what its tensor-parallel ranks have. Where
+  // the same processes serve both axes, not every pair of ranks exists, and a set draws on several.
   static std::vector<std::vector<Item>> sets_of(const RankItems& held) {
+    std::map<int, std::map<int, std::vector<const Item*>>> stages;  // Then by tensor-parallel rank.
+    for (const auto& [rank, entry] : held.holders)
+      stages[rank->stage][rank->tp].push_back(&entry->item);
     std::vector<std::vector<Item>> sets;
-    const Shards::Rank* last = nullptr;
-    for (const auto& [rank, entry] : held.holders) {
-      if (last == nullptr || last->stage != rank->stage || last->ep != rank->ep)
-        sets.emplace_back();
-      sets.back().push_back(entry->item);
-      last = rank;
+    for (const auto& [stage, ranks] : stages) {
+      size_t count = 0;
+      for (const auto& [tp, copies] : ranks) count = std::max(count, copies.size());
+      for (size_t at = 0; at < count; ++at) {
+        std::vector<Item>& set = sets.emplace_back();
+        for (const auto& [tp, copies] : ranks) set.push_back(*copies[at % copies.size()]);
+      }
     }
     return sets;
   }

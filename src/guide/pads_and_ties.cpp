@@ -79,6 +79,19 @@ void make_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver
   }
 }
 
+void keep_fp32(std::vector<Entry>& entries, const Guide& guide) {
+  const Subjects subjects(entries);
+  for (Entry& entry : entries) {
+    if (entry.spec().kind != Kind::kTensor || entry.spec().dtype != DType::kFloat32) continue;
+    const auto subject = subjects.of(entry);
+    if (!subject || subject->is_optimizer_state() || !guide.find({Verb::kFp32}, subject->parameter))
+      continue;
+    const auto spec = std::make_shared<Spec>(entry.spec());
+    spec->keeps_dtype = true;
+    entry.item.spec = spec;
+  }
+}
+
 }  // namespace
 
 void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver) {
@@ -108,8 +121,10 @@ void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnin
     const auto subject = subjects.of(entry);
     if (!subject || !subjects.is_of_model(*subject)) return false;
     const Rule* rule = guide.find({Verb::kDrop}, subject->parameter).rule;
-    if (rule != nullptr && entry.spec().bytes() > 0)
-      warnings.left_out.push_back({entry.name, rule->where + " drops it", false});
+    if (rule != nullptr && entry.spec().bytes() > 0) {
+      const std::string why = rule->comment.empty() ? "" : ": " + printable(rule->comment);
+      warnings.left_out.push_back({entry.name, rule->where + " drops it" + why, false});
+    }
     return rule != nullptr;
   });
 }
@@ -118,6 +133,7 @@ void apply_pads_and_ties(std::vector<Entry>& entries, const Guide& guide, Derive
                          GuideWarnings& warnings, Padding padding) {
   if (guide.has(Verb::kPad)) trim_padding(entries, guide, warnings, padding);
   if (guide.has(Verb::kTie)) make_ties(entries, guide, deriver);
+  if (guide.has(Verb::kFp32)) keep_fp32(entries, guide);
 }
 
 std::vector<std::string> aliases_of(const Guide& guide, std::string_view owner) {

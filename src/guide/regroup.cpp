@@ -1,6 +1,7 @@
 #include "guide/regroup.h"
 
 #include "base/numbers.h"
+#include "guide/alternation.h"
 #include "guide/cuts.h"
 #include "tensor/views.h"
 
@@ -71,10 +72,10 @@ std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Ite
     items = {fuse(rule, items, rule.groups)};
   } else if ((forward ? rule.right : rule.left).size() > 1) {
     items = unfuse(rule, items[0], rule.groups);
-  } else if (rule.interleaved) {  // End to end on the left, and in the most groups on the right.
-    const Dims& shape = items[0].spec->shape;
-    const int64_t groups = gcd_of(in_proportion(shape[rule.dim_in(shape)], rule.sections));
-    items = {fuse(rule, unfuse(rule, items[0], forward ? 1 : groups), forward ? groups : 1)};
+  } else if (rule.interleaved) {
+    const size_t dim = rule.dim_in(items[0].spec->shape);
+    widths_in(rule, items[0].spec->shape[dim], 1);  // Fails unless the sections fit.
+    items = {(forward ? alternated : separated)(items[0], dim, std::ssize(rule.sections))};
   } else if (rule.groups > 1) {  // Interleaved on the left, and end to end on the right.
     items = {
         fuse(rule, unfuse(rule, items[0], forward ? rule.groups : 1), forward ? 1 : rule.groups)};

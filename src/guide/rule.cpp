@@ -187,9 +187,11 @@ class RuleParser {
     if (rule_.interleaved && rule_.verb == Verb::kSplit && rule_.heads.empty())
       fail(Fault::kInvalid, "interleaved needs heads=");
     if (rule_.interleaved && rule_.verb == Verb::kRename &&
-        (rule_.sections.empty() || seen_.contains("groups=") ||
-         rule_.left.size() + rule_.right.size() > 2)) {
-      fail(Fault::kInvalid, "interleaved needs sections=, one name on each side, and no groups=");
+        (rule_.sections.empty() || std::ranges::max(rule_.sections) > 1 ||
+         seen_.contains("groups=") || rule_.left.size() + rule_.right.size() > 2)) {
+      fail(Fault::kInvalid,
+           "interleaved needs equal sections, as in sections=1,1, one name on each side, and no "
+           "groups=");
     }
     if (seen_.contains("groups=") && rule_.sections.empty())
       fail(Fault::kInvalid, "groups= needs sections=");

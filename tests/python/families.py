@@ -24,15 +24,51 @@ CONFIGS = {
     "qwen2": lambda: transformers.Qwen2Config(tie_word_embeddings=True, **LLAMA),
     "mixtral": lambda: transformers.MixtralConfig(num_local_experts=4, **LLAMA),
 }
+# No two of the sizes are alike, so a wrong transpose or a wrong cut shows.
+WIDE_HEADS = LLAMA | {"head_dim": 12}
+MOE = {"moe_intermediate_size": 20, "num_experts_per_tok": 2}
+BALANCED = MOE | {"n_routed_experts": 6, "n_group": 2, "topk_group": 1, "n_shared_experts": 3}
+BALANCED |= {"routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
+LATENT = LLAMA | BALANCED | {"num_key_value_heads": 8, "kv_lora_rank": 16, "v_head_dim": 7}
+LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 12}
+# After a "-" comes the name of a variant.
+NEWER = {
+    "qwen3": lambda: transformers.Qwen3Config(tie_word_embeddings=True, **WIDE_HEADS),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        num_experts=6, norm_topk_prob=True, **WIDE_HEADS, **MOE
+    ),
+    "qwen3_moe-mixed": lambda: transformers.Qwen3MoeConfig(
+        num_experts=6, mlp_only_layers=[1, 2], **WIDE_HEADS, **MOE
+    ),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(q_lora_rank=36, **LATENT),
+    "deepseek_v3-plain_q": lambda: transformers.DeepseekV3Config(q_lora_rank=None, **LATENT),
+    "glm4_moe": lambda: transformers.Glm4MoeConfig(
+        attention_bias=True, use_qk_norm=True, **WIDE_HEADS, **BALANCED
+    ),
+    "glm4_moe-air": lambda: transformers.Glm4MoeConfig(
+        attention_bias=True, **WIDE_HEADS, **BALANCED
+    ),
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        sliding_window=5,
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+        **WIDE_HEADS,
+    ),
+}
 TOKENS = (torch.arange(24).reshape(2, 12) * 37) % 131
 
 
 def saved_model(family, folder, dtype=torch.float32):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
+    model = transformers.AutoModelForCausalLM.from_config((CONFIGS | NEWER)[family]()).eval()
     for parameter in model.parameters():
         parameter.data = torch.randn_like(parameter) * 0.3 + (parameter.ndim == 1)
-    model.to(dtype).save_pretrained(folder)
+    model.to(dtype)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias = torch.randn(len(module.weight)) * 0.3
+    model.save_pretrained(folder)
     return model
 
 

@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from by_hand import Layout
 from families import TOKENS, changed, saved_model
 from helpers import bits, cli, differing, run_ranks
 
@@ -25,12 +26,12 @@ def load_rank(mc, model, folder):
     model.load_state_dict(torch.load(file)["model"], strict=True)
 
 
-def sharded_logits(mc, config, folder, tp, pp, ep=1, tokens=TOKENS):
+def sharded_logits(mc, config, folder, tp, pp, ep=1, whole_experts=False, **settings):
     def work(_):
-        mc.start(tp, pp, ep)
-        model = mc.model_for(config)
+        mc.start(tp, pp, ep, whole_experts=whole_experts or config.model_type == "gpt_oss")
+        model = mc.model_for(config, **settings)
         load_rank(mc, model, folder)
-        return mc.logits_of(model, tokens)
+        return mc.logits_of(model, TOKENS)
 
     return run_ranks(tp * pp * ep, work, timeout=300)[-1][..., : config.vocab_size]
 
@@ -46,6 +47,11 @@ def sharded_logits(mc, config, folder, tp, pp, ep=1, tokens=TOKENS):
         ("qwen2", 2, 2, 1),
         ("mixtral", 1, 2, 2),
         ("mixtral", 2, 1, 1),
+        ("qwen3", 2, 2, 1),
+        ("qwen3_moe", 2, 1, 2),
+        ("deepseek_v3", 2, 1, 2),
+        ("glm4_moe", 2, 2, 1),
+        ("gpt_oss", 2, 1, 2),
     ],
 )
 def test_megatron_computes_the_models_logits_from_our_shards(mc, tmp_path, family, tp, pp, ep):
@@ -53,6 +59,36 @@ def test_megatron_computes_the_models_logits_from_our_shards(mc, tmp_path, famil
     layout = ("--tp", tp, "--pp", pp, "--ep", ep)
     cli("convert", tmp_path / "hf", tmp_path / "out", "--to", "megatron", *layout, *LOCAL)
     found = sharded_logits(mc, model.config, tmp_path / "out", tp, pp, ep)
+    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "pp", "ep"),
+    [
+        ("qwen3", 4, 1, 1),
+        ("qwen3_moe-mixed", 1, 2, 2),
+        ("deepseek_v3-plain_q", 2, 2, 1),
+        ("glm4_moe-air", 1, 1, 3),
+        ("gpt_oss", 1, 2, 2),
+    ],
+)
+def test_megatron_computes_the_logits_of_a_state_dict(mc, tmp_path, family, tp, pp, ep):
+    """A state_dict has its experts fused and stacked."""
+    model = saved_model(family, tmp_path / "hf")
+    sk.save(tmp_path / "live", {"model": model.state_dict()})
+    options = (*Layout(tp, pp, ep).options(), *LOCAL, "--config", tmp_path / "hf")
+    cli("convert", tmp_path / "live", tmp_path / "out", *options)
+    found = sharded_logits(mc, model.config, tmp_path / "out", tp, pp, ep)
+    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_uneven_stages_with_experts_that_are_not_cut(mc, tmp_path):
+    model = saved_model("deepseek_v3", tmp_path / "hf")
+    options = (*Layout(2, 2).options(), *LOCAL, "--set", "whole_experts=1", "--stage-layers", "1,3")
+    said = cli("convert", tmp_path / "hf", tmp_path / "out", *options)
+    assert "--expert-tensor-parallel-size 1" in said
+    settings = {"whole_experts": True, "num_layers_in_first_pipeline_stage": 1}
+    found = sharded_logits(mc, model.config, tmp_path / "out", 2, 2, **settings)
     torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
 
 
@@ -76,24 +112,24 @@ def test_a_real_model_goes_through_two_layouts_and_back(mc, tmp_path):
     torch.testing.assert_close(found, model(TOKENS).logits, atol=2e-3, rtol=1e-3)
 
 
-def from_hf(mc, family, tmp_path, config, **options):
+def from_hf(mc, tmp_path, config, **options):
     """Fills a rank's live module, and does not go through our writer of Megatron's files."""
     model = mc.model_for(config, torch.bfloat16, **options)
     layers = [layer.layer_number - 1 for layer in model.decoder.layers]
     where = sk.Coordinates(**mc.place(), layers=layers)
-    guide = sk.Guide.open(family, local=1)
+    guide = sk.Guide.open(config.model_type, local=1, whole_experts=mc.has_whole_experts())
     sk.load(tmp_path / "hf", {"model": model}, not options, guide=guide, coordinates=where)
     return model
 
 
-def check_against_hf(family, tmp_path, folder, optimizer):
-    guide = sk.Guide.open(family, config=tmp_path / "hf")
+def check_against_hf(config, tmp_path, folder, optimizer):
+    guide = sk.Guide.open(config.model_type, config=tmp_path / "hf")
     found = sk.open(folder, guide=guide)
     for name, stored in sk.open(tmp_path / "hf").items():
         weight = stored[...].astype("float32")
         assert bits(found[name][...].astype("float32")) == bits(weight), name
         slot = name.replace("model/", "optimizer/", 1)
-        if optimizer:
+        if optimizer and not name.endswith("e_score_correction_bias"):
             assert found[name].dtype.name == "float32"
             assert bits(found[f"{slot}/exp_avg"][...]) == bits(weight / 2), name
             step = f"{slot}/step"
@@ -113,6 +149,11 @@ def check_against_hf(family, tmp_path, folder, optimizer):
         ("llama", 2, 2, 1, "fully_reshardable"),
         ("qwen2", 2, 1, 1, "dp_reshardable"),
         ("mixtral", 1, 2, 2, "plain"),
+        ("deepseek_v3", 2, 1, 2, "plain"),
+        ("qwen3", 2, 1, 1, "plain"),
+        ("qwen3_moe", 1, 2, 2, "plain"),
+        ("glm4_moe", 2, 2, 1, "fully_reshardable"),
+        ("gpt_oss", 2, 1, 2, "plain"),
     ],
 )
 def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
@@ -122,8 +163,8 @@ def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
     (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("7\n")
 
     def work(_):
-        mc.start(tp, pp, ep)
-        model = from_hf(mc, family, tmp_path, config)
+        mc.start(tp, pp, ep, whole_experts=family == "gpt_oss")
+        model = from_hf(mc, tmp_path, config)
         trained = mc.trained_optimizer(model, optimizer != "plain")
         metadata = {"distrib_optim_sharding_type": optimizer, "chained_optim_avoid_prefix": True}
         state = {"model": model.sharded_state_dict(), "args": mc.arguments_for(config)}
@@ -131,7 +172,7 @@ def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
         mc.dist_checkpointing.save(state | {"iteration": 7}, str(folder))
 
     run_ranks(tp * pp * ep, work)
-    check_against_hf(family, tmp_path, tmp_path / "run", optimizer != "dp_reshardable")
+    check_against_hf(config, tmp_path, tmp_path / "run", optimizer != "dp_reshardable")
     assert ("buckets of the distributed" in caplog.text) == (optimizer == "dp_reshardable")
     (folder / "metadata.json").unlink()
     assert "did not finish" in cli("verify", tmp_path / "run", status=1)
@@ -139,36 +180,55 @@ def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
 
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "ep", "chunks"),
-    [("qwen2", 2, 2, 1, None), ("mixtral", 2, 1, 2, None), ("llama", 1, 2, 1, 2)],
+    [
+        ("qwen2", 2, 2, 1, None),
+        ("mixtral", 2, 1, 2, None),
+        ("llama", 1, 2, 1, 2),
+        ("qwen3_moe-mixed", 2, 2, 1, None),
+        ("deepseek_v3", 2, 1, 2, None),
+        ("glm4_moe", 1, 2, 2, None),
+        ("gpt_oss", 2, 1, 3, None),  # Only three of its six pairs of ranks have a folder.
+    ],
 )
 def test_a_file_for_each_rank(mc, tmp_path, family, tp, pp, ep, chunks):
     """The modules and the optimizer are Megatron's. Its script that saves them is not on PyPI."""
     config = saved_model(family, tmp_path / "hf", torch.bfloat16).config
 
     def work(_):
-        mc.start(tp, pp, ep, chunks)
+        mc.start(tp, pp, ep, chunks, whole_experts=family == "gpt_oss")
         state = {"args": mc.arguments_for(config), "checkpoint_version": 3.0, "iteration": 7}
         for chunk in range(chunks or 0):
-            model = from_hf(mc, family, tmp_path, config, chunk=chunk)
+            model = from_hf(mc, tmp_path, config, chunk=chunk)
             state[f"model{chunk}"] = model.state_dict_for_save_checkpoint()
         if not chunks:
-            model = from_hf(mc, family, tmp_path, config)
+            model = from_hf(mc, tmp_path, config)
             state["model"] = model.state_dict_for_save_checkpoint()
             state["optimizer"] = mc.trained_optimizer(model).state_dict()
         folder = tmp_path / "run/iter_0000007" / mc.folder_of_rank()
-        folder.mkdir(parents=True)
-        torch.save(state, folder / "model_optim_rng.pt")
+        if mc.saves_a_file():
+            folder.mkdir(parents=True)
+            torch.save(state, folder / "model_optim_rng.pt")
 
     run_ranks(tp * pp * ep, work)
-    check_against_hf(family, tmp_path, tmp_path / "run/iter_0000007", not chunks)
+    check_against_hf(config, tmp_path, tmp_path / "run/iter_0000007", not chunks)
 
 
-def test_a_live_model_is_saved_by_its_guide_and_restored_under_another_layout(mc, tmp_path):
-    model = saved_model("qwen2", tmp_path / "hf")
-    guide = sk.Guide.open("qwen2", config=model.config, local=1)
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        ("qwen2", [(2, 2, 1), (4, 1, 1), (1, 2, 1)]),
+        ("deepseek_v3", [(2, 1, 2), (1, 2, 1)]),
+        ("gpt_oss", [(2, 1, 2), (1, 2, 1)]),
+    ],
+)
+def test_a_live_model_is_saved_by_its_guide_and_restored_under_another_layout(
+    mc, tmp_path, family, layouts
+):
+    model = saved_model(family, tmp_path / "hf")
+    guide = sk.Guide.open(family, config=model.config, local=1)
 
-    def work(_, tp, pp):
-        mc.start(tp, pp)
+    def work(_, tp, pp, ep):
+        mc.start(tp, pp, ep, whole_experts=family == "gpt_oss")
         state = {"model": mc.model_for(model.config)}
         where = sk.Coordinates(**mc.place())
         with sk.Checkpointer(tmp_path / "run", guide=guide, coordinates=where) as ckpt:
@@ -177,8 +237,8 @@ def test_a_live_model_is_saved_by_its_guide_and_restored_under_another_layout(mc
                 ckpt.save(1, state)
         return mc.logits_of(state["model"], TOKENS)
 
-    for tp, pp in ((2, 2), (4, 1), (1, 2)):
-        found = run_ranks(tp * pp, work, tp, pp)[-1][..., :131]
+    for tp, pp, ep in layouts:
+        found = run_ranks(tp * pp * ep, work, tp, pp, ep)[-1][..., :131]
         torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
     cli("convert", tmp_path / "run", tmp_path / "back", "--to", "hf")
     assert not changed(tmp_path / "hf", tmp_path / "back")

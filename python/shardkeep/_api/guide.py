@@ -304,6 +304,8 @@ class Guide:
         groups: Size | None = None,
         dim: Size = 0,
         transpose: bool = False,
+        interleaved: bool = False,
+        beside: str | None = None,
     ) -> Guide:
         """Renames tensors, takes a fused weight apart, or fuses several.
 
@@ -317,12 +319,15 @@ class Guide:
                 By default the sections are not interleaved.
             dim: The fused dimension. By default it is the first.
             transpose: Whether a matrix is also transposed.
+            interleaved: Whether the equal sections of `old` take turns in `new`, index by index.
+            beside: The name of another parameter. The rule applies only where that is there too.
 
         Examples:
             >>> sk.Guide().rename("qkv", ["q", "k", "v"], sections=[4, 1, 1])
             Guide('rename qkv -> q, k, v sections=4,1,1\\n')
         """
         options = {"sections": sections, "groups": groups, "transpose": transpose}
+        options |= {"interleaved": interleaved, "beside": beside}
         return self._rule("rename", old, "->", new, dim=dim, **options)
 
     def _rule(self, verb: str, left: Any, sign: str = "", right: Any = (), **options: Any) -> Guide:

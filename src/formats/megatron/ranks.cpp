@@ -37,7 +37,9 @@ class RanksReader {
     std::vector<RankState> ranks;
     for (int pp = 0; pp < pp_; ++pp) {
       for (int ep = 0; ep < ep_; ++ep) {
-        for (int tp = 0; tp < tp_; ++tp) ranks.push_back(read_rank({tp, pp, ep}));
+        for (int tp = 0; tp < tp_; ++tp) {
+          if (!is_spared({tp, pp, ep})) ranks.push_back(read_rank({tp, pp, ep}));
+        }
       }
     }
     if (ranks.size() != names_.size()) {
@@ -130,11 +132,32 @@ class RanksReader {
     return first == names_in(read_file(apart, names_.rbegin()->second));
   }
 
-  RankState read_rank(RankState rank) {
+  std::vector<int64_t> numbers_of(const RankState& rank) const {
     std::vector<int64_t> numbers = {rank.tp};
     if (pp_ > 1) numbers.push_back(rank.pp);
     if (ep_ > 1) numbers.push_back(rank.ep);
-    const auto name = names_.find(numbers);
+    return numbers;
+  }
+
+  // Where experts are not cut, one process is a rank of both axes, and most pairs of ranks have no
+  // folder. Their weights are in those of the same tensor-parallel or expert-parallel rank.
+  bool is_spared(const RankState& rank) {
+    const Sizes& sizes = builder_.checkpoint().sizes;
+    const auto expert_tp = sizes.find("expert_tensor_parallel_size");
+    const auto exists = [&](int tp, int ep) {
+      return names_.contains(numbers_of({tp, rank.pp, ep}));
+    };
+    if (expert_tp == sizes.end() || expert_tp->second != 1 || exists(rank.tp, rank.ep))
+      return false;
+    bool has_experts = false;
+    bool has_others = false;
+    for (int tp = 0; tp < tp_; ++tp) has_experts = has_experts || exists(tp, rank.ep);
+    for (int ep = 0; ep < ep_; ++ep) has_others = has_others || exists(rank.tp, ep);
+    return has_experts && has_others;
+  }
+
+  RankState read_rank(RankState rank) {
+    const auto name = names_.find(numbers_of(rank));
     if (name == names_.end()) {
       fail(Fault::kDamaged, "in {}, the folder {} is missing", quote(folder_),
            quote(rank_folder({{rank.tp, tp_}, {rank.pp, pp_}, {rank.ep, ep_}})));

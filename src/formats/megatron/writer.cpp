@@ -90,6 +90,11 @@ class Sharder {
     folder_output.add(kLatestName, step() ? std::to_string(step().value_or(0)) : "release");
     folder_output.publish([](const std::string& name) { return name == kLatestName; },
                           [](const std::string&) { return false; });
+    if (has_experts_ && !cuts_experts_ && conversion_.tp > 1) {
+      conversion_.log(Level::kInfo,
+                      "the experts are not cut, so start Megatron with "
+                      "--expert-tensor-parallel-size 1");
+    }
     if (!step()) return;
     conversion_.log(Level::kInfo,
                     "only the weights are written, so start Megatron with --finetune, or with "
@@ -155,7 +160,11 @@ class Sharder {
     std::vector<LocalEntry> held = localizer.held_at(place);
     std::erase_if(held, [&](const LocalEntry& local) {
       if (!local.has_rule && place.tp.size > 1) unsplit_.insert(local.parameter);
-      has_experts_ = has_experts_ || guide_.find({Verb::kExperts}, local.parameter);
+      if (guide_.find({Verb::kExperts}, local.parameter)) {
+        const Rule* layout = guide_.layout_of(local.parameter);
+        has_experts_ = true;
+        cuts_experts_ = cuts_experts_ || (layout != nullptr && layout->verb == Verb::kSplit);
+      }
       if (guide_.find({Verb::kLayers}, local.parameter)) return false;
       const auto stage = stage_of(local.parameter);
       if (!stage) unstaged_.insert(local.parameter);
@@ -188,6 +197,7 @@ class Sharder {
     }
     Sizes sizes = source_.sizes;
     sizes.erase("expert_tensor_parallel_size");
+    if (has_experts_) sizes["expert_tensor_parallel_size"] = cuts_experts_ ? conversion_.tp : 1;
     sizes["tensor_model_parallel_size"] = conversion_.tp;
     sizes["pipeline_model_parallel_size"] = conversion_.pp;
     sizes["expert_model_parallel_size"] = conversion_.ep;
@@ -217,6 +227,7 @@ class Sharder {
   std::set<std::string> unsplit_;
   std::set<std::string> unstaged_;
   bool has_experts_ = false;
+  bool cuts_experts_ = false;
 };
 
 }  // namespace
