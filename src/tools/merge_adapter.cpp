@@ -1,7 +1,9 @@
 #include "tools/merge_adapter.h"
 
 #include "base/json.h"
+#include "catalog/dequantize.h"
 #include "catalog/ingredient.h"
+#include "catalog/quantization.h"
 #include "catalog/refusals.h"
 #include "formats/hf/config.h"
 #include "formats/hf/lora.h"
@@ -46,6 +48,19 @@ Checkpoint weights_of(Checkpoint checkpoint) {
   return checkpoint;
 }
 
+// Without a dtype, a weight is rounded only once the adapter is in it.
+Checkpoint as_floats(Checkpoint base, std::optional<DType> dtype) {
+  base = dequantized(std::move(base), dtype && is_half(*dtype) ? *dtype : DType::kFloat32);
+  for (const QuantizedWeight& weight : quantized_weights(base)) {
+    if (weight.obstacle.empty()) continue;
+    fail(Fault::kInvalid,
+         "the base's {} is quantized, and cannot be dequantized, as {}. Pass the model of floats "
+         "with --base",
+         quote(weight.codes->name), weight.obstacle);
+  }
+  return base;
+}
+
 Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& path,
                      const Checkpoint& source, const MergeOptions& options) {
   GuideOptions guide_options;
@@ -56,7 +71,7 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   base.own_guide.reset();
   base.guide = nullptr;
   base.sizes.clear();
-  return base;
+  return as_floats(std::move(base), options.dtype);
 }
 
 }  // namespace

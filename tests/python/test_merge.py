@@ -223,6 +223,7 @@ def test_the_checksums_of_a_saved_base_are_checked(files, path):
         ({"use_dora": True}, "has no magnitude vector"),
         ({"lora_bias": True}, "has no bias of lora_B"),
         ({"trainable_token_indices": [1]}, "lacks the rows"),
+        ({"modules_to_save": ["norm"]}, "lacks 'norm'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(files, settings, cause):
@@ -255,8 +256,26 @@ def test_tensors_that_do_not_fit_are_refused(files, shapes, cause):
     assert cause in files.merge(status=2)
 
 
-def test_a_base_of_integers_is_refused(files):
-    files.weights["up.weight"] = files.weights["up.weight"].to(torch.int8)
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_a_base_in_block_fp8_is_dequantized(files, dtype):
+    codes = (torch.randn(37, 45) * 50).to(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.randint(-8, -4, (3, 3))
+    files.weights |= {"up.weight": codes, "up.weight_scale_inv": scales}
+    files.save()
+    quantization = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    config = {"model_type": "own", "quantization_config": quantization}
+    (files.base / "config.json").write_text(json.dumps(config))
+    files.merge(*["--dtype", dtype] * bool(dtype))
+    factors = files.weights.pop("up.weight_scale_inv").kron(torch.ones(16, 16))[:37, :45]
+    files.weights["up.weight"] = (codes.float() * factors).bfloat16()
+    files.check()
+    assert "quantization_config" not in json.loads((files.out / "config.json").read_text())
+
+
+@pytest.mark.parametrize("scales", [{}, {"up.SCB": torch.ones(37)}])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_base_of_other_codes_is_refused(files, dtype, scales):
+    files.weights |= scales | {"up.weight": files.weights["up.weight"].to(dtype)}
     files.save()
     assert "quantized" in files.merge(status=2)
 

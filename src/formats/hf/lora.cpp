@@ -33,6 +33,7 @@ class LoraMerger : LoraTargets {
   std::vector<Entry> run(bool base_is_original) && {
     if (base_is_original) config_.check_base_is_unchanged();
     check_targets();
+    check_saved_modules();
     replace_whole_tensors();
     if (config_.has_tokens() && tensors_.tokens.empty())
       fail(Fault::kInvalid, "the adapter lacks the rows that its trainable_token_indices name");
@@ -64,6 +65,19 @@ class LoraMerger : LoraTargets {
       fail(Fault::kInvalid, "{} is a MultiheadAttention, whose LoRA is not merged", quote(module));
     fail(Fault::kInvalid, "the adapter changes {}, which the base lacks. Is it the adapter's base?",
          quote_some(keys));
+  }
+
+  // A head that is tied to a saved embedding need not be there itself.
+  void check_saved_modules() const {
+    for (const auto& [key, place] : places_) {
+      const std::string module(config_.saved_module_of(key));
+      if (!config_.surely_saves(module) || (config_.ensures_ties() && ties_.contains(key)))
+        continue;
+      const auto saved = tensors_.whole.lower_bound(module + '.');
+      if (saved == tensors_.whole.end() || !saved->first.starts_with(module + '.'))
+        fail(Fault::kInvalid, "the adapter lacks {}, which its modules_to_save name",
+             quote(module));
+    }
   }
 
   // The dtype of the tensor once it is changed.
@@ -120,7 +134,9 @@ class LoraMerger : LoraTargets {
     }
     for (const auto& [key, stored] : tensors_.whole) {
       if (!has(key)) {
+        const auto attachments = entries_[places_.begin()->second].attachments;
         entries_.push_back({.name = entry_name_of(key), .item = stored, .history = event});
+        entries_.back().attachments = attachments;
         continue;
       }
       const Item item = as_replacement(key, stored);

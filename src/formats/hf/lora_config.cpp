@@ -142,6 +142,10 @@ std::string_view LoraConfig::saved_module_of(std::string_view key) const {
   return {};
 }
 
+bool LoraConfig::surely_saves(std::string_view module) const {
+  return std::ranges::any_of(saved_modules_, std::bind_front(ends_with_words, module));
+}
+
 const std::vector<int64_t>* LoraConfig::tokens_of(std::string_view module) const {
   for (const auto& [end, rows] : tokens_) {
     if (module.ends_with(end)) return &rows;

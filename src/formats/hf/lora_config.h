@@ -24,6 +24,8 @@ class LoraConfig {
   bool targets_parameter(std::string_view key) const;
   // The copy of a module, trained in full, that holds `key`; empty if there is none.
   std::string_view saved_module_of(std::string_view key) const;
+  // Older releases of PEFT also save a module whose name only ends with the letters of a given one.
+  bool surely_saves(std::string_view module) const;
   // The rows of the module's weight that were trained; null if there are none.
   const std::vector<int64_t>* tokens_of(std::string_view module) const;
   // Fails if the adapter's initialization has changed the weights of its base.
