@@ -122,11 +122,27 @@ void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnin
     if (!subject || !subjects.is_of_model(*subject)) return false;
     const Rule* rule = guide.find({Verb::kDrop}, subject->parameter).rule;
     if (rule != nullptr && entry.spec().bytes() > 0) {
-      const std::string why = rule->comment.empty() ? "" : ": " + printable(rule->comment);
+      std::string why = rule->comment.empty() ? "" : ": " + printable(rule->comment);
+      if (rule->needs_zeros) why = ": it is all zeros";
       warnings.left_out.push_back({entry.name, rule->where + " drops it" + why, false});
     }
     return rule != nullptr;
   });
+}
+
+void require_dropped_zeros(const std::vector<Entry>& entries, const Guide& guide,
+                           Deriver& deriver) {
+  if (std::ranges::none_of(guide.rules(), &Rule::needs_zeros)) return;
+  const Subjects subjects(entries);
+  for (const Entry& entry : entries) {
+    const auto subject = subjects.of(entry);
+    if (!subject || subject->is_optimizer_state() || !subjects.is_of_model(*subject)) continue;
+    const Rule* rule = guide.find({Verb::kDrop}, subject->parameter).rule;
+    if (rule == nullptr || !rule->needs_zeros || entry.spec().bytes() == 0 ||
+        deriver.are_equal({entry.item, deriver.zeros(entry.spec())}))
+      continue;
+    fail(Fault::kInvalid, "{} is not all zeros, so {}", quote(entry.name), refusal_by(*rule));
+  }
 }
 
 void apply_pads_and_ties(std::vector<Entry>& entries, const Guide& guide, Deriver& deriver,

@@ -14,6 +14,8 @@ constexpr std::string_view kByRankSuffix = "/@tp";
 void average_saved_copies(std::vector<Entry>& entries, Deriver& deriver);
 
 void drop(std::vector<Entry>& entries, const Guide& guide, GuideWarnings& warnings);
+// Fails if a rule with `zeros` would drop a tensor that has another value. It reads those tensors.
+void require_dropped_zeros(const std::vector<Entry>& entries, const Guide& guide, Deriver& deriver);
 
 // Tensors that were translated from a naming for whole models should have no padding.
 enum class Padding : uint8_t { kExpected, kUnexpected };

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "guide/alternation.h"
 #include "guide/cuts.h"
+#include "guide/rotary.h"
 #include "tensor/views.h"
 
 namespace shardkeep {
@@ -62,12 +63,50 @@ Item fuse(const Rule& rule, const std::vector<Item>& sections, int64_t groups) {
   return joined(slabs, dim);
 }
 
+// Puts the sections end to end that have a dimension of their own, or the other way round.
+Item restacked(const Rule& rule, const Item& item, bool is_stacked) {
+  const Dims& given = item.spec->shape;
+  const size_t dim = rule.dim_in(given);
+  const int64_t count = std::ssize(rule.sections);
+  if (is_stacked ? dim + 1 == given.size() || given[dim] != count : given[dim] % count != 0) {
+    fail(Fault::kInvalid, "its shape {} does not have {} sections in dimension {}",
+         to_string(given), count, dim);
+  }
+  Dims shape(std::span(given.begin(), dim));
+  if (!is_stacked) shape.push_back(count);
+  shape.push_back(is_stacked ? count * given[dim + 1] : given[dim] / count);
+  for (size_t d = dim + (is_stacked ? 2 : 1); d < given.size(); ++d) shape.push_back(given[d]);
+  return reshaped(item, shape);
+}
+
+// `items` are those of the names on the left.
+void check_size(const Rule& rule, const std::vector<Item>& items) {
+  if (!rule.size) return;
+  int64_t size = 0;
+  for (const Item& item : items) size += item.spec->shape[rule.dim_in(item.spec->shape)];
+  if (size == *rule.size) return;
+  fail(Fault::kInvalid,
+       "it has the size {} in dimension {}, and not {}. Is the config that of this model, and is "
+       "this the whole model, not one rank's part?",
+       size, rule.dim, *rule.size);
+}
+
+// `items` are those of the names on the right.
+void order_pairs(const Rule& rule, std::vector<Item>& items, PairOrder order) {
+  for (size_t i = 0; i < rule.rotary.size(); ++i) {
+    if (rule.rotary[i] == 0) continue;
+    items[i] = with_pair_order(items[i], rule.dim_in(items[i].spec->shape), rule.rotary[i], order);
+  }
+}
+
 }  // namespace
 
 std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Item> items) {
   const bool forward = direction == Direction::kForward;
   const auto transpose_all = [&] { std::ranges::transform(items, items.begin(), transposed); };
   if (rule.transpose && !forward) transpose_all();
+  if (forward && rule.is_stack) items[0] = restacked(rule, items[0], true);
+  forward ? check_size(rule, items) : order_pairs(rule, items, PairOrder::kAdjacent);
   if (items.size() > 1) {
     items = {fuse(rule, items, rule.groups)};
   } else if ((forward ? rule.right : rule.left).size() > 1) {
@@ -80,6 +119,8 @@ std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Ite
     items = {
         fuse(rule, unfuse(rule, items[0], forward ? rule.groups : 1), forward ? 1 : rule.groups)};
   }
+  forward ? order_pairs(rule, items, PairOrder::kHalves) : check_size(rule, items);
+  if (!forward && rule.is_stack) items[0] = restacked(rule, items[0], false);
   if (rule.transpose && forward) transpose_all();
   return items;
 }

@@ -58,7 +58,8 @@ void add_if_idle(std::vector<std::string>& found, const Guide& guide, const Rule
 // Whether the tensors that `rule` was meant for would come out wrong without it, with no error.
 bool is_needed(const Guide& guide, const Rule& rule, const std::vector<std::string>& parameters) {
   if (rule.verb > Verb::kAverage)
-    return rule.verb == Verb::kPad || rule.transpose || rule.groups > 1 || rule.interleaved;
+    return rule.verb == Verb::kPad || rule.transpose || rule.groups > 1 || rule.interleaved ||
+           !rule.rotary.empty();
   // A replicate rule in its place compares the copies.
   if (const Rule* winner = shadow_of(guide, rule, parameters))
     return winner->verb != Verb::kReplicate;

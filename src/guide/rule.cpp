@@ -22,14 +22,15 @@ constexpr std::array<Syntax, 14> kSyntaxes = {{
     {"refuse", Verb::kRefuse, ""},
     {"pad", Verb::kPad, "dim= size= multiple="},
     {"tie", Verb::kTie, "", "="},
-    {"drop", Verb::kDrop, ""},
+    {"drop", Verb::kDrop, "zeros"},
     {"fp32", Verb::kFp32, ""},
     {"layers", Verb::kLayers, "count="},
     {"experts", Verb::kExperts, "count="},
     {"first", Verb::kFirst, ""},
     {"last", Verb::kLast, ""},
     {"alias", Verb::kAlias, "", "->"},
-    {"rename", Verb::kRename, "dim= sections= groups= interleaved transpose beside=", "->"},
+    {"rename", Verb::kRename,
+     "dim= sections= groups= interleaved transpose beside= size= rotary= stack", "->"},
 }};
 
 std::string hint_among(std::string_view word, const std::vector<std::string_view>& known) {
@@ -160,10 +161,13 @@ class RuleParser {
     if (key == "sections=") rule_.sections = numbers(key, value, 1);
     if (key == "heads=") rule_.heads = numbers(key, value, 1);
     if (key == "view=") rule_.view = numbers(key, value, -1);
+    if (key == "rotary=") rule_.rotary = numbers(key, value, 0);
     if (key == "ranges=") read_ranges(value);
     if (key == "beside=") rule_.text += rule_.beside.emplace(value, lookup_).text();
     rule_.interleaved = rule_.interleaved || key == "interleaved";
     rule_.transpose = rule_.transpose || key == "transpose";
+    rule_.is_stack = rule_.is_stack || key == "stack";
+    rule_.needs_zeros = rule_.needs_zeros || key == "zeros";
     rule_.is_default = rule_.is_default || key == "default";
   }
 
@@ -179,7 +183,7 @@ class RuleParser {
     const auto count = [&](std::initializer_list<std::string_view> keys) {
       return std::ranges::count_if(keys, [&](std::string_view key) { return seen_.contains(key); });
     };
-    if (count({"size=", "sections=", "heads=", "ranges="}) > 1)
+    if (rule_.verb == Verb::kSplit && count({"size=", "sections=", "heads=", "ranges="}) > 1)
       fail(Fault::kInvalid, "give only one of size=, sections=, heads= and ranges=");
     if (rule_.verb == Verb::kSplit && rule_.sections.size() == 1)
       fail(Fault::kInvalid,
@@ -195,6 +199,14 @@ class RuleParser {
     }
     if (seen_.contains("groups=") && rule_.sections.empty())
       fail(Fault::kInvalid, "groups= needs sections=");
+    if (rule_.is_stack && (rule_.sections.empty() || std::ranges::max(rule_.sections) > 1 ||
+                           rule_.left.size() > 1 || rule_.dim < 0)) {
+      fail(Fault::kInvalid,
+           "stack needs equal sections, as in sections=1,1, one name on the left, and a dim= that "
+           "is not negative");
+    }
+    if (!rule_.rotary.empty() && rule_.rotary.size() != rule_.right.size())
+      fail(Fault::kInvalid, "rotary= takes the size of a head for each name on the right");
     if (std::ranges::count(rule_.view, -1) > 1) fail(Fault::kInvalid, "view= has -1 twice");
   }
 

@@ -36,8 +36,8 @@ std::string letters_only_in(const Pattern& a, const Pattern& b) {
 }
 
 bool only_renames(const Rule& rule) {
-  return !rule.transpose && rule.groups == 1 && !rule.interleaved &&
-         rule.left.size() + rule.right.size() == 2 &&
+  return !rule.transpose && rule.groups == 1 && !rule.interleaved && !rule.is_stack && !rule.size &&
+         rule.rotary.empty() && rule.left.size() + rule.right.size() == 2 &&
          rule.left[0].letters().size() == rule.right[0].letters().size();
 }
 

@@ -53,8 +53,10 @@ class GuideApplier {
     if (shards) entries = join(*shards, guide_, deriver_, warnings_, checkpoint_.second_copies);
     // A trainer gets back all that it has saved.
     if (checkpoint_.format != "shardkeep" ||
-        (given_ && options_.target_naming != GuideOptions::kTrainer))
+        (given_ && options_.target_naming != GuideOptions::kTrainer)) {
+      require_dropped_zeros(entries, guide_, deriver_);
       drop(entries, guide_, warnings_);
+    }
     if (given_ && checkpoint_.own_guide && !checkpoint_.own_guide->is_general) {
       for (auto& text : find_contradictions(guide_, own_, Subjects(entries).parameters()))
         distrust(std::move(text), Risk::kOtherGuide);

@@ -12,7 +12,9 @@
 #include "formats/paddle/folder.h"
 #include "formats/safetensors/file.h"
 #include "formats/torch/file.h"
+#include "formats/torch/ranks.h"
 #include "native/reader.h"
+#include "open/torchtitan_guide.h"
 
 namespace shardkeep {
 namespace {
@@ -64,7 +66,7 @@ Checkpoint open_within(const std::shared_ptr<Store>& store, const std::string& p
 }  // namespace
 
 // Each format is one entry. They are tried in this order: a Trainer's folder may have DeepSpeed's
-// inside, which has more.
+// inside, which has more, and verl names its newest step in a file that Megatron has too.
 std::span<const Format> formats() {
   static constexpr auto kFormats = std::to_array<Format>({
       {.name = "shardkeep",
@@ -77,6 +79,7 @@ std::span<const Format> formats() {
        .open = deepspeed::open,
        .write = deepspeed::write,
        .nests = true},
+      {.name = "torch-ranks", .open = torch::open_ranks},
       {.name = "megatron",
        .open = megatron::open,
        .write = megatron::write,
@@ -127,7 +130,7 @@ Checkpoint open_checkpoint(const std::shared_ptr<Store>& store, const std::strin
   try {
     Checkpoint checkpoint = open_within(store, path, kMostLeads);
     checkpoint.given_path = path;
-    apply_guide(*store, checkpoint, guide_options);
+    apply_guide(*store, checkpoint, with_torchtitan_guide(*store, checkpoint, guide_options));
     return checkpoint;
   } catch (const std::bad_alloc&) {
     fail(Fault::kIo, "there is not enough memory to list what {} holds", quote(path));

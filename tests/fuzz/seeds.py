@@ -20,6 +20,10 @@ import with_deepspeed as ds
 from foreign import trained
 from helpers import ROOT, cli, run_ranks
 from paddlenlp_jobs import job
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shardkeep as sk
 
@@ -61,7 +65,24 @@ def native(folder):
     return manifest + b"\0" + next(folder.glob("*index*")).read_bytes()
 
 
+def save_dtensors(rank, folder):
+    mesh = init_device_mesh("cpu", (2,))
+    model = fully_shard(torch.nn.Linear(2, 3), mesh=mesh)
+    model.register_buffer("own", torch.tensor([rank]))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    weights = model.state_dict()
+    weights["sharded"] = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 3)
+    extra = {"lr_scheduler": {"last_epoch": 1}, "rng": torch.tensor([rank])}
+    states = {"model": weights, "optim": optimizer.state_dict(), "extra_state": extra}
+    for kind, state in states.items():
+        torch.save(state, folder / f"{kind}_world_size_2_rank_{rank}.pt")
+
+
 def write_examples(examples, scratch):
+    (examples / "dtensors").mkdir()
+    run_ranks(2, save_dtensors, examples / "dtensors")
     for stage, ep in ((0, None), (2, 2), (3, None)):
         ds.save(scratch / str(stage), 2, ds.config_for(stage), ep=ep, truth=lambda _: {})
         shutil.move(scratch / f"{stage}/global_step2", examples / f"zero{stage}")

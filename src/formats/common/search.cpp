@@ -9,14 +9,6 @@ namespace {
 
 constexpr std::array<std::string_view, 2> kLatestNames = {"latest", "latest_universal"};
 
-bool has_checkpoint_suffix(const std::string& name) {
-  constexpr std::array kSuffixes = {".safetensors", ".pt",       ".pth",      ".ckpt", ".bin",
-                                    ".distcp",      ".metadata", ".pdparams", ".pdopt"};
-  // macOS leaves a "._" file beside each file on other file systems.
-  return name != "training_args.bin" && !name.starts_with("._") &&
-         std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
-}
-
 // The prefix and the number of "global_step30", "checkpoint-500", "iter_0001000" or "200".
 std::optional<std::pair<std::string, int64_t>> as_step(const std::string& name) {
   const std::string prefix = name.substr(0, name.find_last_not_of("0123456789") + 1);
@@ -39,6 +31,14 @@ std::optional<Lead> in_hub_cache(Store& store, const std::string& folder) {
 }
 
 }  // namespace
+
+bool has_checkpoint_suffix(const std::string& name) {
+  constexpr std::array kSuffixes = {".safetensors", ".pt",       ".pth",      ".ckpt", ".bin",
+                                    ".distcp",      ".metadata", ".pdparams", ".pdopt"};
+  // macOS leaves a "._" file beside each file on other file systems.
+  return name != "training_args.bin" && !name.starts_with("._") &&
+         std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
+}
 
 bool is_latest_name(std::string_view name) { return std::ranges::count(kLatestNames, name) > 0; }
 

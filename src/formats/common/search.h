@@ -5,6 +5,8 @@
 
 namespace shardkeep {
 
+bool has_checkpoint_suffix(const std::string& name);
+
 bool is_latest_name(std::string_view name);
 
 // The path that the folder's `latest` or `latest_universal` names: the first that exists.

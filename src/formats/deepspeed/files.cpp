@@ -1,7 +1,5 @@
 #include "formats/deepspeed/files.h"
 
-#include "engine/io_options.h"
-
 namespace shardkeep::deepspeed {
 
 namespace {
@@ -54,24 +52,6 @@ TagFiles::TagFiles(std::string path, const std::vector<std::string>& names, bool
       if (layers[numbers[0]].emplace(numbers.size() > 1 ? numbers[1] : 0, name).second) continue;
       fail(Fault::kDamaged, "{} has two files for layer {} of one rank", quote(folder), numbers[0]);
     }
-  }
-}
-
-void for_each_archive(const std::vector<SourceFile>& parts,
-                      const std::function<void(size_t, torch::Archive)>& use) {
-  constexpr int kLeastThreads = 4;  // They mostly wait for storage.
-  // Collects all failures, so that the lowest rank's is reported whichever thread is first.
-  std::vector<std::optional<Error>> failures(parts.size());
-  parallel_for(std::ssize(parts), std::max(kLeastThreads, default_threads()), [&](int64_t at, int) {
-    const auto index = static_cast<size_t>(at);
-    failures[index] = capture_error([&] {
-      torch::Archive archive = torch::Archive::open(parts[index]);
-      reading(parts[index].path(), [&] { use(index, std::move(archive)); });
-    });
-  });
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (const auto& error = failures[i])
-      fail(error->fault(), "{} ({})", error->what(), parts[i].source.role);
   }
 }
 

@@ -39,8 +39,4 @@ struct TagFiles {
   bool is_universal;
 };
 
-// Opens the parts on several threads, and calls `use` with each on one of these.
-void for_each_archive(const std::vector<SourceFile>& parts,
-                      const std::function<void(size_t index, torch::Archive archive)>& use);
-
 }  // namespace shardkeep::deepspeed

@@ -15,7 +15,7 @@ Partitions::Partitions(CheckpointBuilder& builder, const RankFileSet& files, int
                                      fmt::format("the optimizer file of rank {}", rank), rank));
   }
   archives_.resize(parts.size());
-  for_each_archive(parts, [&](size_t rank, torch::Archive archive) {
+  torch::for_each_archive(parts, [&](size_t rank, torch::Archive archive) {
     archive.root().at("optimizer_state_dict");
     if (rank > 0) archive.close();
     archives_[rank] = std::make_unique<torch::Archive>(std::move(archive));

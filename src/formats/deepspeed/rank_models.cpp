@@ -67,7 +67,7 @@ std::vector<std::pair<std::string, Item>> read_rank_models(CheckpointBuilder& bu
   std::vector<RankModel> ranks(parts.size() + 1);
   ranks[0] =
       reading(model.archive().path(), [&] { return read_rank_model(model.archive(), model); });
-  for_each_archive(parts, [&](size_t index, const torch::Archive& archive) {
+  torch::for_each_archive(parts, [&](size_t index, const torch::Archive& archive) {
     ranks[index + 1] = read_rank_model(archive, model);
   });
   // Under model parallelism, these ranks are only some of the job's.

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "catalog/builder.h"
 #include "formats/hf/quantization.h"
+#include "formats/torch/ranks.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -87,7 +88,15 @@ void Config::find(const Checkpoint& source, const std::string& given) {
     if (!try_path(path, true))
       fail(Fault::kInvalid, "{} is no JSON object, so no config", quote(path));
   } else if (!try_path(join_path(source.path, name_), false) && source.format != "hf") {
-    try_path(join_path(parent_of(source.path), name_), false);
+    // verl and SkyRL keep the model's files, and those of its adapter, in folders of their own.
+    const bool has_ranks = source.format == torch::kRanksFormat;
+    for (const char* inner : {"huggingface", "lora_adapter"}) {
+      if (has_ranks && !is_found())
+        try_path(join_path(join_path(source.path, inner), name_), false);
+    }
+    if (has_ranks && !is_found() && name_.starts_with("adapter"))
+      std::tie(path_, text_) = torch::lora_config(store_, source);
+    if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
   text_ = without_stale_quantization(std::move(text_), source);
 }

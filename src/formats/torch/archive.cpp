@@ -5,6 +5,7 @@
 #include "catalog/limits.h"
 #include "encoding/zip/reader.h"
 #include "encoding/zip/records.h"
+#include "engine/io_options.h"
 #include "kernels/crc32.h"
 #include "tensor/items.h"
 
@@ -287,6 +288,24 @@ std::optional<View> Archive::signed_view(const Object& object) const {
   }
   check_within(*view);
   return view;
+}
+
+void for_each_archive(const std::vector<SourceFile>& parts,
+                      const std::function<void(size_t, Archive)>& use) {
+  constexpr int kLeastThreads = 4;  // They mostly wait for storage.
+  // Collects all failures, so that the lowest rank's is reported whichever thread is first.
+  std::vector<std::optional<Error>> failures(parts.size());
+  parallel_for(std::ssize(parts), std::max(kLeastThreads, default_threads()), [&](int64_t at, int) {
+    const auto index = static_cast<size_t>(at);
+    failures[index] = capture_error([&] {
+      Archive archive = Archive::open(parts[index]);
+      reading(parts[index].path(), [&] { use(index, std::move(archive)); });
+    });
+  });
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (const auto& error = failures[i])
+      fail(error->fault(), "{} ({})", error->what(), parts[i].source.role);
+  }
 }
 
 std::optional<DType> dtype_of(const Object& global) {

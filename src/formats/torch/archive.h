@@ -72,6 +72,10 @@ class Archive {
   uint64_t fingerprint_ = 0;
 };
 
+// Opens the parts on several threads, and calls `use` with each on one of these.
+void for_each_archive(const std::vector<SourceFile>& parts,
+                      const std::function<void(size_t index, Archive archive)>& use);
+
 // "torch.float32" and so on.
 std::optional<DType> dtype_of(const pickle::Object& global);
 

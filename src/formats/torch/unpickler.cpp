@@ -62,9 +62,10 @@ bool is_module(const pickle::Object& object) {
 
 }  // namespace
 
-Unpickler::Unpickler(const Archive& archive, CheckpointBuilder& builder)
+Unpickler::Unpickler(const Archive& archive, CheckpointBuilder& builder, TensorReader read_tensor)
     : archive_(archive),
       builder_(builder),
+      read_tensor_(std::move(read_tensor)),
       budget_(kLeastExpansionAllowed +
               (std::min(archive.document().size(), kLargestExpansion / kMostExpansion) *
                kMostExpansion)) {}
@@ -105,6 +106,10 @@ Node Unpickler::node(const Object& object) {
 }
 
 Node Unpickler::convert(const Object& object) {
+  if (auto known = read_tensor_ ? read_tensor_(object) : std::nullopt) {
+    spend(kKiB);
+    return std::move(*known);
+  }
   if (const auto view = archive_.signed_view(object)) {
     if (auto known = tensor(*view)) return std::move(*known);
   }

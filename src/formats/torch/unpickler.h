@@ -14,7 +14,10 @@ namespace shardkeep::torch {
 // Errors do not name the file.
 class Unpickler {
  public:
-  Unpickler(const Archive& archive, CheckpointBuilder& builder);
+  // Is asked first about each object, and returns nothing unless it is a tensor that it reads.
+  using TensorReader = std::function<std::optional<tree::Node>(const pickle::Object&)>;
+
+  Unpickler(const Archive& archive, CheckpointBuilder& builder, TensorReader read_tensor = {});
 
   // Tensors that are the same view of one storage get the same item.
   tree::Node node(const pickle::Object& object);
@@ -41,6 +44,7 @@ class Unpickler {
 
   const Archive& archive_;
   CheckpointBuilder& builder_;
+  TensorReader read_tensor_;
   int64_t budget_;
   std::vector<const Object*> path_;
   std::map<std::tuple<int64_t, DType, Dims, Dims>, Item> tensors_;

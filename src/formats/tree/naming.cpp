@@ -339,6 +339,10 @@ void add_state(CheckpointBuilder& builder, Node root) {
   for (const std::string_view key : {"global_step", "global_steps", "step", "iteration"}) {
     if (const Node* found = step ? nullptr : root.find(key)) step = found->integer();
   }
+  // torchtitan keeps its step one level down.
+  if (const Node* progress = step ? nullptr : root.find("train_state")) {
+    if (const Node* found = progress->find("step")) step = found->integer();
+  }
   Namer(builder, nullptr).add_root(std::move(root));
 }
 

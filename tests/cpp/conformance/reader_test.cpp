@@ -84,6 +84,66 @@ void add_deepspeed_files(const Conversion& conversion, FolderOutput& folder) {
   folder.add("latest", "tag0");
 }
 
+// A DTensor of PyTorch 2.6 whose rows are in two halves, with only what a reader needs of it.
+void write_dtensor(pickle::Writer& out, const Weight& weight, int rank) {
+  const auto write_view = [&](const std::string& key, const Dims& shape) {
+    out.call("torch._utils", "_rebuild_tensor_v2", [&] {
+      out.persistent([&] {
+        out.string("storage");
+        out.global("torch", "FloatStorage");
+        out.string(key);
+        out.string("cpu");
+        out.integer(volume(shape));
+      });
+      out.integer(0);
+      out.numbers(shape);
+      out.numbers(dense_strides(shape, 1));
+    });
+  };
+  Node state = tree::from_json(fmt::format(
+      R"({{"_spec":{{"mesh":{{"_flatten_mesh_list":[0,1],"_coordinate_on_dim":[{}]}},
+                     "placements":[{{"dim":0}}]}}}})",
+      rank));
+  state.find("_spec")->find("placements")->members[0].node.text = "torch.distributed.tensor.Shard";
+  state.find("_spec")->find("mesh")->add({"mesh"}, {Node::kTensor, "mesh"});
+  state.add({"_local_tensor"}, {Node::kTensor, weight.name});
+  Dims half = weight.shape;
+  half[0] /= 2;
+  out.call("torch._tensor", "_rebuild_from_type_v2", [&] {
+    out.global("torch._utils", "_rebuild_wrapper_subclass");
+    out.global("torch.distributed.tensor", "DTensor");
+    out.tuple([&] {
+      out.global("torch.distributed.tensor", "DTensor");
+      out.global("torch", "float32");
+      out.numbers(weight.shape);
+    });
+    torch::write_node(out, state, [&](const Node& tensor) {
+      write_view(tensor.text, tensor.text == "mesh" ? Dims{2} : half);
+    });
+  });
+}
+
+// As one of two ranks saves it under FSDP2.
+zip::Writer dtensor_archive(int rank) {
+  zip::Writer archive;
+  pickle::Writer out;
+  out.dict([&] {
+    for (const Weight& weight : weights()) {
+      out.string(weight.name);
+      write_dtensor(out, weight, rank);
+      std::vector<float> values(static_cast<size_t>(volume(weight.shape) / 2));
+      std::iota(values.begin(), values.end(),
+                weight.first + static_cast<float>(rank * std::ssize(values)));
+      archive.add_text("a/data/" + weight.name, {reinterpret_cast<const char*>(values.data()),
+                                                 values.size() * sizeof(float)});
+    }
+  });
+  archive.add_text("a/data/mesh", std::string(2 * sizeof(float), '\0'));
+  archive.add_text("a/data.pkl", std::move(out).finish());
+  archive.finish_archive();
+  return archive;
+}
+
 void write_sample(const Format& format, const Checkpoint& source,
                   const std::shared_ptr<Store>& store) {
   Conversion conversion{&source, store, kSample, {}, Replace::kNo, {}, ignore_log, [](int64_t) {}};
@@ -95,7 +155,15 @@ void write_sample(const Format& format, const Checkpoint& source,
   if (format.write != nullptr) return convert(conversion, format.name);
 
   FolderOutput folder(conversion);
-  if (format.name == "deepspeed") {
+  std::deque<zip::Writer> archives;
+  const std::vector<Listed> no_items;
+  if (format.name == "torch-ranks") {
+    for (const int rank : {0, 1}) {
+      folder.add(archives.emplace_back(dtensor_archive(rank))
+                     .output(fmt::format("model_world_size_2_rank_{}.pt", rank), source.sources,
+                             no_items));
+    }
+  } else if (format.name == "deepspeed") {
     add_deepspeed_files(conversion, folder);
   } else if (format.name == "paddle") {
     folder.add(paddle::pickle_file("model_state.pdparams", weights_of(source),
@@ -239,7 +307,8 @@ TEST_P(EveryReader, FollowsNoNameOutOfItsFolder) {
       ignore_errors([&] { open_checkpoint(edited, kSample); });
     }
   }
-  EXPECT_EQ(edits > 0, paths.size() > 1);
+  // The files of DTensors name no other file.
+  EXPECT_EQ(edits > 0, paths.size() > 1 && GetParam().name != "torch-ranks");
 }
 
 INSTANTIATE_TEST_SUITE_P(Conformance, EveryReader,
