@@ -12,6 +12,7 @@ from by_hand import Layout, numbered, read_megatron, weights_in, write_megatron
 from families import NEWER, changed, saved_model
 from helpers import bits, cli, differing
 from safetensors.torch import load_file, save_file
+from test_quantized import gpt_oss, quantized_model
 
 import shardkeep as sk
 
@@ -112,6 +113,22 @@ def test_megatrons_own_files_tell_how_to_cut_latent_attention(models, tmp_path, 
     assert not differing(*map(as_bits, layers))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_quantized_files_give_the_ranks_of_their_values(tmp_path, family):
+    """The two are published in block FP8 and in MXFP4."""
+    source = tmp_path / "quantized"
+    gpt_oss(source) if family == "gpt_oss" else quantized_model(source, family, block=(4, 4))
+    cli("convert", source, tmp_path / "floats", "--to", "hf", "--dtype", "float32")
+    layout = Layout(2, 1, 3)
+    assert "pass --dtype" in cli("convert", source, tmp_path / "out", *layout.options(), status=2)
+    for folder, out in ((source, "out"), (tmp_path / "floats", "plain")):
+        cli("convert", folder, tmp_path / out, *layout.options(), "--dtype", "bfloat16")
+    for place in layout.places():
+        expected, found = (read_megatron(tmp_path / out, layout, place) for out in ("plain", "out"))
+        assert not differing(as_bits(expected), as_bits(found))
+
+
 def test_kimi_has_deepseeks_guide(models, tmp_path):
     _, source = models("deepseek_v3")
     kimi = with_config(source, tmp_path / "kimi", model_type="kimi_k2")
@@ -141,6 +158,13 @@ def test_layers_for_multi_token_prediction_are_left_out(models, tmp_path, family
     layout = Layout(2, 2, 2)
     said = cli("convert", tmp_path / "hf", tmp_path / "out", *layout.options())
     assert "multi-token prediction" in said
+
+    place = (1, 1, 1)
+    expected = read_megatron(tmp_path / "out", layout, place)
+    state = {name: torch.zeros_like(weight) for name, weight in expected.items()}
+    where = layout.coordinates(place)
+    sk.load(tmp_path / "hf", {"model": state}, guide=family, coordinates=where)
+    assert not differing(as_bits(expected), as_bits(state))
 
     def with_prediction(place):
         own = read_megatron(tmp_path / "out", layout, place)
