@@ -36,6 +36,11 @@ def sharded_logits(mc, config, folder, tp, pp, ep=1, whole_experts=False, **sett
     return run_ranks(tp * pp * ep, work, timeout=300)[-1][..., : config.vocab_size]
 
 
+def check_logits(mc, model, folder, *layout, **settings):
+    found = sharded_logits(mc, model.config, folder, *layout, **settings)
+    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.smoke("megatron")
 @pytest.mark.parametrize(
     ("family", "tp", "pp", "ep"),
@@ -58,8 +63,7 @@ def test_megatron_computes_the_models_logits_from_our_shards(mc, tmp_path, famil
     model = saved_model(family, tmp_path / "hf")
     layout = ("--tp", tp, "--pp", pp, "--ep", ep)
     cli("convert", tmp_path / "hf", tmp_path / "out", "--to", "megatron", *layout, *LOCAL)
-    found = sharded_logits(mc, model.config, tmp_path / "out", tp, pp, ep)
-    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    check_logits(mc, model, tmp_path / "out", tp, pp, ep)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +82,7 @@ def test_megatron_computes_the_logits_of_a_state_dict(mc, tmp_path, family, tp, 
     sk.save(tmp_path / "live", {"model": model.state_dict()})
     options = (*Layout(tp, pp, ep).options(), *LOCAL, "--config", tmp_path / "hf")
     cli("convert", tmp_path / "live", tmp_path / "out", *options)
-    found = sharded_logits(mc, model.config, tmp_path / "out", tp, pp, ep)
-    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    check_logits(mc, model, tmp_path / "out", tp, pp, ep)
 
 
 def test_uneven_stages_with_experts_that_are_not_cut(mc, tmp_path):
@@ -88,8 +91,7 @@ def test_uneven_stages_with_experts_that_are_not_cut(mc, tmp_path):
     said = cli("convert", tmp_path / "hf", tmp_path / "out", *options)
     assert "--expert-tensor-parallel-size 1" in said
     settings = {"whole_experts": True, "num_layers_in_first_pipeline_stage": 1}
-    found = sharded_logits(mc, model.config, tmp_path / "out", 2, 2, **settings)
-    torch.testing.assert_close(found, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    check_logits(mc, model, tmp_path / "out", 2, 2, **settings)
 
 
 def test_a_real_model_goes_through_two_layouts_and_back(mc, tmp_path):

@@ -63,7 +63,8 @@ def engine_name(name, names):
     return re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
 
 
-@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.quick_cases(5)
+@pytest.mark.parametrize("family", sorted(NEWER, key=lambda family: "-" in family))
 def test_the_names_of_transformer_engine_there_and_back(models, tmp_path, family):
     model, source = models(family)
     layout = Layout(2, 2, 1 if family == "qwen3" else 3)
@@ -159,11 +160,9 @@ def test_layers_for_multi_token_prediction_are_left_out(models, tmp_path, family
     said = cli("convert", tmp_path / "hf", tmp_path / "out", *layout.options())
     assert "multi-token prediction" in said
 
-    place = (1, 1, 1)
-    expected = read_megatron(tmp_path / "out", layout, place)
+    expected = to_megatron(source, tmp_path / "plain", Layout())[0, 0, 0]
     state = {name: torch.zeros_like(weight) for name, weight in expected.items()}
-    where = layout.coordinates(place)
-    sk.load(tmp_path / "hf", {"model": state}, guide=family, coordinates=where)
+    sk.load(tmp_path / "hf", {"model": state}, guide=family, coordinates=sk.Coordinates())
     assert not differing(as_bits(expected), as_bits(state))
 
     def with_prediction(place):
