@@ -3,7 +3,6 @@
 #include "base/numbers.h"
 #include "guide/alternation.h"
 #include "guide/cuts.h"
-#include "guide/rotary.h"
 #include "tensor/views.h"
 
 namespace shardkeep {
@@ -91,11 +90,22 @@ void check_size(const Rule& rule, const std::vector<Item>& items) {
        size, rule.dim, *rule.size);
 }
 
-// `items` are those of the names on the right.
-void order_pairs(const Rule& rule, std::vector<Item>& items, PairOrder order) {
+// Within a head of size d, rotary pair i is the elements 2i and 2i+1 on the left, and i and i+d/2
+// on the right. `items` are those of the names on the right.
+void reorder_pairs(const Rule& rule, std::vector<Item>& items, bool forward) {
   for (size_t i = 0; i < rule.rotary.size(); ++i) {
-    if (rule.rotary[i] == 0) continue;
-    items[i] = with_pair_order(items[i], rule.dim_in(items[i].spec->shape), rule.rotary[i], order);
+    const int64_t head = rule.rotary[i];
+    if (head == 0 || items[i].spec->bytes() == 0) continue;
+    const size_t dim = rule.dim_in(items[i].spec->shape);
+    const int64_t size = items[i].spec->shape[dim];
+    if (head % 2 != 0 || size % head != 0)
+      fail(Fault::kInvalid, "{} elements are not heads of {} with pairs in them", size, head);
+    std::vector<Slab> heads;
+    for (int64_t at = 0; at < size; at += head) {
+      const Item own = joined({{items[i], at, head}}, dim);
+      heads.push_back({(forward ? separated : alternated)(own, dim, 2), 0, head});
+    }
+    items[i] = joined(heads, dim);
   }
 }
 
@@ -106,7 +116,7 @@ std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Ite
   const auto transpose_all = [&] { std::ranges::transform(items, items.begin(), transposed); };
   if (rule.transpose && !forward) transpose_all();
   if (forward && rule.is_stack) items[0] = restacked(rule, items[0], true);
-  forward ? check_size(rule, items) : order_pairs(rule, items, PairOrder::kAdjacent);
+  forward ? check_size(rule, items) : reorder_pairs(rule, items, forward);
   if (items.size() > 1) {
     items = {fuse(rule, items, rule.groups)};
   } else if ((forward ? rule.right : rule.left).size() > 1) {
@@ -119,7 +129,7 @@ std::vector<Item> regroup(const Rule& rule, Direction direction, std::vector<Ite
     items = {
         fuse(rule, unfuse(rule, items[0], forward ? rule.groups : 1), forward ? 1 : rule.groups)};
   }
-  forward ? order_pairs(rule, items, PairOrder::kHalves) : check_size(rule, items);
+  forward ? reorder_pairs(rule, items, forward) : check_size(rule, items);
   if (!forward && rule.is_stack) items[0] = restacked(rule, items[0], false);
   if (rule.transpose && forward) transpose_all();
   return items;
