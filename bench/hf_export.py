@@ -42,14 +42,17 @@ def measure(folder: Path, kind: str, gigabytes: float, rounds: int) -> None:
     remove(inputs[0])
 
 
-def main() -> None:
-    kinds = ["live-experts", "fp8", *ADAPTERS]
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str, kinds: list[str], sizes: list[float]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--folder", type=Path, default="build", help="on the disk to measure")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gigabytes", type=float, nargs="+", default=[1, 10], help="of output")
+    parser.add_argument("--gigabytes", type=float, nargs="+", default=sizes, help="in bfloat16")
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, ["live-experts", "fp8", *ADAPTERS], [1, 10])
     for gigabytes in arguments.gigabytes:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             for kind in arguments.only:

@@ -35,7 +35,7 @@ BLOCK, ALPHA = 128, 32
 
 def on_meta(config: Any) -> Any:
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def empty_model(kind: str, gigabytes: float) -> Any:
@@ -147,7 +147,7 @@ def exported(kind: str, model: Any, name: str, weight: torch.Tensor) -> Tensors:
 
 def check(kind: str, model: Any, folder: Path) -> None:
     """A merge may differ by one rounding. Everything else is the same bit for bit."""
-    homes = {}
+    homes: dict[str, Any] = {}
     for file in folder.glob("*.safetensors"):
         opened = safetensors.safe_open(file, "pt")
         homes |= dict.fromkeys(opened.keys(), opened)

@@ -1,6 +1,5 @@
 """A sharded start from a Hugging Face folder, beside `from_pretrained` and `fully_shard`."""
 
-import argparse
 import functools
 import os
 import statistics
@@ -15,7 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from export import drop_cache, files_in, size_of, timed
-from hf_export import MODELS
+from hf_export import MODELS, parse_arguments
 from hf_models import on_meta, weights
 from measure import largest, status_of
 from ranks import RANKS, on_ranks
@@ -109,16 +108,10 @@ def compare(folder: Path, tiny: Path, is_cold: bool, rounds: int) -> None:
 
 
 def main() -> None:
-    kinds = ["dense", "experts"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default="build", help="on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gigabytes", type=float, nargs="+", default=[1, 4], help="of the model")
-    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__, ["dense", "experts"], [1, 4])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # A forked rank would wait for threads that it does not have.
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     for gigabytes in arguments.gigabytes:
         for kind in arguments.only:
             with tempfile.TemporaryDirectory(dir=arguments.folder) as name:

@@ -121,6 +121,14 @@ def test_a_merge_does_not_depend_on_how_the_work_is_cut(tmp_path, dora):
         check(start(SHARDKEEP_KERNELS=kernels))
 
 
+def test_a_trainers_step_gives_only_its_weights(files):
+    (files.adapter / "trainer_state.json").write_text('{"global_step": 7}')
+    torch.save({"last_epoch": 7}, files.adapter / "scheduler.pt")
+    cli("convert", files.adapter, files.out, "--merge-adapter")
+    merged = sk.open(files.out)
+    assert (merged.step, set(merged)) == (7, {f"model/{key}" for key in files.weights})
+
+
 def test_a_dry_run_says_what_is_merged(files):
     rows = cli_json(*files.command("--dry-run"))["tensors"]
     merged = {row["name"] for row in rows if "LoRA of rank 5, scaled by 1.5" in row["how"]}
