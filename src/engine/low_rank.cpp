@@ -172,6 +172,7 @@ class LowRankAdder::Sum {
   }
 
   std::vector<float> read_lengths(const Sources& sources, int64_t first, int64_t count) const {
+    if (!change_.lengths) return {};
     std::vector<float> lengths(static_cast<size_t>(count));
     read_rows(sources, name_, *change_.lengths, first, count, DType::kFloat32,
               bytes_at(lengths.data()));

@@ -288,6 +288,12 @@ def test_a_base_of_other_codes_is_refused(files, dtype, scales):
     assert "quantized" in files.merge(status=2)
 
 
+def test_an_adapter_that_has_lost_its_layers_is_refused(files):
+    files.tensors = {"norm.weight": files.weights["norm.weight"]}
+    files.save()
+    assert "no lora_A or lora_B" in files.merge(status=2)
+
+
 def test_a_model_is_no_adapter(files):
     said = cli("convert", files.base, files.out, "--merge-adapter", status=2)
     assert "adapter_config.json" in said

@@ -10,7 +10,10 @@ import torch
 import transformers
 from helpers import cli
 
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern"),
+]
 
 TOKENS = torch.arange(50).reshape(2, 25)
 SIZES = {"vocab_size": 53, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}

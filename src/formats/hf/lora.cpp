@@ -32,10 +32,13 @@ class LoraMerger : LoraTargets {
 
   std::vector<Entry> run(bool base_is_original) && {
     if (base_is_original) config_.check_base_is_unchanged();
+    // The model that was trained may have all but the saved modules merged into it already.
+    if (base_is_original && tensors_.layers.empty())
+      fail(Fault::kInvalid, "the adapter has no lora_A or lora_B to merge");
     check_targets();
     check_saved_modules();
     replace_whole_tensors();
-    if (config_.has_tokens() && tensors_.tokens.empty())
+    if (config_.has_tokens() && tensors_.tokens.empty() && !tensors_.layers.empty())
       fail(Fault::kInvalid, "the adapter lacks the rows that its trainable_token_indices name");
     std::erase_if(tensors_.tokens, [&](const auto& own) { return repeats_tokens(own.first); });
     for (const auto& [module, rows] : tensors_.tokens) replace_tokens(module, rows);
@@ -208,9 +211,9 @@ class LoraMerger : LoraTargets {
     fail(Fault::kInvalid,
          "the adapter's lora_A {} and lora_B {} do not fit {} {} at the config's rank of {}. Is it "
          "the adapter's base?{}",
-         to_string(layer.a->spec->shape), to_string(layer.b->spec->shape), quote(key),
+         to_string(layer.a.spec->shape), to_string(layer.b.spec->shape), quote(key),
          to_string(shape), rank,
-         layer.a->spec->shape.size() > 2 ? " A convolution in groups cannot be merged." : "");
+         layer.a.spec->shape.size() > 2 ? " A convolution in groups cannot be merged." : "");
   }
 
   void check_parts(const LoraLayer& layer) const {
@@ -219,8 +222,8 @@ class LoraMerger : LoraTargets {
       fail(Fault::kInvalid, "the adapter {} {} for {}, but its config has {} {}",
            is_there ? "has a" : "has no", part, quote(layer.module), setting, is_set);
     };
-    check(layer.magnitude.has_value(), config_.uses_dora(), "magnitude vector", "use_dora");
-    check(layer.bias.has_value(), config_.has_lora_bias(), "bias of lora_B", "lora_bias");
+    check(layer.magnitude.spec != nullptr, config_.uses_dora(), "magnitude vector", "use_dora");
+    check(layer.bias.spec != nullptr, config_.has_lora_bias(), "bias of lora_B", "lora_bias");
   }
 
   // PEFT's lora_A is [rank, inputs], and its lora_B [outputs, rank].
@@ -243,28 +246,28 @@ class LoraMerger : LoraTargets {
       Dims b = Dims::filled(as_linear.size(), 1);
       b[0] = std::exchange(as_linear[0], rank);
       b[1] = rank;
-      return layer.a->spec->shape == as_linear && layer.b->spec->shape == b;
+      return layer.a.spec->shape == as_linear && layer.b.spec->shape == b;
     };
     const bool fits_plain = shape.size() >= 2 && !layer.is_embedding && fits(shape);
     const bool fits_transposed = shape.size() == 2 && fits({shape[1], shape[0]});
     if (!fits_plain && !fits_transposed) refuse_shapes(layer, key, rank);
     check_parts(layer);
     const bool is_transposed = fits_transposed && (!fits_plain || is_conv1d(layer.module));
-    const int64_t outputs = layer.b->spec->shape[0];
+    const int64_t outputs = layer.b.spec->shape[0];
     // A layer that the base has the other way round is not the adapter's.
     if (const std::string bias = layer.module + ".bias";
         !layer.is_embedding && (has(bias) ? shape_of(bias) != Dims{outputs} : is_transposed))
       refuse_shapes(layer, key, rank);
     for (const auto& vector : {layer.magnitude, layer.bias}) {
-      if (vector && volume(vector->spec->shape) != outputs) refuse_shapes(layer, key, rank);
+      if (vector.spec && volume(vector.spec->shape) != outputs) refuse_shapes(layer, key, rank);
     }
-    LowRank product = product_of(reshaped(*layer.a, {rank, volume(layer.a->spec->shape) / rank}),
-                                 reshaped(*layer.b, {outputs, rank}), is_transposed,
+    LowRank product = product_of(reshaped(layer.a, {rank, volume(layer.a.spec->shape) / rank}),
+                                 reshaped(layer.b, {outputs, rank}), is_transposed,
                                  config_.scale_of(layer.module));
-    product.lengths = layer.magnitude;
+    if (layer.magnitude.spec) product.lengths = layer.magnitude;
     product.scales_columns = is_transposed;
     change(key, sum_of(key, product, dtype), event_of(product));
-    if (layer.bias) merge_bias(layer, product.scale);
+    if (layer.bias.spec) merge_bias(layer, product.scale);
   }
 
   // Tied weights stay tied if their adapters are the same, as with `ensure_weight_tying`.
@@ -290,7 +293,7 @@ class LoraMerger : LoraTargets {
     constexpr float kOne = 1;
     const Item one = deriver_.constant(tensor_spec(DType::kFloat32, {1, 1}),
                                        {reinterpret_cast<const char*>(&kOne), sizeof kOne});
-    const LowRank product{one, reshaped(*layer.bias, {1, shape_of(key)[0]}), scale};
+    const LowRank product{one, reshaped(layer.bias, {1, shape_of(key)[0]}), scale};
     change(key, adder_.add(key, entry_of(key).item, product, dtype_for(key)),
            fmt::format("merged with the bias of lora_B, scaled by {}", scale));
   }
@@ -303,8 +306,8 @@ class LoraMerger : LoraTargets {
     int64_t outputs = shape[shape.size() - 2];
     int64_t inputs = shape.back();
     if (is_transposed) std::swap(outputs, inputs);
-    return ranks > 0 && layer.a->spec->shape == Dims{ranks, inputs} &&
-           layer.b->spec->shape == Dims{outputs, ranks};
+    return ranks > 0 && layer.a.spec->shape == Dims{ranks, inputs} &&
+           layer.b.spec->shape == Dims{outputs, ranks};
   }
 
   // PEFT nests one wrapper for each parameter, and names none of them. Which way round it takes a
@@ -343,17 +346,17 @@ class LoraMerger : LoraTargets {
   void merge_parameter(const std::string& key, const LoraLayer& layer, bool is_transposed) {
     check_parts(layer);
     const Item weight = entry_of(key).item;
-    LowRank product{*layer.b, *layer.a, config_.scale_of(key)};
+    LowRank product{layer.b, layer.a, config_.scale_of(key)};
     if (weight.spec->shape.size() == 2)
       return change(key, sum_of(key, product, dtype_for(key)), event_of(product));
     // The experts follow each other in the rows of lora_A, and alternate in the columns of lora_B.
     const int64_t count = weight.spec->shape[0];
     const int64_t rank = config_.rank_of(key);
-    const int64_t outputs = layer.b->spec->shape[0];
-    const Item all_b = transposed(reshaped(*layer.b, {outputs * rank, count}));
+    const int64_t outputs = layer.b.spec->shape[0];
+    const Item all_b = transposed(reshaped(layer.b, {outputs * rank, count}));
     std::vector<Item> experts;
     for (int64_t expert = 0; expert < count; ++expert) {
-      product = product_of(joined({{*layer.a, expert * rank, rank}}, 0),
+      product = product_of(joined({{layer.a, expert * rank, rank}}, 0),
                            reshaped(unstacked(all_b, expert), {outputs, rank}), is_transposed,
                            product.scale);
       experts.push_back(adder_.add(key, unstacked(weight, expert), product, dtype_for(key)));

@@ -53,7 +53,7 @@ void check_settings(const OrderedJson& json) {
 }
 
 template <typename T>
-T lora_setting(const OrderedJson& json, const char* key, T usual = {}) {
+T lora_setting(const OrderedJson& json, const char* key, const T& usual = {}) {
   const auto found = json.find(key);
   return found == json.end() || found->is_null() ? usual : found->get<T>();
 }

@@ -8,7 +8,7 @@ namespace {
 
 struct LayerPart {
   std::string_view suffix;
-  std::optional<Item> LoraLayer::* member;
+  Item LoraLayer::* member;
 };
 
 constexpr std::array<LayerPart, 7> kLayerParts = {{
@@ -77,11 +77,11 @@ LoraTensors::LoraTensors(const std::vector<Entry>& adapter) {
     }
     return false;
   });
-  if (wrappers.empty()) fail(Fault::kInvalid, "the adapter has no lora_A or lora_B to merge");
   for (auto& [name, layer] : wrappers) {
     layer.module = without_wrappers(name);
-    if (!layer.a || !layer.b)
-      fail(Fault::kInvalid, "the adapter lacks lora_{} of {}", layer.a ? 'B' : 'A', quote(name));
+    if (!layer.a.spec || !layer.b.spec)
+      fail(Fault::kInvalid, "the adapter lacks lora_{} of {}", layer.a.spec ? 'B' : 'A',
+           quote(name));
     layers.emplace(layer.module, layer);
   }
 }

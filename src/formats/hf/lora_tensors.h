@@ -10,10 +10,10 @@ namespace shardkeep::hf {
 // The tensors of one wrapper that PEFT has put around a module.
 struct LoraLayer {
   std::string module;
-  std::optional<Item> a;  // Both are set, once the adapter is sorted.
-  std::optional<Item> b;
-  std::optional<Item> bias;
-  std::optional<Item> magnitude;
+  Item a;
+  Item b;
+  Item bias;  // These two have no spec if the adapter lacks them.
+  Item magnitude;
   bool is_embedding = false;
 };
 
