@@ -77,6 +77,7 @@ test-python: build
 # DeepSpeed's set-up looks at the torch that is installed.
 .venv/ready-with-frameworks: .venv/ready requirements-frameworks.txt
 	DS_ACCELERATOR=cpu $(PIP_INSTALL) --no-build-isolation -r requirements-frameworks.txt
+	scripts/setup.sh releases
 	@touch $@
 
 .venv/ready-with-paddlenlp: .venv/ready-with-frameworks requirements-paddlenlp.txt

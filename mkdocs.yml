@@ -72,6 +72,7 @@ nav:
       - Overlapping saves: overlap.md
       - gpu.md
   - Frameworks:
+      - huggingface.md
       - Trainers: trainers.md
       - DeepSpeed: deepspeed.md
       - PaddlePaddle: paddle.md

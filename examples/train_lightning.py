@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/train_lightning.py runs/lightning --crash-after 7
 python examples/train_lightning.py runs/lightning
-shardkeep convert runs/lightning/shardkeep gpt2-hf --to hf --rename gpt2.= --config runs/lightning
+shardkeep convert runs/lightning/shardkeep gpt2-hf --to hf
 """
 
 import os

@@ -42,6 +42,15 @@ make_paddlenlp_environment() {
   $own/bin/python -m pip install -qq --no-deps --no-compile paddlenlp==3.0.0b4
 }
 
+# Packages that must stay out of the main environment. A test puts one of these folders on its path.
+install_other_releases() {
+  local install=(.venv/bin/pip install -qq --no-compile --no-deps --upgrade --target)
+  "${install[@]}" .venv/older transformers==4.57.6 peft==0.17.1 huggingface_hub==0.36.0 \
+    tokenizers==0.22.1
+  # The index has torchvision only for CUDA, and transformers would fail on importing that.
+  "${install[@]}" .venv/timm timm==1.0.32 torchvision==0.28.0
+}
+
 install_s3_server() {
   [[ -x .venv/bin/weed ]] && return
   if ! command -v micromamba >/dev/null; then
@@ -79,6 +88,7 @@ build)
     libgmock-dev libgtest-dev libre2-dev libxxhash-dev nlohmann-json3-dev iproute2
   make_environment
   ;;
+releases) install_other_releases ;;
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
 lint) install_debian_packages clang-format-19 clang-tidy-22 ;;
@@ -88,7 +98,7 @@ aarch64)
   unpack_aarch64_libraries
   ;;
 *)
-  echo "usage: $0 build|paddlenlp|s3|lint|clang|aarch64" >&2
+  echo "usage: $0 build|releases|paddlenlp|s3|lint|clang|aarch64" >&2
   exit 2
   ;;
 esac

@@ -93,8 +93,11 @@ inline Receiver receiver_from(nb::handle request, nb::handle accept) {
   return {[request](const Checkpoint& checkpoint) {
             return call_python(std::nullopt, [&] {
               const nb::object asked = request(nb::cast(&checkpoint, nb::rv_policy::reference));
+              const auto optional = nb::cast<std::vector<std::string>>(asked[3]);
               return Request{nb::cast<const State*>(asked[0]),
-                             nb::cast<std::vector<std::string>>(asked[1])};
+                             nb::cast<std::vector<std::string>>(asked[1]),
+                             nb::cast<std::vector<Translation>>(asked[2]),
+                             {optional.begin(), optional.end()}};
             });
           },
           [accept](const Loaded& loaded) {

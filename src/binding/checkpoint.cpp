@@ -1,6 +1,8 @@
 // Binds an open checkpoint.
 #include "binding/binding.h"
+#include "catalog/attachments.h"
 #include "catalog/reading.h"
+#include "formats/hf/folder.h"
 #include "load/load.h"
 #include "open/formats.h"
 
@@ -36,9 +38,40 @@ void read(const Checkpoint& checkpoint, const Found& found, const Numbers& offse
   read_part(checkpoint, found.name, found.item, box, found.item.spec->dtype, to, io);
 }
 
+std::optional<nb::bytes> attachment(const Checkpoint& checkpoint, std::string_view name,
+                                    const std::string& file) {
+  const Entry* entry = checkpoint.catalog.find(name);
+  if (entry == nullptr || !entry->attachments || !entry->attachments->contains(file))
+    return std::nullopt;
+  std::string bytes;
+  {
+    const nb::gil_scoped_release released;
+    bytes = read_attachment(checkpoint.sources, file, entry->attachments->at(file));
+  }
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+bool are_equal(const Checkpoint& checkpoint, std::string_view a, std::string_view b) {
+  const Entry* first = checkpoint.catalog.find(a);
+  const Entry* second = checkpoint.catalog.find(b);
+  if (first == nullptr || second == nullptr) return false;
+  Sources sources = checkpoint.sources;
+  return first->item.same_as(second->item) ||
+         Deriver(sources).are_equal({first->item, second->item});
+}
+
+// A single file of such a folder is opened by the reader of its own format.
+bool is_pretrained(const Checkpoint& checkpoint) {
+  return !checkpoint.is_translated && !checkpoint.guide &&
+         (checkpoint.format == "hf" || hf::naming_of(file_name_of(checkpoint.path)) != nullptr);
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
+  module.def("attachment_name", attachment_name);
+  nb::class_<Translation>(module, "Translation")
+      .def(nb::init<std::string, std::string, std::vector<std::string>>());
   nb::class_<Found>(module, "Found")
       .def_ro("name", &Found::name)
       .def_ro("tied_to", &Found::tied_to)
@@ -76,6 +109,15 @@ void bind_checkpoint(nb::module_& module) {
              for (const LeftOut& out : checkpoint.left_out) reasons[nb::cast(out.name)] = out.why;
              return reasons;
            })
+      .def_prop_ro("is_pretrained", is_pretrained)
+      .def("attachment", attachment)
+      .def("are_equal", are_equal, WithoutGil())
+      .def(
+          "translated",
+          [](const Checkpoint& checkpoint, const Translation& translation) {
+            return Checkpoint(TranslatedView(checkpoint, {&translation, 1}).checkpoint());
+          },
+          WithoutGil())
       .def("find", find, arg("name"), arg("rank"), arg("world_size"))
       .def("read", read, arg("found"), nb::kw_only(), arg("offset"), arg("shape"), arg("address"),
            WithoutGil());

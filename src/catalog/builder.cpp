@@ -1,5 +1,6 @@
 #include "catalog/builder.h"
 
+#include "catalog/attachments.h"
 #include "catalog/limits.h"
 #include "engine/read.h"
 #include "tensor/items.h"
@@ -129,6 +130,7 @@ Checkpoint CheckpointBuilder::finish() && {
                                       : std::nullopt;
     };
   }
+  take_attachments(entries_);
   find_ties(entries_);
   checkpoint_.catalog = reading(checkpoint_.path, [&] { return Catalog(std::move(entries_)); });
   uint64_t sizes = 0;

@@ -80,14 +80,14 @@ std::string recipe_of(const ConvertArguments& arguments, const GuideOptions& gui
 
 // A guide applies to the merged model, and not to the adapter.
 Checkpoint open_merged(const ConvertArguments& arguments, const Conversion& conversion,
-                       GuideOptions guide_options) {
+                       GuideOptions guide_options, const IoOptions& io) {
   GuideOptions as_saved;
   as_saved.target_naming = GuideOptions::kOwnNames;
   as_saved.copies = std::exchange(guide_options.copies, {});
   as_saved.allowed = guide_options.allowed;
   Checkpoint merged =
       merge_adapter(conversion.store, open_checkpoint(conversion.store, arguments.source, as_saved),
-                    {arguments.base, conversion.config, conversion.dtype});
+                    {arguments.base, conversion.config, conversion.dtype, io});
   apply_guide(*conversion.store, merged, guide_options);
   return merged;
 }
@@ -118,7 +118,7 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
   for (const std::string& text : arguments.copies)
     guide_options.copies.push_back(parse_copy_choice(text));
   const Checkpoint source = select(
-      arguments.merge_adapter ? open_merged(arguments, conversion, guide_options)
+      arguments.merge_adapter ? open_merged(arguments, conversion, guide_options, common.io)
                               : open_checkpoint(conversion.store, arguments.source, guide_options),
       selection);
   conversion.source = &source;

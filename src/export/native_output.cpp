@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "catalog/attachments.h"
 #include "catalog/copy_choice.h"
 #include "engine/copies.h"
 #include "engine/crc_verifier.h"
@@ -189,7 +190,13 @@ void write(const Conversion& conversion) {
     check_destination(*conversion.store, conversion.path, conversion.replace, "--force");
     remove_leftovers(*conversion.store, conversion.path);
   }
-  Converter(conversion).run();
+  Checkpoint source = *conversion.source;
+  std::vector<Entry> entries = source.catalog.entries();
+  list_attachments(entries);
+  source.catalog = Catalog(std::move(entries));
+  Conversion own = conversion;
+  own.source = &source;
+  Converter(own).run();
 }
 
 }  // namespace shardkeep::native

@@ -166,7 +166,11 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   const auto whole = [&]() -> const Checkpoint& {
     return floats ? floats->checkpoint() : stored();
   };
-  const auto named = [&]() -> const Checkpoint& { return local ? local->checkpoint() : whole(); };
+  std::optional<TranslatedView> translated;
+  const auto named = [&]() -> const Checkpoint& {
+    if (translated) return translated->checkpoint();
+    return local ? local->checkpoint() : whole();
+  };
   const auto match_state = [&] {
     if (options.coordinates && !options.grow.empty())
       fail(Fault::kInvalid,
@@ -177,8 +181,11 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     if (respelled) request = ask(*respelled);
     floats = FloatView::for_state(stored(), *request.state);
     if (floats) request = ask(floats->checkpoint());
+    translated.reset();
+    if (!request.translations.empty()) translated = TranslatedView(named(), request.translations);
     check_loadable(named(), *request.state, request.keys, options.strict);
     matched = match(named(), request, group.size(), options);
+    if (translated) matched.uses = translated->stored_uses(matched.uses);
     if (local) matched.uses = local->whole_uses(whole().catalog, request.keys, matched.uses);
     if (floats) matched.uses = floats->stored_uses(matched.uses);
   };

@@ -2,10 +2,13 @@
 // loud, and whatever goes wrong on one rank is an error on all.
 #pragma once
 
+#include <unordered_set>
+
 #include "base/log.h"
 #include "comm/collectives.h"
 #include "engine/io_options.h"
 #include "guide/numbering.h"
+#include "load/translated_view.h"
 #include "open/apply_guide.h"
 
 namespace shardkeep {
@@ -14,6 +17,8 @@ struct Request {
   const State* state = nullptr;
   // The top-level keys. A stored name under one of them that no rank asks for is an error.
   std::vector<std::string> keys;
+  std::vector<Translation> translations;     // The state's names are those that these give.
+  std::unordered_set<std::string> optional;  // Names that the checkpoint need not have.
 };
 
 struct Loaded {

@@ -49,6 +49,7 @@ class Matcher {
           const LoadOptions& options)
       : checkpoint_(checkpoint),
         state_(*request.state),
+        optional_(request.optional),
         world_size_(world_size),
         strict_(options.strict),
         selection_(options.selection),
@@ -69,7 +70,8 @@ class Matcher {
     for (const LiveEntry* entry : absent) {
       const auto tie = checkpoint_.drops_ties ? filled_.find(owner_of(*entry)) : filled_.end();
       const bool filled = tie != filled_.end() && tie->second.first != nullptr;
-      if (!filled && selection_.wants(entry->name) && !is_dropped(entry->name))
+      if (!filled && selection_.wants(entry->name) && !is_dropped(entry->name) &&
+          !optional_.contains(entry->name))
         match_.missing.push_back(entry->name);
     }
     if (strict_ && !match_.missing.empty()) fail_missing();
@@ -182,6 +184,7 @@ class Matcher {
 
   const Checkpoint& checkpoint_;
   const State& state_;
+  const std::unordered_set<std::string>& optional_;
   int world_size_;
   bool strict_;
   const Selection& selection_;

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/mutex.h"
+#include "catalog/attachments.h"
 #include "engine/copies.h"
 #include "guide/pads_and_ties.h"
 #include "kernels/checksum.h"
@@ -387,6 +388,7 @@ Checkpoint open_with(const std::shared_ptr<Files>& store, const std::string& fol
   checkpoint.catalog = interpreting(index_file.path, [&] {
     check_agrees(*opened);
     std::vector<Entry> entries = entries_of(opened, checkpoint.sources);
+    take_attachments(entries);
     if (!manifest.guide.empty()) apply_own_guide(checkpoint, entries, manifest.guide);
     return Catalog(std::move(entries));
   });

@@ -106,6 +106,7 @@ std::span<const Format> formats() {
       {.name = "hf",
        .open = hf::open,
        .write = hf::write,
+       .plan = hf::plan,
        .contents = Format::kWeights,
        .target_naming = GuideOptions::kHuggingFace,
        .has_shards = true},

@@ -5,22 +5,15 @@
 #include "catalog/ingredient.h"
 #include "catalog/quantization.h"
 #include "catalog/refusals.h"
+#include "formats/hf/adapters.h"
 #include "formats/hf/config.h"
 #include "formats/hf/lora.h"
-#include "formats/hf/tied_head.h"
+#include "guide/traced.h"
 #include "open/formats.h"
 #include "store/url.h"
 
 namespace shardkeep {
 namespace {
-
-std::string adapter_config_of(Store& store, const Checkpoint& source) {
-  const hf::Naming& naming = *hf::naming_of("adapter_model.safetensors");
-  const hf::Config config(store, source, "", naming);
-  if (config.is_found()) return config.text();
-  fail(Fault::kInvalid, "--merge-adapter needs an adapter, but {} has no {}", quote(source.path),
-       naming.config);
-}
 
 // A name in a file never leads to a request over the network.
 std::string named_base(Store& store, const std::string& adapter_config) {
@@ -74,30 +67,170 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   return as_floats(std::move(base), options.dtype);
 }
 
+// Whether the adapter changes a tensor outside the layers, as an embedding and a head are.
+bool may_change_a_tie(const std::vector<Entry>& adapter) {
+  return !std::ranges::all_of(adapter, hf::is_in_numbered_layer, &Entry::name);
+}
+
+// A model's files leave out the second name of a tie, or have it as a tensor of its own.
+void restore_ties(std::vector<Entry>& base, const hf::Record& record, const Deriver& deriver) {
+  for (const auto& [alias, owner] : record.ties) {
+    const auto first = std::ranges::find(base, owner, &Entry::name);
+    if (first == base.end()) continue;
+    Entry twin = *first;
+    twin.name = alias;
+    const auto own = std::ranges::find(base, alias, &Entry::name);
+    if (own != base.end() && !deriver.are_equal({own->item, twin.item})) continue;
+    if (own != base.end()) base.erase(own);
+    base.push_back(std::move(twin));
+  }
+  find_ties(base);
+}
+
+class Merger {
+ public:
+  Merger(const std::shared_ptr<Store>& store, const Checkpoint& source, const MergeOptions& options)
+      : store_(store), source_(weights_of(source)), options_(options) {}
+
+  Checkpoint run() && {
+    find_adapters();
+    model_.base.empty() || !options_.base.empty() ? take_given_base() : take_own_base();
+    const hf::Config config(*store_, merged_, options_.config);
+    Deriver deriver(merged_.sources);
+    if (!is_own_base_) adopt_names_of_adapter(config, deriver);
+    const std::vector<Entry> before = entries_;
+    for (const hf::Adapter& adapter : model_.adapters) {
+      if (adapter.weights.empty()) continue;
+      entries_ = hf::merge_lora(std::move(entries_), adapter.weights, adapter.config, !is_own_base_,
+                                deriver, options_.dtype);
+      merged_.identity += adapter.config;
+    }
+    merged_.catalog = Catalog(std::move(entries_));
+    note_changed_settings(before, config);
+    merged_.step = source_.step;
+    merged_.is_merged = true;
+    return std::move(merged_);
+  }
+
+ private:
+  void find_adapters() {
+    std::vector<Entry> weights = source_.catalog.entries();
+    std::erase_if(weights, [](const Entry& one) { return one.spec().kind != Kind::kTensor; });
+    record_ = hf::take_record(source_, weights);
+    const hf::Config config(*store_, source_, "", hf::kAdapter);
+    Deriver deriver(source_.sources);
+    if (record_) model_ = hf::split_adapters(weights, record_, "", deriver);
+    if (!record_ && config.is_found()) model_.adapters = {{"", config.text(), weights}};
+    std::erase_if(model_.adapters, [](const hf::Adapter& one) { return !one.is_active; });
+    if (!model_.adapters.empty()) return;
+    fail(Fault::kInvalid,
+         "--merge-adapter needs an adapter, but {} has no {}, and no record of one. If it has an "
+         "adapter's weights, first export them with that file as --config",
+         quote(source_.path), hf::kAdapter.config);
+  }
+
+  void take_own_base() {
+    is_own_base_ = true;
+    merged_ = source_;
+    merged_.catalog = Catalog(std::move(model_.base));
+    finish_base();
+    if (!record_->is_merged) return;
+    // PEFT has added the low-rank parts already, but keeps the modules that it trains in full
+    // apart.
+    for (hf::Adapter& adapter : model_.adapters) {
+      std::erase_if(adapter.weights, [](const Entry& weight) {
+        return weight.name.find(".lora_") != std::string::npos ||
+               weight.name.find(".trainable_tokens_") != std::string::npos;
+      });
+    }
+  }
+
+  void take_given_base() {
+    if (record_ && !record_->trained_in_base.empty() &&
+        !source_.allowed.contains(Risk::kPartialModel)) {
+      fail(Fault::kInvalid,
+           "{} is trained too, and another base would not have that. Leave --base out",
+           quote_some(record_->trained_in_base, 4));
+    }
+    const std::string& config = model_.adapters[0].config;
+    merged_ = open_base(store_, options_.base.empty() ? named_base(*store_, config) : options_.base,
+                        source_, options_);
+    finish_base();
+    for (hf::Adapter& adapter : model_.adapters) {
+      source_.catalog = Catalog(std::move(adapter.weights));
+      adapter.weights = add_ingredient(merged_, source_);
+    }
+    merged_.notes.insert(merged_.notes.end(), source_.notes.begin(), source_.notes.end());
+    record_ = hf::take_record(merged_, entries_);
+  }
+
+  void finish_base() {
+    merged_ = dequantized(std::move(merged_), options_.dtype.value_or(DType::kBFloat16));
+    merged_.sizes.clear();
+    entries_ = merged_.catalog.entries();
+  }
+
+  // An adapter has the names of a state_dict, where a base may have those of files.
+  void adopt_names_of_adapter(const hf::Config& config, Deriver& deriver) {
+    const auto fits = [&](const hf::Adapter& one) {
+      return hf::adapter_fits(entries_, one.weights, one.config);
+    };
+    const bool all_fit = std::ranges::all_of(model_.adapters, fits);
+    const bool needs_ties =
+        !config.forbids_ties() && !config.model_type().empty() &&
+        std::ranges::any_of(model_.adapters, may_change_a_tie, &hf::Adapter::weights);
+    if (!record_ && !config.model_type().empty() && (!all_fit || needs_ties)) {
+      hf::Answer answer = hf::ask_transformers(config.text(), entries_, true, options_.io);
+      if (!answer.record && all_fit) {
+        fail(Fault::kInvalid,
+             "the adapter may change weights that the base has tied, and transformers cannot say "
+             "which those are: {}",
+             answer.problem);
+      }
+      record_ = std::move(answer.record);
+    }
+    if (!record_) return;
+    const auto views = all_fit ? "[]" : record_->from_files;
+    entries_ = entries_of(translate_by_views(Catalog(entries_), hf::kModel, views, deriver));
+    if (!all_fit) merged_.is_selected = true;
+    restore_ties(entries_, *record_, deriver);
+  }
+
+  // The merged model's config follows `sizes`.
+  void note_changed_settings(const std::vector<Entry>& before, const hf::Config& config) {
+    const Catalog& after = merged_.catalog;
+    Sizes sizes = config.is_found() ? sizes_in(config.text(), config.path()) : Sizes();
+    const int64_t vocabulary =
+        sizes[sizes.contains("text_config.vocab_size") ? "text_config.vocab_size" : "vocab_size"];
+    for (const Entry& old : before) {
+      const Dims& shape = after.find(old.name)->spec().shape;
+      if (shape.size() == 2 && old.spec().shape[0] == vocabulary && shape[0] != vocabulary)
+        merged_.sizes["vocab_size"] = shape[0];
+    }
+    if (!record_ || record_->untying_keys == "{}") return;
+    for (const auto& [alias, owner] : record_->ties) {
+      const Entry* second = after.find(alias);
+      const Entry* first = after.find(owner);
+      if (first != nullptr && second != nullptr && !first->item.same_as(second->item))
+        merged_.sizes["tie_word_embeddings"] = 0;
+    }
+  }
+
+  const std::shared_ptr<Store>& store_;
+  Checkpoint source_;
+  const MergeOptions& options_;
+  std::optional<hf::Record> record_;  // The source's, and then the base's.
+  hf::AdaptedModel model_;
+  bool is_own_base_ = false;  // The base is the very model that was trained.
+  Checkpoint merged_;
+  std::vector<Entry> entries_;
+};
+
 }  // namespace
 
 Checkpoint merge_adapter(const std::shared_ptr<Store>& store, const Checkpoint& source,
                          const MergeOptions& options) {
-  const std::string adapter_config = adapter_config_of(*store, source);
-  const Checkpoint adapter = weights_of(source);
-  Checkpoint merged =
-      open_base(store, options.base.empty() ? named_base(*store, adapter_config) : options.base,
-                source, options);
-  const hf::Config config(*store, merged, options.config);
-  const std::vector<Entry> changes = add_ingredient(merged, adapter);
-  merged.notes.insert(merged.notes.end(), adapter.notes.begin(), adapter.notes.end());
-
-  Deriver deriver(merged.sources);
-  std::vector<Entry> entries = merged.catalog.entries();
-  const hf::TiedHead head(entries, changes, config, deriver);
-  entries =
-      hf::merge_lora(std::move(entries), changes, adapter_config, true, deriver, options.dtype);
-  merged.sizes = head.settle(entries);
-  merged.catalog = Catalog(std::move(entries));
-  merged.identity += adapter_config;
-  merged.step = source.step;
-  merged.is_merged = true;
-  return merged;
+  return Merger(store, source, options).run();
 }
 
 }  // namespace shardkeep

@@ -70,17 +70,24 @@ def run_ranks(size, work, *args, may_die=(), timeout=100):
         return [pickle.loads(r.read_bytes()) if r.exists() else None for r in results]
 
 
-def cli(*args, status=0):
-    done = subprocess.run([PROGRAM, *map(str, args)], capture_output=True, text=True, check=False)
+def _run_program(args, status, asks):
+    """To ask transformers takes seconds, so the quick tests do it only where it is their subject."""
+    args = [*map(str, args)]
+    if asks is None:
+        asks = "SHARDKEEP_FULL_SWEEP" in os.environ or any("://" in arg for arg in args)
+    env = os.environ | ({} if asks else {"SHARDKEEP_PYTHON": "false"})
+    done = subprocess.run([PROGRAM, *args], capture_output=True, text=True, check=False, env=env)
     assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def cli(*args, status=0, asks=None):
+    done = _run_program(args, status, asks)
     return done.stdout + done.stderr
 
 
-def cli_json(*args, status=0):
-    command = [PROGRAM, *map(str, args), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == status, done.stdout + done.stderr
-    return json.loads(done.stdout)
+def cli_json(*args, status=0, asks=None):
+    return json.loads(_run_program([*args, "--json"], status, asks).stdout)
 
 
 def python(code, *args, prefix=(), status=0, env=None):

@@ -65,12 +65,21 @@ def save_run(steps=(1,), **others):
 
 
 def save_gpt2_run():
-    """Leaves a real GPT-2 in runs/gpt2 and its config in base. Returns its weights in bfloat16."""
+    """Leaves a real GPT-2 in runs/gpt2. Returns its weights in bfloat16."""
     model = gpt2()
-    model.config.save_pretrained("base")
     with sk.Checkpointer("runs/gpt2") as ckpt:
         ckpt.save(1, {"model": model})
     return weights_of(model.bfloat16())
+
+
+def save_lora_run():
+    import peft
+
+    config = peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False)
+    model = peft.get_peft_model(gpt2(), config).eval()
+    with sk.Checkpointer("runs/lora") as ckpt:
+        ckpt.save(1, {"model": model})
+    return model
 
 
 def save_with_torch(file):

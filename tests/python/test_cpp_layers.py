@@ -54,7 +54,7 @@ def test_only_the_guides_know_a_model():
 
 def test_python_and_the_core_agree_on_names_and_values(tmp_path):
     """Python names a live state, and the core names what a pickle has. Each has to spell both."""
-    from shardkeep._frameworks.torch.modules import WRAPPED
+    from shardkeep._frameworks.torch.wrappers import WRAPPED
 
     model = torch.nn.Linear(2, 2)
     for wrapper in WRAPPED:

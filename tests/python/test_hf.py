@@ -258,9 +258,9 @@ def test_force_leaves_no_other_checkpoint_in_place_of_the_export(shards, path, t
 def test_a_tensor_with_many_names_is_exported_under_each(path, tmp_path):
     config = transformers.T5Config(vocab_size=50, d_model=8, d_ff=8, d_kv=4, num_layers=1)
     model = transformers.T5ForConditionalGeneration(config)
-    sk.save(path, {"model": model})
+    sk.save(path, {"model": model.state_dict()})
     config.save_pretrained(path)
-    assert "tie again" not in cli("convert", path, tmp_path / "out", "--to", "hf")
+    assert "tie again" not in cli("convert", path, tmp_path / "out", "--to", "hf", asks=False)
     again = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "out")
     assert weights(again) == weights(model)
     assert again.lm_head.weight is again.shared.weight

@@ -10,7 +10,7 @@ from shardkeep import _core
 from shardkeep._base.errors import DamagedError, Error, InvalidError, as_error
 from shardkeep._protocols.contexts import CallOptions
 from shardkeep._protocols.groups import ProcessGroup
-from shardkeep._state.load_walk import LoadWalk
+from shardkeep._state.load_walk import LoadWalk, Request
 from shardkeep._state.save_walk import SaveWalk
 
 from .overlap import OverlappedSave
@@ -83,7 +83,7 @@ class StateCallbacks:
         overlapped.begin((self._saver, state), self._saver.watches)
         return state
 
-    def request(self, checkpoint: _core.Checkpoint) -> tuple[_core.State, list[str]]:
+    def request(self, checkpoint: _core.Checkpoint) -> Request:
         loader = self._loader = LoadWalk(checkpoint, self._ranks, self._options)
         return self._guarded("reading the state", lambda: loader.request(self._state))
 

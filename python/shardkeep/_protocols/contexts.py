@@ -222,6 +222,14 @@ class SaveContext(Context, Protocol):
     def preallocate(self, name: str, like: Any, scope: Scope) -> None:
         """In a dry run, counts a tensor that will exist later, and will be held as `like` is."""
 
+    def attach(self, prefix: str, files: Mapping[str, bytes]) -> None:
+        """Stores small files with a model, for its export. One rank is enough to give them.
+
+        Args:
+            prefix: What the names of the model's tensors begin with, such as "model/".
+            files: The contents by name. They get no names in the open checkpoint.
+        """
+
     def mark_frozen(self, names: Iterable[str]) -> None:
         """Says that these weights are not expected to change, so that steps can share files."""
 
@@ -317,6 +325,9 @@ class LoadContext(Context, Protocol):
 
         Stored names under those then count as unused if no rank asks for them.
         """
+
+    def allow_missing(self, names: Iterable[str]) -> None:
+        """Says that the checkpoint need not have these names, even for a strict load."""
 
     def after_finishing(self, work: Callable[[], None]) -> None:
         """Runs `work` after every `Finish`. If it raises, the load fails on all ranks."""

@@ -1,6 +1,6 @@
 """What a handler can learn about a checkpoint before any tensor is read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from shardkeep._core import Kind
@@ -43,6 +43,7 @@ class Stored(Protocol):
         format: The checkpoint's format, such as "shardkeep" or "dcp".
         step: The checkpoint's step, if it has one.
         world_size: The number of ranks that saved it.
+        is_pretrained: Whether it is the files of a `save_pretrained`, under their own names.
 
     Examples:
         >>> class Names(list): ...
@@ -59,6 +60,7 @@ class Stored(Protocol):
     format: str
     step: int | None
     world_size: int
+    is_pretrained: bool
 
     def find(self, name: str) -> StoredEntry | None:
         """Returns the entry of exactly that name. A plain dict has none, though its items do."""
@@ -68,6 +70,21 @@ class Stored(Protocol):
 
     def children(self, name: str) -> list[str]:
         """Returns the escaped keys directly below `name`, in the order in which they were saved."""
+
+    def attachment(self, name: str, file: str) -> bytes | None:
+        """Reads a file that `SaveContext.attach` stored with the model of the tensor `name`."""
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Returns whether two stored tensors have the same values. It reads only what it must."""
+
+    def translate(self, prefix: str, views: Any, ignored: Sequence[str] = ()) -> None:
+        """Changes the stored names for the rest of this rank's load. It moves no data.
+
+        Args:
+            prefix: What the names begin with, such as "model/". The other arguments leave it out.
+            views: How new names are made of stored ones, as the page on the format describes.
+            ignored: Stored names that are left out, and do not count as unused.
+        """
 
     def value(self, name: str) -> Any:
         """Reads a plain value at once, for a check that must come before any tensor changes."""

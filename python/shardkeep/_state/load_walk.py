@@ -32,6 +32,15 @@ from .stale import is_untrained_optimizer_dict
 from .stored import StoredTree
 
 
+class Request(NamedTuple):
+    """What the core is asked to fill."""
+
+    state: _core.State
+    keys: list[str]
+    translations: list[_core.Translation]
+    optional: list[str]
+
+
 class _Build(NamedTuple):
     """How to build something anew. `make` may be called before its tensors are filled."""
 
@@ -100,13 +109,14 @@ class LoadWalk(Builder, LoadContext):
         self._texts: dict[str, str] = {}  # The values, once they have been read.
         self._last: list[Callable[[], None]] = []
         self._keys: list[str] = []  # The top-level keys, under which nothing may stay unused.
+        self._optional: list[str] = []
         self._classes = Classes()
         self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._root: Any = None
         self._finish: Finish | None = None
 
-    def request(self, state: Any) -> tuple[_core.State, list[str]]:
+    def request(self, state: Any) -> Request:
         items = self._start(state)
         self._keys = list(self.top_level)
         fixes = self._items("", items, Scope.SHARED, Mode.EXACT)
@@ -116,7 +126,7 @@ class LoadWalk(Builder, LoadContext):
             )
         self._root, self._finish = state, self.update("the state", state, fixes, Mode.EXACT)
         self._run_deferred()
-        return self._finished_state(), self._keys
+        return Request(self._finished_state(), self._keys, self.stored.translations, self._optional)
 
     def accept(self, texts: list[tuple[str, str]]) -> None:
         self._texts = dict(texts)
@@ -132,6 +142,9 @@ class LoadWalk(Builder, LoadContext):
 
     def replace_key(self, key: str, keys: Iterable[str]) -> None:
         self._keys = [*(other for other in self._keys if other != key), *keys]
+
+    def allow_missing(self, names: Iterable[str]) -> None:
+        self._optional += names
 
     def after_finishing(self, work: Callable[[], None]) -> None:
         self._last.append(work)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardkeep import _core
 from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import is_integer, names_under
@@ -16,6 +18,8 @@ from . import large_dicts, values
 from .builder import Builder
 from .classes import ContainerType, record_of
 from .nodes import Node, dispatch, has_text_keys, is_object, is_plain
+
+_LARGE_FILE = 1 << 20  # Steps share an attached file of this size, such as a tokenizer's.
 
 
 def _mapping_type(name: str, mapping: Mapping[Any, Any]) -> str | None:
@@ -111,6 +115,13 @@ class SaveWalk(Builder, SaveContext):
         if self.options.dry_run:
             self._add_tensor(name, like, scope)
             self._state.mark_last_as_future()
+
+    def attach(self, prefix: str, files: Mapping[str, bytes]) -> None:
+        for file, contents in files.items():
+            name = _core.attachment_name(prefix, file)
+            self._add_tensor(name, np.frombuffer(contents, np.uint8), Scope.SHARED)
+            if len(contents) >= _LARGE_FILE:
+                self._frozen.append(name)
 
     def mark_frozen(self, names: Iterable[str]) -> None:
         self._frozen += names

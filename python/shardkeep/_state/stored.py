@@ -1,8 +1,9 @@
 """A checkpoint's names as a tree, as one rank sees it."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from shardkeep import _core
 from shardkeep._base.errors import DamagedError, InvalidError
@@ -10,6 +11,8 @@ from shardkeep._protocols.groups import ProcessGroup
 from shardkeep._protocols.stored import Stored
 
 from . import values
+
+T = TypeVar("T")
 
 
 class StoredTree(Stored):
@@ -19,7 +22,9 @@ class StoredTree(Stored):
         self.world_size = checkpoint.world_size
         self.format = checkpoint.format
         self.step = checkpoint.step
-        self.damage: DamagedError | None = None  # What `text_of` has found in the checkpoint.
+        self.is_pretrained = checkpoint.is_pretrained
+        self.translations: list[_core.Translation] = []
+        self.damage: DamagedError | None = None  # What a read has found in the checkpoint.
 
     def find(self, name: str) -> _core.Found | None:
         return self._checkpoint.find(name, *self._place)
@@ -53,12 +58,26 @@ class StoredTree(Stored):
             return True
         return any(self.has_tensors(f"{name}/{part}") for part in self._tree.get(name, ()))
 
-    def text_of(self, found: _core.Found) -> str:
+    def translate(self, prefix: str, views: Any, ignored: Sequence[str] = ()) -> None:
+        self.translations.append(_core.Translation(prefix, json.dumps(views), ignored))
+        self._checkpoint = self._checkpoint.translated(self.translations[-1])
+        vars(self).pop("_tree", None)
+
+    def _read(self, read: Callable[..., T], *arguments: str) -> T:
         try:
-            return found.json()
+            return read(*arguments)
         except DamagedError as error:
             self.damage = error
             raise
+
+    def attachment(self, name: str, file: str) -> bytes | None:
+        return self._read(self._checkpoint.attachment, name, file)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        return self._read(self._checkpoint.are_equal, first, second)
+
+    def text_of(self, found: _core.Found) -> str:
+        return self._read(found.json)
 
     def texts_by_rank(self, name: str, ranks: Iterable[int]) -> Iterator[str]:
         copies = (self._checkpoint.find(name, rank, self.world_size) for rank in ranks)

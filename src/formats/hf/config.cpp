@@ -1,56 +1,38 @@
 #include "formats/hf/config.h"
 
 #include "base/json.h"
+#include "catalog/attachments.h"
 #include "catalog/builder.h"
 #include "formats/hf/quantization.h"
+#include "formats/hf/record.h"
 #include "formats/torch/ranks.h"
 
 namespace shardkeep::hf {
 namespace {
 
-constexpr std::array kBesideConfig = {"generation_config.json",
-                                      "tokenizer.json",
-                                      "tokenizer_config.json",
-                                      "tokenizer.model",
-                                      "spiece.model",
-                                      "sentencepiece.bpe.model",
-                                      "vocab.json",
-                                      "vocab.txt",
-                                      "merges.txt",
-                                      "added_tokens.json",
-                                      "special_tokens_map.json",
-                                      "chat_template.jinja",
-                                      "preprocessor_config.json",
-                                      "processor_config.json",
-                                      "source.spm",
-                                      "target.spm",
-                                      "spm.model",
-                                      "sentencepiece.model",
-                                      "bpe.codes",
-                                      "normalizer.json",
-                                      "chat_template.json",
-                                      "video_preprocessor_config.json",
-                                      "quantize_config.json",
-                                      "quant_config.json",
-                                      "hf_quant_config.json"};
-
-// The code of a model that transformers does not have.
-bool is_model_code(const std::string& name) {
-  constexpr std::array kPrefixes = {"modeling_", "configuration_", "tokenization_", "processing_",
-                                    "image_processing_"};
-  return name.ends_with(".py") && std::ranges::any_of(kPrefixes, [&](const char* prefix) {
-           return name.starts_with(prefix);
-         });
-}
-
-bool is_of_tokenizer(const std::string& name) {
-  return name != "generation_config.json" && !name.ends_with("processor_config.json") &&
-         !is_model_code(name);
-}
-
 // Returns null if the config has no such key.
 OrderedJson setting_in(const std::string& config, const char* key) {
   return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
+}
+
+void add_absent(OrderedJson& config, const OrderedJson& keys) {
+  for (const auto& [key, value] : keys.items()) {
+    if (config.contains(key) && config[key].is_object() && value.is_object()) {
+      if (key.find("rope") == std::string::npos) add_absent(config[key], value);
+    } else if (config.value(key, OrderedJson()).is_null()) {
+      config[key] = value;
+    }
+  }
+}
+
+// Without the keys that say nothing of names and shapes.
+std::string essence_of(const std::string& config, bool with_class) {
+  Json json = parse_json(dump_json(json_object_in(config).value_or(OrderedJson::object())));
+  for (const char* key :
+       {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"})
+    json.erase(key);
+  if (!with_class) json.erase("architectures");
+  return dump_json(json);
 }
 
 }  // namespace
@@ -58,6 +40,12 @@ OrderedJson setting_in(const std::string& config, const char* key) {
 Config::Config(Store& store, const Checkpoint& source, const std::string& given,
                const Naming& naming)
     : store_(store), name_(naming.config) {
+  if (const Attachments* files = attachments_of_model(source)) {
+    for (const auto& [file, item] : *files) {
+      if (file != kRecordFile && naming_of(file) == nullptr)
+        attached_.emplace_back(file, read_attachment(source.sources, file, item));
+    }
+  }
   find(source, given);
   if (source.is_merged) follow_merge(source);
 }
@@ -98,6 +86,12 @@ void Config::find(const Checkpoint& source, const std::string& given) {
       std::tie(path_, text_) = torch::lora_config(store_, source);
     if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
+  const std::string* recorded = text_of(attached_, name_);
+  if (recorded != nullptr && given.empty() && source.format != "hf") {
+    is_recorded_ = true;
+    path_ = source.path;
+    text_ = *recorded;
+  }
   text_ = without_stale_quantization(std::move(text_), source);
 }
 
@@ -112,10 +106,12 @@ bool Config::try_path(const std::string& path, bool given) {
     return text.find(json_string(key)) != std::string::npos;
   };
   if (given ? text.find_first_not_of(" \t\r\n") != text.find('{')
-            : !has("model_type") && !has("peft_type") && !has("_class_name")) {
+            : !has("model_type") && !has("peft_type") && !has("_class_name") &&
+                  !has("pretrained_cfg")) {
     return false;
   }
   path_ = path;
+  folder_ = parent_of(path);
   text_ = std::move(text);
   // Paddle's configs leave out this key when it is true, but transformers has another default.
   if (auto json = json_object_in(text_);
@@ -146,9 +142,42 @@ std::string Config::model_type() const {
 
 bool Config::forbids_ties() const { return setting_in(text_, "tie_word_embeddings") == false; }
 
-std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DType> dtype) const {
-  if (!is_found()) return {};
-  std::vector<std::pair<std::string, std::string>> found = {{name_, text_}};
+bool Config::has(const char* key) const { return !setting_in(text_, key).is_null(); }
+
+bool Config::is_like_recorded() const {
+  const std::string* recorded = text_of(attached_, name_);
+  const bool with_class = has("architectures");
+  return recorded != nullptr && essence_of(*recorded, with_class) == essence_of(text_, with_class);
+}
+
+void Config::set_keys(const std::string& keys) {
+  auto json = json_object_in(text_);
+  if (!json || keys == "{}") return;
+  json->update(parse_json<OrderedJson>(keys), true);
+  text_ = dump_json(*json, 2) + "\n";
+}
+
+void Config::add_keys(const std::string& keys) {
+  auto json = json_object_in(text_);
+  if (!json) return;
+  const std::string before = dump_json(*json);
+  add_absent(*json, parse_json<OrderedJson>(keys));
+  if (dump_json(*json) != before) text_ = dump_json(*json, 2) + "\n";
+}
+
+void Config::tell_origin(const Conversion& conversion) const {
+  if (is_recorded_) return;
+  if (is_found()) return conversion.log(Level::kInfo, "the config is from " + quote(path_));
+  conversion.log(
+      Level::kWarning,
+      fmt::format("the source has no {0}, so the weights are not checked. from_pretrained "
+                  "needs one: pass --config, or put the model's {0} into {1}",
+                  name_, quote(conversion.path)));
+}
+
+SmallFiles Config::files(std::optional<DType> dtype) const {
+  SmallFiles found;
+  if (is_found()) found.emplace_back(name_, text_);
   if (auto json = json_object_in(text_); json && dtype && json->contains("model_type")) {
     // The key was renamed in transformers 4.56.
     if (!json->contains("dtype") || json->contains("torch_dtype"))
@@ -156,19 +185,16 @@ std::vector<std::pair<std::string, std::string>> Config::files(std::optional<DTy
     (*json)["dtype"] = name_of(*dtype);
     found[0].second = dump_json(*json, 2) + "\n";
   }
-  std::map<std::string, std::string> paths;
-  for (const std::string& folder : {parent_of(path_), adapter_folder_}) {
-    if (folder.empty()) continue;
-    const std::vector<std::string> names = store_.list(folder);
-    // The files of two tokenizers are never mixed.
-    if (std::ranges::count(names, "tokenizer_config.json") > 0)
-      std::erase_if(paths, [](const auto& path) { return is_of_tokenizer(path.first); });
-    for (const std::string& name : names) {
-      if (std::ranges::count(kBesideConfig, name) > 0 || is_model_code(name))
-        paths[name] = join_path(folder, name);
-    }
-  }
-  for (const auto& [name, path] : paths) found.emplace_back(name, read_small_file(store_, path));
+  SmallFiles attached = attached_;
+  // An adapter's folder has only the tokenizer's files, and a model's has no adapter's config.
+  std::erase_if(attached, [&](const auto& file) {
+    return file.first == kAdapter.config || file.first == kNamings[0].config ||
+           (name_ == kAdapter.config && file.first == "generation_config.json");
+  });
+  add_missing(found, small_files_in(store_, adapter_folder_));
+  if (is_recorded_) add_missing(found, attached);
+  add_missing(found, small_files_in(store_, folder_));
+  add_missing(found, attached);
   return found;
 }
 

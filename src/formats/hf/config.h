@@ -2,12 +2,14 @@
 #pragma once
 
 #include "formats/hf/folder.h"
+#include "formats/hf/small_files.h"
 
 namespace shardkeep::hf {
 
 class Config {
  public:
-  // Reads the config at `given`, or else one beside the source. Fails if `given` leads to none.
+  // Reads the config at `given`, or else the one that the source's model was saved with, or else
+  // one beside the source. Fails if `given` leads to none.
   Config(Store& store, const Checkpoint& source, const std::string& given,
          const Naming& naming = kNamings[0]);
 
@@ -15,6 +17,15 @@ class Config {
   const std::string& path() const { return path_; }
   const std::string& text() const { return text_; }
   void set_text(std::string text) { text_ = std::move(text); }
+  bool is_recorded() const { return is_recorded_; }
+  // Whether it describes the same model as the one that the source has recorded.
+  bool is_like_recorded() const;
+  bool has(const char* key) const;
+  // These take a JSON object. The first overwrites keys, and the second only adds them.
+  void set_keys(const std::string& keys);
+  void add_keys(const std::string& keys);
+  // Says where an export's config is from, or that it has none.
+  void tell_origin(const Conversion& conversion) const;
   // The result is empty if it has none.
   std::string model_type() const;
   // Whether it says that the model has no tied embeddings.
@@ -26,8 +37,8 @@ class Config {
   // Whether PaddleNLP or PaddleFormers wrote it.
   bool is_paddles() const;
   // Returns the names and texts of the files to export: the config, with `dtype` put in, and the
-  // tokenizer's and other files from beside it.
-  std::vector<std::pair<std::string, std::string>> files(std::optional<DType> dtype) const;
+  // tokenizer's and other files from beside it or from the source's model.
+  SmallFiles files(std::optional<DType> dtype) const;
 
  private:
   void find(const Checkpoint& source, const std::string& given);
@@ -37,6 +48,9 @@ class Config {
 
   Store& store_;
   std::string name_;
+  SmallFiles attached_;  // Those of the source's model.
+  bool is_recorded_ = false;
+  std::string folder_;  // Where the config's file is, if any was found.
   std::string path_;
   std::string text_;
   std::string adapter_folder_;  // Its small files take the place of those beside the config.

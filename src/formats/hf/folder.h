@@ -24,7 +24,7 @@ struct Naming {
 };
 
 // In the order in which they are preferred.
-constexpr std::array<Naming, 6> kNamings = {{
+inline constexpr std::array<Naming, 6> kNamings = {{
     {"model", ".safetensors", "config.json"},
     {"pytorch_model", ".bin", "config.json"},
     {"adapter_model", ".safetensors", "adapter_config.json"},
@@ -32,6 +32,9 @@ constexpr std::array<Naming, 6> kNamings = {{
     {"diffusion_pytorch_model", ".safetensors", "config.json"},
     {"diffusion_pytorch_model", ".bin", "config.json"},
 }};
+
+inline constexpr const Naming& kAdapter = kNamings[2];
+inline constexpr const Naming& kDiffusers = kNamings[4];
 
 // Returns the naming of a file of weights; null for any other file.
 const Naming* naming_of(const std::string& name);
@@ -44,5 +47,6 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
                                const FileStatus& status);
 
 void write(const Conversion& conversion);
+std::vector<Entry> plan(const Conversion& conversion);
 
 }  // namespace shardkeep::hf

@@ -2,12 +2,14 @@
 #include <set>
 
 #include "base/json.h"
+#include "catalog/attachments.h"
 #include "formats/common/file_names.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/folder.h"
 #include "formats/safetensors/file.h"
 #include "formats/torch/file.h"
 #include "formats/tree/naming.h"
+#include "tensor/items.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -33,11 +35,21 @@ class FolderReader {
       note_further_files();
     }
     tree::add_state(builder_, std::move(root));
+    attach_adapter_config();
     builder_.checkpoint().drops_ties = true;
     return std::move(builder_).finish();
   }
 
  private:
+  // A load compares it with the model's, since the same weights mean more under another alpha.
+  void attach_adapter_config() {
+    const std::string name(naming_.config);
+    if (name != kAdapter.config || !names_.contains(name)) return;
+    const std::string text = read_small_file(*store_, join_path(folder_, name));
+    builder_.add(attachment_name("model/", name),
+                 builder_.add_in_memory(tensor_spec(DType::kUInt8, {std::ssize(text)}), {1}, text));
+  }
+
   Node read_set(bool sharded) {
     return sharded ? read_shards() : read_weights(naming_.single(), "the weights");
   }

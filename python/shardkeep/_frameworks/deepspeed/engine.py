@@ -8,6 +8,8 @@ import torch
 from shardkeep._frameworks.torch.deferrable import deferrable_in
 from shardkeep._frameworks.torch.modules import load_extra_state, load_tensor, note_weights
 from shardkeep._frameworks.torch.optimizers import algorithm_of, check_algorithm
+from shardkeep._frameworks.torch.pretrained.loading import prepare_load
+from shardkeep._frameworks.torch.pretrained.records import attach_records
 from shardkeep.adapters import (
     Context,
     Finish,
@@ -19,6 +21,7 @@ from shardkeep.adapters import (
     SaveContext,
     Scope,
     or_else,
+    unescape,
 )
 
 from . import optimizer_state, progress
@@ -95,6 +98,9 @@ class _Parts:
             self._masters[id(node)] = slice_of(node).of(node.ds_tensor)
         return self._masters.get(id(node), node)
 
+    def plain_members(self) -> list[tuple[str, Any, Any]]:
+        return [(unescape(member.label), member.node, member.node) for member in self.members]
+
     def members_in(self, flat: Flat) -> list[tuple[Any, list[Member]]]:
         return [(own, self._members_of[id(own.parameter)]) for own in flat.slices]
 
@@ -129,7 +135,9 @@ class EngineHandler(Handler):
                 context.visit(entry, parts.weight_of(member), member.scope)
                 if isinstance(node, torch.nn.Parameter):
                     weights.append((entry, node))
-        note_weights(context, weights, engine.module.modules())
+        modules = list(engine.module.modules())
+        note_weights(context, weights, modules)
+        attach_records(context, parts.prefix + "model", modules, scope, parts.plain_members)
         if parts.inner is not None:
             if deferrable := deferrable_in(context):
                 deferrable.add_optimizer(entry for entry, _ in weights)
@@ -145,6 +153,9 @@ class EngineHandler(Handler):
         spread = _is_sole(context, name) and not stored.has(name + "/model")
         parts = _Parts(context, name, engine, scope, "" if spread else name + "/")
         context.mark_model(parts.prefix + "model")
+        prepare_load(
+            context, parts.prefix + "model", list(engine.module.modules()), parts.plain_members
+        )
         if spread:
             # OWN_KEY is left out, since other releases and stages keep more there.
             context.replace_key(name, parts.keys())

@@ -28,11 +28,11 @@ from shardkeep.adapters import (
 
 from . import fsdp1
 from .deferrable import deferrable_in
+from .pretrained.loading import left_on_meta, prepare_load
+from .pretrained.records import attach_records
 from .tensors import DenseHandler
+from .wrappers import unwrapped
 
-# The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
-WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-_DATA_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 # Their hooks only look after prefixes and padding, which filling in place does not disturb.
 _BENIGN = (
     "torch._dynamo.",
@@ -42,25 +42,6 @@ _BENIGN = (
     "torch.nn.modules.",
 )
 STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
-
-
-def _child(module: torch.nn.Module, part: str) -> torch.nn.Module | None:
-    """Finds a submodule, also through wrappers that hide their prefix in the state_dict."""
-    if part in module._modules:
-        return module._modules[part]
-    inner = next((module._modules[key] for key in WRAPPED if key in module._modules), None)
-    return None if inner is None else _child(inner, part)
-
-
-def _unwrapped(root: torch.nn.Module, key: str) -> str:
-    kept = []
-    module: torch.nn.Module | None = root
-    for part in key.split("."):
-        # A user's own attribute may be called "module" too.
-        if not (part in WRAPPED or (part == "module" and isinstance(module, _DATA_PARALLEL))):
-            kept.append(part)
-        module = None if module is None else _child(module, part)
-    return ".".join(kept)
 
 
 def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
@@ -136,8 +117,8 @@ class Contents:
         scopes = _buffer_scopes(modules, scope)
         self.buffers = set(scopes)
         self.keys, self.nodes = list(self.state_dict), list(self.state_dict.values())
-        plain = [_unwrapped(module, key) if "mod" in key else key for key in self.keys]
-        self.names = names_under(name + "/", plain)
+        plain = [unwrapped(module, key) if "mod" in key else key for key in self.keys]
+        self.plain_keys, self.names = plain, names_under(name + "/", plain)
         for key, node in self.state_dict.items():
             if key.endswith("_extra_state") and _is_pickled(node):
                 scopes[id(node)] = max(scope, Scope.OPAQUE)
@@ -145,6 +126,9 @@ class Contents:
 
     def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
         return zip(self.keys, self.names, self.nodes, self.scopes, strict=True)
+
+    def members(self) -> list[tuple[str, Any, Any]]:
+        return list(zip(self.plain_keys, self.nodes, self.nodes, strict=True))
 
     def note_composites(self, context: Context) -> None:
         """Notes the tensors that a Handler takes apart, so that optimizers find their names."""
@@ -195,14 +179,25 @@ def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
         )
 
 
+def _fsdp1_members(
+    context: Context, name: str, module: torch.nn.Module, handles: list[Any]
+) -> list[tuple[str, Any, Any]]:
+    entries = fsdp1.entries_of(context, name, module, handles)
+    return [(unwrapped(module, key), node, tensor) for key, node, tensor in entries]
+
+
 def _under_fsdp1(
-    context: Context, name: str, module: torch.nn.Module, scope: Scope, handles: list[Any]
+    context: Context,
+    name: str,
+    module: torch.nn.Module,
+    scope: Scope,
+    members: list[tuple[str, Any, Any]],
 ) -> list[tuple[str, Any]]:
     """Adds the model's tensors, and returns its parameters by name."""
     weights = []
     scopes = _buffer_scopes(module.modules(), scope)
-    for key, node, tensor in fsdp1.entries_of(context, name, module, handles):
-        entry = f"{name}/{escape(_unwrapped(module, key), name)}"
+    for key, node, tensor in members:
+        entry = f"{name}/{escape(key, name)}"
         is_weight = isinstance(tensor, torch.nn.Parameter)
         context.tensor(entry, node, scope if is_weight else scopes.get(id(tensor), scope))
         if is_weight:
@@ -226,7 +221,9 @@ class ModuleHandler(Handler):
         context.mark_model(name)
         modules = modules_in(module)
         if handles := fsdp1.handles_of(modules):
-            note_weights(context, _under_fsdp1(context, name, module, scope, handles), modules)
+            members = _fsdp1_members(context, name, module, handles)
+            note_weights(context, _under_fsdp1(context, name, module, scope, members), modules)
+            attach_records(context, name, modules, scope, lambda: members)
             return
         contents = Contents(name, modules, scope)
         contents.note_composites(context)
@@ -241,6 +238,7 @@ class ModuleHandler(Handler):
         # A parameter that is a DTensor is marked as one, and isinstance is slow to see that.
         weights = [e for e in entries if type(e[1]) in kinds or getattr(e[1], "_is_param", False)]
         note_weights(context, weights, modules)
+        attach_records(context, name, modules, scope, contents.members)
         if len(weights) < len(contents.names):
             context.mark_extra(
                 entry
@@ -257,14 +255,20 @@ class ModuleHandler(Handler):
         modules = modules_in(module)
         if handles := fsdp1.handles_of(modules):
             fsdp1.drop_gathered(handles)
-            _under_fsdp1(context, name, module, scope, handles)
+            members = _fsdp1_members(context, name, module, handles)
+            prepare_load(context, name, modules, lambda: members)
+            _under_fsdp1(context, name, module, scope, members)
             return None
         contents = Contents(name, modules, scope)
+        if prepare_load(context, name, modules, contents.members):
+            contents = Contents(name, modules, scope)
         contents.note_composites(context)
         handled = contents.handled_by_own_code()
         fixes = {}
         for key, entry, node, own_scope in contents.entries():
-            if id(node) in handled:
+            if id(node) in context.shared(left_on_meta):
+                context.tensor(entry, torch.empty(0, device="cpu"), own_scope)
+            elif id(node) in handled:
                 fixes[key] = context.fill_copy(entry, node, own_scope)
             elif key.endswith("_extra_state"):
                 fixes[key] = load_extra_state(context, entry, node, own_scope)

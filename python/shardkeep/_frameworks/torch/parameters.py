@@ -8,8 +8,9 @@ import torch
 from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
-from .modules import WRAPPED, composites
+from .modules import composites
 from .tensors import local_of
+from .wrappers import WRAPPED
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from transformers import TrainerCallback, set_seed
 
 from shardkeep import RNG, InvalidError
 from shardkeep._data.epochs import has_workers, start_workers
+from shardkeep._frameworks.torch.pretrained.records import save_beside
 from shardkeep._state import rng
 from shardkeep._trainers import folders
 from shardkeep._trainers.rank_local import RankLocal
@@ -54,6 +55,11 @@ class Run(TrainerCallback):
         trainer, session = self._trainer, self.session
         with session.collectively("resume"):
             state = {"model": trainer.model, **self._objects(), "data": Data.blank()}
+            processor = trainer.processing_class
+            if processor is None:
+                processor = getattr(trainer.data_collator, "tokenizer", None)
+            if hasattr(processor, "save_pretrained") and trainer.is_world_process_zero():
+                save_beside(trainer.model, processor)
         state |= {"trainer": None, "unlogged": RankLocal()}
         try:
             start = session.resume(state)

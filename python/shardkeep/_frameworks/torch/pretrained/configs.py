@@ -1,0 +1,121 @@
+"""The config files of a transformers model, in a form that its version 4 reads too."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .kinds import class_of
+from .skeleton import IS_CURRENT, quietly
+
+# Version 4 has one key for each kind of layer's base, and scales only the full layers' angles.
+_OLDER_BASES = (
+    {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"},
+    {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"},
+    {"full_attention": "rope_theta"},
+)
+
+
+def files_in(folder: str) -> dict[str, bytes]:
+    files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def files_of(model: Any) -> dict[str, bytes]:
+    """What `save_pretrained` writes beside the weights."""
+    config, files = copy.deepcopy(model.config), {}
+    config.architectures = [class_of(model).__name__]
+    with quietly():
+        if model._auto_class is not None:
+            from transformers.dynamic_module_utils import custom_object_save
+
+            with tempfile.TemporaryDirectory() as folder:
+                custom_object_save(model, folder, config=config)
+                if config._auto_class is not None:
+                    custom_object_save(config, folder, config=config)
+                files = files_in(folder)
+        files["config.json"] = config.to_json_string().encode()
+        if model.can_generate() and (generation := model.generation_config) is not None:
+            generation = copy.copy(generation)
+            generation.compile_config = None
+            files["generation_config.json"] = generation.to_json_string().encode()
+    return files
+
+
+def _reads_as(cls: Any, settings: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        with quietly():
+            return dict(cls.from_dict(copy.deepcopy(settings)).to_dict())
+    except Exception:
+        return None
+
+
+def _older_rope_keys(rope: dict[str, Any]) -> list[dict[str, Any]]:
+    """The ways in which version 4 may spell `rope_parameters`."""
+
+    def scaling(own: dict[str, Any]) -> dict[str, Any]:
+        rest = {k: v for k, v in own.items() if k not in ("rope_theta", "partial_rotary_factor")}
+        keys = {"rope_scaling": rest} if rest not in ({}, {"rope_type": "default"}) else {}
+        return keys | {k: v for k, v in own.items() if k == "partial_rotary_factor"}
+
+    if "rope_theta" in rope:
+        return [{"rope_theta": rope["rope_theta"], **scaling(rope)}]
+    if not all(isinstance(own, dict) and "rope_theta" in own for own in rope.values()):
+        return []
+    return [
+        {key: rope[kind]["rope_theta"] for kind, key in bases.items() if kind in rope}
+        | scaling(rope.get("full_attention", {}))
+        for bases in _OLDER_BASES
+    ]
+
+
+def older_keys(config: Any) -> dict[str, Any]:
+    """The keys to add for version 4, which would silently take its defaults in their place.
+
+    A key is added only if the config's class reads the result as it reads the original.
+    """
+    if not IS_CURRENT:
+        return {}
+    cls, added = type(config), {}
+    for key, inner in vars(config).items():
+        if isinstance(inner, transformers.PreTrainedConfig) and (own := older_keys(inner)):
+            added[key] = own
+    settings = config.to_dict()
+    rope = settings.get("rope_parameters")
+    aliases = {
+        old: settings[new]
+        for old, new in cls.attribute_map.items()
+        if new in settings and old not in settings
+    }
+    if not (rope or aliases) or (right := _reads_as(cls, settings)) is None:
+        return added
+
+    def is_harmless(base: dict[str, Any], keys: dict[str, Any]) -> bool:
+        read = _reads_as(cls, base | keys)
+        return read is not None and all(read.get(key) == value for key, value in right.items())
+
+    without = {key: value for key, value in settings.items() if key != "rope_parameters"}
+    for keys in _older_rope_keys(rope) if isinstance(rope, dict) else ():
+        if is_harmless(without, keys) and is_harmless(settings, keys):
+            added |= keys
+            break
+    # Version 5 has renamed some counts of experts. The other aliases are as old as the classes.
+    aliases = {old: value for old, value in aliases.items() if "expert" in old}
+    if aliases and is_harmless(settings, aliases):
+        added |= aliases
+    return dict(json.loads(json.dumps(added)))
+
+
+def untying_keys(config: Any) -> dict[str, Any]:
+    """The keys that say that the head is not tied, unless they would change the model otherwise."""
+    cls, settings, key = type(config), config.to_dict(), "tie_word_embeddings"
+    keys: dict[str, Any] = {key: False}
+    keys |= {k: {key: False} for k, v in settings.items() if isinstance(v, dict) and v.get(key)}
+    before, after = _reads_as(cls, settings), _reads_as(cls, settings | {key: False})
+    if before is None or after is None:
+        return {}
+    changed = [k for k in before if k not in keys and before[k] != after.get(k)]
+    return {} if changed else keys

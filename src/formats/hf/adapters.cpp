@@ -1,0 +1,147 @@
+#include "formats/hf/adapters.h"
+
+#include "base/json.h"
+#include "formats/hf/folder.h"
+#include "guide/traced.h"
+
+namespace shardkeep::hf {
+namespace {
+
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+
+// A name in the state_dict of a model with LoRA layers. In memory, PEFT puts the adapter's name
+// after each of the dicts below; a file leaves that name out.
+struct LoraName {
+  std::string module;   // Up to the dict, with a dot at its end.
+  std::string dict;     // Empty for a tensor of the base.
+  std::string adapter;  // Empty if the name is as files have it.
+  std::string rest;
+
+  explicit LoraName(std::string_view name) {
+    name.remove_prefix(kModel.size());
+    if (name.starts_with(kPeftPrefix)) name.remove_prefix(kPeftPrefix.size());
+    for (const std::string_view part : split_text(name, ".")) {
+      if (!dict.empty() && adapter.empty() && rest.empty() && part != "weight" && part != "bias") {
+        adapter = part;
+      } else if (!dict.empty()) {
+        rest.append(".").append(part);
+      } else if (is_dict(part)) {
+        dict = part;
+      } else {
+        module.append(part).push_back('.');
+      }
+    }
+  }
+
+  static bool is_dict(std::string_view part) {
+    constexpr std::array kDicts = {"lora_A",
+                                   "lora_B",
+                                   "lora_embedding_A",
+                                   "lora_embedding_B",
+                                   "lora_magnitude_vector",
+                                   "modules_to_save",
+                                   "trainable_tokens_delta"};
+    return std::ranges::count(kDicts, part) > 0;
+  }
+
+  std::string in_file() const {
+    std::string key = module + dict + (dict == "lora_magnitude_vector" ? "" : rest);
+    if (dict == "modules_to_save") key = module + rest.substr(rest.empty() ? 0 : 1);
+    if (dict.empty()) key.pop_back();
+    return fmt::format("{}{}{}", kModel, kPeftPrefix, key);
+  }
+
+  std::string in_base() const {
+    std::string key;
+    for (const std::string_view part : split_text(module, ".")) {
+      if (part != "base_layer" && part != "original_module" && part != "token_adapter")
+        key.append(key.empty() ? "" : ".").append(part);
+    }
+    return std::string(kModel) + key;
+  }
+};
+
+Entry renamed_to(Entry entry, const std::string& name) {
+  if (name != entry.name) entry.add_history("from " + std::exchange(entry.name, name));
+  return entry;
+}
+
+// The tensors of the base that PEFT saves with an adapter: adapted embeddings, and trained biases.
+bool goes_with_adapter(const LoraName& name, const std::set<std::string>& embeddings,
+                       const OrderedJson& bias) {
+  const size_t wrapper = name.module.rfind("base_layer.");
+  const bool is_adapted = wrapper != std::string::npos;
+  if (is_adapted && embeddings.contains(name.module.substr(0, wrapper))) return true;
+  return name.module.ends_with("bias.") &&
+         name.module.find("original_module") == std::string::npos &&
+         (bias == "all" || (bias == "lora_only" && is_adapted));
+}
+
+AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string& config) {
+  const OrderedJson settings = json_object_in(config).value_or(OrderedJson::object());
+  std::set<std::string> adapters;
+  std::set<std::string> embeddings;
+  bool has_base = false;
+  for (const Entry& weight : weights) {
+    const LoraName name(weight.name);
+    if (name.dict.starts_with("lora_")) adapters.insert(name.adapter);
+    if (name.dict.starts_with("lora_embedding")) embeddings.insert(name.module);
+    has_base = has_base || name.module.find(".base_layer.") != std::string::npos;
+  }
+  if (adapters.size() > 1) {
+    fail(Fault::kInvalid,
+         "the source has the adapters {}. Leave all but one out, as with --only {}",
+         quote_some(std::vector(adapters.begin(), adapters.end())),
+         quote("!*." + *adapters.rbegin() + "*"));
+  }
+  if (adapters.empty()) return {};
+  AdaptedModel model{{{*adapters.begin(), config}}};
+  for (const Entry& weight : weights) {
+    const LoraName name(weight.name);
+    if (!name.dict.empty() || !has_base ||
+        goes_with_adapter(name, embeddings, settings.value("bias", OrderedJson())))
+      model.adapters[0].weights.push_back(renamed_to(weight, name.in_file()));
+    if (name.dict.empty() && has_base) model.base.push_back(renamed_to(weight, name.in_base()));
+  }
+  find_ties(model.base);
+  return model;
+}
+
+}  // namespace
+
+bool is_adapter_config(Store& store, const std::string& path) {
+  if (path.empty()) return false;
+  if (!store.status(path).value_or(FileStatus()).is_folder)
+    return file_name_of(path) == kAdapter.config;
+  return store.status(join_path(path, kAdapter.config)) &&
+         !store.status(join_path(path, kNamings[0].config));
+}
+
+AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::optional<Record>& record,
+                            const std::string& config, Deriver& deriver) {
+  if (!record || record->adapters.empty()) return split_by_names(weights, config);
+  const Catalog catalog(weights);
+  AdaptedModel model{{}, entries_of(apply_views(catalog, kModel, record->to_base, deriver))};
+  for (const RecordedAdapter& one : record->adapters) {
+    if (!one.problem.empty() && !model.base.empty() && model.base.size() < weights.size()) {
+      fail(Fault::kInvalid,
+           "the adapter {} cannot be exported, as {}. Load the step, and call save_pretrained",
+           quote(one.name), printable(one.problem));
+    }
+    std::vector<Entry> own = entries_of(apply_views(catalog, kModel, one.to_file, deriver));
+    const auto is_adapters = [&](const Entry& entry) {
+      return std::ranges::none_of(model.base,
+                                  [&](const Entry& b) { return b.item.same_as(entry.item); });
+    };
+    if (std::ranges::none_of(own, is_adapters)) continue;
+    const int64_t absent = count_views(one.to_file) - std::ssize(own);
+    model.adapters.push_back({one.name, one.config, std::move(own), one.is_active, absent});
+  }
+  // The adapters have been merged, left out or renamed.
+  if (model.adapters.empty())
+    return split_by_names(weights, config.empty() ? record->adapters[0].config : config);
+  if (!config.empty() && model.adapters.size() == 1) model.adapters[0].config = config;
+  return model;
+}
+
+}  // namespace shardkeep::hf

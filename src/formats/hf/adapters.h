@@ -1,0 +1,28 @@
+// Takes a PEFT model's state_dict apart into its adapters, as their files have them, and its base.
+#pragma once
+
+#include "formats/hf/record.h"
+
+namespace shardkeep::hf {
+
+struct Adapter {
+  std::string name;
+  std::string config;  // Empty if it is not known.
+  std::vector<Entry> weights;
+  bool is_active = true;
+  int64_t absent = 0;  // How many of its tensors have been left out.
+};
+
+struct AdaptedModel {
+  std::vector<Adapter> adapters;  // None if the weights have no adapter in them.
+  std::vector<Entry> base;        // Empty if the weights are only an adapter's.
+};
+
+// Whether --config leads to an adapter's config.
+bool is_adapter_config(Store& store, const std::string& path);
+
+// Goes by `record`, or else by LoRA's names. `config` is the adapter's, if the user has given one.
+AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::optional<Record>& record,
+                            const std::string& config, Deriver& deriver);
+
+}  // namespace shardkeep::hf

@@ -1,0 +1,120 @@
+#include "formats/hf/record.h"
+
+#include "base/json.h"
+#include "catalog/attachments.h"
+#include "catalog/spec_json.h"
+#include "store/process.h"
+
+namespace shardkeep::hf {
+namespace {
+
+// Nothing is imported from the current folder, which may be a checkpoint's, and nothing is fetched.
+constexpr const char* kAskBootstrap = R"(import os, sys
+sys.path[:] = filter(None, sys.path)
+os.environ["HF_HUB_OFFLINE"] = "1"
+import transformers
+from shardkeep._frameworks.torch.pretrained.ask import main
+main())";
+
+std::string name_in_model(const std::string& key) { return std::string(kModel) + escape_key(key); }
+
+std::set<std::string> names_in_model(const Json& keys) {
+  std::set<std::string> names;
+  for (const Json& key : keys) names.insert(name_in_model(key));
+  return names;
+}
+
+Record record_from(const Json& json) {
+  const auto list = [&](const char* key) { return json.value(key, Json::array()); };
+  const auto object = [&](const char* key) { return json.value(key, Json::object_t()); };
+  Record record{json.value("prefix", ""), json.value("class", "")};
+  for (const auto& [key, shape] : object("shapes"))
+    record.shapes[name_in_model(key)] = dims_from_json(shape);
+  record.optional = names_in_model(list("optional"));
+  record.unsaved = names_in_model(list("unsaved"));
+  for (const auto& [alias, owner] : object("ties"))
+    record.ties[name_in_model(alias)] = name_in_model(owner);
+  record.to_files = dump_json(list("to_files"));
+  for (const auto& [dtype, keys] : object("fp32"))
+    record.fp32[parse_dtype(dtype)] = names_in_model(keys);
+  record.config_keys = dump_json(Json(object("config_keys")));
+  record.older_keys = dump_json(Json(object("older_keys")));
+  record.untying_keys = dump_json(Json(object("untying_keys")));
+  record.from_files = dump_json(list("from_files"));
+  record.ignored = names_in_model(list("ignored"));
+  record.other_parts = names_in_model(list("other_parts"));
+  for (const Json& one : list("adapters")) {
+    record.adapters.push_back({one.at("name"), one.at("config"),
+                               dump_json(one.value("to_file", Json::array())),
+                               one.value("problem", ""), one.at("is_active")});
+  }
+  record.to_base = dump_json(list("to_base"));
+  for (const Json& key : list("trained_in_base"))
+    record.trained_in_base.push_back(name_in_model(key));
+  record.is_merged = json.value("is_merged", false);
+  return record;
+}
+
+}  // namespace
+
+bool is_in_numbered_layer(std::string_view name) {
+  return std::ranges::any_of(split_text(name, "."), [](auto word) { return !!parse_digits(word); });
+}
+
+const Attachments* attachments_of_model(const Checkpoint& checkpoint) {
+  for (const Entry& entry : checkpoint.catalog.entries()) {
+    if (entry.attachments && entry.name.starts_with(kModel)) return entry.attachments.get();
+  }
+  return nullptr;
+}
+
+std::optional<Record> take_record(const Checkpoint& source, std::vector<Entry>& weights) {
+  const Attachments* files = attachments_of_model(source);
+  if (files == nullptr || !files->contains(kRecordFile)) return std::nullopt;
+  const auto is_others = [&](const Entry& one) {
+    return one.attachments && one.attachments.get() != files;
+  };
+  if (std::ranges::any_of(weights, is_others)) return std::nullopt;
+  const std::string text = read_attachment(source.sources, kRecordFile, files->at(kRecordFile));
+  Record record = interpreting(source.path, [&] { return record_from(parse_json(text)); });
+  const std::string start = name_in_model(record.prefix);
+  const auto is_within = [&](const Entry& one) { return one.name.starts_with(start); };
+  if (std::ranges::all_of(weights, is_within)) {
+    for (Entry& weight : weights) weight.name.replace(0, start.size(), kModel);
+    find_ties(weights);
+  } else if (std::ranges::any_of(weights, [](const Entry& one) { return !one.attachments; }) &&
+             std::ranges::any_of(weights, is_within) && !record.prefix.empty()) {
+    return std::nullopt;
+  }
+  return record;
+}
+
+Answer ask_transformers(const std::string& config, const std::vector<Entry>& weights,
+                        bool are_files, const IoOptions& io) {
+  constexpr Seconds kPatience(300);
+  Json question = {{"config", valid_utf8(config)}, {"are_files", are_files}};
+  Json& shapes = question["shapes"];
+  for (const Entry& weight : weights) {
+    const Dims& shape = weight.spec().shape;
+    shapes[unescape_key(weight.name.substr(kModel.size()))] =
+        std::vector<int64_t>(shape.begin(), shape.end());
+  }
+  Answer answer;
+  const auto failure = capture_error([&] {
+    const std::string text = output_of({find_python(), "-c", kAskBootstrap}, dump_json(question),
+                                       kPatience, [&] { io.check(); });
+    interpreting("the answer of transformers", [&] {
+      const Json json = parse_json(text);
+      answer.problem = printable(json.value("problem", ""));
+      if (answer.problem.empty()) answer.record = record_from(json);
+    });
+  });
+  if (failure && failure->fault() == Fault::kTimeout) throw Error(*failure);
+  if (failure) {
+    answer.problem = fmt::format("{}. SHARDKEEP_PYTHON can name a Python that has transformers",
+                                 failure->what());
+  }
+  return answer;
+}
+
+}  // namespace shardkeep::hf

@@ -1,0 +1,254 @@
+"""PEFT's models: their adapters go out and come in as PEFT itself has them."""
+
+import json
+import os
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, cli, differing, python, run_ranks
+from small_models import logits_of, on_meta, small_model, stored_in, tensors_of
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+import shardkeep as sk
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+
+LLAMA = "LlamaForCausalLM"
+LORAS = {
+    "plain": {},
+    "named": {"name": "policy"},
+    "head": {"modules_to_save": ["lm_head", "norm"]},
+    "dora": {"use_dora": True},
+    "embedding": {"target_modules": ["embed_tokens", "o_proj"]},
+    "tokens": {"trainable_token_indices": [5, 10]},
+    "biases": {"bias": "all", "base": {"attention_bias": True}},
+    "patterns": {"use_rslora": True, "rank_pattern": {"v_proj": 5}, "alpha_pattern": {"q_proj": 3}},
+}
+OTHERS = {
+    "experts": {"kind": "Qwen3MoeForCausalLM", "target_modules": "all-linear"},
+    "ia3": {
+        "method": "IA3Config",
+        "target_modules": ["k_proj", "down_proj"],
+        "feedforward_modules": ["down_proj"],
+    },
+    "prompt": {"method": "PromptTuningConfig", "num_virtual_tokens": 3},
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def base_for(kind=LLAMA, base=None, **_):
+    return small_model(kind, **base or {})
+
+
+def adapted(model=None, *, trained=True, name="default", method="LoraConfig", **options):
+    import peft
+
+    model = base_for(**options) if model is None else model
+    options = {key: value for key, value in options.items() if key not in ("kind", "base")}
+    if method == "LoraConfig":
+        options = {"r": 3, "target_modules": ["q_proj", "v_proj"]} | options
+    config = getattr(peft, method)(task_type="CAUSAL_LM", **options)
+    model = peft.get_peft_model(model, config, adapter_name=name).eval()
+    for parameter in model.parameters() if trained else ():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.2
+    return model
+
+
+def served(folder, base):
+    import peft
+
+    return logits_of(peft.PeftModel.from_pretrained(base, folder))
+
+
+def export(source, *options, out="out", **more):
+    return cli("convert", source, out, "--to", "hf", *options, **more)
+
+
+def config_in(folder):
+    config = json.loads((folder / "adapter_config.json").read_text())
+    return {k: sorted(x, key=str) if isinstance(x, list) else x for k, x in config.items()}
+
+
+@pytest.mark.parametrize("case", LORAS | OTHERS)
+def test_an_adapter_goes_out_and_comes_in(case, tmp_path):
+    options = (LORAS | OTHERS)[case]
+    (model := adapted(**options)).save_pretrained("theirs")
+    theirs = tmp_path / "theirs" / options.get("name", "")
+    sk.save("run", {"model": model})
+    assert "not checked" not in export("run", asks=False)
+    assert not differing(stored_in(tmp_path / "out"), stored_in(theirs))
+    assert config_in(tmp_path / "out") == config_in(theirs)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert torch.equal(served("out", base_for(**options)), logits_of(model))
+    sk.load(theirs, {"model": (new := adapted(trained=False, **options))})
+    assert torch.equal(logits_of(new), logits_of(model))
+
+
+@pytest.mark.parametrize("case", LORAS)
+def test_a_lora_without_a_record_is_exported_by_its_names(case, tmp_path):
+    (model := adapted(**LORAS[case])).save_pretrained("theirs")
+    theirs = tmp_path / "theirs" / LORAS[case].get("name", "")
+    torch.save(model.state_dict(), "model.pt")
+    export("model.pt", "--config", theirs / "adapter_config.json")
+    assert not differing(stored_in(tmp_path / "out"), stored_in(theirs))
+
+
+@pytest.mark.parametrize("source", ["run", "folder", "no record"])
+@pytest.mark.parametrize("case", [*LORAS, "experts"])
+def test_a_merge_gives_what_peft_gives(case, source, tmp_path):
+    options = (LORAS | OTHERS)[case]
+    base_for(**options).save_pretrained("base")
+    (model := adapted(**options)).save_pretrained("theirs")
+    theirs = tmp_path / "theirs" / options.get("name", "")
+    sk.save("run", {"model": model if source == "run" else dict(model.state_dict())})
+    if source == "no record":
+        export("run", "--config", theirs / "adapter_config.json", out="adapter")
+    more = () if source == "run" else ("--base", "base")
+    export(
+        {"run": "run", "folder": theirs, "no record": "adapter"}[source],
+        "--merge-adapter",
+        *more,
+        asks=source != "run",
+    )
+    expected = logits_of(model)
+    model.merge_and_unload().save_pretrained("merged")
+    assert stored_in(tmp_path / "out").keys() == stored_in(tmp_path / "merged").keys()
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(merged.state_dict(), model.get_base_model().state_dict())
+    torch.testing.assert_close(logits_of(merged), expected, atol=1e-4, rtol=1e-4)
+
+
+def _train_wrapped(rank, fsdp):
+    model = adapted(**LORAS["head"])
+    layers = model.base_model.model.model.layers
+    layers[0] = checkpoint_wrapper(layers[0])
+    if fsdp == 1:
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    else:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    sk.save("run", {"model": torch.compile(model)})
+
+
+@pytest.mark.smoke("peft")
+@pytest.mark.parametrize("fsdp", [2, 1])
+def test_wrappers_and_shards_do_not_show_in_an_adapter(fsdp):
+    run_ranks(2, _train_wrapped, fsdp)
+    export("run")
+    assert torch.equal(served("out", base_for()), logits_of(adapted(**LORAS["head"])))
+
+
+def _start_sharded(rank):
+    with torch.device("meta"):
+        model = adapted(on_meta(base_for()), trained=False, **LORAS["head"])
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(sk.InvalidError, match=r"lacks '.*lora_A"):
+        sk.load("base", {"model": model})
+    sk.load("base", {"model": model}, strict=False)
+    sk.load("theirs", {"model": model})
+    return logits_of(model)
+
+
+def test_a_sharded_model_on_the_meta_device_takes_its_base_and_then_its_adapter():
+    base_for().save_pretrained("base")
+    (model := adapted(**LORAS["head"])).save_pretrained("theirs")
+    assert all(torch.equal(got, logits_of(model)) for got in run_ranks(2, _start_sharded))
+
+
+def test_several_adapters_and_one_that_transformers_holds(tmp_path):
+    import peft
+
+    model = adapted()
+    model.add_adapter(
+        "other", peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False)
+    )
+    model.save_pretrained("theirs")
+    sk.save("run", {"model": model})
+    export("run")
+    for folder in ("", "other"):
+        assert stored_in(tmp_path / "out" / folder) == stored_in(tmp_path / "theirs" / folder)
+    (own := base_for()).add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    sk.save("own", {"model": own})
+    export("own", out="injected")
+    assert torch.equal(served("injected", base_for()), logits_of(own))
+
+
+def test_a_grown_vocabulary_goes_with_the_adapter():
+    def grown():
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        model.resize_token_embeddings(140, mean_resizing=False)
+        return model
+
+    base_for().save_pretrained("base")
+    sk.save("run", {"model": (model := adapted(grown()))})
+    export("run")
+    assert torch.equal(served("out", grown()), logits_of(model))
+    sk.load("out", {"model": (new := adapted(grown(), trained=False))})
+    assert not differing(tensors_of(new), tensors_of(model))
+
+
+def test_an_adapter_that_would_not_give_the_model_is_refused():
+    (model := adapted()).save_pretrained("theirs")
+    model.config.save_pretrained("base")
+    with pytest.raises(sk.InvalidError, match="lora_alpha=8, but the model's has 16"):
+        sk.load("theirs", {"model": adapted(lora_alpha=16)})
+    with pytest.raises(sk.InvalidError, match=r"v_proj\.lora_A.*which no rank asks for"):
+        sk.load("theirs", {"model": adapted(target_modules=["q_proj"])})
+    sk.save("run", {"model": model})
+    assert "--merge-adapter" in export("run", "--config", "base", status=2)
+    assert "would lack 4 tensors" in export("run", "--only", "*q_proj*", status=2)
+    adapted(r=5).save_pretrained("other")
+    assert "config has r=5" in export("run", "--config", "other", status=2)
+    model.base_model.model.model.norm.weight.requires_grad_().data += 1
+    sk.save("run", {"model": model}, overwrite=True)
+    assert "norm.weight' is trained too" in export("run", status=2)
+    encoded = adapted(method="PromptEncoderConfig", num_virtual_tokens=2, encoder_hidden_size=4)
+    sk.save("encoded", {"model": encoded})
+    assert "computed by an encoder" in export("encoded", status=2)
+    assert not os.path.exists("out")
+    for _ in range(2):  # The second time, the base has the adapter in it already.
+        export("run", "--merge-adapter", "--force")
+        merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+        torch.testing.assert_close(logits_of(merged), logits_of(model))
+        model.merge_adapter()
+        sk.save("run", {"model": model}, overwrite=True)
+
+
+OLDER = """
+import sys, peft, torch, transformers
+assert peft.__version__.startswith("0.17")
+tokens = torch.arange(24).reshape(2, 12) * 5
+for name in sys.argv[1:]:
+    base = transformers.AutoModelForCausalLM.from_pretrained(name + "-base")
+    logits = peft.PeftModel.from_pretrained(base, name).eval()(input_ids=tokens).logits
+    torch.testing.assert_close(logits, torch.load(name + ".pt"), msg=lambda text: name + text)
+config = peft.LoraConfig(r=3, target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"], init_lora_weights=False)
+model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("experts-base"), config)
+model.save_pretrained("older")
+torch.save(model(input_ids=tokens).logits.detach(), "older.pt")
+"""
+
+
+def test_peft_0_17_gives_the_same_logits_and_its_adapters_come_in():
+    import peft
+
+    cases = LORAS | {"experts": {"kind": "Qwen3MoeForCausalLM"}}
+    for name, options in cases.items():
+        sk.save("run", {"model": base_for(**options)}, overwrite=True)
+        export("run", out=name + "-base")
+        sk.save("run", {"model": (model := adapted(**options))}, overwrite=True)
+        export("run", out=name)
+        torch.save(logits_of(model), name + ".pt")
+    python(OLDER, *cases, env={"PYTHONPATH": str(ROOT / ".venv/older")})
+    new = peft.PeftModel(base_for(**cases["experts"]), peft.PeftConfig.from_pretrained("older"))
+    sk.load("older", {"model": new})
+    export("older", "--merge-adapter", "--base", "experts-base")
+    for model in (new, transformers.AutoModelForCausalLM.from_pretrained("out")):
+        torch.testing.assert_close(logits_of(model), torch.load("older.pt"), atol=1e-5, rtol=1e-4)

@@ -1,0 +1,35 @@
+"""Every causal language model of transformers, and its main other models, goes in and out."""
+
+import pytest
+from small_models import check_export, check_load, small_model
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+VISION = """
+    BeitModel ConvNextModel Dinov2Model ResNetForImageClassification SamModel
+    SegformerForSemanticSegmentation SwinModel VideoMAEModel ViTForImageClassification ViTMAEModel
+"""
+AUDIO = """
+    ASTModel ClapModel EncodecModel HubertModel MimiModel SpeechT5ForSpeechToText Wav2Vec2ForCTC
+    WavLMModel WhisperForConditionalGeneration
+"""
+MULTIMODAL = """
+    Blip2ForConditionalGeneration CLIPModel Glm4vForConditionalGeneration SiglipModel
+    Idefics3ForConditionalGeneration InternVLForConditionalGeneration Kimi_K25ForConditionalGeneration
+    Llama4ForConditionalGeneration LlavaForConditionalGeneration LlavaNextForConditionalGeneration
+    Mistral3ForConditionalGeneration MllamaForConditionalGeneration PaliGemmaForConditionalGeneration
+    Qwen2AudioForConditionalGeneration Qwen2VLForConditionalGeneration
+    Qwen2_5_VLForConditionalGeneration Qwen3VLForConditionalGeneration
+    Qwen3VLMoeForConditionalGeneration VoxtralForConditionalGeneration
+"""
+TEXT = "BartForConditionalGeneration BertForMaskedLM ModernBertModel T5ForConditionalGeneration"
+UNBUILT = set()
+NAMES = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *(VISION + AUDIO + MULTIMODAL + TEXT).split()}
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(NAMES - UNBUILT))
+def test_it_loads_from_its_folder_and_exports_as_it_saves(name, tmp_path):
+    (model := small_model(name)).save_pretrained(tmp_path / "theirs")
+    check_load(model, tmp_path / "theirs")
+    check_export(model, tmp_path / "theirs", tmp_path / "run", tmp_path / "out")
