@@ -40,8 +40,6 @@ def main() -> None:
         logger=False,
     )
     trainer.fit(task, torch.utils.data.DataLoader(sequences(), 12 // ranks, shuffle=True))
-    if trainer.is_global_zero:
-        task.gpt2.config.save_pretrained(given.run)
 
 
 if __name__ == "__main__":

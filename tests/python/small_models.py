@@ -86,7 +86,8 @@ MOST_ELEMENTS = 60_000_000
 
 def _shrunk(config, layers, keys):
     """The arguments that make a config small."""
-    given, settings = {}, vars(config)
+    given, settings = {}, dict(vars(config))
+    settings |= {old: settings[new] for old, new in config.attribute_map.items() if new in settings}
     accepted = inspect.signature(type(config).__init__).parameters
     counts = {settings.get(key) for key in LAYERS.split() if key in accepted}
     for key in accepted.keys() & settings.keys():

@@ -20,7 +20,7 @@ LLAMA = "LlamaForCausalLM"
 LORAS = {
     "plain": {},
     "named": {"name": "policy"},
-    "head": {"modules_to_save": ["lm_head", "norm"]},
+    "head": {"modules_to_save": ["lm_head", "model.norm"]},
     "dora": {"use_dora": True},
     "embedding": {"target_modules": ["embed_tokens", "o_proj"]},
     "tokens": {"trainable_token_indices": [5, 10]},

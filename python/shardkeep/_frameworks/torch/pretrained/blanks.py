@@ -84,8 +84,12 @@ def allocate(model: torch.nn.Module, places: Collection[Place]) -> None:
         new = torch.empty_like(tensor, device="cpu" if id(tensor) in on_host else device)
         if isinstance(tensor, torch.nn.Parameter):
             new = torch.nn.Parameter(new, tensor.requires_grad)
-        vars(new).update(vars(tensor) | {_UNFILLED: True})
-        torch.utils.swap_tensors(tensor, new)
+        if hasattr(tensor, "device_mesh"):
+            vars(new).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, new)
+        else:  # swap_tensors refuses a weight that has weak references, as an LSTM's does.
+            torch._C._swap_tensor_impl(tensor, new)
+        vars(tensor)[_UNFILLED] = True
     if any(hasattr(tensor, "device_mesh") for tensor in tensors.values()):
         model._apply(lambda tensor: tensor)  # FSDP2 then pads its shards, and takes note of them.
 
