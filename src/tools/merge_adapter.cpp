@@ -63,8 +63,7 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   Checkpoint base = weights_of(open_checkpoint(store, path, guide_options));
   base.own_guide.reset();
   base.guide = nullptr;
-  base.sizes.clear();
-  return as_floats(std::move(base), options.dtype);
+  return base;
 }
 
 // Whether the adapter changes a tensor outside the layers, as an embedding and a head are.
@@ -165,7 +164,7 @@ class Merger {
   }
 
   void finish_base() {
-    merged_ = dequantized(std::move(merged_), options_.dtype.value_or(DType::kBFloat16));
+    merged_ = as_floats(std::move(merged_), options_.dtype);
     merged_.sizes.clear();
     entries_ = merged_.catalog.entries();
   }
