@@ -50,7 +50,7 @@ pid_t spawn(const std::vector<std::string>& arguments, const Descriptor& input,
   ::posix_spawnattr_setsigmask(&attributes, &none);
   ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
   pid_t child = 0;
-  const int code = ::posix_spawn(&child, argv[0], &actions, &attributes, argv.data(), environ);
+  const int code = ::posix_spawnp(&child, argv[0], &actions, &attributes, argv.data(), environ);
   ::posix_spawnattr_destroy(&attributes);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = code;

@@ -66,9 +66,20 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   return base;
 }
 
-// Whether the adapter changes a tensor outside the layers, as an embedding and a head are.
-bool may_change_a_tie(const std::vector<Entry>& adapter) {
-  return !std::ranges::all_of(adapter, hf::is_in_numbered_layer, &Entry::name);
+// Returns 0 if the config has none.
+int64_t vocabulary_of(const hf::Config& config) {
+  Sizes sizes = config.is_found() ? sizes_in(config.text(), config.path()) : Sizes();
+  return sizes[sizes.contains("text_config.vocab_size") ? "text_config.vocab_size" : "vocab_size"];
+}
+
+// Whether the adapter may change an embedding or a head, which have a row for each token.
+bool may_change_a_tie(const hf::Adapter& adapter, int64_t vocabulary) {
+  return vocabulary > 0 && std::ranges::any_of(adapter.weights, [&](const Entry& weight) {
+           const auto has_all_tokens = [&](int64_t size) { return size >= vocabulary; };
+           return !hf::is_in_numbered_layer(weight.name) &&
+                  (std::ranges::any_of(weight.spec().shape, has_all_tokens) ||
+                   weight.name.find(".trainable_tokens_") != std::string::npos);
+         });
 }
 
 // A model's files leave out the second name of a tie, or have it as a tensor of its own.
@@ -175,9 +186,11 @@ class Merger {
       return hf::adapter_fits(entries_, one.weights, one.config);
     };
     const bool all_fit = std::ranges::all_of(model_.adapters, fits);
+    const auto changes_tie = [&](const hf::Adapter& one) {
+      return may_change_a_tie(one, vocabulary_of(config));
+    };
     const bool needs_ties =
-        !config.forbids_ties() && !config.model_type().empty() &&
-        std::ranges::any_of(model_.adapters, may_change_a_tie, &hf::Adapter::weights);
+        !config.forbids_ties() && std::ranges::any_of(model_.adapters, changes_tie);
     if (!record_ && !config.model_type().empty() && (!all_fit || needs_ties)) {
       hf::Answer answer = hf::ask_transformers(config.text(), entries_, true, options_.io);
       if (!answer.record && all_fit) {
@@ -198,9 +211,7 @@ class Merger {
   // The merged model's config follows `sizes`.
   void note_changed_settings(const std::vector<Entry>& before, const hf::Config& config) {
     const Catalog& after = merged_.catalog;
-    Sizes sizes = config.is_found() ? sizes_in(config.text(), config.path()) : Sizes();
-    const int64_t vocabulary =
-        sizes[sizes.contains("text_config.vocab_size") ? "text_config.vocab_size" : "vocab_size"];
+    const int64_t vocabulary = vocabulary_of(config);
     for (const Entry& old : before) {
       const Dims& shape = after.find(old.name)->spec().shape;
       if (shape.size() == 2 && old.spec().shape[0] == vocabulary && shape[0] != vocabulary)

@@ -75,7 +75,7 @@ def _run_program(args, status, asks):
     args = [*map(str, args)]
     if asks is None:
         asks = "SHARDKEEP_FULL_SWEEP" in os.environ or any("://" in arg for arg in args)
-    env = os.environ | ({} if asks else {"SHARDKEEP_PYTHON": "false"})
+    env = os.environ | ({} if asks else {"SHARDKEEP_PYTHON": "/none"})
     done = subprocess.run([PROGRAM, *args], capture_output=True, text=True, check=False, env=env)
     assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -73,7 +73,7 @@ def adapt(folder, base, vocabulary=None, save_base=None, **settings):
 
 def merge(folder, *options, to="hf", status=0):
     arguments = [folder / "adapter", folder / "merged", "--to", to, "--merge-adapter"]
-    return cli("convert", *arguments, *options, status=status)
+    return cli("convert", *arguments, *options, status=status, asks=True)
 
 
 def merged_model(folder, kind, **settings):

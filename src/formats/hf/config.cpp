@@ -71,7 +71,9 @@ void Config::follow_merge(const Checkpoint& source) {
 void Config::find(const Checkpoint& source, const std::string& given) {
   if (!given.empty()) {
     const auto status = store_.status(given);
-    const std::string path = status && status->is_folder ? join_path(given, name_) : given;
+    std::string path = status && status->is_folder ? join_path(given, name_) : given;
+    const std::string adapters = join_path(given, kAdapter.config);
+    if (path != given && !store_.status(path) && store_.status(adapters)) path = adapters;
     if (!store_.status(path)) fail(Fault::kNotFound, "{} does not exist", quote(path));
     if (!try_path(path, true))
       fail(Fault::kInvalid, "{} is no JSON object, so no config", quote(path));
