@@ -17,12 +17,6 @@ std::string module_of(std::string_view name) {
   return std::string(name.substr(0, name.size() - leaf_of(name).size()));
 }
 
-bool may_hold_codes(const Spec& spec) {
-  if (spec.kind != Kind::kTensor || spec.dtype == DType::kFloat8E8M0) return false;
-  if (is_float(spec.dtype)) return size_of(spec.dtype) == 1;
-  return spec.dtype != DType::kBool && size_of(spec.dtype) <= 4 && spec.shape.size() >= 2;
-}
-
 // What a `quantization_config` says.
 struct Method {
   explicit Method(const std::string& quantization) {
@@ -228,6 +222,12 @@ bool is_named_as_scale(std::string_view name) {
 
 bool is_scale(const Entry& entry) {
   return entry.spec().kind == Kind::kTensor && is_named_as_scale(entry.name);
+}
+
+bool may_hold_codes(const Spec& spec) {
+  if (spec.kind != Kind::kTensor || spec.dtype == DType::kFloat8E8M0) return false;
+  if (is_float(spec.dtype)) return size_of(spec.dtype) == 1;
+  return spec.dtype != DType::kBool && size_of(spec.dtype) <= 4 && spec.shape.size() >= 2;
 }
 
 bool may_be_quantized(const Catalog& catalog) {

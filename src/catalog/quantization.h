@@ -31,6 +31,7 @@ bool is_scale(const Entry& entry);
 bool is_named_as_scale(std::string_view name);
 
 // A quick look at the dtypes. If it is false, only a config can show that weights are quantized.
+bool may_hold_codes(const Spec& spec);
 bool may_be_quantized(const Catalog& catalog);
 
 // Whether a `quantization_config` names a method that Shardkeep dequantizes.

@@ -122,6 +122,7 @@ def llama(tmp_path_factory):
 MODELS = {
     "blocks": quantized_model,
     "mxfp4": gpt_oss,
+    "experts": lambda folder: quantized_model(folder, "mixtral"),
     "exponents": lambda folder: quantized_model(folder, exponents=True),
     "one scale": lambda folder: quantized_model(folder, block=None, static=True),
 }
@@ -312,23 +313,19 @@ def test_a_quantized_state_takes_codes_only_with_their_scales(llama):
 def test_a_copy_stays_quantized(tmp_path, kind):
     folder = MODELS[kind](tmp_path / "in")
     cli("convert", folder, tmp_path / "native")
-    cli("convert", tmp_path / "native", tmp_path / "back", "--to", "hf", "--config", folder)
+    cli("convert", tmp_path / "native", tmp_path / "back", "--to", "hf")
     assert not differing(contents(folder), contents(tmp_path / "back"))
     assert (
         config_of(tmp_path / "back")["quantization_config"]
         == config_of(folder)["quantization_config"]
     )
     for name in ("in", "native"):
-        cli(
-            "convert",
-            tmp_path / name,
-            tmp_path / f"{name}.pt",
-            "--dtype",
-            "bf16",
-            "--config",
-            folder,
-        )
+        cli("convert", tmp_path / name, tmp_path / f"{name}.pt", "--dtype", "bf16")
     assert not differing(contents(tmp_path / "in.pt"), contents(tmp_path / "native.pt"))
+    cli("convert", tmp_path / "native", tmp_path / "floats", "--dtype", "bf16")
+    cli("convert", tmp_path / "floats", tmp_path / "floats-hf", "--to", "hf")
+    assert "quantization_config" not in config_of(tmp_path / "floats-hf")
+    assert not differing(contents(tmp_path / "floats-hf"), contents(tmp_path / "in.pt"))
 
 
 def test_scales_follow_a_selection(llama, tmp_path):

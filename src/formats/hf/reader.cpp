@@ -3,9 +3,11 @@
 
 #include "base/json.h"
 #include "catalog/attachments.h"
+#include "catalog/quantization.h"
 #include "formats/common/file_names.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/folder.h"
+#include "formats/hf/quantization.h"
 #include "formats/safetensors/file.h"
 #include "formats/torch/file.h"
 #include "formats/tree/naming.h"
@@ -29,23 +31,30 @@ class FolderReader {
   Checkpoint read(bool sharded, bool with_companions) && {
     Node root;
     const Node& weights = root.add({"model"}, read_set(sharded));
+    const bool has_codes = std::ranges::any_of(weights.members, [](const auto& member) {
+      const auto& [key, node] = member;
+      return node.form == Node::kTensor && may_hold_codes(*node.item.spec);
+    });
     if (with_companions) {
       builder_.note_other_weights(other_sets(weights, sharded), file_of(naming_, sharded));
       add_companions(builder_, folder_, root);
       note_further_files();
     }
     tree::add_state(builder_, std::move(root));
-    attach_adapter_config();
+    attach_config(has_codes);
     builder_.checkpoint().drops_ties = true;
     return std::move(builder_).finish();
   }
 
  private:
-  // A load compares it with the model's, since the same weights mean more under another alpha.
-  void attach_adapter_config() {
+  // The config goes with weights that it gives their meaning: an adapter's has the alpha, which a
+  // load compares with the model's, and a quantized model's has the size of the blocks.
+  void attach_config(bool has_codes) {
     const std::string name(naming_.config);
-    if (name != kAdapter.config || !names_.contains(name)) return;
+    const bool is_adapter = name == kAdapter.config;
+    if ((!is_adapter && !has_codes) || !names_.contains(name)) return;
     const std::string text = read_small_file(*store_, join_path(folder_, name));
+    if (!is_adapter && quantization_in(text).empty()) return;
     builder_.add(attachment_name("model/", name),
                  builder_.add_in_memory(tensor_spec(DType::kUInt8, {std::ssize(text)}), {1}, text));
   }
