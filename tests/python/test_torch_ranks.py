@@ -1,9 +1,11 @@
 """Checkpoints with one file of torch.save for each rank, as verl and SkyRL leave them."""
 
+import json
 import random
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -120,6 +122,7 @@ def test_it_verifies_and_converts(saved_run, actor, path):
     assert [found[f"rng/{rank}/cpu"] for rank in range(3)] == generators
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_from_three(saved_run, actor):
     def work(_):
         state = training_state(fully_shard(Net(), mesh=init_device_mesh("cpu", (2,))))
@@ -334,3 +337,32 @@ def test_an_export_finds_the_config_and_gives_the_same_logits(tmp_path):
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
     assert (tmp_path / "out/tokenizer.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["verl", "skyrl"])
+def test_a_lora_run_exports_its_adapter(tmp_path, trainer):
+    base_folder, actor = tmp_path / "base", tmp_path / "actor"
+    base = saved_model("llama", base_folder)
+    base.config.save_pretrained(actor / "huggingface")
+    settings = {"r": 2, "lora_alpha": 6, "task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **settings)
+    model = peft.get_peft_model(base, config)
+    if trainer == "verl":
+        (actor / "lora_train_meta.json").write_text(json.dumps(settings))
+    else:
+        model.save_pretrained(actor / "lora_adapter")
+
+    def work(_):
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        save_as_verl(actor, model=model.state_dict())
+
+    run_ranks(2, work)
+    cli("convert", actor, tmp_path / "out", "--to", "hf")
+    fresh = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
+    exported = peft.PeftModel.from_pretrained(fresh, tmp_path / "out")
+    assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
+    merging = ("--to", "hf", "--merge-adapter", "--base", base_folder)
+    cli("convert", tmp_path / "out", tmp_path / "all", *merging)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "all")
+    torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
