@@ -252,3 +252,23 @@ def test_peft_0_17_gives_the_same_logits_and_its_adapters_come_in():
     export("older", "--merge-adapter", "--base", "experts-base")
     for model in (new, transformers.AutoModelForCausalLM.from_pretrained("out")):
         torch.testing.assert_close(logits_of(model), torch.load("older.pt"), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["run", "folder"])
+@pytest.mark.parametrize("kind", [LLAMA, "T5ForConditionalGeneration"])
+def test_a_merge_ends_a_tie_without_changing_the_logits(kind, source):
+    import peft
+
+    (base := small_model(kind, tie_word_embeddings=True)).save_pretrained("base")
+    targets = ["q" if "T5" in kind else "q_proj"]
+    config = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=["lm_head"])
+    model = peft.get_peft_model(base, config).eval()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * parameter.requires_grad * 0.1
+    model.save_pretrained("folder")
+    sk.save("run", {"model": model})
+    more = ("--base", "base") if source == "folder" else ()
+    export(source, "--merge-adapter", *more, asks=source == "folder")
+    tokens = torch.arange(8)[None]
+    merged = type(base).from_pretrained("out")
+    torch.testing.assert_close(*(m(input_ids=tokens, labels=tokens).logits for m in (merged, model)))
