@@ -166,7 +166,7 @@ soak: build
 	python tests/python/soak_nodes.py --kills 300
 
 # Each target in turn. What it has found to be of interest stays for the next run.
-FUZZ ?= json pickle zip safetensors manifest guide folder
+FUZZ ?= json pickle zip safetensors manifest guide record folder
 FUZZ_SECONDS ?= 120
 fuzz: build .venv/ready-with-paddlenlp
 	scripts/setup.sh clang
@@ -174,9 +174,9 @@ fuzz: build .venv/ready-with-paddlenlp
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only' -DSHARDKEEP_FUZZ=ON \
 		-DSHARDKEEP_SANITIZE=address,undefined,fuzzer-no-link >/dev/null
 	cmake --build build/fuzz --target shardkeep_fuzz -- --quiet
-	test -d build/fuzz/corpus/folder || { rm -rf build/fuzz/corpus; python tests/fuzz/seeds.py build/fuzz/corpus; }
+	test -d build/fuzz/corpus/record || { rm -rf build/fuzz/corpus; python tests/fuzz/seeds.py build/fuzz/corpus; }
 	for target in $(FUZZ); do \
-		SHARDKEEP_FUZZ=$$target SHARDKEEP_FUZZ_EXAMPLES=build/fuzz/corpus/examples \
+		SHARDKEEP_PYTHON=/none SHARDKEEP_FUZZ=$$target SHARDKEEP_FUZZ_EXAMPLES=build/fuzz/corpus/examples \
 		build/fuzz/shardkeep_fuzz build/fuzz/corpus/$$target -max_total_time=$(FUZZ_SECONDS) \
 			-timeout=20 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/$$target- \
 			|| exit; \

@@ -16,6 +16,7 @@ from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import load_checkpoint
 from shardkeep._trainers.training_arguments import open_session, resume_request
 from shardkeep._trainers.transformers.data import Data
+from shardkeep._trainers.transformers.own_weights import load_own_weights
 from shardkeep._trainers.transformers.run import Run
 from shardkeep._trainers.transformers.support import check_supported, refuse
 
@@ -192,7 +193,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         if _is_trainers_own(best):
-            super()._load_best_model()
+            if not load_own_weights(self, best):
+                super()._load_best_model()
             return
         try:
             load_checkpoint(best, {"model": self.model}, self._checkpointer_options)

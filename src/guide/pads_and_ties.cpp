@@ -1,6 +1,7 @@
 #include "guide/pads_and_ties.h"
 
 #include "guide/finder.h"
+#include "tensor/items.h"
 #include "tensor/views.h"
 
 namespace shardkeep {
@@ -86,9 +87,7 @@ void keep_fp32(std::vector<Entry>& entries, const Guide& guide) {
     const auto subject = subjects.of(entry);
     if (!subject || subject->is_optimizer_state() || !guide.find({Verb::kFp32}, subject->parameter))
       continue;
-    const auto spec = std::make_shared<Spec>(entry.spec());
-    spec->keeps_dtype = true;
-    entry.item.spec = spec;
+    entry.item = keeping_dtype(entry.item);
   }
 }
 

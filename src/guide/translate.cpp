@@ -254,6 +254,7 @@ class Translator {
 
   void add(const Job& job, Entry entry, const std::string& parameter) {
     entry.name = job.subject.name_for(parameter);
+    entry.attachments = job.first->attachments;
     const size_t others = (job.inputs.size() * job.inputs.begin()->second.size()) - 1;
     if (entry.name != job.first->name || !only_renames(*job.rule)) {
       entry.add_history(fmt::format(

@@ -6,8 +6,7 @@
 
 namespace shardkeep {
 
-GuideOptions with_torchtitan_guide(Store& store, const Checkpoint& checkpoint,
-                                   GuideOptions options) {
+GuideOptions with_torchtitan_guide(Store& store, Checkpoint& checkpoint, GuideOptions options) {
   if (options.target_naming != GuideOptions::kHuggingFace || options.guide || checkpoint.own_guide)
     return options;
   const std::vector<Entry>& entries = checkpoint.catalog.entries();
@@ -19,7 +18,10 @@ GuideOptions with_torchtitan_guide(Store& store, const Checkpoint& checkpoint,
   if (leaning(builtin_guide("torchtitan-decoder")) <= 0) return options;
   const hf::Config config(store, checkpoint, options.config_path);
   auto text = builtin_guide("torchtitan-" + config.model_type());
-  if (2 * leaning(text) > std::ssize(parameters)) options.guide = std::move(text);
+  if (!text || 2 * leaning(text) <= std::ssize(parameters)) return options;
+  checkpoint.notes.push_back(
+      {"model", fmt::format("the names are torchtitan's, so {} applies", text->origin)});
+  options.guide = std::move(text);
   return options;
 }
 

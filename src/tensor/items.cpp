@@ -67,6 +67,12 @@ Item trained_in(const Item& item, DType dtype) {
   return {spec, item.content, item.key};
 }
 
+Item keeping_dtype(const Item& item) {
+  const auto spec = std::make_shared<Spec>(*item.spec);
+  spec->keeps_dtype = true;
+  return {spec, item.content, item.key};
+}
+
 Item in_scope(const Item& item, Scope scope) {
   const auto spec = std::make_shared<Spec>(*item.spec);
   spec->scope = scope;

@@ -22,6 +22,9 @@ Item container_item(std::string type);
 // The same content, but no longer tied to any other item.
 Item untied(const Item& item);
 
+// The same tensor, which a conversion's --dtype leaves as it is.
+Item keeping_dtype(const Item& item);
+
 Item in_scope(const Item& item, Scope scope);
 
 // The same tensor, as the master copy of one that a model had in `dtype`.

@@ -9,6 +9,7 @@
 #include "engine/copies.h"
 #include "engine/crc_verifier.h"
 #include "formats/hf/config.h"
+#include "tensor/items.h"
 #include "tools/destination.h"
 
 namespace shardkeep {
@@ -106,9 +107,7 @@ void keep_scales_exact(Checkpoint& source) {
   if (weights.empty()) return;
   std::vector<Entry> entries = source.catalog.entries();
   const auto keep = [&](const Entry& entry) {
-    const auto spec = std::make_shared<Spec>(entry.spec());
-    spec->keeps_dtype = true;
-    entries[source.catalog.position(entry)].item.spec = spec;
+    entries[source.catalog.position(entry)].item = keeping_dtype(entry.item);
   };
   for (const Entry& entry : source.catalog.entries()) {
     if (is_scale(entry)) keep(entry);

@@ -104,7 +104,9 @@ class Merger {
 
   Checkpoint run() && {
     find_adapters();
-    model_.base.empty() || !options_.base.empty() ? take_given_base() : take_own_base();
+    const bool has_own_base = !model_.base.empty() && options_.base.empty() &&
+                              hf::Config(*store_, source_, options_.config).is_found();
+    has_own_base ? take_own_base() : take_given_base();
     const hf::Config config(*store_, merged_, options_.config);
     Deriver deriver(merged_.sources);
     if (!is_own_base_) adopt_names_of_adapter(config, deriver);
@@ -117,6 +119,8 @@ class Merger {
     }
     merged_.catalog = Catalog(std::move(entries_));
     note_changed_settings(before, config);
+    // The export then checks the names against the config, as it need not for a mere folder.
+    if (merged_.catalog.entries().size() > before.size()) merged_.is_selected = true;
     merged_.step = source_.step;
     merged_.is_merged = true;
     return std::move(merged_);
@@ -129,8 +133,10 @@ class Merger {
     record_ = hf::take_record(source_, weights);
     const hf::Config config(*store_, source_, "", hf::kAdapter);
     Deriver deriver(source_.sources);
-    if (record_) model_ = hf::split_adapters(weights, record_, "", deriver);
-    if (!record_ && config.is_found()) model_.adapters = {{"", config.text(), weights}};
+    if (record_ || config.is_found())
+      model_ = hf::split_adapters(weights, record_, record_ ? "" : config.text(), deriver);
+    if (!record_ && config.is_found() && model_.base.empty() && source_.format == "hf")
+      model_.adapters = {{"", config.text(), weights}};
     std::erase_if(model_.adapters, [](const hf::Adapter& one) { return !one.is_active; });
     if (!model_.adapters.empty()) return;
     fail(Fault::kInvalid,
@@ -144,7 +150,7 @@ class Merger {
     merged_ = source_;
     merged_.catalog = Catalog(std::move(model_.base));
     finish_base();
-    if (!record_->is_merged) return;
+    if (!record_ || !record_->is_merged) return;
     // PEFT has added the low-rank parts already, but keeps the modules that it trains in full
     // apart.
     for (hf::Adapter& adapter : model_.adapters) {
@@ -167,6 +173,7 @@ class Merger {
                         source_, options_);
     finish_base();
     for (hf::Adapter& adapter : model_.adapters) {
+      hf::refuse_second_merge(adapter, record_);
       source_.catalog = Catalog(std::move(adapter.weights));
       adapter.weights = add_ingredient(merged_, source_);
     }
@@ -217,12 +224,13 @@ class Merger {
       if (shape.size() == 2 && old.spec().shape[0] == vocabulary && shape[0] != vocabulary)
         merged_.sizes["vocab_size"] = shape[0];
     }
-    if (!record_ || record_->untying_keys == "{}") return;
+    if (!record_) return;
     for (const auto& [alias, owner] : record_->ties) {
       const Entry* second = after.find(alias);
       const Entry* first = after.find(owner);
-      if (first != nullptr && second != nullptr && !first->item.same_as(second->item))
-        merged_.sizes["tie_word_embeddings"] = 0;
+      if (first == nullptr || second == nullptr || first->item.same_as(second->item)) continue;
+      if (record_->untying_keys == "{}") merged_.is_selected = true;  // The export then objects.
+      if (record_->untying_keys != "{}") merged_.sizes["tie_word_embeddings"] = 0;
     }
   }
 

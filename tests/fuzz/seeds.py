@@ -65,6 +65,20 @@ def native(folder):
     return manifest + b"\0" + next(folder.glob("*index*")).read_bytes()
 
 
+def records():
+    """For the three weights of that target."""
+    stacked = ["reshape", ["cat", ["b.0", ["zeros", "b.1", [2, 3, 4]]], 0], [2, 2, 12]]
+    views = [
+        {"for": ["0", "1"], "tensors": {"c.{n}": ["permute", "b.{n}", [2, 0, 1]]}},
+        {"tensors": {"d": ["slice", stacked, 2, 3, 6], "e": ["cat", ["a", "b.1"], 1]}},
+    ]
+    shapes = {name: [2, 3, 4] for name in ("a", "b.0", "b.1")}
+    yield {"class": "C", "shapes": shapes, "to_files": views, "fp32": {"float16": ["a"]}}
+    yield {"shapes": shapes, "ties": {"b.1": "b.0"}, "unsaved": ["a"], "config_keys": {"k": 1}}
+    adapter = {"name": "x", "config": '{"r": 3}', "is_active": True, "to_file": views}
+    yield {"adapters": [adapter], "names": list(shapes), "to_base": views, "prefix": ""}
+
+
 def save_dtensors(rank, folder):
     mesh = init_device_mesh("cpu", (2,))
     model = fully_shard(torch.nn.Linear(2, 3), mesh=mesh)
@@ -139,6 +153,7 @@ def main(out, scratch):
     seeds["guide"] += [file.read_bytes() for file in sorted(ROOT.glob("guides/*"))]
     value = {"NaN": [float("nan"), None, -float("inf")], '"\\': 10**30, "t": {"$tuple": [0.5, "é"]}}
     seeds["json"] = [json.dumps(value).encode(), json.dumps(value, indent=2).encode("utf-8-sig")]
+    seeds["record"] = [json.dumps(record).encode() for record in records()]
     for target, inputs in seeds.items():
         (out / target).mkdir()
         for number, data in enumerate(inputs):

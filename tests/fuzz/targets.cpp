@@ -1,11 +1,13 @@
 // libFuzzer targets for the parsers. SHARDKEEP_FUZZ names the one to run. Any input may be refused
 // with an Error; anything else, such as a crash, another exception or a hang, is a fault.
+#include <bit>
 #include <cstdlib>
 #include <filesystem>
 
 #include "../cpp/fault_store.h"
 #include "../cpp/small_megatron.h"
 #include "base/json.h"
+#include "catalog/attachments.h"
 #include "encoding/zip/reader.h"
 #include "encoding/zip/writer.h"
 #include "engine/read.h"
@@ -29,6 +31,13 @@ void put(Store& store, const std::string& path, std::string_view bytes) {
   write_text(store, path, bytes, Sync::kNo);
 }
 
+void convert_to(const char* format, const Checkpoint& checkpoint, const IoOptions& io) {
+  const auto ignore = [](auto&&...) {};
+  convert(
+      {&checkpoint, std::make_shared<FaultStore>(), "/out", {}, Replace::kNo, io, ignore, ignore},
+      format);
+}
+
 // Does with it all that the program can, unless its tensors are too large for that to be quick.
 void exercise(const Checkpoint& checkpoint) {
   constexpr int kMostRanks = 64;
@@ -41,12 +50,8 @@ void exercise(const Checkpoint& checkpoint) {
   if (bytes > 256 * kKiB) return;
   const IoOptions io{1, 2 * kMiB, {}, {}};
   verify(checkpoint, io, {true, {}});
-  const auto ignore = [](auto&&...) {};
-  const auto format = std::array{"torch", "dcp", "hf", "safetensors", "shardkeep"}.at(
-      checksum(checkpoint.identity) % 5);
-  convert(
-      {&checkpoint, std::make_shared<FaultStore>(), "/out", {}, Replace::kNo, io, ignore, ignore},
-      format);
+  const std::array formats{"torch", "dcp", "hf", "safetensors", "shardkeep"};
+  convert_to(formats.at(checksum(checkpoint.identity) % formats.size()), checkpoint, io);
 }
 
 void open_folder(const Folder& folder, const std::string& path) {
@@ -149,6 +154,32 @@ void fuzz_guide(std::string_view input) {
                     1 + static_cast<int>(input.size() % 3), 2);
 }
 
+// The record of a model with three small weights, by which it is exported.
+void fuzz_record(std::string_view input) {
+  constexpr size_t kWeightBytes = 48;
+  Json header;
+  size_t end = 0;
+  const auto add = [&](const char* name, const char* dtype, const Json& shape, size_t bytes) {
+    header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {end, end + bytes}}};
+    end += bytes;
+  };
+  for (const char* name : {"a", "b.0", "b.1"}) add(name, "F16", {2, 3, 4}, kWeightBytes);
+  add("record", "U8", Json::array({input.size()}), input.size());
+  const std::string text = dump_json(header);
+  const auto size = std::bit_cast<std::array<char, 8>>(uint64_t{text.size()});
+  const auto store = std::make_shared<FaultStore>();
+  put(*store, "/in/model.safetensors",
+      std::string(size.begin(), size.end()) + text + std::string(3 * kWeightBytes, 'x') +
+          std::string(input));
+  Checkpoint checkpoint = open_checkpoint(store, "/in");
+  std::vector<Entry> entries = checkpoint.catalog.entries();
+  std::ranges::find(entries, "model/record", &Entry::name)->name =
+      attachment_name("model/", "record");
+  take_attachments(entries);
+  checkpoint.catalog = Catalog(std::move(entries));
+  convert_to("hf", checkpoint, {1, 2 * kMiB, {}, {}});
+}
+
 // Two bytes choose an example and a file of it. The rest is that file, or the pickle in it.
 void fuzz_folder(std::string_view input) {
   if (input.size() < 2) return;
@@ -167,9 +198,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardkeep::testing;
   static const auto kTarget = [] {
     const std::map<std::string, void (*)(std::string_view)> targets = {
-        {"pickle", fuzz_pickle},     {"zip", fuzz_file},    {"safetensors", fuzz_file},
-        {"manifest", fuzz_manifest}, {"guide", fuzz_guide}, {"folder", fuzz_folder},
-        {"json", fuzz_json}};
+        {"pickle", fuzz_pickle},     {"zip", fuzz_file},     {"safetensors", fuzz_file},
+        {"manifest", fuzz_manifest}, {"guide", fuzz_guide},  {"folder", fuzz_folder},
+        {"json", fuzz_json},         {"record", fuzz_record}};
     const char* name = std::getenv("SHARDKEEP_FUZZ");
     return targets.at(name != nullptr ? name : "");
   }();

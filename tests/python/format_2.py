@@ -1,6 +1,6 @@
-"""What the checkpoint in tests/data/format-2 holds, and the program that wrote it.
+"""What the checkpoints in tests/data/format-2 hold, and the program that wrote them.
 
-It has what version 2 added: copies that differ among ranks. Those files are never written again,
+They have copies that differ among ranks, and a model's record. Those files are never written again,
 and the values here never change. `python format_2.py FOLDER` writes their like.
 """
 
@@ -36,9 +36,21 @@ def write_run(rank, folder):
         ckpt.save(2, state_of(rank, rank))
 
 
+def mixtral():
+    import transformers
+
+    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 3, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.tensor(numbers(len(name), *parameter.shape)) / 64 - 0.75
+    return model
+
+
 if __name__ == "__main__":
     import conftest  # noqa: F401  It sets PyTorch up for forked ranks.
 
     target = pathlib.Path(sys.argv[1])
     target.mkdir(parents=True)
     run_ranks(RANKS, write_run, target)
+    sk.save(target / "recorded", {"model": mixtral()})

@@ -71,7 +71,7 @@ def run_ranks(size, work, *args, may_die=(), timeout=100):
 
 
 def _run_program(args, status, asks):
-    """To ask transformers takes seconds, so the quick tests do it only where it is their subject."""
+    """Asking transformers takes seconds, so quick tests do it only where it is their subject."""
     args = [*map(str, args)]
     if asks is None:
         asks = "SHARDKEEP_FULL_SWEEP" in os.environ or any("://" in arg for arg in args)

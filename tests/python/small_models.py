@@ -133,10 +133,8 @@ def small_model(name, seed=0, **settings):
         if tensor.is_floating_point() and key not in unsaved:
             tensor.add_(torch.rand_like(tensor), alpha=0.05)
     for key, buffer in model.named_buffers():
-        if key.endswith(
-            "balancing_biases"
-        ):  # from_pretrained sets this, whatever Zaya's files say.
-            buffer[-1] = -1
+        if key.endswith("balancing_biases"):
+            buffer[-1] = -1  # from_pretrained sets this, whatever Zaya's files say.
     return model
 
 
@@ -184,6 +182,15 @@ def check_load(model, folder):
         assert ties_of(new) == ties_of(expected)
 
 
+def _changed_keys(before, after):
+    """An export may add keys, also to the configs of a model's parts."""
+    return [
+        key
+        for key, value in before.items()
+        if (_changed_keys(value, after[key]) if isinstance(value, dict) else value != after[key])
+    ]
+
+
 def check_export(model, folder, run, out):
     """With no config, and no Python to ask."""
     sk.save(run, {"model": model})
@@ -191,6 +198,6 @@ def check_export(model, folder, run, out):
     assert not differing(stored_in(out), stored_in(folder))
     assert {file.name for file in out.iterdir()} == {file.name for file in folder.iterdir()}
     ours, theirs = (type(model.config).from_pretrained(f).to_dict() for f in (out, folder))
-    assert not [key for key in theirs if ours[key] != theirs[key] and "config" not in key]
+    assert not _changed_keys(theirs, ours)
     for file in folder.glob("generation_config.json"):
         assert json.loads((out / file.name).read_text()) == json.loads(file.read_text())

@@ -5,6 +5,7 @@ import shutil
 import format_2 as truth
 import numpy as np
 import pytest
+import torch
 from format_1 import numbers
 from helpers import ROOT, bits, cli, run_ranks
 from test_format_1 import exact
@@ -45,3 +46,10 @@ def test_its_ranks_restore_it_and_go_on(path, is_converted):
 
     run_ranks(truth.RANKS, work)
     cli("diff", KEPT, path)
+
+
+def test_its_record_exports_a_model_with_no_python(path):
+    cli("convert", KEPT.parent / "recorded", path, "--to", "hf", asks=False)
+    assert "model/model.layers.0.block_sparse_moe.experts.1.w3.weight" in sk.open(path)
+    model, tokens = truth.mixtral(), torch.arange(8)[None]
+    assert torch.equal(type(model).from_pretrained(path)(tokens).logits, model(tokens).logits)

@@ -229,8 +229,10 @@ for name in sys.argv[1:]:
     base = transformers.AutoModelForCausalLM.from_pretrained(name + "-base")
     logits = peft.PeftModel.from_pretrained(base, name).eval()(input_ids=tokens).logits
     torch.testing.assert_close(logits, torch.load(name + ".pt"), msg=lambda text: name + text)
-config = peft.LoraConfig(r=3, target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"], init_lora_weights=False)
-model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("experts-base"), config)
+targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+base = transformers.AutoModelForCausalLM.from_pretrained("experts-base")
+config = peft.LoraConfig(r=3, target_modules=targets, init_lora_weights=False)
+model = peft.get_peft_model(base, config)
 model.save_pretrained("older")
 torch.save(model(input_ids=tokens).logits.detach(), "older.pt")
 """
@@ -268,7 +270,48 @@ def test_a_merge_ends_a_tie_without_changing_the_logits(kind, source):
     model.save_pretrained("folder")
     sk.save("run", {"model": model})
     more = ("--base", "base") if source == "folder" else ()
+    if "T5" in kind:  # Its config has no way to say that the head is its own.
+        assert "cannot say otherwise" in export(
+            source, "--merge-adapter", *more, status=2, asks=True
+        )
+        more += ("--allow", "other-class")
     export(source, "--merge-adapter", *more, asks=source == "folder")
     tokens = torch.arange(8)[None]
     merged = type(base).from_pretrained("out")
-    torch.testing.assert_close(*(m(input_ids=tokens, labels=tokens).logits for m in (merged, model)))
+    torch.testing.assert_close(
+        *(m(input_ids=tokens, labels=tokens).logits for m in (merged, model))
+    )
+
+
+def test_a_classifiers_head_is_merged_into_a_language_models_folder():
+    import peft
+
+    small_model(LLAMA, pad_token_id=0).save_pretrained("base")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
+    (model := peft.get_peft_model(base, config).eval()).save_pretrained("theirs")
+    export("theirs", "--merge-adapter", "--base", "base", asks=True)
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    assert merged.config.architectures == ["LlamaForSequenceClassification"]
+    torch.testing.assert_close(logits_of(merged), logits_of(model))
+
+
+@pytest.mark.parametrize("case", ["embedding", "biases"])
+def test_an_adapters_file_keeps_what_it_has_of_the_base(case, tmp_path):
+    adapted(**LORAS[case]).save_pretrained("theirs")
+    cli("convert", "theirs", "copy")
+    export("copy", "--config", "theirs")
+    assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+
+
+def _save_a_stage(rank):
+    model = adapted()
+    model.base_model.model.model.layers[1 - rank] = torch.nn.Identity()
+    sk.save("run", {"model": model})
+
+
+def test_an_adapter_is_put_together_from_pipeline_stages(tmp_path):
+    run_ranks(2, _save_a_stage)
+    adapted().save_pretrained("theirs")
+    export("run", asks=False)
+    assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))

@@ -1,4 +1,4 @@
-"""--to hf writes what save_pretrained writes, and refuses what the config's model would not take."""
+"""--to hf writes what save_pretrained writes, and refuses what the model would not take."""
 
 import json
 import os
@@ -154,6 +154,33 @@ def test_a_folder_keeps_its_names_and_what_transformers_ignores(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lost", ["experts.1.", "experts.3.", "experts.3.up_proj"])
+def test_a_folder_that_has_lost_an_expert_is_refused(lost):
+    import safetensors.torch
+
+    small_model(MOE).save_pretrained("theirs")
+    file = "theirs/model.safetensors"
+    tensors = {k: x.clone() for k, x in safetensors.torch.load_file(file).items() if lost not in k}
+    safetensors.torch.save_file(tensors, file)
+    assert "experts" in export("theirs", status=2, asks=True)
+    assert not os.path.exists("out")
+
+
+def test_floats_do_not_go_out_under_a_quantized_models_config(tmp_path):
+    source = without_a_record(small_model("LlamaForCausalLM"))
+    config = json.loads((file := tmp_path / "base/config.json").read_text())
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
+    assert "no weight is quantized" in export(source, "--config", "base", status=2)
+
+
+def test_version_4s_keys_for_the_rope_need_no_python(tmp_path):
+    source = without_a_record(small_model("LlamaForCausalLM", rope_parameters=dict(LLAMA3)))
+    export(source, "--config", "base", asks=False)
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["rope_scaling"] | {"rope_theta": config["rope_theta"]} == LLAMA3
+
+
+@pytest.mark.slow
 def test_no_code_that_a_config_names_is_run(tmp_path):
     source = without_a_record(small_model("LlamaForCausalLM"))
     (tmp_path / "base/modeling_own.py").write_text("open('ran', 'w')")
@@ -170,8 +197,8 @@ def test_no_code_that_a_config_names_is_run(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "DeepseekV3ForCausalLM", "MixtralForCausalLM", "DeepseekV2ForCausalLM", "Glm4MoeForCausalLM",
-        "OlmoeForCausalLM", "Qwen2MoeForCausalLM", MOE, "Qwen3NextForCausalLM",
+        "DeepseekV3ForCausalLM", "MixtralForCausalLM", "DeepseekV2ForCausalLM", MOE,
+        "Glm4MoeForCausalLM", "OlmoeForCausalLM", "Qwen2MoeForCausalLM", "Qwen3NextForCausalLM",
         "Gemma3ForConditionalGeneration", "LlavaForConditionalGeneration",
         "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration",
     ],

@@ -230,3 +230,53 @@ def test_a_model_exports_under_the_names_that_it_came_with_also_after_a_resume(p
         sk.save(path / run, {"model": new})
     cli("convert", path / "second", path / "out", "--to", "hf")
     assert not differing(stored_in(path / "out"), stored_in(path / "hub"))
+
+
+def test_after_to_empty_a_new_head_gets_its_initial_values(path):
+    model = saved("LlamaForCausalLM", path)
+    with torch.device("meta"):
+        new = transformers.LlamaForSequenceClassification(model.config)
+    new.to_empty(device="cpu").score.weight.detach().numpy()[...] = 7  # As old memory has it.
+    sk.load(path, {"model": new}, strict=False)
+    assert new.score.weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.3)
+    assert not differing(tensors_of(new.model), tensors_of(model.model))
+
+
+def test_a_load_and_a_save_under_inference_mode(path):
+    model = saved(EXPERTS[0], path / "hub")
+    with torch.inference_mode():
+        for new in (on_meta(model), type(model)(model.config)):
+            sk.load(path / "hub", {"model": new})
+            assert not differing(tensors_of(new), tensors_of(model))
+        sk.save(path / "run", {"model": new})
+    assert "not checked" not in cli("convert", path / "run", path / "out", "--to", "hf", asks=False)
+
+
+def _untie_under_ddp(rank, folder):
+    model = small_model("LlamaForCausalLM", tie_word_embeddings=True)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    with pytest.raises(sk.InvalidError, match="before you shard or wrap"):
+        sk.load(folder, {"model": wrapped})
+
+
+def test_a_head_that_ddp_would_not_keep_equal_is_not_untied(path):
+    saved("LlamaForCausalLM", path, tie_word_embeddings=True)
+    edit(path, lambda tensors: tensors | {"lm_head.weight": torch.randn(128, 48)})
+    run_ranks(2, _untie_under_ddp, path)
+
+
+def _start_with_a_new_head(rank, folder):
+    torch.manual_seed(rank)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.LlamaForSequenceClassification(config)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("copy", "shard")))
+    sk.load(folder, {"model": model}, strict=False)
+    return model.score.weight.to_local().detach()
+
+
+def test_the_replicas_of_a_new_head_are_equal_whatever_the_ranks_seeds(path):
+    saved("LlamaForCausalLM", path)
+    first, second = run_ranks(2, _start_with_a_new_head, path)
+    assert first.any()
+    assert torch.equal(first, second)

@@ -13,13 +13,14 @@ AUDIO = """
     WavLMModel WhisperForConditionalGeneration
 """
 MULTIMODAL = """
-    Blip2ForConditionalGeneration CLIPModel Glm4vForConditionalGeneration SiglipModel
-    Idefics3ForConditionalGeneration InternVLForConditionalGeneration Kimi_K25ForConditionalGeneration
-    Llama4ForConditionalGeneration LlavaForConditionalGeneration LlavaNextForConditionalGeneration
-    Mistral3ForConditionalGeneration MllamaForConditionalGeneration PaliGemmaForConditionalGeneration
+    Blip2ForConditionalGeneration CLIPModel Glm4vForConditionalGeneration
+    Idefics3ForConditionalGeneration InternVLForConditionalGeneration
+    Kimi_K25ForConditionalGeneration Llama4ForConditionalGeneration LlavaForConditionalGeneration
+    LlavaNextForConditionalGeneration Mistral3ForConditionalGeneration
+    MllamaForConditionalGeneration PaliGemmaForConditionalGeneration
     Qwen2AudioForConditionalGeneration Qwen2VLForConditionalGeneration
     Qwen2_5_VLForConditionalGeneration Qwen3VLForConditionalGeneration
-    Qwen3VLMoeForConditionalGeneration VoxtralForConditionalGeneration
+    Qwen3VLMoeForConditionalGeneration SiglipModel VoxtralForConditionalGeneration
 """
 TEXT = "BartForConditionalGeneration BertForMaskedLM ModernBertModel T5ForConditionalGeneration"
 UNBUILT = set()

@@ -362,7 +362,6 @@ def test_a_lora_run_exports_its_adapter(tmp_path, trainer):
     fresh = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
     exported = peft.PeftModel.from_pretrained(fresh, tmp_path / "out")
     assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
-    merging = ("--to", "hf", "--merge-adapter", "--base", base_folder)
-    cli("convert", tmp_path / "out", tmp_path / "all", *merging)
+    cli("convert", actor, tmp_path / "all", "--to", "hf", "--merge-adapter")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "all")
     torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits, atol=1e-4, rtol=1e-4)

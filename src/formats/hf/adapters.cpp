@@ -86,7 +86,9 @@ AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string
     const LoraName name(weight.name);
     if (name.dict.starts_with("lora_")) adapters.insert(name.adapter);
     if (name.dict.starts_with("lora_embedding")) embeddings.insert(name.module);
-    has_base = has_base || name.module.find(".base_layer.") != std::string::npos;
+    // An adapter's own file may have the base's embeddings and biases, but no layer's weight.
+    has_base = has_base ||
+               (name.module.ends_with(".base_layer.weight.") && is_in_numbered_layer(name.module));
   }
   if (adapters.size() > 1) {
     fail(Fault::kInvalid,
@@ -95,6 +97,7 @@ AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string
          quote("!*." + *adapters.rbegin() + "*"));
   }
   if (adapters.empty()) return {};
+  has_base = has_base || (!adapters.begin()->empty() && has_base_layers(weights));
   AdaptedModel model{{{*adapters.begin(), config}}};
   for (const Entry& weight : weights) {
     const LoraName name(weight.name);
@@ -109,6 +112,19 @@ AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string
 
 }  // namespace
 
+bool has_base_layers(const std::vector<Entry>& weights) {
+  return std::ranges::any_of(weights, [](const Entry& weight) {
+    return weight.name.find(".base_layer.") != std::string::npos;
+  });
+}
+
+void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& record) {
+  if (!record || !record->is_merged || !has_base_layers(adapter.weights)) return;
+  fail(Fault::kInvalid,
+       "the model was saved after merge_adapter, so the base's weights that go with the adapter "
+       "have it in them already. For the whole model, pass --merge-adapter with no --base");
+}
+
 bool is_adapter_config(Store& store, const std::string& path) {
   if (path.empty()) return false;
   if (!store.status(path).value_or(FileStatus()).is_folder)
@@ -120,6 +136,11 @@ bool is_adapter_config(Store& store, const std::string& path) {
 AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::optional<Record>& record,
                             const std::string& config, Deriver& deriver) {
   if (!record || record->adapters.empty()) return split_by_names(weights, config);
+  const auto by_names = [&] {
+    return split_by_names(weights, config.empty() ? record->adapters[0].config : config);
+  };
+  const auto is_recorded = [&](const Entry& one) { return record->names.contains(one.name); };
+  if (!std::ranges::all_of(weights, is_recorded)) return by_names();
   const Catalog catalog(weights);
   AdaptedModel model{{}, entries_of(apply_views(catalog, kModel, record->to_base, deriver))};
   for (const RecordedAdapter& one : record->adapters) {
@@ -137,9 +158,7 @@ AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::option
     const int64_t absent = count_views(one.to_file) - std::ssize(own);
     model.adapters.push_back({one.name, one.config, std::move(own), one.is_active, absent});
   }
-  // The adapters have been merged, left out or renamed.
-  if (model.adapters.empty())
-    return split_by_names(weights, config.empty() ? record->adapters[0].config : config);
+  if (model.adapters.empty()) return by_names();  // They have been left out.
   if (!config.empty() && model.adapters.size() == 1) model.adapters[0].config = config;
   return model;
 }

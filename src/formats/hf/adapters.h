@@ -18,6 +18,12 @@ struct AdaptedModel {
   std::vector<Entry> base;        // Empty if the weights are only an adapter's.
 };
 
+// Whether any is a weight of the base in a layer that PEFT has wrapped.
+bool has_base_layers(const std::vector<Entry>& weights);
+
+// Fails if the adapter's file would have weights of the base with the adapter in them.
+void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& record);
+
 // Whether --config leads to an adapter's config.
 bool is_adapter_config(Store& store, const std::string& path);
 

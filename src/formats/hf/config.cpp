@@ -25,6 +25,17 @@ void add_absent(OrderedJson& config, const OrderedJson& keys) {
   }
 }
 
+// Returns whether `change` has changed anything. If not, the text stays as it was typed.
+bool edit(std::string& config, const std::function<void(OrderedJson&)>& change) {
+  auto json = json_object_in(config);
+  if (!json) return false;
+  const std::string before = dump_json(*json);
+  change(*json);
+  if (dump_json(*json) == before) return false;
+  config = dump_json(*json, 2) + "\n";
+  return true;
+}
+
 // Without the keys that say nothing of names and shapes.
 std::string essence_of(const std::string& config, bool with_class) {
   Json json = parse_json(dump_json(json_object_in(config).value_or(OrderedJson::object())));
@@ -41,10 +52,9 @@ Config::Config(Store& store, const Checkpoint& source, const std::string& given,
                const Naming& naming)
     : store_(store), name_(naming.config) {
   if (const Attachments* files = attachments_of_model(source)) {
-    for (const auto& [file, item] : *files) {
-      if (file != kRecordFile && naming_of(file) == nullptr)
-        attached_.emplace_back(file, read_attachment(source.sources, file, item));
-    }
+    attached_ = *files;
+    sources_ = source.sources;
+    if (files->contains(name_)) recorded_ = read_attachment(sources_, name_, files->at(name_));
   }
   find(source, given);
   if (source.is_merged) follow_merge(source);
@@ -88,11 +98,10 @@ void Config::find(const Checkpoint& source, const std::string& given) {
       std::tie(path_, text_) = torch::lora_config(store_, source);
     if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
-  const std::string* recorded = text_of(attached_, name_);
-  if (recorded != nullptr && given.empty() && source.format != "hf") {
+  if (recorded_ && given.empty() && source.format != "hf") {
     is_recorded_ = true;
     path_ = source.path;
-    text_ = *recorded;
+    text_ = *recorded_;
   }
   text_ = without_stale_quantization(std::move(text_), source);
 }
@@ -147,24 +156,17 @@ bool Config::forbids_ties() const { return setting_in(text_, "tie_word_embedding
 bool Config::has(const char* key) const { return !setting_in(text_, key).is_null(); }
 
 bool Config::is_like_recorded() const {
-  const std::string* recorded = text_of(attached_, name_);
   const bool with_class = has("architectures");
-  return recorded != nullptr && essence_of(*recorded, with_class) == essence_of(text_, with_class);
+  return is_recorded_ ||
+         (recorded_ && essence_of(*recorded_, with_class) == essence_of(text_, with_class));
 }
 
-void Config::set_keys(const std::string& keys) {
-  auto json = json_object_in(text_);
-  if (!json || keys == "{}") return;
-  json->update(parse_json<OrderedJson>(keys), true);
-  text_ = dump_json(*json, 2) + "\n";
+bool Config::set_keys(const std::string& keys) {
+  return edit(text_, [&](OrderedJson& json) { json.update(parse_json<OrderedJson>(keys), true); });
 }
 
 void Config::add_keys(const std::string& keys) {
-  auto json = json_object_in(text_);
-  if (!json) return;
-  const std::string before = dump_json(*json);
-  add_absent(*json, parse_json<OrderedJson>(keys));
-  if (dump_json(*json) != before) text_ = dump_json(*json, 2) + "\n";
+  edit(text_, [&](OrderedJson& json) { add_absent(json, parse_json<OrderedJson>(keys)); });
 }
 
 void Config::tell_origin(const Conversion& conversion) const {
@@ -187,12 +189,14 @@ SmallFiles Config::files(std::optional<DType> dtype) const {
     (*json)["dtype"] = name_of(*dtype);
     found[0].second = dump_json(*json, 2) + "\n";
   }
-  SmallFiles attached = attached_;
-  // An adapter's folder has only the tokenizer's files, and a model's has no adapter's config.
-  std::erase_if(attached, [&](const auto& file) {
-    return file.first == kAdapter.config || file.first == kNamings[0].config ||
-           (name_ == kAdapter.config && file.first == "generation_config.json");
-  });
+  SmallFiles attached;
+  for (const auto& [file, item] : attached_) {
+    // An adapter's folder has only the tokenizer's files, and a model's has no adapter's config.
+    const bool is_config = file == kAdapter.config || file == kNamings[0].config ||
+                           (name_ == kAdapter.config && file == "generation_config.json");
+    if (!is_config && file != kRecordFile && naming_of(file) == nullptr)
+      attached.emplace_back(file, read_attachment(sources_, file, item));
+  }
   add_missing(found, small_files_in(store_, adapter_folder_));
   if (is_recorded_) add_missing(found, attached);
   add_missing(found, small_files_in(store_, folder_));

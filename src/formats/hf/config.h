@@ -21,8 +21,9 @@ class Config {
   // Whether it describes the same model as the one that the source has recorded.
   bool is_like_recorded() const;
   bool has(const char* key) const;
-  // These take a JSON object. The first overwrites keys, and the second only adds them.
-  void set_keys(const std::string& keys);
+  // These take a JSON object. The first overwrites keys, and returns whether any has changed.
+  // The second only adds keys.
+  bool set_keys(const std::string& keys);
   void add_keys(const std::string& keys);
   // Says where an export's config is from, or that it has none.
   void tell_origin(const Conversion& conversion) const;
@@ -48,7 +49,9 @@ class Config {
 
   Store& store_;
   std::string name_;
-  SmallFiles attached_;  // Those of the source's model.
+  Attachments attached_;  // Those of the source's model, which are in `sources_`.
+  Sources sources_;
+  std::optional<std::string> recorded_;
   bool is_recorded_ = false;
   std::string folder_;  // Where the config's file is, if any was found.
   std::string path_;

@@ -36,14 +36,7 @@ void check_complete(const Conversion& conversion, const Adapter& adapter,
                                fmt::format("the adapter {} would lack {}", quote(adapter.name),
                                            count_of(adapter.absent, "tensor")));
   }
-  const auto is_bases = [](const Entry& one) {
-    return one.name.find(".base_layer.") != std::string::npos;
-  };
-  if (record && record->is_merged && std::ranges::any_of(adapter.weights, is_bases)) {
-    fail(Fault::kInvalid,
-         "the model was saved after merge_adapter, so the base's weights that go with the adapter "
-         "have it in them already. Pass --merge-adapter for the whole model");
-  }
+  refuse_second_merge(adapter, record);
 }
 
 // PEFT puts "default" at the top, and any other adapter into a folder of its name.
@@ -64,31 +57,29 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
   const bool is_file =
       !source.is_merged && !files.empty() && file_name_of(files[0].path).starts_with(kAdapter.stem);
   const bool is_given = !source.is_merged && is_adapter_config(store, conversion.config);
-  const Config config(store, source, is_given || is_file ? conversion.config : "", kAdapter);
+  const Config config(store, source, is_given ? conversion.config : "", kAdapter);
   AdaptedModel model;
   if (!is_file)
     model = split_adapters(weights, record, is_given || !record ? config.text() : "", deriver);
   if (model.adapters.empty()) {
     if (!is_file && !is_given) return {};
-    const auto is_bases = [](const Entry& one) {
-      return one.name.find(".base_layer.") != std::string::npos;
-    };
     const OrderedJson type = json_object_in(config.text())
                                  .value_or(OrderedJson::object())
                                  .value("peft_type", OrderedJson());
-    if (!is_file && (type == "LORA" || std::ranges::any_of(weights, is_bases))) {
+    if (!is_file && (type == "LORA" || has_base_layers(weights))) {
       fail(Fault::kInvalid,
            "{} has no LoRA weights, and no record of another adapter. If it has one, load it into "
            "the model, and call save_pretrained",
            quote(source.path));
     }
     model.adapters = {{"", config.text(), weights}};
-  } else if (!conversion.config.empty() && !is_given) {
+  }
+  if (!conversion.config.empty() && !is_given) {
     fail(Fault::kInvalid,
          "{} has an adapter, which the model of {} would not take. For the whole model pass "
          "--merge-adapter, and for the adapter alone {}",
          quote(source.path), quote(conversion.config),
-         record ? "leave --config out" : "give its adapter_config.json to --config");
+         record || is_file ? "leave --config out" : "give its adapter_config.json to --config");
   }
   if (record && !record->trained_in_base.empty() && !model.base.empty()) {
     conversion.require_allowed(Risk::kPartialModel,
@@ -109,6 +100,7 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
     sets.insert(&adapter == &top ? sets.end() : sets.begin(), std::move(set));
   }
   if (is_given || !record) config.tell_origin(conversion);
+  if (record && !record->doubt.empty()) conversion.log(Level::kWarning, printable(record->doubt));
   if (!record && !is_file) {
     conversion.log(Level::kWarning,
                    "the source does not record its adapter, so nothing has checked that the "

@@ -1,11 +1,13 @@
 // Gives a model's weights the names of save_pretrained, once they are known to fit its config.
 #include "base/json.h"
+#include "catalog/quantization.h"
 #include "encoding/safetensors_header.h"
 #include "formats/hf/export.h"
 #include "formats/hf/fit.h"
 #include "formats/hf/spelling.h"
 #include "guide/traced.h"
 #include "guide/translate.h"
+#include "tensor/items.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -28,6 +30,7 @@ class ModelExporter {
       guide_ = Guide(*text);
     consult_transformers();
     record_ ? name_by_record(*record_) : name_by_guide();
+    add_older_rope_keys(config_);
     keep_in_fp32();
     if (config_.has("_diffusers_version") || source_file().starts_with(kDiffusers.stem))
       set_.naming = &kDiffusers;
@@ -71,25 +74,40 @@ class ModelExporter {
   void consult_transformers() {
     if (!config_.is_found()) return;
     const bool is_records = record_ && config_.is_like_recorded();
-    if (!is_records && record_) record_->shapes.clear();
+    if (!is_records && record_) {
+      record_->shapes.clear();
+      record_->config_keys = record_->older_keys = "{}";
+    }
     const bool is_edited = source_.is_selected || source_.is_translated;
-    if (is_records && (!is_edited || misfit_of(Catalog(set_.weights), *record_).is_none())) {
-      unchecked_ = "the model could not be built from its config when it was saved";
-    } else if (config_.has("quantization_config") && !source_.is_dequantized) {
+    const bool keeps_names = is_folder() && (source_.is_dequantized || source_.is_merged);
+    if (config_.has("quantization_config")) {
+      refuse_plain_floats();
       unchecked_ = "they are quantized";
+    } else if (is_records && (!is_edited || misfit_of(Catalog(set_.weights), *record_).is_none())) {
+      unchecked_ = "the model could not be built from its config when it was saved";
     } else if (config_.model_type().empty()) {
       unchecked_ = "it has no model_type, and so is not one of transformers";
-    } else if (is_folder() && (source_.is_dequantized || source_.is_merged) &&
-               !needs_fp32_names()) {
+    } else if (keeps_names && !needs_fp32_names() && !lacks_older_rope_keys(config_)) {
       unchecked_ = "they have the source's names. To have them checked, pass --config";
     } else {
       const bool are_files = source_.format == "hf" || source_.is_translated;
       Answer answer = ask_transformers(config_.text(), set_.weights, are_files, conversion_.io);
+      if (answer.is_misfit) conversion_.require_allowed(Risk::kOtherClass, answer.problem);
       unchecked_ = std::move(answer.problem);
       if (answer.record) record_ = std::move(answer.record);
-      if (!answer.record && record_ && !is_records)
-        record_->config_keys = record_->older_keys = "{}";
     }
+  }
+
+  void refuse_plain_floats() const {
+    const auto is_plain = [](const Entry& weight) {
+      const Spec& spec = weight.spec();
+      return !is_scale(weight) &&
+             (is_float(spec.dtype) ? size_of(spec.dtype) > 1 : spec.dtype == DType::kInt64);
+    };
+    if (!std::ranges::all_of(set_.weights, is_plain)) return;
+    conversion_.require_allowed(Risk::kOtherClass,
+                                "the config has a quantization_config, but no weight is quantized. "
+                                "Pass the config of the model of floats with --config");
   }
 
   // Whether a tensor that is stored in fp32 is narrowed, and no guide says if it may be.
@@ -108,19 +126,19 @@ class ModelExporter {
     const Catalog in_memory(viewed(record.from_files));
     refuse_misfit(conversion_, in_memory, record, is_folder());
     if (!record.shapes.empty()) unchecked_.clear();
-    const std::string before = config_.text();
-    config_.set_keys(record.config_keys);
-    if (config_.text() != before)
-      conversion_.log(Level::kInfo, "to fit the weights, the config gets " + record.config_keys);
-    config_.add_keys(record.older_keys);
-    if (!config_.model_type().empty() && !record.shapes.empty())
-      config_.add_keys(dump_json(Json{{"architectures", Json::array({record.class_name})}}));
+    fit_config(record);
     // Files that transformers has to convert have its names already.
     const bool are_files = count_views(record.from_files) > 0;
-    if (record.shapes.empty() || are_files) {
+    const bool ties_hold = check_ties(in_memory, record);
+    if (record.shapes.empty() || (are_files && ties_hold && !record.ties.empty())) {
       drop_plain_ties();
-    } else {
-      drop_recorded_ties(record);
+    } else if (!are_files) {
+      for (const auto& tie : record.ties) {
+        if (ties_hold && in_memory.find(tie.first) != nullptr &&
+            in_memory.find(tie.second) != nullptr)
+          set_.ties.emplace_back(tie);
+      }
+      drop_ties();
       std::erase_if(set_.weights,
                     [&](const Entry& one) { return record.unsaved.contains(one.name); });
     }
@@ -139,24 +157,35 @@ class ModelExporter {
     drop_plain_ties();
   }
 
-  void drop_recorded_ties(const Record& record) {
-    const Catalog all(set_.weights);
+  void fit_config(const Record& record) {
+    if (!config_.model_type().empty() && !record.shapes.empty())
+      config_.add_keys(dump_json(Json{{"architectures", Json::array({record.class_name})}}));
+    config_.add_keys(record.older_keys);
+    if (config_.set_keys(record.config_keys))
+      conversion_.log(Level::kInfo, "to fit the weights, the config gets " + record.config_keys);
+  }
+
+  // Returns whether the weights that the class ties are equal. If not, the config must say so.
+  bool check_ties(const Catalog& in_memory, const Record& record) {
     std::vector<std::string> apart;
     for (const auto& [alias, owner] : record.ties) {
-      const Entry* second = all.find(alias);
-      const Entry* first = all.find(owner);
-      if (first == nullptr || second == nullptr) continue;
-      if (first->item.same_as(second->item) || deriver_.are_equal({first->item, second->item})) {
-        set_.ties.emplace_back(alias, owner);
-      } else {
+      const Entry* second = in_memory.find(alias);
+      const Entry* first = in_memory.find(owner);
+      if (first != nullptr && second != nullptr && !first->item.same_as(second->item) &&
+          !deriver_.are_equal({first->item, second->item}))
         apart.push_back(alias);
-      }
     }
-    if (apart.empty()) return drop_ties();
-    set_.ties.clear();
-    config_.set_keys(record.untying_keys);
-    conversion_.log(Level::kInfo, "tied by the config, but not equal, and so written apart: " +
-                                      quote_some(apart));
+    if (apart.empty() || config_.forbids_ties()) return apart.empty();
+    const std::string text = "the config ties " + quote_some(apart) + " to other values";
+    if (config_.set_keys(record.untying_keys)) {
+      conversion_.log(Level::kInfo, text + ", so it now says that nothing is tied");
+    } else {
+      conversion_.require_allowed(Risk::kOtherClass,
+                                  text +
+                                      ", and for this model cannot say otherwise. Only "
+                                      "transformers 5 would notice that, and keep them apart");
+    }
+    return false;
   }
 
   // transformers ties the head to the embeddings itself, and expects only the first name. It may
@@ -192,9 +221,7 @@ class ModelExporter {
                                  ? record_->fp32.at(*conversion_.dtype).contains(weight.name)
                                  : !!guide_.find({Verb::kFp32}, key);
       if (!is_listed || weight.spec().dtype != DType::kFloat32) continue;
-      const auto spec = std::make_shared<Spec>(weight.spec());
-      spec->keeps_dtype = true;
-      weight.item.spec = spec;
+      weight.item = keeping_dtype(weight.item);
       kept.push_back(key);
     }
     if (!kept.empty())
@@ -218,6 +245,11 @@ class ModelExporter {
 
   void tell_of_config() const {
     config_.tell_origin(conversion_);
+    if (lacks_older_rope_keys(config_) && !unchecked_.empty()) {
+      conversion_.log(Level::kWarning,
+                      "the config has rope_parameters for each kind of layer, which only "
+                      "transformers 5 reads");
+    }
     if (!config_.is_found() || unchecked_.empty()) return;
     conversion_.log(Level::kWarning,
                     "the weights are not checked against the config: " + unchecked_);

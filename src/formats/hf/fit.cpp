@@ -1,6 +1,7 @@
 #include "formats/hf/fit.h"
 
 #include "catalog/refusals.h"
+#include "formats/hf/lora.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -113,8 +114,10 @@ void refuse_misfit(const Conversion& conversion, const Catalog& weights, const R
     misfit.missing.clear();
   }
   if (conversion.source->format == "hf")
-    std::erase_if(misfit.unknown,
-                  [&](const auto& name) { return record.other_parts.contains(name); });
+    std::erase_if(misfit.unknown, [&](const auto& name) {
+      // A head that a merged adapter has brought is what the model is for.
+      return record.other_parts.contains(name) && !is_from_adapter(*weights.find(name));
+    });
   const std::string unknown = quote_some(misfit.unknown, 4);
   if (!misfit.missing.empty() && !misfit.unknown.empty()) {
     const std::string rename = likely_rename(weights, record, misfit);

@@ -9,6 +9,8 @@
 namespace shardkeep::hf {
 namespace {
 
+constexpr const char* kFromAdapter = "from the adapter";
+
 std::string entry_name_of(const std::string& key) { return "model/" + escape_key(key); }
 
 class LoraMerger : LoraTargets {
@@ -126,7 +128,7 @@ class LoraMerger : LoraTargets {
   // PEFT loads a tensor into the base's own, and so into all that are tied to it. A module that it
   // saves is a copy instead, which is tied to nothing.
   void replace_whole_tensors() {
-    const std::string event = "from the adapter";
+    const std::string event = kFromAdapter;
     const auto load_ties = [&](const std::string& key, const Item& item) {
       for (const std::string& tied : ties_of(key)) {
         if (!tensors_.whole.contains(tied)) change(tied, item, event);
@@ -399,15 +401,9 @@ std::vector<Entry> merge_lora(std::vector<Entry> base, const std::vector<Entry>&
 
 bool adapter_fits(const std::vector<Entry>& base, const std::vector<Entry>& adapter,
                   std::string_view adapter_config) {
-  return missing_targets(base, adapter, adapter_config).empty();
+  return LoraTargets(base, adapter, adapter_config).missing().empty();
 }
 
-std::vector<std::string> missing_targets(const std::vector<Entry>& base,
-                                         const std::vector<Entry>& adapter,
-                                         std::string_view adapter_config) {
-  std::vector<std::string> names = LoraTargets(base, adapter, adapter_config).missing();
-  std::ranges::transform(names, names.begin(), entry_name_of);
-  return names;
-}
+bool is_from_adapter(const Entry& entry) { return entry.history.ends_with(kFromAdapter); }
 
 }  // namespace shardkeep::hf

@@ -26,9 +26,7 @@ std::vector<Entry> merge_lora(std::vector<Entry> base, const std::vector<Entry>&
 bool adapter_fits(const std::vector<Entry>& base, const std::vector<Entry>& adapter,
                   std::string_view adapter_config);
 
-// The names, as in `base`, of those that it lacks.
-std::vector<std::string> missing_targets(const std::vector<Entry>& base,
-                                         const std::vector<Entry>& adapter,
-                                         std::string_view adapter_config);
+// Whether `merge_lora` has taken all of this tensor from the adapter.
+bool is_from_adapter(const Entry& entry);
 
 }  // namespace shardkeep::hf

@@ -34,6 +34,10 @@ Record record_from(const Json& json) {
   record.unsaved = names_in_model(list("unsaved"));
   for (const auto& [alias, owner] : object("ties"))
     record.ties[name_in_model(alias)] = name_in_model(owner);
+  for (const auto& [alias, owner] : record.ties) {
+    if (record.ties.contains(owner))
+      fail(Fault::kDamaged, "the ties of its model's record form a chain");
+  }
   record.to_files = dump_json(list("to_files"));
   for (const auto& [dtype, keys] : object("fp32"))
     record.fp32[parse_dtype(dtype)] = names_in_model(keys);
@@ -48,6 +52,8 @@ Record record_from(const Json& json) {
                                dump_json(one.value("to_file", Json::array())),
                                one.value("problem", ""), one.at("is_active")});
   }
+  record.names = names_in_model(list("names"));
+  record.doubt = json.value("doubt", "");
   record.to_base = dump_json(list("to_base"));
   for (const Json& key : list("trained_in_base"))
     record.trained_in_base.push_back(name_in_model(key));
@@ -106,6 +112,7 @@ Answer ask_transformers(const std::string& config, const std::vector<Entry>& wei
     interpreting("the answer of transformers", [&] {
       const Json json = parse_json(text);
       answer.problem = printable(json.value("problem", ""));
+      answer.is_misfit = json.value("is_misfit", false);
       if (answer.problem.empty()) answer.record = record_from(json);
     });
   });

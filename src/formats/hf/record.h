@@ -42,6 +42,8 @@ struct Record {
 
   // Only for a model with adapters.
   std::vector<RecordedAdapter> adapters;
+  std::set<std::string> names;  // All that the saving rank had. A pipeline stage has only some.
+  std::string doubt;            // A warning for the export of an adapter.
   std::string to_base = "[]";
   std::vector<std::string> trained_in_base;
   bool is_merged = false;  // The base's weights had the adapters in them.
@@ -58,7 +60,8 @@ std::optional<Record> take_record(const Checkpoint& source, std::vector<Entry>& 
 
 struct Answer {
   std::optional<Record> record;
-  std::string problem;  // Why there is none.
+  std::string problem;     // Why there is none.
+  bool is_misfit = false;  // The problem is that transformers would refuse the weights.
 };
 
 // Asks the transformers that is installed beside the program. `are_files` says that the names are

@@ -1,5 +1,6 @@
 #include "formats/hf/small_files.h"
 
+#include <algorithm>
 #include <array>
 
 #include "catalog/builder.h"
@@ -47,6 +48,10 @@ bool is_of_tokenizer(const std::string& name) {
          !is_model_code(name);
 }
 
+bool has_file(const SmallFiles& files, std::string_view name) {
+  return std::ranges::count(files, name, &SmallFiles::value_type::first) > 0;
+}
+
 }  // namespace
 
 SmallFiles small_files_in(Store& store, const std::string& folder) {
@@ -59,15 +64,10 @@ SmallFiles small_files_in(Store& store, const std::string& folder) {
   return found;
 }
 
-const std::string* text_of(const SmallFiles& files, std::string_view name) {
-  const auto found = std::ranges::find(files, name, &SmallFiles::value_type::first);
-  return found == files.end() ? nullptr : &found->second;
-}
-
 void add_missing(SmallFiles& files, SmallFiles more) {
-  const bool has_tokenizer = text_of(files, "tokenizer_config.json") != nullptr;
+  const bool has_tokenizer = has_file(files, "tokenizer_config.json");
   for (auto& [name, text] : more) {
-    if (text_of(files, name) == nullptr && !(has_tokenizer && is_of_tokenizer(name)))
+    if (!has_file(files, name) && !(has_tokenizer && is_of_tokenizer(name)))
       files.emplace_back(std::move(name), std::move(text));
   }
 }

@@ -11,9 +11,6 @@ using SmallFiles = std::vector<std::pair<std::string, std::string>>;
 // Reads those that a folder has. An empty path has none.
 SmallFiles small_files_in(Store& store, const std::string& folder);
 
-// Returns null if there is no such file.
-const std::string* text_of(const SmallFiles& files, std::string_view name);
-
 // Adds those of `more` that `files` lacks. The files of two tokenizers are never mixed.
 void add_missing(SmallFiles& files, SmallFiles more);
 

@@ -15,7 +15,46 @@ bool has_paddle_trait(const Config& config, const std::string& trait) {
   return text && Guide(*text).declares("paddle_" + trait);
 }
 
+constexpr const char* kRope = "rope_parameters";
+constexpr const char* kRopeBase = "rope_theta";
+
+// The keys to add to a config, and to the configs of its parts.
+OrderedJson older_rope_keys(const OrderedJson& config) {
+  OrderedJson keys = OrderedJson::object();
+  for (const auto& [key, value] : config.items()) {
+    if (!value.is_object()) continue;
+    if (key != kRope) {
+      if (OrderedJson inner = older_rope_keys(value); !inner.empty()) keys[key] = std::move(inner);
+    } else if (value.contains(kRopeBase)) {
+      OrderedJson scaling = value;
+      for (const char* own : {kRopeBase, "partial_rotary_factor"}) {
+        if (scaling.erase(own) > 0) keys[own] = value[own];
+      }
+      if (!scaling.empty() && scaling != OrderedJson{{"rope_type", "default"}})
+        keys["rope_scaling"] = std::move(scaling);
+    }
+  }
+  return keys;
+}
+
+bool has_only_rope_by_layer(const OrderedJson& config) {
+  if (!config.is_object()) return false;
+  const OrderedJson rope = config.value(kRope, OrderedJson());
+  if (rope.is_object() && !rope.empty() && !rope.contains(kRopeBase))
+    return !config.contains(kRopeBase) && !config.contains("global_rope_theta");
+  return std::ranges::any_of(config, has_only_rope_by_layer);
+}
+
 }  // namespace
+
+void add_older_rope_keys(Config& config) {
+  if (const auto json = json_object_in(config.text()))
+    config.add_keys(dump_json(older_rope_keys(*json)));
+}
+
+bool lacks_older_rope_keys(const Config& config) {
+  return has_only_rope_by_layer(json_object_in(config.text()).value_or(OrderedJson()));
+}
 
 void spell_for_paddle(Config& config, const Conversion& conversion) {
   auto json = json_object_in(config.text());

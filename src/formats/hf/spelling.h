@@ -1,4 +1,5 @@
-// Translates the keys of a config that PaddleNLP and transformers spell differently.
+// Translates the keys of a config that PaddleNLP and the versions of transformers spell
+// differently.
 #pragma once
 
 #include "export/conversion.h"
@@ -12,5 +13,10 @@ void spell_for_paddle(Config& config, const Conversion& conversion);
 
 // Likewise for the keys that only PaddleNLP has.
 void spell_for_transformers(Config& config, const Conversion& conversion);
+
+// Adds the keys for RoPE that transformers 4 reads, and for which it would silently take defaults.
+void add_older_rope_keys(Config& config);
+// Whether that is not enough, as each kind of layer has its own RoPE, under keys of the model's.
+bool lacks_older_rope_keys(const Config& config);
 
 }  // namespace shardkeep::hf

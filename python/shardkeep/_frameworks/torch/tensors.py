@@ -208,7 +208,8 @@ def _on_mesh(context: Context, name: str, dtensor: Any) -> Mesh:
                 "redistribute it to Shard or Replicate first"
             )
     # An order of the cuts that the placements do not show.
-    for entry in getattr(dtensor._spec, "shard_order", None) or ():
+    is_shown = any(factor > 1 for _, factor in placements)
+    for entry in () if is_shown else getattr(dtensor._spec, "shard_order", None) or ():
         if list(entry.mesh_dims) != sorted(entry.mesh_dims):
             raise InvalidError(f"{name!r} has a shard order of its own; redistribute it first")
     mesh, grids = dtensor.device_mesh, context.shared(_Cache).grids

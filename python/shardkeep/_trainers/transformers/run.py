@@ -20,6 +20,7 @@ from shardkeep._trainers.session import Contents, TrainingSession
 from shardkeep._trainers.training_arguments import best_rule
 
 from .data import Data
+from .own_weights import load_own_weights
 from .progress import Progress
 
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
@@ -74,8 +75,9 @@ class Run(TrainerCallback):
             if start.is_loaded:
                 self._take(state, start.path.parent if folders.is_step(start.path) else start.path)
             else:
+                has_weights = load_own_weights(trainer, start.path)
                 with session.collectively("load of its own checkpoint"):
-                    self._take_own(start.path)
+                    self._take_own(start.path, has_weights=has_weights)
             self._resumed = (self._resumed or {}) | {"rng": rng.capture(trainer.args.process_index)}
         session.begin(trainer.state.global_step)
 
@@ -114,7 +116,7 @@ class Run(TrainerCallback):
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
 
-    def _take_own(self, checkpoint: Path) -> None:
+    def _take_own(self, checkpoint: Path, *, has_weights: bool) -> None:
         """Resumes from a checkpoint that the Trainer wrote without Shardkeep."""
         trainer, path = self._trainer, str(checkpoint)
         if not (checkpoint / "scheduler.pt").exists():
@@ -122,7 +124,8 @@ class Run(TrainerCallback):
                 f"{path!r} has no optimizer and scheduler to resume. To start from its weights, "
                 "give it to from_pretrained"
             )
-        trainer._load_from_checkpoint(path)
+        if not has_weights:
+            trainer._load_from_checkpoint(path)
         trainer._load_optimizer_and_scheduler(path)
         trainer._load_scaler(path)
         self._progress.resume_from_own(checkpoint)

@@ -45,7 +45,8 @@ def base_names(model: Any, names: Iterable[str], *, with_copies: bool = False) -
         path + key
         for path, module in prefixed_modules(model)
         for attribute in ("adapter_layer_names", "other_param_names")
-        for key in getattr(type(module), attribute, ())
+        if hasattr(type(module), attribute)
+        for key in getattr(module, attribute)
     }
     for name in names:
         parts = name.split(".")

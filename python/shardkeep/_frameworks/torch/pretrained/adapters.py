@@ -28,13 +28,15 @@ _SETTINGS = (
 )
 
 
-def _saves_embeddings(model: Any, config: Any) -> bool:
-    """Whether the vocabulary has changed. PEFT would ask the hub, which a save must not."""
-    own = getattr(model, "config", None)
+def _saves_embeddings(model: Any, config: Any) -> bool | None:
+    """Whether the vocabulary has changed, if that is known. PEFT would ask the hub for it."""
+    own: Any = getattr(model, "config", None)
+    if not config.base_model_name_or_path or not hasattr(own, "get_text_config"):
+        return False
     with contextlib.suppress(Exception):
         stored = type(own).from_pretrained(config.base_model_name_or_path, local_files_only=True)
         return bool(stored.get_text_config().vocab_size != own.get_text_config().vocab_size)
-    return False
+    return None if hasattr(own.get_text_config(), "vocab_size") else False
 
 
 def to_file(
@@ -96,7 +98,15 @@ def describe(model: Any, shapes: Mapping[str, Shape], trained: Iterable[str]) ->
             own["problem"] = str(error)
         adapters.append(own)
     plain = base_names(model, shapes)
+    doubts = (
+        f"the config of {config.base_model_name_or_path!r} was not at hand when the model was "
+        "saved, so its vocabulary is taken to be unchanged, and the adapter has no embeddings"
+        for config in adapters_of(model).values()
+        if _saves_embeddings(model, config) is None
+    )
     return {
+        "names": list(shapes),
+        "doubt": next(doubts, ""),
         "adapters": adapters,
         "to_base": views_of({base: name for name, base in plain.items()}),
         "trained_in_base": [name for name in trained if name in plain and name not in covered],

@@ -14,8 +14,9 @@ import transformers
 from shardkeep.adapters import InvalidError
 
 from . import configs, description
-from .naming import Reading, classes_for, from_files
-from .skeleton import Skeleton, quietly
+from .building import quietly
+from .naming import MisfitError, Reading, classes_for, from_files
+from .skeleton import Skeleton
 from .tracing import Shape, inputs_of, traced, views_of
 
 # These may name code to download, or are about the weights' form and not the model's.
@@ -136,6 +137,6 @@ def main() -> None:
             text = (
                 str(error) if isinstance(error, InvalidError) else f"transformers fails: {error!r}"
             )
-            result = {"problem": text}
+            result = {"problem": text, "is_misfit": isinstance(error, MisfitError)}
         json.dump(result, output)
     os._exit(0)  # Unloading PyTorch takes half a second.

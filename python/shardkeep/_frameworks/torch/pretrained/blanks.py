@@ -7,6 +7,7 @@ that no checkpoint has.
 import functools
 import gc
 import logging
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from shardkeep._frameworks.torch.tensors import local_of
 from shardkeep._frameworks.torch.wrappers import prefixed_modules
 from shardkeep.adapters import InvalidError
 
-from .skeleton import IS_CURRENT, Skeleton
+from .building import IS_CURRENT
+from .skeleton import Skeleton
 
 _UNFILLED = "_shardkeep_unfilled"  # Marks a tensor whose memory no load has filled yet.
 
@@ -47,6 +49,11 @@ def places_in(model: torch.nn.Module) -> dict[str, Place]:
     }
 
 
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    """Whether nothing has written to it in place, as is so after `to_empty`."""
+    return not tensor.is_inference() and not tensor._version
+
+
 def is_empty(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or _UNFILLED in vars(tensor)
 
@@ -68,10 +75,10 @@ def _offloaded_in(model: torch.nn.Module) -> Iterator[int]:
     """The ids of the parameters that FSDP2 wants on the host."""
     for module in model.modules():
         state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
-        group = getattr(state, "_fsdp_param_group", None)
-        yield from (
-            id(p.sharded_param) for p in getattr(group, "fsdp_params", ()) if p.offload_to_cpu
-        )
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            own = getattr(group, "fsdp_params", ())
+            yield from (id(p.sharded_param) for p in own if p.offload_to_cpu)
 
 
 def allocate(model: torch.nn.Module, places: Collection[Place]) -> None:
@@ -94,11 +101,15 @@ def allocate(model: torch.nn.Module, places: Collection[Place]) -> None:
         model._apply(lambda tensor: tensor)  # FSDP2 then pads its shards, and takes note of them.
 
 
-def put(tensor: Any, value: torch.Tensor) -> None:
+def put(tensor: Any, value: torch.Tensor, *, is_collective: bool) -> None:
+    """If collective, all ranks of a sharded tensor take the first one's value."""
     if hasattr(tensor, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor
 
-        value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        source = 0 if is_collective else None
+        value = distribute_tensor(
+            value, tensor.device_mesh, tensor.placements, src_data_rank=source
+        )
     with torch.no_grad():
         local_of(tensor).copy_(local_of(value))
     mark_filled([tensor])
@@ -127,6 +138,10 @@ def differing(places: dict[str, Place], values: dict[str, torch.Tensor]) -> list
     ]
 
 
+def digest_of(tensor: torch.Tensor) -> int:
+    return zlib.crc32(local_of(tensor).detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+
 def warn_of_replacing(places: dict[str, Place], values: dict[str, torch.Tensor]) -> None:
     """The program may have set these buffers itself, or `to_empty` may have wiped them."""
     close = functools.partial(torch.allclose, rtol=0.01, atol=0)
@@ -141,16 +156,27 @@ def warn_of_replacing(places: dict[str, Place], values: dict[str, torch.Tensor])
         logging.getLogger("shardkeep").warning(message, ", ".join(map(repr, names[:8])))
 
 
+def _parameters_held_by(holder: Any) -> Iterator[torch.Tensor]:
+    """Those that it would go on training, or keeping equal among ranks, if they were replaced."""
+    kind = type(holder)
+    if issubclass(kind, torch.optim.Optimizer):
+        yield from (p for group in vars(holder).get("param_groups", ()) for p in group["params"])
+    elif (
+        issubclass(kind, torch.nn.parallel.DistributedDataParallel)
+        or kind.__name__ == "DeepSpeedEngine"
+    ):
+        yield from holder.parameters()
+
+
 def replace(place: Place, name: str, make: Callable[[], Any], why: str, advice: str) -> None:
-    """Puts another parameter in a place, unless an optimizer or a sharding has the present one."""
+    """Puts another parameter in a place, unless an optimizer or a wrapper has the present one."""
     old = place.tensor
-    optimizers = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
-    groups = (group for x in optimizers for group in getattr(x, "param_groups", ()))
-    is_held = (
-        hasattr(old, "device_mesh") or hasattr(old, "ds_shape") or hasattr(old, "_fsdp_flattened")
+    is_sharded = any(hasattr(old, key) for key in ("device_mesh", "ds_shape", "_fsdp_flattened"))
+    holders = (
+        x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer | torch.nn.Module)
     )
-    if is_held or any(p is old for group in groups for p in group["params"]):
+    if is_sharded or any(p is old for holder in holders for p in _parameters_held_by(holder)):
         raise InvalidError(
-            f"{name!r} {why}. {advice} before you shard the model or create its optimizer"
+            f"{name!r} {why}. {advice} before you shard or wrap the model, or create its optimizer"
         )
     setattr(place.module, place.key, make())

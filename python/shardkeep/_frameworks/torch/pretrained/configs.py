@@ -8,8 +8,8 @@ from typing import Any
 
 import transformers
 
+from .building import IS_CURRENT, quietly
 from .kinds import class_of
-from .skeleton import IS_CURRENT, quietly
 
 # Version 4 has one key for each kind of layer's base, and scales only the full layers' angles.
 _OLDER_BASES = (
@@ -54,20 +54,13 @@ def _reads_as(cls: Any, settings: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _older_rope_keys(rope: dict[str, Any]) -> list[dict[str, Any]]:
-    """The ways in which version 4 may spell `rope_parameters`."""
-
-    def scaling(own: dict[str, Any]) -> dict[str, Any]:
-        rest = {k: v for k, v in own.items() if k not in ("rope_theta", "partial_rotary_factor")}
-        keys = {"rope_scaling": rest} if rest not in ({}, {"rope_type": "default"}) else {}
-        return keys | {k: v for k, v in own.items() if k == "partial_rotary_factor"}
-
-    if "rope_theta" in rope:
-        return [{"rope_theta": rope["rope_theta"], **scaling(rope)}]
+    """How version 4 may spell a RoPE for each kind of layer. The core spells the other RoPEs."""
     if not all(isinstance(own, dict) and "rope_theta" in own for own in rope.values()):
         return []
+    scaling = {k: v for k, v in rope.get("full_attention", {}).items() if k != "rope_theta"}
+    scaled = {} if scaling in ({}, {"rope_type": "default"}) else {"rope_scaling": scaling}
     return [
-        {key: rope[kind]["rope_theta"] for kind, key in bases.items() if kind in rope}
-        | scaling(rope.get("full_attention", {}))
+        {key: rope[kind]["rope_theta"] for kind, key in bases.items() if kind in rope} | scaled
         for bases in _OLDER_BASES
     ]
 
@@ -84,13 +77,14 @@ def older_keys(config: Any) -> dict[str, Any]:
         if isinstance(inner, transformers.PreTrainedConfig) and (own := older_keys(inner)):
             added[key] = own
     settings = config.to_dict()
-    rope = settings.get("rope_parameters")
+    spellings = _older_rope_keys(rope) if (rope := settings.get("rope_parameters")) else []
+    # Version 5 has renamed some counts of experts. The other aliases are as old as the classes.
     aliases = {
         old: settings[new]
         for old, new in cls.attribute_map.items()
-        if new in settings and old not in settings
+        if "expert" in old and new in settings and old not in settings
     }
-    if not (rope or aliases) or (right := _reads_as(cls, settings)) is None:
+    if not (spellings or aliases) or (right := _reads_as(cls, settings)) is None:
         return added
 
     def is_harmless(base: dict[str, Any], keys: dict[str, Any]) -> bool:
@@ -98,12 +92,10 @@ def older_keys(config: Any) -> dict[str, Any]:
         return read is not None and all(read.get(key) == value for key, value in right.items())
 
     without = {key: value for key, value in settings.items() if key != "rope_parameters"}
-    for keys in _older_rope_keys(rope) if isinstance(rope, dict) else ():
+    for keys in spellings:
         if is_harmless(without, keys) and is_harmless(settings, keys):
             added |= keys
             break
-    # Version 5 has renamed some counts of experts. The other aliases are as old as the classes.
-    aliases = {old: value for old, value in aliases.items() if "expert" in old}
     if aliases and is_harmless(settings, aliases):
         added |= aliases
     return dict(json.loads(json.dumps(added)))

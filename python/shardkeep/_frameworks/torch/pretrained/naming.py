@@ -11,8 +11,13 @@ import transformers
 
 from shardkeep.adapters import InvalidError
 
-from .skeleton import IS_CURRENT, Skeleton, quietly
-from .tracing import Shape, traced
+from .building import IS_CURRENT, quietly
+from .skeleton import Skeleton
+from .tracing import Shape, UntraceableError, traced
+
+
+class MisfitError(InvalidError):
+    """transformers would refuse the stored tensors, or take them for others."""
 
 
 def to_files(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Any]:
@@ -79,9 +84,8 @@ def _converted(
         try:
             made = job.convert(name, model=model, config=model.config)
         except Exception as error:
-            raise InvalidError(
-                f"transformers' rule for {name!r} cannot be followed: {error}"
-            ) from error
+            kind = InvalidError if isinstance(error, UntraceableError) else MisfitError
+            raise kind(f"transformers' rule for {name!r} cannot be followed: {error}") from error
         found |= {key: x[0] if isinstance(x, list) else x for key, x in made.items()}
     return found, left
 
@@ -93,7 +97,7 @@ def _check_numbers(stacks: Iterable[list[Any]]) -> None:
         for column in zip(*rows, strict=False):
             numbers = sorted(set(map(int, column)))
             if len(numbers) > 1 and numbers[-1] >= len(numbers):
-                raise InvalidError(f"the numbers of {stack[0].expression!r} and its like have gaps")
+                raise MisfitError(f"the numbers of {stack[0].expression!r} and its like have gaps")
 
 
 def _renamed_by_older(
@@ -129,6 +133,7 @@ def from_files(
 ) -> Reading:
     """As `from_pretrained`, which only warns of unknown names. `model` serves with no skeleton."""
     model = skeleton.model if skeleton else model
+    names = {*names, *(skeleton.shapes if skeleton else ())}  # A pipeline stage has only some.
     if IS_CURRENT:
         rules = _rules_for(model)
         found, left = _converted(model, rules, names, traced(stored))

@@ -165,7 +165,9 @@ class _Recorder:
             if places[k].is_derived()
         }
         values = blanks.initial_values(skeleton, derived)
-        return record | {"own_buffers": blanks.differing(derived, values)}
+        own = {name: derived[name].tensor for name in blanks.differing(derived, values)}
+        digests = {name: blanks.digest_of(x) for name, x in own.items() if not x.is_meta}
+        return record | {"own_buffers": digests}
 
     def _diffusers(self, record: dict[str, Any], shapes: dict[str, Any]) -> _Files:
         model, cls = self._base, class_of(self._base)

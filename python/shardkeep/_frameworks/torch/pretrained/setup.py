@@ -21,6 +21,7 @@ class SetUp:
     def __init__(self, load: Any) -> None:
         self._load, self._stored = load, load.context.stored
         self._is_new = load.base not in settled
+        self._is_blank = False  # It was built on the meta device, and nothing has initialized it.
 
     def run(self) -> None:
         load = self._load
@@ -57,42 +58,59 @@ class SetUp:
 
     def _set_up_base(self, places: dict[str, Place]) -> None:
         load = self._load
-        is_blank = self._is_new and any(place.is_untouched() for place in places.values())
-        self._set_ties(is_blank or self._stored.is_pretrained)
-        derived = {name: place for name, place in places.items() if place.is_derived()}
-        values = blanks.initial_values(load.skeleton, derived)
-        stale = {name: values[name] for name in self._stale(derived, values, is_blank)}
-        if stale and not is_blank:  # to_empty has been at work, and it also ends ties.
-            blanks.warn_of_replacing(places, stale)
-            self._set_ties(True)
-        self._put(places, [name for name in derived if name not in values], stale)
+        self._is_blank = self._is_new and all(place.is_untouched() for place in places.values())
+        self._set_ties(ties_equal=self._is_blank or self._stored.is_pretrained)
+        self._set_up_buffers({name: place for name, place in places.items() if place.is_derived()})
         lacking = {
-            base: place
-            for base, place in places.items()
-            if base not in derived
-            and not self._is_stored(place)
-            and (blanks.is_empty(place.tensor) or (is_blank and self._names[base] in load.optional))
+            name: place
+            for name, place in places.items()
+            if not (place.is_derived() or self._is_stored(place)) and self._has_no_values(place)
         }
         blanks.allocate(load.model, lacking.values())
 
-        def initialize() -> None:
+        def initialize(*, is_collective: bool) -> None:
             values = blanks.initial_values(load.skeleton, lacking)
-            self._put(places, [name for name in lacking if name not in values], values)
+            self._refuse_unknown(lacking, values)
+            for name, value in values.items():
+                blanks.put(lacking[name].tensor, value, is_collective=is_collective)
 
-        # A tensor that grows needs its values first. Any other waits until the load has matched.
-        initialize() if load.context.options.grows else load.context.on_filled(initialize)
+        if lacking and load.context.options.grows:  # What grows needs its values first.
+            initialize(is_collective=False)
+        elif lacking:
+            load.context.on_success(functools.partial(initialize, is_collective=True))
         load.context.on_success(functools.partial(settled.add, load.base))
 
-    def _put(self, places: dict[str, Place], unknown: list[str], values: dict[str, Any]) -> None:
-        for name in unknown:
-            if blanks.is_empty(places[name].tensor):
+    def _set_up_buffers(self, derived: dict[str, Place]) -> None:
+        values = blanks.initial_values(self._load.skeleton, derived)
+        self._refuse_unknown(derived, values)
+        stale = {name: values[name] for name in self._stale(derived, values)}
+        if stale and not self._is_blank:  # to_empty may have been at work, and it also ends ties.
+            self._set_ties(ties_stored=True)
+        blanks.allocate(self._load.model, [derived[name] for name in stale])
+
+        def put() -> None:
+            blanks.warn_of_replacing(derived, stale)
+            for name, value in stale.items():
+                blanks.put(derived[name].tensor, value, is_collective=False)
+
+        self._load.context.on_filled(put)
+
+    def _has_no_values(self, place: Place) -> bool:
+        return blanks.is_empty(place.tensor) or (
+            self._is_blank and blanks.is_unwritten(place.tensor)
+        )
+
+    def _refuse_unknown(self, places: dict[str, Place], values: dict[str, Any]) -> None:
+        for name, place in places.items():
+            # A buffer that the program has assigned is unwritten too.
+            is_unset = (
+                blanks.is_empty(place.tensor) if place.is_derived() else self._has_no_values(place)
+            )
+            if name not in values and is_unset:
                 raise InvalidError(
                     f"{name!r} was built on the meta device, and neither the checkpoint nor the "
                     "model's config gives its values. Set it up before the load"
                 )
-        blanks.allocate(self._load.model, [places[name] for name in values])
-        for name, value in values.items():
-            blanks.put(places[name].tensor, value)
 
     @functools.cached_property
     def _stored_tensors(self) -> set[int]:
@@ -104,16 +122,19 @@ class SetUp:
     def _is_stored(self, place: Place) -> bool:
         return id(place.tensor) in self._stored_tensors
 
-    def _stale(self, places: dict[str, Place], values: dict[str, Any], is_blank: bool) -> list[str]:
-        """The derived buffers to set. Memory cannot show whether a program has chosen its own."""
-        names = blanks.differing(places, values)
-        if names and self._record:
-            kept = self._record.get("own_buffers", [])
-        else:
-            kept = [] if is_blank or self._stored.is_pretrained else names
-        return [name for name in names if name not in kept or blanks.is_empty(places[name].tensor)]
+    def _stale(self, places: dict[str, Place], values: dict[str, Any]) -> list[str]:
+        """The buffers to set. Only a record shows whether a program has chosen one's values."""
 
-    def _set_ties(self, may_tie: bool) -> None:
+        def is_own(name: str) -> bool:
+            if self._record is None:
+                return not (self._is_blank or self._stored.is_pretrained)
+            digest = self._record.get("own_buffers", {}).get(name)
+            return bool(digest == blanks.digest_of(places[name].tensor))
+
+        names = blanks.differing(places, values)
+        return [name for name in names if blanks.is_empty(places[name].tensor) or not is_own(name)]
+
+    def _set_ties(self, *, ties_equal: bool = False, ties_stored: bool = False) -> None:
         """Ties what the config and the checkpoint have as one, and unties what files differ in."""
         load = self._load
         for pair in list(getattr(load.base, "all_tied_weights_keys", {}).items()):
@@ -122,6 +143,8 @@ class SetUp:
                 continue
             place, tensor = self._places[alias], self._places[owner].tensor
             is_tied = place.tensor is tensor
+            owners = {found.tied_to or found.name for found in map(load.find, (alias, owner))}
+            may_tie = ties_equal or (ties_stored and len(owners) == 1)
             if not (self._stored.is_pretrained if is_tied else may_tie or place.tensor.is_meta):
                 continue
             if self._stored.are_equal(load.full(alias), load.full(owner)) == is_tied:

@@ -7,63 +7,16 @@ import contextlib
 import copy
 import functools
 import logging
-import random
 import re
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers import modeling_utils
 
+from .building import IS_CURRENT, on_meta, quietly, with_real_buffers
 from .kinds import class_of
-
-# From version 5 on, transformers converts weights as it loads them, and marks what it has initialized.
-IS_CURRENT = int(transformers.__version__.split(".")[0]) >= 5
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The program has seen a library's remarks on its model already."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        transformers.logging.set_verbosity(level)
-
-
-@contextlib.contextmanager
-def _building(dtype: torch.dtype) -> Iterator[None]:
-    """A model is built unseen, and leaves the random generators as they were."""
-    default, python, numpy = torch.get_default_dtype(), random.getstate(), np.random.get_state()  # noqa: NPY002
-    torch.set_default_dtype(dtype)
-    try:
-        with quietly(), torch.random.fork_rng([]):
-            yield
-    finally:
-        torch.set_default_dtype(default)
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-
-
-@contextlib.contextmanager
-def _on_meta() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.device("meta"))
-        if IS_CURRENT:
-            from transformers.initialization import meta_device_safe_creation_ops
-
-            stack.enter_context(meta_device_safe_creation_ops())
-        yield
-
-
-def _to_meta(_module: Any, _key: str, parameter: Any) -> Any:
-    return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
 
 
 def _set_dtype(config: Any) -> None:
@@ -80,8 +33,7 @@ class Skeleton:
         config = copy.deepcopy(config)
         config._attn_implementation = "eager"  # Another might want a GPU, or a download.
         _set_dtype(config)
-        # In 16 bits, so that a tensor in 32 bits is one that the class insists on.
-        with _building(torch.bfloat16), _on_meta():
+        with on_meta():
             self.model = cls(config)
         self.tensors = self.model.state_dict(keep_vars=True)
         self.shapes = {k: tuple(x.shape) for k, x in self.tensors.items() if torch.is_tensor(x)}
@@ -146,6 +98,7 @@ class Skeleton:
             if self.tensors[name].dtype == torch.float32 or _matches(name, patterns)
         ]
 
+    @torch.inference_mode(False)
     def initial_values(self, wanted: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
         """What `from_pretrained` puts into tensors that its files lack, as far as that is known."""
         model, fresh = self.model, {}
@@ -176,8 +129,7 @@ class Skeleton:
 
     def _constructed_buffers(self) -> dict[str, torch.Tensor]:
         """A model of version 4, or a user's own, sets up its buffers only in its constructor."""
-        hook = torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-        with hook, _building(torch.float32), torch.device("cpu"):
+        with with_real_buffers():
             model = type(self.model)(copy.deepcopy(self.model.config))
         return {k: x for k, x in model.named_buffers(remove_duplicate=False) if not x.is_meta}
 

@@ -17,6 +17,10 @@ from shardkeep.adapters import InvalidError
 Shape = Sequence[int]
 
 
+class UntraceableError(InvalidError):
+    """The code does more than move elements."""
+
+
 class Traced(torch.Tensor):
     """A tensor that only remembers how it came about. A view is a name, or a list."""
 
@@ -38,7 +42,7 @@ class Traced(torch.Tensor):
     ) -> Any:
         name = operation.overloadpacket.__name__
         if name not in _OPERATIONS:
-            raise InvalidError(f"it computes new values with torch's {name}")
+            raise UntraceableError(f"it computes new values with torch's {name}")
         return _OPERATIONS[name](*arguments, **options or {})
 
 
