@@ -39,7 +39,7 @@ def write_run(rank, folder):
 def mixtral():
     import transformers
 
-    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 3, "num_hidden_layers": 1}
+    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 8, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
     for name, parameter in model.named_parameters():

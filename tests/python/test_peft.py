@@ -279,21 +279,24 @@ def test_a_merge_ends_a_tie_without_changing_the_logits(kind, source):
     tokens = torch.arange(8)[None]
     merged = type(base).from_pretrained("out")
     torch.testing.assert_close(
-        *(m(input_ids=tokens, labels=tokens).logits for m in (merged, model))
+        *(m(input_ids=tokens, decoder_input_ids=tokens).logits for m in (merged, model))
     )
 
 
-def test_a_classifiers_head_is_merged_into_a_language_models_folder():
+@pytest.mark.parametrize(("labels", "tied"), [(1, False), (2, True)])
+def test_a_classifiers_head_is_merged_into_a_language_models_folder(labels, tied, tmp_path):
     import peft
 
-    small_model(LLAMA, pad_token_id=0).save_pretrained("base")
-    base = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    small_model(LLAMA, pad_token_id=0, tie_word_embeddings=tied).save_pretrained("base")
+    base = transformers.LlamaForSequenceClassification.from_pretrained("base", num_labels=labels)
     config = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
     (model := peft.get_peft_model(base, config).eval()).save_pretrained("theirs")
     export("theirs", "--merge-adapter", "--base", "base", asks=True)
     merged = transformers.AutoModelForSequenceClassification.from_pretrained("out")
     assert merged.config.architectures == ["LlamaForSequenceClassification"]
     torch.testing.assert_close(logits_of(merged), logits_of(model))
+    model.merge_and_unload().save_pretrained("merged")
+    assert stored_in(tmp_path / "out").keys() == stored_in(tmp_path / "merged").keys()
 
 
 @pytest.mark.parametrize("case", ["embedding", "biases"])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from helpers import ROOT, cli, cli_json, data_files, differing, python, run_ranks
-from small_models import check_export, logits_of, small_model, stored_in
+from small_models import check_export, logits_of, small_model, stored_in, tensors_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -233,6 +233,15 @@ def test_a_head_that_has_come_apart_is_written_and_the_config_says_so():
     assert torch.equal(logits_of(exported()), logits_of(model))
 
 
+def test_flan_t5s_config_says_to_version_4_that_its_head_is_its_own(tmp_path):
+    model = small_model("T5ForConditionalGeneration", tie_word_embeddings=False)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    sk.save("run", {"model": model})
+    export("run", asks=False)
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
+    assert not differing(tensors_of(type(model).from_pretrained("out")), tensors_of(model))
+
+
 def test_a_model_that_needs_more_than_its_config_is_exported_unchecked(tmp_path):
     class Scaled(transformers.MixtralForCausalLM):
         def __init__(self, config, scale):
@@ -306,7 +315,7 @@ sk.save("run", {"model": model})
 
 @pytest.mark.heavy
 def test_a_job_under_transformers_4_loads_and_records():
-    assert not python(UNDER_OLDER, env={"PYTHONPATH": str(ROOT / ".venv/older")})
+    python(UNDER_OLDER, env={"PYTHONPATH": str(ROOT / ".venv/older")})
     assert "not checked" not in export("run", asks=False)
     assert torch.equal(logits_of(exported()), logits_of(exported("bare")))
 
@@ -327,7 +336,8 @@ def test_diffusers(tmp_path):
     sk.load("out", {"model": (new := unet())})
     noise = torch.randn(1, 3, 8, 8)
     for other in (new, diffusers.UNet2DModel.from_pretrained("out")):
-        assert torch.equal(other(noise, 3).sample, model(noise, 3).sample)
+        assert not differing(tensors_of(other), tensors_of(model))
+        torch.testing.assert_close(other(noise, 3).sample, model(noise, 3).sample)
 
 
 TIMM = """

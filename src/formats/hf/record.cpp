@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "catalog/attachments.h"
 #include "catalog/spec_json.h"
+#include "formats/hf/lora.h"
 #include "store/process.h"
 
 namespace shardkeep::hf {
@@ -99,11 +100,13 @@ Answer ask_transformers(const std::string& config, const std::vector<Entry>& wei
                         bool are_files, const IoOptions& io) {
   constexpr Seconds kPatience(300);
   Json question = {{"config", valid_utf8(config)}, {"are_files", are_files}};
+  Json& from_adapter = question["from_adapter"] = Json::array();
   Json& shapes = question["shapes"];
   for (const Entry& weight : weights) {
     const Dims& shape = weight.spec().shape;
-    shapes[unescape_key(weight.name.substr(kModel.size()))] =
-        std::vector<int64_t>(shape.begin(), shape.end());
+    const std::string key = unescape_key(weight.name.substr(kModel.size()));
+    shapes[key] = std::vector<int64_t>(shape.begin(), shape.end());
+    if (is_from_adapter(weight)) from_adapter.push_back(key);
   }
   Answer answer;
   const auto failure = capture_error([&] {

@@ -82,7 +82,8 @@ def _config_text(model: Any, adapter: str) -> str:
 
 def describe(model: Any, shapes: Mapping[str, Shape], trained: Iterable[str]) -> dict[str, Any]:
     """The part of a model's record that is about its adapters. `trained` are trainable names."""
-    adapters, covered = [], set()
+    adapters = []
+    covered: set[str] = set()
     active = active_adapters(model)
     for name in adapters_of(model):
         own: dict[str, Any] = {

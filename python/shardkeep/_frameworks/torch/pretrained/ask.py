@@ -3,6 +3,8 @@
 It builds only the classes that come with transformers, and so runs no code that a config names.
 """
 
+import contextlib
+import copy
 import json
 import os
 import sys
@@ -38,7 +40,7 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config_from(settings: dict[str, Any]) -> Any:
-    kind = settings.get("model_type")
+    kind = settings.get("model_type", "")
     if kind not in transformers.CONFIG_MAPPING:
         raise InvalidError(f"transformers {transformers.__version__} has no model_type {kind!r}")
     cls = transformers.CONFIG_MAPPING[kind]
@@ -52,7 +54,7 @@ class _Fit:
     """How well one class takes the tensors."""
 
     def __init__(self, skeleton: Skeleton, stored: Mapping[str, Shape], are_files: bool) -> None:
-        self.skeleton, self.keys = skeleton, {}
+        self.skeleton = skeleton
         self.reading = self._read(stored, are_files)
         shapes = {name: tuple(x.shape) for name, x in self.reading.tensors.items()}
         self.skeleton, self.keys = description.with_grown_vocabulary(skeleton, shapes)
@@ -103,11 +105,29 @@ def _best_fit(config: Any, stored: Mapping[str, Shape], are_files: bool) -> _Fit
     return first or min(fits, key=lambda fit: fit.faults)
 
 
+def _with_new_head(config: Any, stored: Mapping[str, Shape], head: list[str]) -> _Fit | None:
+    """The class that takes the head which a merged adapter has added to a base, if one does."""
+    keys: dict[str, Any] = {}
+    if (labels := (*stored[head[-1]], 1)[0]) != config.num_labels:
+        config = copy.deepcopy(config)
+        config.num_labels = labels
+        keys = {"id2label": config.id2label, "label2id": config.label2id}
+    for cls in sorted(classes_for(config), key=lambda cls: "Sequence" not in cls.__name__):
+        with contextlib.suppress(Exception):  # Not every head suits every config.
+            fit = _Fit(Skeleton(cls, config), stored, are_files=True)
+            if fit.faults == len(fit.reading.other_parts) and fit.skeleton.shapes.keys() >= {*head}:
+                fit.keys |= keys | {"architectures": [cls.__name__]}
+                return fit
+    return None
+
+
 def answer(question: dict[str, Any]) -> dict[str, Any]:
     """A record as a live save has it, and how the stored tensors become the model's."""
     settings, stored = json.loads(question["config"]), question["shapes"]
     config = _config_from(settings)
     fit = _best_fit(config, stored, question["are_files"])
+    if head := [name for name in question["from_adapter"] if name in fit.reading.other_parts]:
+        fit = _with_new_head(config, stored, head) or fit
     if fit.faults and "auto_map" in settings and question["are_files"]:
         raise InvalidError("the config is for code that does not come with transformers")
     record = description.describe(fit.skeleton, fit.keys)

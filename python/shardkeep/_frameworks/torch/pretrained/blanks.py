@@ -74,7 +74,7 @@ def _device_for(model: torch.nn.Module) -> torch.device:
 def _offloaded_in(model: torch.nn.Module) -> Iterator[int]:
     """The ids of the parameters that FSDP2 wants on the host."""
     for module in model.modules():
-        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+        state = getattr(module, "_get_fsdp_state", lambda: None)()
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
             own = getattr(group, "fsdp_params", ())

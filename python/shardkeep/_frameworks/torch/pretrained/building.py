@@ -1,6 +1,7 @@
 """The contexts in which a model of transformers is built only to be looked at."""
 
 import contextlib
+import logging
 import random
 import sys
 import warnings
@@ -20,7 +21,7 @@ IS_CURRENT = int(transformers.__version__.split(".")[0]) >= 5
 def quietly() -> Iterator[None]:
     """The program has seen a library's remarks on its model already."""
     level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -106,7 +106,10 @@ def untying_keys(config: Any) -> dict[str, Any]:
     cls, settings, key = type(config), config.to_dict(), "tie_word_embeddings"
     keys: dict[str, Any] = {key: False}
     keys |= {k: {key: False} for k, v in settings.items() if isinstance(v, dict) and v.get(key)}
-    before, after = _reads_as(cls, settings), _reads_as(cls, settings | {key: False})
+    # T5 derives a setting from this key, and version 4 would not read that setting if it is stored.
+    tied, untied = (_reads_as(cls, {key: value}) or {} for value in (True, False))
+    given = {k: v for k, v in settings.items() if tied.get(k) == untied.get(k)}
+    before, after = _reads_as(cls, settings), _reads_as(cls, given | {key: False})
     if before is None or after is None:
         return {}
     changed = [k for k in before if k not in keys and before[k] != after.get(k)]

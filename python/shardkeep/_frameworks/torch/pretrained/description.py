@@ -19,7 +19,7 @@ def with_grown_vocabulary(
     model = skeleton.model
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
-    size = getattr(text, "vocab_size", None)
+    size = getattr(text, "vocab_size", 0)
     sizes = {
         shapes[name][0]
         for name, own in skeleton.shapes.items()

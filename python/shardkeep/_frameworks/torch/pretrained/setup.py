@@ -51,8 +51,8 @@ class SetUp:
         has_none = getattr(load.base, "_weight_conversions", None) is None
         if rules is None and self._is_new and has_none and self._record:
             labels = self._record.get("rules")
-            model = load.skeleton.model if labels is not None and load.skeleton else None
-            rules = model and rules_labelled(model, labels)
+            if labels is not None and load.skeleton:
+                rules = rules_labelled(load.skeleton.model, labels)
         if rules is not None:
             load.context.on_success(lambda: setattr(load.base, "_weight_conversions", rules))
 

@@ -37,13 +37,15 @@ class Traced(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, operation: Any, _types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         name = operation.overloadpacket.__name__
-        if name not in _OPERATIONS:
+        # Under inference_mode, operations such as chunk come here before they are taken apart.
+        result = _OPERATIONS.get(name, operation.decompose)(*arguments, **options or {})
+        if result is NotImplemented:
             raise UntraceableError(f"it computes new values with torch's {name}")
-        return _OPERATIONS[name](*arguments, **options or {})
+        return result
 
 
 def _slice(
