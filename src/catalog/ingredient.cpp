@@ -13,7 +13,9 @@ class TwoStores : public Files {
  public:
   TwoStores(std::shared_ptr<Files> first, const Sources& second)
       : first_(std::move(first)), second_(second.store) {
-    for (const Source& source : second.files) second_paths_.insert(source.path);
+    for (const Source& source : second.files) {
+      if (source.is_file()) second_paths_.insert(source.path);
+    }
   }
   std::unique_ptr<ReadFile> open(const std::string& path) override { return at(path).open(path); }
   bool is_remote(const std::string& path) override { return at(path).is_remote(path); }
@@ -79,6 +81,10 @@ void append_sources(Sources& sources, const std::shared_ptr<const Checkpoint>& o
                                const Sources& all) -> std::unique_ptr<ReadFile> {
         if (!has_crcs || !all.verifier) return inner(other->sources);
         return std::make_unique<CheckedComputation>(inner, other->sources, all, first);
+      };
+    } else if (!source.is_file()) {  // No path tells it from what the first has in memory.
+      source.computation = [other, held = source](const Sources&) {
+        return open_source(*other->sources.store, held);
       };
     }
     sources.files.push_back(std::move(source));

@@ -109,11 +109,13 @@ def _shrunk(config, layers, keys):
 def small_config(cls, **settings):
     """Tries ever fewer changes, until the class takes them. None if it stays large."""
     every = set(SIZES)
+    special = SPECIAL["gemma4_assistant"] if cls.__name__.startswith("Gemma4Assistant") else {}
     for keys in (every, every - {12, 8, 16}, {40, 20, 128, 64}, {128}, set()):
         for layers in (2, 4, None):
             with contextlib.suppress(Exception), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                config = cls.config_class(**_shrunk(cls.config_class(), layers, keys) | settings)
+                usual = cls.config_class(**copy.deepcopy(special))
+                config = cls.config_class(**_shrunk(usual, layers, keys) | settings)
                 with torch.device("meta"):
                     model = cls(copy.deepcopy(config))
                 if sum(x.numel() for x in (*model.parameters(), *model.buffers())) < MOST_ELEMENTS:

@@ -23,7 +23,7 @@ MULTIMODAL = """
     Qwen3VLMoeForConditionalGeneration SiglipModel VoxtralForConditionalGeneration
 """
 TEXT = "BartForConditionalGeneration BertForMaskedLM ModernBertModel T5ForConditionalGeneration"
-UNBUILT = set()
+UNBUILT = {"Gemma3nForConditionalGeneration"}  # Its vision tower needs timm.
 NAMES = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *(VISION + AUDIO + MULTIMODAL + TEXT).split()}
 
 
