@@ -6,9 +6,11 @@
 namespace shardkeep {
 
 void Conversion::refuse_lack_of_weights(std::span<const std::string> others) const {
+  const bool are_bare = !others.empty() && others[0].find('.') != std::string::npos;
   fail(Fault::kInvalid,
-       "{} has no tensor under 'model'. Say which are the weights, as with --rename ema=model{}",
-       quote(source->path), others.empty() ? "" : "; it has " + quote_some(others));
+       "{} has no tensor under 'model'. Say which are the weights, as with --rename {}{}",
+       quote(source->path), are_bare ? "'*=model/*'" : "ema=model",
+       others.empty() ? "" : "; it has " + quote_some(others));
 }
 
 void Conversion::require_allowed(Risk risk, const std::string& text) const {

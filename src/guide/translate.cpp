@@ -19,9 +19,11 @@ Guide::Match find_rename(const Guide& guide, Direction direction, std::string_vi
                          const Subjects& subjects) {
   for (const Rule& rule : guide.rules()) {
     if (rule.verb != Verb::kRename) continue;
+    const Pattern* beside = rule.beside ? &*rule.beside : nullptr;
     for (const Pattern& pattern : side_from(rule, direction)) {
       auto captures = pattern.match(parameter);
-      if (captures && (!rule.beside || subjects.shape_of(rule.beside->fill(*captures)) != nullptr))
+      if (!captures) continue;
+      if (beside == nullptr || subjects.shape_of(beside->fill(*captures)) != nullptr)
         return {&rule, &pattern, std::move(*captures)};
     }
   }

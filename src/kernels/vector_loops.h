@@ -149,7 +149,8 @@ template <typename Isa>
 static void add_product_block(float* to, int64_t stride, const float* left, const float* right,
                               int64_t rank, float scale) {
   using Floats = Isa::Floats;
-  constexpr int64_t kWidth = sizeof(Floats) / sizeof(float);
+  constexpr int64_t kBytes = sizeof(Floats);
+  constexpr int64_t kWidth = kBytes / int64_t{sizeof(float)};
   const auto floats_at = [](const float* from) {
     Floats floats;
     std::memcpy(&floats, from, sizeof floats);

@@ -24,6 +24,24 @@
 namespace shardkeep {
 namespace {
 
+void check_growing(const LoadOptions& options) {
+  if (!options.coordinates || options.grow.empty()) return;
+  fail(Fault::kInvalid,
+       "grow= cannot be combined with coordinates=; grow the model in one process, and save that");
+}
+
+bool is_remote(const Sources& sources) {
+  const auto first = std::ranges::find_if(sources.files, &Source::is_file);
+  return first != sources.files.end() && sources.store->is_remote(first->path);
+}
+
+void refuse_unused(const Checkpoint& checkpoint, const Loaded& loaded) {
+  if (loaded.unused.empty()) return;
+  fail(Fault::kInvalid,
+       "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
+       quote(checkpoint.path), quote_some(loaded.unused));
+}
+
 void report(const Loaded& loaded, const Match& match, const Log& log) {
   if (!match.narrowed.empty()) {
     const size_t more = match.narrowed.size() - 1;
@@ -35,8 +53,7 @@ void report(const Loaded& loaded, const Match& match, const Log& log) {
                              quote_some(match.grown));
   }
   if (!loaded.missing.empty()) {
-    log(Level::kWarning,
-        "not in the checkpoint, and left as they were: " + quote_some(loaded.missing));
+    log(Level::kWarning, "not in the checkpoint, and so not loaded: " + quote_some(loaded.missing));
   }
   if (!loaded.unused.empty()) {
     log(Level::kWarning, "in the checkpoint, but not loaded: " + quote_some(loaded.unused));
@@ -172,10 +189,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     return local ? local->checkpoint() : whole();
   };
   const auto match_state = [&] {
-    if (options.coordinates && !options.grow.empty())
-      fail(Fault::kInvalid,
-           "grow= cannot be combined with coordinates=; grow the model in one process, and save "
-           "that");
+    check_growing(options);
     request = ask(copies.checkpoint());
     respelled = spelled_as(copies.checkpoint(), request.keys);
     if (respelled) request = ask(*respelled);
@@ -205,9 +219,6 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   if (group.rank() == 0) checkpoint.log_notes(request.keys, options.log);
   const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
   const Sources& plain = named().sources;
-  const auto first_file = std::ranges::find_if(plain.files, &Source::is_file);
-  const bool is_far = group.has_links() && first_file != plain.files.end() &&
-                      plain.store->is_remote(first_file->path);
   struct Votes {
     Vote has_keys, is_strict, uses_differ, takes_any, is_far;
   };
@@ -216,7 +227,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                                 .is_strict = options.strict,
                                 .uses_differ = difference_vote(group, matched.uses),
                                 .takes_any = takes,
-                                .is_far = is_far});
+                                .is_far = group.has_links() && is_remote(plain)});
   if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
   if (!any.takes_any && !options.selection.only.empty()) {
     fail(Fault::kInvalid, "the state has none of the names that only= chooses, which are under {}",
@@ -226,11 +237,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   loaded.unused = unused_names(checkpoint.catalog,
                                !any.uses_differ ? std::vector<Collapsed>{{matched.uses, {}}}
                                                 : gather_distinct(group, matched.uses, phase));
-  if (any.is_strict && !loaded.unused.empty()) {
-    fail(Fault::kInvalid,
-         "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
-         quote(checkpoint.path), quote_some(loaded.unused));
-  }
+  if (any.is_strict) refuse_unused(checkpoint, loaded);
   read_tensors(plain, *request.state, matched, static_cast<bool>(any.is_far), group, options.io,
                phase);
   const std::vector<std::string> asked = keys_asked_for(request);

@@ -97,9 +97,10 @@ void restore_ties(std::vector<Entry>& base, const hf::Record& record, const Deri
   find_ties(base);
 }
 
-class Merger {
+class AdapterMerger {
  public:
-  Merger(const std::shared_ptr<Store>& store, const Checkpoint& source, const MergeOptions& options)
+  AdapterMerger(const std::shared_ptr<Store>& store, const Checkpoint& source,
+                const MergeOptions& options)
       : store_(store), source_(weights_of(source)), options_(options) {}
 
   Checkpoint run() && {
@@ -109,6 +110,7 @@ class Merger {
     has_own_base ? take_own_base() : take_given_base();
     const hf::Config config(*store_, merged_, options_.config);
     Deriver deriver(merged_.sources);
+    if (!is_own_base_) check_family(config);
     if (!is_own_base_) adopt_names_of_adapter(config, deriver);
     const std::vector<Entry> before = entries_;
     for (const hf::Adapter& adapter : model_.adapters) {
@@ -121,6 +123,9 @@ class Merger {
     note_changed_settings(before, config);
     // The export then checks the names against the config, as it need not for a mere folder.
     if (merged_.catalog.entries().size() > before.size()) merged_.is_selected = true;
+    if (!to_base_files_.empty())
+      merged_.catalog = Catalog(
+          entries_of(translate_by_views(merged_.catalog, hf::kModel, to_base_files_, deriver)));
     merged_.step = source_.step;
     merged_.is_merged = true;
     return std::move(merged_);
@@ -187,6 +192,24 @@ class Merger {
     entries_ = merged_.catalog.entries();
   }
 
+  // PEFT notes the base's class if the adapter has no task_type. Heads of one family may differ.
+  void check_family(const hf::Config& config) const {
+    const auto class_in = [](const std::string& text, const char* pointer) {
+      const OrderedJson json = json_object_in(text).value_or(OrderedJson::object());
+      const OrderedJson::json_pointer place(pointer);
+      return json.contains(place) && json[place].is_string() ? json[place].get<std::string>() : "";
+    };
+    const std::string wanted =
+        class_in(model_.adapters[0].config, "/auto_mapping/base_model_class");
+    const std::string given = class_in(config.text(), "/architectures/0");
+    const size_t end = wanted.find("For");
+    if (end == std::string::npos || given.find("For") == std::string::npos ||
+        given.starts_with(wanted.substr(0, end + 1)) || source_.allowed.contains(Risk::kOtherModel))
+      return;
+    fail(Fault::kInvalid, "the adapter was trained on a {}, but the base is a {}. {}",
+         printable(wanted), printable(given), how_to_allow(Risk::kOtherModel, Caller::kProgram));
+  }
+
   // An adapter has the names of a state_dict, where a base may have those of files.
   void adopt_names_of_adapter(const hf::Config& config, Deriver& deriver) {
     const auto fits = [&](const hf::Adapter& one) {
@@ -212,6 +235,7 @@ class Merger {
     const auto views = all_fit ? "[]" : record_->from_files;
     entries_ = entries_of(translate_by_views(Catalog(entries_), hf::kModel, views, deriver));
     if (!all_fit) merged_.is_selected = true;
+    if (count_views(views) > 0) to_base_files_ = record_->to_files;
     restore_ties(entries_, *record_, deriver);
   }
 
@@ -223,6 +247,10 @@ class Merger {
       const Dims& shape = after.find(old.name)->spec().shape;
       if (shape.size() == 2 && old.spec().shape[0] == vocabulary && shape[0] != vocabulary)
         merged_.sizes["vocab_size"] = shape[0];
+    }
+    if (merged_.sizes.contains("vocab_size")) {
+      merged_.notes.push_back({"model", fmt::format("the adapter has {} tokens, and the base {}",
+                                                    merged_.sizes["vocab_size"], vocabulary)});
     }
     if (!record_) return;
     for (const auto& [alias, owner] : record_->ties) {
@@ -238,6 +266,7 @@ class Merger {
   Checkpoint source_;
   const MergeOptions& options_;
   std::optional<hf::Record> record_;  // The source's, and then the base's.
+  std::string to_base_files_;  // The views that give the base's own names back, if it lost them.
   hf::AdaptedModel model_;
   bool is_own_base_ = false;  // The base is the very model that was trained.
   Checkpoint merged_;
@@ -248,7 +277,7 @@ class Merger {
 
 Checkpoint merge_adapter(const std::shared_ptr<Store>& store, const Checkpoint& source,
                          const MergeOptions& options) {
-  return Merger(store, source, options).run();
+  return AdapterMerger(store, source, options).run();
 }
 
 }  // namespace shardkeep

@@ -318,3 +318,61 @@ def test_an_adapter_is_put_together_from_pipeline_stages(tmp_path):
     adapted().save_pretrained("theirs")
     export("run", asks=False)
     assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+
+
+def _begin_an_adapter(rank, empties):
+    torch.manual_seed(rank)
+    targets = {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["model.norm"]}
+    with torch.device("meta"):
+        model = adapted(on_meta(base_for()), trained=False, **targets)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    if empties:
+        for parameter in model.to_empty(device="cpu").parameters():
+            parameter.to_local().detach().numpy()[...] = 7  # As old memory has it.
+    sk.load("base", {"model": model}, strict=False)
+    tensors = {name: x.full_tensor() for name, x in model.state_dict().items()}
+    first = tensors["base_model.model.model.layers.0.self_attn.q_proj.lora_A.default.weight"]
+    usual = adapted(trained=False).get_base_model().model.layers[0].self_attn.q_proj.lora_A
+    assert first.std().item() == pytest.approx(usual["default"].weight.std().item(), rel=0.25)
+    assert torch.equal(logits_of(model), logits_of(base_for()))
+
+
+@pytest.mark.parametrize("empties", [False, True])
+def test_a_new_lora_on_the_meta_device_begins_as_its_base(empties):
+    base_for().save_pretrained("base")
+    run_ranks(2, _begin_an_adapter, empties)
+
+
+def test_what_only_peft_can_initialize_is_nan_until_an_adapter_is_loaded(caplog):
+    base_for().save_pretrained("base")
+    (model := adapted(use_dora=True)).save_pretrained("theirs")
+    for order in (("base", "theirs"), ("theirs", "base")):
+        with torch.device("meta"):
+            new = adapted(on_meta(base_for()), trained=False, use_dora=True)
+        for source in order:
+            sk.load(source, {"model": new}, strict=False)
+            if source == order[0] == "base":
+                assert logits_of(new).isnan().all()
+                assert "call get_peft_model after the load" in caplog.text
+        assert torch.equal(logits_of(new), logits_of(model))
+
+
+def test_a_merge_keeps_the_names_of_its_base_and_refuses_another_family(tmp_path):
+    import peft
+    import safetensors.torch
+
+    small_model("LlavaForConditionalGeneration").save_pretrained("base")
+    file, older = "base/model.safetensors", ("vision_tower.", "vision_tower.vision_model.")
+    tensors = {k.replace(*older): x.clone() for k, x in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
+    base = transformers.LlavaForConditionalGeneration.from_pretrained("base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    (model := peft.get_peft_model(base, config)).save_pretrained("theirs")
+    export("theirs", "--merge-adapter", "--base", "base", asks=True)
+    assert stored_in(tmp_path / "out").keys() == stored_in(tmp_path / "base").keys()
+    merged = type(base).from_pretrained("out").state_dict()
+    torch.testing.assert_close(merged, model.merge_and_unload().state_dict())
+    peft.get_peft_model(base_for(), config).save_pretrained("llama")
+    base_for("Qwen3ForCausalLM").save_pretrained("qwen")
+    error = export("llama", "--merge-adapter", "--base", "qwen", out="wrong", status=2)
+    assert "trained on a LlamaForCausalLM, but the base is a Qwen3ForCausalLM" in error

@@ -114,6 +114,16 @@ def test_what_the_class_would_not_take_is_refused_before_anything_is_written(tmp
     assert "lm_head.bias" in stored_in(tmp_path / "allowed")
 
 
+def test_a_config_with_other_heads_of_the_same_shapes_is_refused():
+    sk.save("run", {"model": (model := small_model("LlamaForCausalLM"))})
+    config = model.config
+    config.num_attention_heads *= 2
+    config.num_key_value_heads *= 2
+    config.head_dim //= 2
+    config.save_pretrained("base")
+    assert "where the saved model had" in export("run", "--config", "base", status=2)
+
+
 def test_transformers_is_asked_about_other_sources(tmp_path):
     model = small_model("MixtralForCausalLM", tie_word_embeddings=True)
     model.config.save_pretrained("base")

@@ -161,6 +161,23 @@ bool Config::is_like_recorded() const {
          (recorded_ && essence_of(*recorded_, with_class) == essence_of(text_, with_class));
 }
 
+std::vector<std::string> Config::other_heads() const {
+  std::vector<std::string> changes;
+  const auto flat = [](const std::string& text) {
+    return json_object_in(text).value_or(OrderedJson::object()).flatten();
+  };
+  const OrderedJson given = flat(text_);
+  const OrderedJson recorded = flat(recorded_.value_or("{}"));
+  for (const auto& [key, value] : recorded.items()) {
+    if (key.find("head") != std::string::npos && value.is_number_integer() && given.contains(key) &&
+        given[key].is_number_integer() && given[key] != value) {
+      changes.push_back(fmt::format("{}={}, where the saved model had {}", printable(key.substr(1)),
+                                    dump_json(given[key]), dump_json(value)));
+    }
+  }
+  return changes;
+}
+
 bool Config::set_keys(const std::string& keys) {
   return edit(text_, [&](OrderedJson& json) { json.update(parse_json<OrderedJson>(keys), true); });
 }

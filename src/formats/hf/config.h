@@ -20,6 +20,8 @@ class Config {
   bool is_recorded() const { return is_recorded_; }
   // Whether it describes the same model as the one that the source has recorded.
   bool is_like_recorded() const;
+  // The numbers and sizes of heads in which it differs from that one. No shape may show them.
+  std::vector<std::string> other_heads() const;
   bool has(const char* key) const;
   // These take a JSON object. The first overwrites keys, and returns whether any has changed.
   // The second only adds keys.

@@ -75,6 +75,8 @@ class ModelExporter {
     if (!config_.is_found()) return;
     const bool is_records = record_ && config_.is_like_recorded();
     if (!is_records && record_) {
+      if (const auto heads = config_.other_heads(); !heads.empty() && !source_.is_translated)
+        conversion_.require_allowed(Risk::kOtherClass, "the config has " + heads[0]);
       record_->shapes.clear();
       record_->config_keys = record_->older_keys = "{}";
     }
@@ -207,6 +209,7 @@ class ModelExporter {
 
   void drop_ties() {
     std::vector<std::string> names;
+    names.reserve(set_.ties.size());
     for (const auto& [alias, owner] : set_.ties) names.push_back(alias.substr(kModel.size()));
     if (names.empty()) return;
     const std::map<std::string, std::string> dropped(set_.ties.begin(), set_.ties.end());

@@ -130,6 +130,8 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
         fit = _with_new_head(config, stored, head) or fit
     if fit.faults and "auto_map" in settings and question["are_files"]:
         raise InvalidError("the config is for code that does not come with transformers")
+    if fit.reading.rules:
+        fit.skeleton.model._weight_conversions = fit.reading.rules  # The way back to these files.
     record = description.describe(fit.skeleton, fit.keys)
     expressions = {name: x.expression for name, x in fit.reading.tensors.items()}
     # A tie's second name is left for the check, which knows the ties.

@@ -61,6 +61,7 @@ def is_empty(tensor: torch.Tensor) -> bool:
 def mark_filled(tensors: Collection[torch.Tensor]) -> None:
     for tensor in tensors:
         vars(tensor).pop(_UNFILLED, None)
+        torch.autograd.graph.increment_version(tensor)
 
 
 def _device_for(model: torch.nn.Module) -> torch.device:

@@ -8,7 +8,7 @@ import torch
 
 from shardkeep.adapters import InvalidError
 
-from . import blanks
+from . import blanks, new_adapters
 from .adapted import base_names
 from .blanks import Place
 from .kinds import settled
@@ -35,6 +35,7 @@ class SetUp:
         own = {base: self._places[name] for base, name in self._names.items()}
         if not load.is_adapter_only:
             self._set_up_base(own)
+            self._set_up_adapters(own)
         filled = [place for name, place in self._places.items() if load.find(name)]
         blanks.allocate(load.model, filled)
         load.context.on_success(functools.partial(blanks.mark_filled, [p.tensor for p in filled]))
@@ -79,6 +80,20 @@ class SetUp:
         elif lacking:
             load.context.on_success(functools.partial(initialize, is_collective=True))
         load.context.on_success(functools.partial(settled.add, load.base))
+
+    def _set_up_adapters(self, base: dict[str, Place]) -> None:
+        load, of_base = self._load, set(self._names.values())
+        lacking = {
+            name: place
+            for name, place in self._places.items()
+            if not (name in of_base or self._is_stored(place)) and self._has_no_values(place)
+        }
+        if not lacking:
+            return
+        copies = base_names(load.model, lacking, with_copies=True)
+        originals = {name: base[own] for name, own in copies.items() if own in base}
+        blanks.allocate(load.model, lacking.values())
+        load.context.on_success(lambda: new_adapters.initialize(load.model, lacking, originals))
 
     def _set_up_buffers(self, derived: dict[str, Place]) -> None:
         values = blanks.initial_values(self._load.skeleton, derived)
