@@ -30,6 +30,12 @@ void check_growing(const LoadOptions& options) {
        "grow= cannot be combined with coordinates=; grow the model in one process, and save that");
 }
 
+void refuse_choice(const Checkpoint& checkpoint, const LoadOptions& options) {
+  if (options.selection.only.empty()) return;
+  fail(Fault::kInvalid, "the state has none of the names that only= chooses, which are under {}",
+       quote_some(top_level_keys(checkpoint.catalog)));
+}
+
 bool is_remote(const Sources& sources) {
   const auto first = std::ranges::find_if(sources.files, &Source::is_file);
   return first != sources.files.end() && sources.store->is_remote(first->path);
@@ -229,10 +235,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                                 .takes_any = takes,
                                 .is_far = group.has_links() && is_remote(plain)});
   if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
-  if (!any.takes_any && !options.selection.only.empty()) {
-    fail(Fault::kInvalid, "the state has none of the names that only= chooses, which are under {}",
-         quote_some(top_level_keys(checkpoint.catalog)));
-  }
+  if (!any.takes_any) refuse_choice(checkpoint, options);
   loaded.missing = std::move(matched.missing);
   loaded.unused = unused_names(checkpoint.catalog,
                                !any.uses_differ ? std::vector<Collapsed>{{matched.uses, {}}}
