@@ -5,7 +5,6 @@ import random
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -339,9 +338,11 @@ def test_an_export_finds_the_config_and_gives_the_same_logits(tmp_path):
     assert (tmp_path / "out/tokenizer.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("trainer", ["verl", "skyrl"])
 def test_a_lora_run_exports_its_adapter(tmp_path, trainer):
+    import peft
+
     base_folder, actor = tmp_path / "base", tmp_path / "actor"
     base = saved_model("llama", base_folder)
     base.config.save_pretrained(actor / "huggingface")
