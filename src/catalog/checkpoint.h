@@ -56,7 +56,11 @@ struct Checkpoint {
   std::vector<LeftOut> left_out;
   bool is_translated = false;  // A guide's renames have been applied.
   bool is_selected = false;    // Names have been left out or changed by a Selection.
-  bool is_merged = false;      // An adapter has been merged into the weights.
+
+  bool is_merged = false;  // An adapter has been merged into the weights.
+  // The keys that the model's config gets for that, as JSON objects.
+  std::vector<std::string> config_changes;
+  std::string config_folder;  // Where the adapter's base has a config, for a source with none.
 
   // The `quantization_config` of the model's config, as JSON. Empty if there is none.
   std::string quantization;

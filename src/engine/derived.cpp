@@ -79,10 +79,7 @@ bool agree_in(const Sources& sources, const std::vector<Item>& items, const Regi
 }  // namespace
 
 Item Deriver::computed(const Spec& spec, const Compute& compute, int64_t step) {
-  if (!is_remote_) {
-    const auto file = std::ranges::find_if(sources_.files, &Source::is_file);
-    is_remote_ = file != sources_.files.end() && sources_.store->is_remote(file->path);
-  }
+  if (!is_remote_) is_remote_ = sources_.is_remote();
   // Each read of an input from remote storage is a request.
   if (*is_remote_) step = round_up(2 * kMiB, step);
   const auto formula =

@@ -38,7 +38,7 @@ class Deriver {
 
   Sources& sources_;
   std::shared_ptr<Sources> shared_;  // A copy that lives as long as the items.
-  std::optional<bool> is_remote_;    // Whether the first file is.
+  std::optional<bool> is_remote_;
 };
 
 }  // namespace shardkeep

@@ -24,6 +24,11 @@ class InMemoryFile : public ReadFile {
 
 }  // namespace
 
+bool Sources::is_remote() const {
+  const auto first = std::ranges::find_if(files, &Source::is_file);
+  return first != files.end() && store->is_remote(first->path);
+}
+
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes) {
   return std::make_unique<InMemoryFile>(std::move(bytes));
 }

@@ -42,6 +42,9 @@ struct Sources {
   std::shared_ptr<Files> store;
   std::vector<Source> files;
   std::shared_ptr<CrcVerifier> verifier;  // If set, it gets all bytes read from a CRC range.
+
+  // Whether the first file is, and so, as a rule, all are.
+  bool is_remote() const;
 };
 
 std::unique_ptr<ReadFile> file_in_memory(std::shared_ptr<const std::string> bytes);

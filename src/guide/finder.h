@@ -6,10 +6,6 @@
 
 namespace shardkeep {
 
-// Equal for tensors that are stored as one.
-using Identity = std::pair<const void*, int64_t>;
-inline Identity identity_of(const Item& item) { return {item.content.get(), item.key}; }
-
 class RuleFinder {
  public:
   enum Question : uint8_t { kLayout, kPadding };

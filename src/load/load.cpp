@@ -36,11 +36,6 @@ void refuse_choice(const Checkpoint& checkpoint, const LoadOptions& options) {
        quote_some(top_level_keys(checkpoint.catalog)));
 }
 
-bool is_remote(const Sources& sources) {
-  const auto first = std::ranges::find_if(sources.files, &Source::is_file);
-  return first != sources.files.end() && sources.store->is_remote(first->path);
-}
-
 void refuse_unused(const Checkpoint& checkpoint, const Loaded& loaded) {
   if (loaded.unused.empty()) return;
   fail(Fault::kInvalid,
@@ -233,7 +228,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                                 .is_strict = options.strict,
                                 .uses_differ = difference_vote(group, matched.uses),
                                 .takes_any = takes,
-                                .is_far = group.has_links() && is_remote(plain)});
+                                .is_far = group.has_links() && plain.is_remote()});
   if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
   if (!any.takes_any) refuse_choice(checkpoint, options);
   loaded.missing = std::move(matched.missing);

@@ -43,10 +43,9 @@ std::vector<Listed> list_items(const Catalog& catalog, int world_size) {
 }
 
 void find_ties(std::vector<Entry>& entries) {
-  std::map<std::pair<const Content*, int64_t>, const Entry*> owners;
+  std::map<Identity, const Entry*> owners;
   for (Entry& entry : entries) {
-    const auto [owner, added] =
-        owners.try_emplace({entry.item.content.get(), entry.item.key}, &entry);
+    const auto [owner, added] = owners.try_emplace(identity_of(entry.item), &entry);
     entry.tied_to = added ? "" : owner->second->name;
   }
 }

@@ -64,6 +64,10 @@ struct Item {
   bool same_as(const Item& other) const { return content == other.content && key == other.key; }
 };
 
+// Equal for tensors that are stored as one.
+using Identity = std::pair<const void*, int64_t>;
+inline Identity identity_of(const Item& item) { return {item.content.get(), item.key}; }
+
 class Copies;
 
 // Small files by name, each as a tensor of bytes: a model's config, its tokenizer, and the like.

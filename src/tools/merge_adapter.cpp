@@ -10,20 +10,15 @@
 #include "formats/hf/lora.h"
 #include "guide/traced.h"
 #include "open/formats.h"
-#include "store/url.h"
 
 namespace shardkeep {
 namespace {
 
-// A name in a file never leads to a request over the network.
 std::string named_base(Store& store, const std::string& adapter_config) {
-  const OrderedJson name = json_object_in(adapter_config)
-                               .value_or(OrderedJson::object())
-                               .value("base_model_name_or_path", OrderedJson());
-  const std::string path = name.is_string() ? name.get<std::string>() : "";
+  const std::string path = hf::base_named_in(adapter_config);
   if (path.empty())
     fail(Fault::kInvalid, "the adapter's config names no base model. Pass its folder with --base");
-  if (!is_url(path) && store.status(path).value_or(FileStatus()).is_folder) return path;
+  if (hf::is_local_folder(store, path)) return path;
   fail(Fault::kInvalid,
        "the adapter's base model is {}, which is no folder here. Pass its folder with --base; for "
        "a model of the hub, `hf download` prints one",
@@ -66,12 +61,6 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   return base;
 }
 
-// Returns 0 if the config has none.
-int64_t vocabulary_of(const hf::Config& config) {
-  Sizes sizes = config.is_found() ? sizes_in(config.text(), config.path()) : Sizes();
-  return sizes[sizes.contains("text_config.vocab_size") ? "text_config.vocab_size" : "vocab_size"];
-}
-
 // Whether the adapter may change an embedding or a head, which have a row for each token.
 bool may_change_a_tie(const hf::Adapter& adapter, int64_t vocabulary) {
   return vocabulary > 0 && std::ranges::any_of(adapter.weights, [&](const Entry& weight) {
@@ -105,9 +94,8 @@ class AdapterMerger {
 
   Checkpoint run() && {
     find_adapters();
-    const bool has_own_base = !model_.base.empty() && options_.base.empty() &&
-                              hf::Config(*store_, source_, options_.config).is_found();
-    has_own_base ? take_own_base() : take_given_base();
+    is_own_base_ = !model_.base.empty() && options_.base.empty();
+    is_own_base_ ? take_own_base() : take_given_base();
     const hf::Config config(*store_, merged_, options_.config);
     Deriver deriver(merged_.sources);
     if (!is_own_base_) check_family(config);
@@ -151,8 +139,10 @@ class AdapterMerger {
   }
 
   void take_own_base() {
-    is_own_base_ = true;
     merged_ = source_;
+    if (const auto named = hf::base_named_in(model_.adapters[0].config);
+        hf::is_local_folder(*store_, named))
+      merged_.config_folder = named;
     merged_.catalog = Catalog(std::move(model_.base));
     finish_base();
     if (!record_ || !record_->is_merged) return;
@@ -217,7 +207,7 @@ class AdapterMerger {
     };
     const bool all_fit = std::ranges::all_of(model_.adapters, fits);
     const auto changes_tie = [&](const hf::Adapter& one) {
-      return may_change_a_tie(one, vocabulary_of(config));
+      return may_change_a_tie(one, config.vocabulary());
     };
     const bool needs_ties =
         !config.forbids_ties() && std::ranges::any_of(model_.adapters, changes_tie);
@@ -239,18 +229,19 @@ class AdapterMerger {
     restore_ties(entries_, *record_, deriver);
   }
 
-  // The merged model's config follows `sizes`.
   void note_changed_settings(const std::vector<Entry>& before, const hf::Config& config) {
     const Catalog& after = merged_.catalog;
-    const int64_t vocabulary = vocabulary_of(config);
+    const int64_t vocabulary = config.vocabulary();
+    int64_t tokens = vocabulary;
     for (const Entry& old : before) {
       const Dims& shape = after.find(old.name)->spec().shape;
       if (shape.size() == 2 && old.spec().shape[0] == vocabulary && shape[0] != vocabulary)
-        merged_.sizes["vocab_size"] = shape[0];
+        tokens = shape[0];
     }
-    if (merged_.sizes.contains("vocab_size")) {
-      merged_.notes.push_back({"model", fmt::format("the adapter has {} tokens, and the base {}",
-                                                    merged_.sizes["vocab_size"], vocabulary)});
+    if (tokens != vocabulary) {
+      merged_.config_changes.push_back(config.vocabulary_keys(tokens));
+      merged_.notes.push_back(
+          {"model", fmt::format("the adapter has {} tokens, and the base {}", tokens, vocabulary)});
     }
     if (!record_) return;
     for (const auto& [alias, owner] : record_->ties) {
@@ -258,7 +249,7 @@ class AdapterMerger {
       const Entry* first = after.find(owner);
       if (first == nullptr || second == nullptr || first->item.same_as(second->item)) continue;
       if (record_->untying_keys == "{}") merged_.is_selected = true;  // The export then objects.
-      if (record_->untying_keys != "{}") merged_.sizes["tie_word_embeddings"] = 0;
+      merged_.config_changes.push_back(record_->untying_keys);
     }
   }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -180,18 +181,52 @@ def test_several_adapters_and_one_that_transformers_holds(tmp_path):
     assert torch.equal(served("injected", base_for()), logits_of(own))
 
 
-def test_a_grown_vocabulary_goes_with_the_adapter():
-    def grown():
-        model = transformers.AutoModelForCausalLM.from_pretrained("base")
-        model.resize_token_embeddings(140, mean_resizing=False)
-        return model
+def resized(size=140):
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    model.resize_token_embeddings(size, mean_resizing=False)
+    return model
 
+
+@pytest.mark.parametrize("base_is_gone", [False, True])
+def test_a_grown_vocabulary_goes_with_the_adapter(base_is_gone):
     base_for().save_pretrained("base")
-    sk.save("run", {"model": (model := adapted(grown()))})
-    export("run")
-    assert torch.equal(served("out", grown()), logits_of(model))
-    sk.load("out", {"model": (new := adapted(grown(), trained=False))})
+    model, other, new = adapted(resized()), resized(), adapted(resized(), trained=False)
+    if base_is_gone:
+        shutil.rmtree("base")
+    sk.save("run", {"model": model})
+    assert ("has the embeddings too" in export("run")) == base_is_gone
+    assert torch.equal(served("out", other), logits_of(model))
+    sk.load("out", {"model": new})
     assert not differing(tensors_of(new), tensors_of(model))
+
+
+@pytest.mark.parametrize("source", ["run", "model.pt"])
+@pytest.mark.parametrize("size", [128, 140, 125])
+@pytest.mark.parametrize(
+    ("case", "tied"), [("plain", 0), ("plain", 1), ("embedding", 0), ("embedding", 1), ("head", 0)]
+)
+def test_an_adapter_has_embeddings_only_if_they_were_resized(case, tied, size, source, tmp_path):
+    base_for(base={"tie_word_embeddings": bool(tied)}).save_pretrained("base")
+    (model := adapted(resized(size), **LORAS[case])).save_pretrained("theirs")
+    sk.save("run", {"model": model})
+    torch.save(model.state_dict(), "model.pt")
+    assert "vocabulary" not in export(source, "--config", "theirs")
+    if size == 128 or case == "plain":  # Otherwise PEFT lacks the head, or has it twice.
+        assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+    assert torch.equal(served("out", resized(size)), logits_of(model))
+    for folder in ["out"] if case == "embedding" else ["out", "theirs"]:
+        sk.load(folder, {"model": (new := adapted(resized(size), trained=False, **LORAS[case]))})
+        assert torch.equal(logits_of(new), logits_of(model))
+
+
+def test_a_whole_state_dict_is_merged_into_its_own_base():
+    base_for().save_pretrained("base")
+    (model := adapted(resized())).peft_config["default"].save_pretrained("step")
+    model.base_model.model.model.norm.weight.data += 1
+    torch.save(model.state_dict(), "step/model.pt")
+    export("step/model.pt", "--merge-adapter", asks=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(logits_of(merged), logits_of(model))
 
 
 def test_an_adapter_that_would_not_give_the_model_is_refused():

@@ -190,6 +190,14 @@ def test_version_4s_keys_for_the_rope_need_no_python(tmp_path):
     assert config["rope_scaling"] | {"rope_theta": config["rope_theta"]} == LLAMA3
 
 
+def test_ropes_that_version_4_would_not_read_are_refused_with_no_python():
+    source = without_a_record(model := small_model("Olmo3ForCausalLM"))
+    options = source, "--config", "base"
+    assert "--allow rope-scaling" in export(*options, asks=False, status=2)
+    export(*options, "--allow", "rope-scaling", asks=False)
+    assert torch.equal(logits_of(exported()), logits_of(model))
+
+
 @pytest.mark.slow
 def test_no_code_that_a_config_names_is_run(tmp_path):
     source = without_a_record(small_model("LlamaForCausalLM"))
@@ -311,7 +319,11 @@ def test_transformers_4_gives_the_same_logits():
         sk.save("run", {"model": model}, overwrite=True)
         export("run", out=name, asks=False)
         assert torch.equal(logits_of(exported(name)), logits_of(model))
-    python(OLDER, *models, env={"PYTHONPATH": str(ROOT / ".venv/older")})
+        if name.startswith("Gemma3"):
+            export(without_a_record(model), "--config", "base", out="by guide", asks=False)
+            torch.save(logits_of(model), "by guide.pt")
+            assert torch.equal(logits_of(exported("by guide")), logits_of(model))
+    python(OLDER, *models, "by guide", env={"PYTHONPATH": str(ROOT / ".venv/older")})
 
 
 UNDER_OLDER = """

@@ -1,13 +1,12 @@
 #include "formats/hf/adapters.h"
 
 #include "base/json.h"
-#include "formats/hf/folder.h"
+#include "formats/hf/config.h"
 #include "guide/traced.h"
+#include "store/url.h"
 
 namespace shardkeep::hf {
 namespace {
-
-constexpr std::string_view kPeftPrefix = "base_model.model.";
 
 // A name in the state_dict of a model with LoRA layers. In memory, PEFT puts the adapter's name
 // after each of the dicts below; a file leaves that name out.
@@ -125,6 +124,34 @@ void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& re
        "have it in them already. For the whole model, pass --merge-adapter with no --base");
 }
 
+std::string base_named_in(const std::string& adapter_config) {
+  const OrderedJson name = setting_in(adapter_config, "base_model_name_or_path");
+  return name.is_string() ? name.get<std::string>() : "";
+}
+
+bool is_local_folder(Store& store, const std::string& path) {
+  return !path.empty() && !is_url(path) && store.status(path).value_or(FileStatus()).is_folder;
+}
+
+void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights,
+                            int64_t vocabulary) {
+  std::vector<const Entry*> tables;
+  int64_t rows = 0;
+  for (const Entry& weight : weights) {
+    const Dims& shape = weight.spec().shape;
+    if (shape.empty() || is_in_numbered_layer(weight.name) || !LoraName(weight.name).dict.empty())
+      continue;
+    if (shape.size() == 2 && shape[0] == vocabulary) return;
+    if (shape.size() == 2) rows = std::max(rows, shape[0]);
+    tables.push_back(&weight);
+  }
+  for (const Entry* table : tables) {
+    const std::string name = LoraName(table->name).in_file();
+    if (table->spec().shape[0] == rows && !std::ranges::count(adapter.weights, name, &Entry::name))
+      adapter.weights.push_back(renamed_to(*table, name));
+  }
+}
+
 bool is_adapter_config(Store& store, const std::string& path) {
   if (path.empty()) return false;
   if (!store.status(path).value_or(FileStatus()).is_folder)
@@ -143,6 +170,11 @@ AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::option
   if (!std::ranges::all_of(weights, is_recorded)) return by_names();
   const Catalog catalog(weights);
   AdaptedModel model{{}, entries_of(apply_views(catalog, kModel, record->to_base, deriver))};
+  std::set<Identity> in_base;
+  for (const Entry& entry : model.base) in_base.insert(identity_of(entry.item));
+  const auto is_in_base = [&](const Entry& entry) {
+    return in_base.contains(identity_of(entry.item));
+  };
   for (const RecordedAdapter& one : record->adapters) {
     if (!one.problem.empty() && !model.base.empty() && model.base.size() < weights.size()) {
       fail(Fault::kInvalid,
@@ -150,11 +182,7 @@ AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::option
            quote(one.name), printable(one.problem));
     }
     std::vector<Entry> own = entries_of(apply_views(catalog, kModel, one.to_file, deriver));
-    const auto is_adapters = [&](const Entry& entry) {
-      return std::ranges::none_of(model.base,
-                                  [&](const Entry& b) { return b.item.same_as(entry.item); });
-    };
-    if (std::ranges::none_of(own, is_adapters)) continue;
+    if (std::ranges::all_of(own, is_in_base)) continue;
     const int64_t absent = count_views(one.to_file) - std::ssize(own);
     model.adapters.push_back({one.name, one.config, std::move(own), one.is_active, absent});
   }

@@ -24,6 +24,16 @@ bool has_base_layers(const std::vector<Entry>& weights);
 // Fails if the adapter's file would have weights of the base with the adapter in them.
 void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& record);
 
+// The path or the hub's name that an adapter's config gives for its base; empty if it gives none.
+std::string base_named_in(const std::string& adapter_config);
+// False for a URL: a name in a file never leads to a request over the network.
+bool is_local_folder(Store& store, const std::string& path);
+
+// Adds the embeddings and the head among `weights`, a state_dict with LoRA's names, as PEFT does if
+// they have another size than the base's `vocabulary`.
+void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights,
+                            int64_t vocabulary);
+
 // Whether --config leads to an adapter's config.
 bool is_adapter_config(Store& store, const std::string& path);
 

@@ -1,6 +1,5 @@
 #include "formats/hf/config.h"
 
-#include "base/json.h"
 #include "catalog/attachments.h"
 #include "catalog/builder.h"
 #include "formats/hf/quantization.h"
@@ -10,9 +9,14 @@
 namespace shardkeep::hf {
 namespace {
 
-// Returns null if the config has no such key.
-OrderedJson setting_in(const std::string& config, const char* key) {
-  return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
+// The places where a config has the size of its vocabulary, the text model's first.
+std::vector<OrderedJson::json_pointer> vocabulary_places(const OrderedJson& config) {
+  std::vector<OrderedJson::json_pointer> places;
+  for (const char* text : {"/text_config/vocab_size", "/vocab_size"}) {
+    const OrderedJson::json_pointer place(text);
+    if (config.contains(place) && config[place].is_number_integer()) places.push_back(place);
+  }
+  return places;
 }
 
 void add_absent(OrderedJson& config, const OrderedJson& keys) {
@@ -48,6 +52,10 @@ std::string essence_of(const std::string& config, bool with_class) {
 
 }  // namespace
 
+OrderedJson setting_in(const std::string& config, const char* key) {
+  return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
+}
+
 Config::Config(Store& store, const Checkpoint& source, const std::string& given,
                const Naming& naming)
     : store_(store), name_(naming.config) {
@@ -65,17 +73,7 @@ void Config::follow_merge(const Checkpoint& source) {
     const bool is_file = !store_.status(adapter->path).value_or(FileStatus()).is_folder;
     adapter_folder_ = is_file ? parent_of(adapter->path) : adapter->path;
   }
-  auto json = json_object_in(text_);
-  if (!json || source.sizes.empty()) return;
-  const auto follow = [&](OrderedJson& settings) {
-    if (source.sizes.contains("vocab_size") && settings.contains("vocab_size"))
-      settings["vocab_size"] = source.sizes.at("vocab_size");
-    if (source.sizes.contains("tie_word_embeddings"))
-      settings["tie_word_embeddings"] = source.sizes.at("tie_word_embeddings") != 0;
-  };
-  follow(*json);
-  if (json->value("text_config", OrderedJson()).is_object()) follow((*json)["text_config"]);
-  text_ = dump_json(*json, 2) + "\n";
+  for (const std::string& keys : source.config_changes) set_keys(keys);
 }
 
 void Config::find(const Checkpoint& source, const std::string& given) {
@@ -98,6 +96,8 @@ void Config::find(const Checkpoint& source, const std::string& given) {
       std::tie(path_, text_) = torch::lora_config(store_, source);
     if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
+  if (!is_found() && !source.config_folder.empty())
+    try_path(join_path(source.config_folder, name_), false);
   if (recorded_ && given.empty() && source.format != "hf") {
     is_recorded_ = true;
     path_ = source.path;
@@ -137,8 +137,16 @@ std::optional<DType> Config::dtype() const {
 }
 
 int64_t Config::vocabulary() const {
-  const OrderedJson size = setting_in(text_, "vocab_size");
-  return size.is_number_integer() ? size.get<int64_t>() : 0;
+  const OrderedJson json = json_object_in(text_).value_or(OrderedJson::object());
+  const auto places = vocabulary_places(json);
+  return places.empty() ? 0 : json[places[0]].get<int64_t>();
+}
+
+std::string Config::vocabulary_keys(int64_t size) const {
+  OrderedJson keys = OrderedJson::object();
+  for (const auto& place : vocabulary_places(json_object_in(text_).value_or(keys)))
+    keys[place] = size;
+  return dump_json(keys);
 }
 
 bool Config::is_paddles() const {

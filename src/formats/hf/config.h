@@ -1,10 +1,14 @@
 // The config of a model that is exported, and the small files that go with it.
 #pragma once
 
+#include "base/json.h"
 #include "formats/hf/folder.h"
 #include "formats/hf/small_files.h"
 
 namespace shardkeep::hf {
+
+// Returns null if the config has no such key.
+OrderedJson setting_in(const std::string& config, const char* key);
 
 class Config {
  public:
@@ -35,8 +39,10 @@ class Config {
   bool forbids_ties() const;
   // The dtype in which the model computes.
   std::optional<DType> dtype() const;
-  // The size of the vocabulary; 0 if the config has none.
+  // The size of the vocabulary, or of its text model's; 0 if the config has none.
   int64_t vocabulary() const;
+  // The keys that give it another size.
+  std::string vocabulary_keys(int64_t size) const;
   // Whether PaddleNLP or PaddleFormers wrote it.
   bool is_paddles() const;
   // Returns the names and texts of the files to export: the config, with `dtype` put in, and the
@@ -45,7 +51,7 @@ class Config {
 
  private:
   void find(const Checkpoint& source, const std::string& given);
-  // Takes over what a merged adapter has changed: the `sizes` of `source`, and the tokenizer.
+  // Takes over what a merged adapter has changed: settings, and the tokenizer.
   void follow_merge(const Checkpoint& source);
   bool try_path(const std::string& path, bool given);
 

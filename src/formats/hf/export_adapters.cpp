@@ -39,6 +39,21 @@ void check_complete(const Conversion& conversion, const Adapter& adapter,
   refuse_second_merge(adapter, record);
 }
 
+// Without a record, only the base's own config shows whether the vocabulary has been resized.
+void complete_unrecorded(const Conversion& conversion, const std::vector<Entry>& weights,
+                         AdaptedModel& model) {
+  Adapter& adapter = model.adapters[0];
+  const Checkpoint base{.format = "hf", .path = base_named_in(adapter.config)};
+  const bool is_at_hand = !model.base.empty() && is_local_folder(*conversion.store, base.path);
+  const int64_t vocabulary = is_at_hand ? Config(*conversion.store, base, "").vocabulary() : 0;
+  if (vocabulary > 0) add_resized_embeddings(adapter, weights, vocabulary);
+  conversion.log(
+      Level::kWarning,
+      fmt::format("the source does not record its adapter, so nothing has checked that the "
+                  "config's settings are the adapter's, {}or that no other weight was trained",
+                  vocabulary > 0 ? "" : "that the vocabulary is the base's, "));
+}
+
 // PEFT puts "default" at the top, and any other adapter into a folder of its name.
 const Adapter& adapter_at_top(const std::vector<Adapter>& adapters) {
   auto top = std::ranges::find(adapters, "default", &Adapter::name);
@@ -63,9 +78,7 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
     model = split_adapters(weights, record, is_given || !record ? config.text() : "", deriver);
   if (model.adapters.empty()) {
     if (!is_file && !is_given) return {};
-    const OrderedJson type = json_object_in(config.text())
-                                 .value_or(OrderedJson::object())
-                                 .value("peft_type", OrderedJson());
+    const OrderedJson type = setting_in(config.text(), "peft_type");
     if (!is_file && (type == "LORA" || has_base_layers(weights))) {
       fail(Fault::kInvalid,
            "{} has no LoRA weights, and no record of another adapter. If it has one, load it into "
@@ -87,6 +100,7 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
                                            "the whole model, pass --merge-adapter",
                                            quote_some(record->trained_in_base, 4)));
   }
+  if (!record && !is_file) complete_unrecorded(conversion, weights, model);
   std::vector<WeightSet> sets;
   const Adapter& top = adapter_at_top(model.adapters);
   for (Adapter& adapter : model.adapters) {
@@ -100,12 +114,7 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
     sets.insert(&adapter == &top ? sets.end() : sets.begin(), std::move(set));
   }
   if (is_given || !record) config.tell_origin(conversion);
-  if (record && !record->doubt.empty()) conversion.log(Level::kWarning, printable(record->doubt));
-  if (!record && !is_file) {
-    conversion.log(Level::kWarning,
-                   "the source does not record its adapter, so nothing has checked that the "
-                   "config's settings are the adapter's, or that no other weight was trained");
-  }
+  if (record && !record->remark.empty()) conversion.log(Level::kInfo, printable(record->remark));
   return sets;
 }
 

@@ -30,7 +30,7 @@ class ModelExporter {
       guide_ = Guide(*text);
     consult_transformers();
     record_ ? name_by_record(*record_) : name_by_guide();
-    add_older_rope_keys(config_);
+    spell_rope();
     keep_in_fp32();
     if (config_.has("_diffusers_version") || source_file().starts_with(kDiffusers.stem))
       set_.naming = &kDiffusers;
@@ -170,6 +170,18 @@ class ModelExporter {
       conversion_.log(Level::kInfo, "to fit the weights, the config gets " + record.config_keys);
   }
 
+  // A record has the keys, if there are any. A folder's config stays as good as it was.
+  void spell_rope() {
+    add_older_rope_keys(config_);
+    if (record_ || is_folder() || !lacks_older_rope_keys(config_)) return;
+    conversion_.require_allowed(
+        Risk::kRopeScaling,
+        fmt::format("the config has rope_parameters for each kind of layer, for which transformers "
+                    "4 would take its defaults, and no transformers was able to give that "
+                    "version's keys: {}",
+                    unchecked_));
+  }
+
   // Returns whether the weights that the class ties are equal. If not, the config must say so.
   bool check_ties(const Catalog& in_memory, const Record& record) {
     std::vector<std::string> apart;
@@ -251,11 +263,7 @@ class ModelExporter {
 
   void tell_of_config() const {
     config_.tell_origin(conversion_);
-    if (lacks_older_rope_keys(config_) && !unchecked_.empty()) {
-      conversion_.log(Level::kWarning,
-                      "the config has rope_parameters for each kind of layer, which only "
-                      "transformers 5 reads");
-    }
+
     if (!config_.is_found() || unchecked_.empty()) return;
     conversion_.log(Level::kWarning,
                     "the weights are not checked against the config: " + unchecked_);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "engine/low_rank.h"
 #include "formats/hf/lora_targets.h"
+#include "formats/hf/names.h"
 #include "tensor/items.h"
 #include "tensor/views.h"
 
@@ -10,8 +11,6 @@ namespace shardkeep::hf {
 namespace {
 
 constexpr const char* kFromAdapter = "from the adapter";
-
-std::string entry_name_of(const std::string& key) { return "model/" + escape_key(key); }
 
 class LoraMerger : LoraTargets {
  public:
@@ -22,9 +21,9 @@ class LoraMerger : LoraTargets {
         deriver_(deriver),
         adder_(deriver),
         wanted_(wanted) {
-    std::map<std::pair<const Content*, int64_t>, std::vector<std::string>> groups;
+    std::map<Identity, std::vector<std::string>> groups;
     for (const auto& [key, place] : places_)
-      groups[{entries_[place].item.content.get(), entries_[place].item.key}].push_back(key);
+      groups[identity_of(entries_[place].item)].push_back(key);
     for (auto& [content, keys] : groups) {
       if (keys.size() == 1) continue;
       std::ranges::sort(keys, {}, [&](const std::string& key) { return places_.at(key); });
@@ -140,7 +139,7 @@ class LoraMerger : LoraTargets {
     for (const auto& [key, stored] : tensors_.whole) {
       if (!has(key)) {
         const auto attachments = entries_[places_.begin()->second].attachments;
-        entries_.push_back({.name = entry_name_of(key), .item = stored, .history = event});
+        entries_.push_back({.name = name_in_model(key), .item = stored, .history = event});
         entries_.back().attachments = attachments;
         continue;
       }

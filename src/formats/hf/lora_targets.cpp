@@ -1,7 +1,7 @@
 #include "formats/hf/lora_targets.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "formats/hf/names.h"
 
 namespace shardkeep::hf {
 
@@ -13,10 +13,9 @@ std::string parent_module(const std::string& name) {
 LoraTargets::LoraTargets(const std::vector<Entry>& base, const std::vector<Entry>& adapter,
                          std::string_view config)
     : config_(config), tensors_(adapter) {
-  constexpr std::string_view kTop = "model/";
   for (size_t i = 0; i < base.size(); ++i) {
-    if (base[i].spec().kind == Kind::kTensor && base[i].name.starts_with(kTop))
-      places_[unescape_key(base[i].name.substr(kTop.size()))] = i;
+    if (base[i].spec().kind == Kind::kTensor && base[i].name.starts_with(kModel))
+      places_[key_in_model(base[i].name)] = i;
   }
   find_layouts(base);
 }

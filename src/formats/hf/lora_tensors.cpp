@@ -1,7 +1,7 @@
 #include "formats/hf/lora_tensors.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "formats/hf/names.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -38,14 +38,12 @@ std::string without_wrappers(const std::string& name) {
 }  // namespace
 
 LoraTensors::LoraTensors(const std::vector<Entry>& adapter) {
-  constexpr std::string_view kTop = "model/";
-  constexpr std::string_view kWrapped = "base_model.model.";
   constexpr std::string_view kTokens = ".trainable_tokens_delta";
   std::map<std::string, LoraLayer> wrappers;
   for (const Entry& entry : adapter) {
-    if (entry.spec().kind != Kind::kTensor || !entry.name.starts_with(kTop)) continue;
-    std::string key = unescape_key(entry.name.substr(kTop.size()));
-    if (key.starts_with(kWrapped)) key.erase(0, kWrapped.size());
+    if (entry.spec().kind != Kind::kTensor || !entry.name.starts_with(kModel)) continue;
+    std::string key = key_in_model(entry.name);
+    if (key.starts_with(kPeftPrefix)) key.erase(0, kPeftPrefix.size());
     const auto* part = std::ranges::find_if(
         kLayerParts, [&](const LayerPart& one) { return key.ends_with(one.suffix); });
     const bool is_trained = part != kLayerParts.end() || key.ends_with(kTokens);

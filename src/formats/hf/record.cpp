@@ -17,8 +17,6 @@ import transformers
 from shardkeep._frameworks.torch.pretrained.ask import main
 main())";
 
-std::string name_in_model(const std::string& key) { return std::string(kModel) + escape_key(key); }
-
 std::set<std::string> names_in_model(const Json& keys) {
   std::set<std::string> names;
   for (const Json& key : keys) names.insert(name_in_model(key));
@@ -54,7 +52,7 @@ Record record_from(const Json& json) {
                                one.value("problem", ""), one.at("is_active")});
   }
   record.names = names_in_model(list("names"));
-  record.doubt = json.value("doubt", "");
+  record.remark = json.value("remark", "");
   record.to_base = dump_json(list("to_base"));
   for (const Json& key : list("trained_in_base"))
     record.trained_in_base.push_back(name_in_model(key));
@@ -63,10 +61,6 @@ Record record_from(const Json& json) {
 }
 
 }  // namespace
-
-bool is_in_numbered_layer(std::string_view name) {
-  return std::ranges::any_of(split_text(name, "."), [](auto word) { return !!parse_digits(word); });
-}
 
 const Attachments* attachments_of_model(const Checkpoint& checkpoint) {
   for (const Entry& entry : checkpoint.catalog.entries()) {
@@ -104,7 +98,7 @@ Answer ask_transformers(const std::string& config, const std::vector<Entry>& wei
   Json& shapes = question["shapes"];
   for (const Entry& weight : weights) {
     const Dims& shape = weight.spec().shape;
-    const std::string key = unescape_key(weight.name.substr(kModel.size()));
+    const std::string key = key_in_model(weight.name);
     shapes[key] = std::vector<int64_t>(shape.begin(), shape.end());
     if (is_from_adapter(weight)) from_adapter.push_back(key);
   }

@@ -5,10 +5,10 @@
 #include <map>
 
 #include "export/conversion.h"
+#include "formats/hf/names.h"
 
 namespace shardkeep::hf {
 
-constexpr std::string_view kModel = "model/";
 constexpr const char* kRecordFile = "record";
 
 struct RecordedAdapter {
@@ -43,13 +43,11 @@ struct Record {
   // Only for a model with adapters.
   std::vector<RecordedAdapter> adapters;
   std::set<std::string> names;  // All that the saving rank had. A pipeline stage has only some.
-  std::string doubt;            // A warning for the export of an adapter.
+  std::string remark;           // For the export of an adapter to log.
   std::string to_base = "[]";
   std::vector<std::string> trained_in_base;
   bool is_merged = false;  // The base's weights had the adapters in them.
 };
-
-bool is_in_numbered_layer(std::string_view name);
 
 // The attachments of the checkpoint's model; null if it has none.
 const Attachments* attachments_of_model(const Checkpoint& checkpoint);

@@ -9,14 +9,42 @@ namespace {
 constexpr const char* kPaddleRope = "rope_scaling_type";
 constexpr const char* kPaddleRopeFactor = "rope_scaling_factor";
 
+bool is_declared(const std::string& guide, const std::string& trait) {
+  const auto text = builtin_guide(guide);
+  return text && Guide(*text).declares(trait);
+}
+
 // Whether PaddleNLP's class for this model has `trait`, as the model's built-in guide declares.
 bool has_paddle_trait(const Config& config, const std::string& trait) {
-  const auto text = builtin_guide("paddle-" + config.model_type());
-  return text && Guide(*text).declares("paddle_" + trait);
+  return is_declared("paddle-" + config.model_type(), "paddle_" + trait);
 }
 
 constexpr const char* kRope = "rope_parameters";
 constexpr const char* kRopeBase = "rope_theta";
+
+OrderedJson older_keys_of_rope(OrderedJson rope) {
+  OrderedJson keys = OrderedJson::object();
+  if (!rope.contains(kRopeBase)) return keys;
+  for (const char* own : {kRopeBase, "partial_rotary_factor"}) {
+    if (rope.contains(own)) keys[own] = rope[own];
+    rope.erase(own);
+  }
+  if (!rope.empty() && rope != OrderedJson{{"rope_type", "default"}})
+    keys["rope_scaling"] = std::move(rope);
+  return keys;
+}
+
+// Version 4 has only a base for the sliding layers, and only for some models.
+OrderedJson older_keys_of_ropes(const OrderedJson& ropes, const OrderedJson& model_type) {
+  if (!model_type.is_string() ||
+      !is_declared("transformers-" + model_type.get<std::string>(), "has_local_rope_base"))
+    return OrderedJson::object();
+  OrderedJson keys = older_keys_of_rope(ropes.value("full_attention", OrderedJson()));
+  const OrderedJson local = older_keys_of_rope(ropes.value("sliding_attention", OrderedJson()));
+  if (local.size() > 1) return OrderedJson::object();
+  if (!local.empty()) keys["rope_local_base_freq"] = local[kRopeBase];
+  return keys;
+}
 
 // The keys to add to a config, and to the configs of its parts.
 OrderedJson older_rope_keys(const OrderedJson& config) {
@@ -26,12 +54,9 @@ OrderedJson older_rope_keys(const OrderedJson& config) {
     if (key != kRope) {
       if (OrderedJson inner = older_rope_keys(value); !inner.empty()) keys[key] = std::move(inner);
     } else if (value.contains(kRopeBase)) {
-      OrderedJson scaling = value;
-      for (const char* own : {kRopeBase, "partial_rotary_factor"}) {
-        if (scaling.erase(own) > 0) keys[own] = value[own];
-      }
-      if (!scaling.empty() && scaling != OrderedJson{{"rope_type", "default"}})
-        keys["rope_scaling"] = std::move(scaling);
+      keys.update(older_keys_of_rope(value));
+    } else {
+      keys.update(older_keys_of_ropes(value, config.value("model_type", OrderedJson())));
     }
   }
   return keys;

@@ -21,10 +21,6 @@ std::vector<WeightSet> sets_of(const Conversion& conversion, Checkpoint& source)
   return sets;
 }
 
-std::string key_in_file(const std::string& name) {
-  return unescape_key(name.substr(kModel.size()));
-}
-
 struct Shard {
   std::vector<safetensors::TensorToWrite> tensors;
   safetensors::Metadata metadata{{"format", "pt"}};
@@ -64,12 +60,12 @@ class SetWriter {
       const int64_t bytes = volume(weight.spec().shape) * size_of(dtype);
       if (shards_.empty() || (shards_.back().bytes > 0 && shards_.back().bytes + bytes > most))
         shards_.emplace_back();
-      shards_.back().tensors.push_back({{key_in_file(weight.name), weight.item, &weight}, dtype});
+      shards_.back().tensors.push_back({{key_in_model(weight.name), weight.item, &weight}, dtype});
       shards_.back().bytes += bytes;
       homes[weight.name] = shards_.size() - 1;
     }
     for (const auto& [alias, owner] : set_.ties)
-      shards_[homes.at(owner)].metadata.emplace(key_in_file(alias), key_in_file(owner));
+      shards_[homes.at(owner)].metadata.emplace(key_in_model(alias), key_in_model(owner));
   }
 
   std::string file_of(size_t shard) const {

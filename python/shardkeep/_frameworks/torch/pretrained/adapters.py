@@ -11,6 +11,7 @@ from typing import Any
 
 import peft
 
+from shardkeep._frameworks.torch.wrappers import prefixed_modules
 from shardkeep.adapters import InvalidError
 
 from .adapted import FILE_PREFIX, active_adapters, adapters_of, base_names, is_merged
@@ -28,15 +29,27 @@ _SETTINGS = (
 )
 
 
-def _saves_embeddings(model: Any, config: Any) -> bool | None:
-    """Whether the vocabulary has changed, if that is known. PEFT would ask the hub for it."""
+def _is_resized(model: Any, adapter: str) -> bool | None:
+    """Whether the vocabulary is not the base's, if that is known. PEFT would ask the hub for it."""
     own: Any = getattr(model, "config", None)
-    if not config.base_model_name_or_path or not hasattr(own, "get_text_config"):
+    base = model.peft_config[adapter].base_model_name_or_path
+    if not base or not hasattr(own, "get_text_config"):
         return False
     with contextlib.suppress(Exception):
-        stored = type(own).from_pretrained(config.base_model_name_or_path, local_files_only=True)
+        revision = getattr(own, "_commit_hash", None) or "main"
+        stored = type(own).from_pretrained(base, revision=revision, local_files_only=True)
         return bool(stored.get_text_config().vocab_size != own.get_text_config().vocab_size)
     return None if hasattr(own.get_text_config(), "vocab_size") else False
+
+
+def _plain_head(model: Any) -> list[str]:
+    """The names of a head that is neither adapted nor tied."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    weight = getattr(head, "_parameters", {}).get("weight")
+    if weight is None or weight is getattr(model.get_input_embeddings(), "weight", None):
+        return []
+    paths = [path for path, module in prefixed_modules(model) if module is head]
+    return [path + key for path in paths[:1] for key in ("weight", "bias")]
 
 
 def to_file(
@@ -49,7 +62,7 @@ def to_file(
         own = [name for name in shapes if name.startswith(f"prompt_encoder.{adapter}.")]
         if len(own) != 1:
             raise InvalidError("its prompt is computed by an encoder, and is no stored tensor")
-    embeddings = all_embeddings or _saves_embeddings(model, config) or "auto"
+    embeddings = all_embeddings or "auto"
     configs[adapter] = offline = copy.copy(config)
     offline.base_model_name_or_path, offline.inference_mode = None, True
     try:
@@ -60,6 +73,8 @@ def to_file(
         configs[adapter] = config
     if config.is_prompt_learning:
         saved["prompt_embeddings"] = tensors[own[0]]
+    if all_embeddings:  # PEFT leaves a resized head out if only the embeddings are adapted.
+        saved |= {name: tensors[name] for name in _plain_head(model) if name in tensors}
     if computed := [name for name, tensor in saved.items() if not hasattr(tensor, "expression")]:
         raise InvalidError(f"PEFT computes {computed[0]!r} as it saves")
     prefix = "" if library_of(model) == "peft" else FILE_PREFIX
@@ -84,30 +99,30 @@ def describe(model: Any, shapes: Mapping[str, Shape], trained: Iterable[str]) ->
     """The part of a model's record that is about its adapters. `trained` are trainable names."""
     adapters = []
     covered: set[str] = set()
-    active = active_adapters(model)
-    for name in adapters_of(model):
+    active, remark = active_adapters(model), ""
+    for name, config in adapters_of(model).items():
+        if (is_resized := _is_resized(model, name)) is None:
+            remark = (
+                f"the config of {config.base_model_name_or_path!r} was not at hand when the model "
+                "was saved, so the adapter has the embeddings too, in case they were resized"
+            )
         own: dict[str, Any] = {
             "name": name,
             "config": _config_text(model, name),
             "is_active": name in active,
         }
         try:
-            expressions = {key: x.expression for key, x in to_file(model, name, shapes).items()}
+            saved = to_file(model, name, shapes, all_embeddings=is_resized is not False)
+            expressions = {key: x.expression for key, x in saved.items()}
             covered.update(*map(inputs_of, expressions.values()))
             own["to_file"] = views_of(expressions)
         except Exception as error:
             own["problem"] = str(error)
         adapters.append(own)
     plain = base_names(model, shapes)
-    doubts = (
-        f"the config of {config.base_model_name_or_path!r} was not at hand when the model was "
-        "saved, so its vocabulary is taken to be unchanged, and the adapter has no embeddings"
-        for config in adapters_of(model).values()
-        if _saves_embeddings(model, config) is None
-    )
     return {
         "names": list(shapes),
-        "doubt": next(doubts, ""),
+        "remark": remark,
         "adapters": adapters,
         "to_base": views_of({base: name for name, base in plain.items()}),
         "trained_in_base": [name for name in trained if name in plain and name not in covered],
@@ -117,11 +132,12 @@ def describe(model: Any, shapes: Mapping[str, Shape], trained: Iterable[str]) ->
 
 def from_file(
     model: Any, shapes: Mapping[str, Shape], stored: Mapping[str, Shape], config: bytes | None
-) -> tuple[dict[str, Any], set[str]] | None:
+) -> tuple[dict[str, Any], set[str], list[str]] | None:
     """What the active adapter makes of stored tensors. None if they are not an adapter's file.
 
     Returns:
-        The traced tensors by their names in the state_dict, and the names that the file must fill.
+        The traced tensors by their names in the state_dict, the names that the file must fill, and
+        the keys under which it has a tensor a second time.
     """
     adapter, *others = active_adapters(model)
     required = {key: x.expression for key, x in to_file(model, adapter, shapes).items()}
@@ -143,9 +159,12 @@ def from_file(
     if not places.keys() >= stored.keys():
         tensors = _converted(model, adapter, tensors)
     base = base_names(model, shapes)
-    found = {places[key]: tensor for key, tensor in tensors.items() if key in places}
+    # PEFT writes a head that is both resized and trained twice, and reads the shorter key.
+    keys = {places[key]: key for key in sorted(places, key=len, reverse=True) if key in tensors}
+    repeated = [key for key in tensors if key in places and keys[places[key]] != key]
     # An adapter's file need not have the base's embeddings.
-    return found, {name for name in required.values() if name not in base or name.endswith("bias")}
+    needed = {name for name in required.values() if name not in base or name.endswith("bias")}
+    return {name: tensors[key] for name, key in keys.items()}, needed, repeated
 
 
 def _converted(model: Any, adapter: str, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -107,8 +107,9 @@ class _Load:
             return False
         read = adapters.from_file(self.model, self.shapes, stored, config)
         if read is not None:
-            self._apply(read[0], [])
-            self.optional = self.shapes.keys() - read[1]
+            tensors, needed, repeated = read
+            self._apply(tensors, repeated)
+            self.optional = self.shapes.keys() - needed
             self.is_adapter_only = True
         return read is not None
 
