@@ -1,5 +1,7 @@
 """Against the real megatron-core: its forward pass, its modules, and the files that it writes."""
 
+import multiprocessing
+
 import huggingface_hub
 import pytest
 import torch
@@ -172,6 +174,8 @@ def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
         state = {"model": model.sharded_state_dict(), "args": mc.arguments_for(config)}
         state["optimizer"] = trained.sharded_state_dict(state, metadata=metadata)
         mc.dist_checkpointing.save(state | {"iteration": 7}, str(folder))
+        for server in multiprocessing.active_children():  # Megatron's would outlive this rank.
+            server.kill()
 
     run_ranks(tp * pp * ep, work)
     check_against_hf(config, tmp_path, tmp_path / "run", optimizer != "dp_reshardable")
