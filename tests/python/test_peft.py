@@ -219,12 +219,15 @@ def test_an_adapter_has_embeddings_only_if_they_were_resized(case, tied, size, s
         assert torch.equal(logits_of(new), logits_of(model))
 
 
-def test_a_whole_state_dict_is_merged_into_its_own_base():
+def test_a_whole_state_dict_is_merged_into_its_own_base(tmp_path):
     base_for().save_pretrained("base")
     (model := adapted(resized())).peft_config["default"].save_pretrained("step")
     model.base_model.model.model.norm.weight.data += 1
     torch.save(model.state_dict(), "step/model.pt")
+    for folder in ("base", "step"):
+        (tmp_path / folder / "tokenizer.json").write_text(json.dumps(folder))
     export("step/model.pt", "--merge-adapter", asks=True)
+    assert (tmp_path / "out/tokenizer.json").read_text() == '"step"'
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     torch.testing.assert_close(logits_of(merged), logits_of(model))
 

@@ -69,9 +69,10 @@ Config::Config(Store& store, const Checkpoint& source, const std::string& given,
 }
 
 void Config::follow_merge(const Checkpoint& source) {
-  for (const auto& adapter : source.ingredients) {
-    const bool is_file = !store_.status(adapter->path).value_or(FileStatus()).is_folder;
-    adapter_folder_ = is_file ? parent_of(adapter->path) : adapter->path;
+  const std::string& adapter = (source.ingredients.empty() ? source : *source.ingredients[0]).path;
+  if (!source.ingredients.empty() || is_from_base_) {
+    const bool is_file = !store_.status(adapter).value_or(FileStatus()).is_folder;
+    adapter_folder_ = is_file ? parent_of(adapter) : adapter;
   }
   for (const std::string& keys : source.config_changes) set_keys(keys);
 }
@@ -96,8 +97,8 @@ void Config::find(const Checkpoint& source, const std::string& given) {
       std::tie(path_, text_) = torch::lora_config(store_, source);
     if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
-  if (!is_found() && !source.config_folder.empty())
-    try_path(join_path(source.config_folder, name_), false);
+  if (!is_found() && !recorded_ && !source.config_folder.empty())
+    is_from_base_ = try_path(join_path(source.config_folder, name_), false);
   if (recorded_ && given.empty() && source.format != "hf") {
     is_recorded_ = true;
     path_ = source.path;

@@ -61,7 +61,8 @@ class Config {
   Sources sources_;
   std::optional<std::string> recorded_;
   bool is_recorded_ = false;
-  std::string folder_;  // Where the config's file is, if any was found.
+  bool is_from_base_ = false;  // It is from the folder that a merged adapter names.
+  std::string folder_;         // Where the config's file is, if any was found.
   std::string path_;
   std::string text_;
   std::string adapter_folder_;  // Its small files take the place of those beside the config.

@@ -130,7 +130,7 @@ class ModelExporter {
     if (!record.shapes.empty()) unchecked_.clear();
     fit_config(record);
     // The base's head goes if the adapter has brought another.
-    if (source_.is_merged && record.config_keys.find("architectures") != std::string::npos)
+    if (source_.is_merged && !setting_in(record.config_keys, "architectures").is_null())
       std::erase_if(set_.weights, [&](auto& one) { return record.other_parts.contains(one.name); });
     // Files that transformers has to convert have its names already.
     const bool are_files = count_views(record.from_files) > 0;
