@@ -99,14 +99,9 @@ class AdapterMerger {
     const hf::Config config(*store_, merged_, options_.config);
     Deriver deriver(merged_.sources);
     if (!is_own_base_) check_family(config);
-    if (!is_own_base_) adopt_names_of_adapter(config, deriver);
+    if (!is_own_base_ || !record_) adopt_names_of_adapter(config, deriver);
     const std::vector<Entry> before = entries_;
-    for (const hf::Adapter& adapter : model_.adapters) {
-      if (adapter.weights.empty()) continue;
-      entries_ = hf::merge_lora(std::move(entries_), adapter.weights, adapter.config, !is_own_base_,
-                                deriver, options_.dtype);
-      merged_.identity += adapter.config;
-    }
+    for (const hf::Adapter& adapter : model_.adapters) merge(adapter, deriver);
     merged_.catalog = Catalog(std::move(entries_));
     note_changed_settings(before, config);
     // The export then checks the names against the config, as it need not for a mere folder.
@@ -120,6 +115,21 @@ class AdapterMerger {
   }
 
  private:
+  void merge(const hf::Adapter& adapter, Deriver& deriver) {
+    if (adapter.weights.empty()) return;
+    try {
+      entries_ = hf::merge_lora(std::move(entries_), adapter.weights, adapter.config, !is_own_base_,
+                                deriver, options_.dtype);
+    } catch (const Error& error) {
+      if (unanswered_.empty() || error.fault() != Fault::kInvalid) throw;
+      fail(Fault::kInvalid,
+           "{} (The base's files may have other names or leave out a tied weight, and transformers "
+           "cannot say: {})",
+           error.what(), unanswered_);
+    }
+    merged_.identity += adapter.config;
+  }
+
   void find_adapters() {
     std::vector<Entry> weights = source_.catalog.entries();
     std::erase_if(weights, [](const Entry& one) { return one.spec().kind != Kind::kTensor; });
@@ -219,6 +229,7 @@ class AdapterMerger {
              "which those are: {}",
              answer.problem);
       }
+      unanswered_ = std::move(answer.problem);
       record_ = std::move(answer.record);
     }
     if (!record_) return;
@@ -239,6 +250,11 @@ class AdapterMerger {
         tokens = shape[0];
     }
     if (tokens != vocabulary) {
+      // If any tensor is left at the old size, the export checks whether the class takes that.
+      merged_.is_selected |= std::ranges::any_of(after.entries(), [&](const Entry& weight) {
+        return !hf::is_in_numbered_layer(weight.name) &&
+               std::ranges::count(weight.spec().shape, vocabulary) > 0;
+      });
       merged_.config_changes.push_back(config.vocabulary_keys(tokens));
       merged_.notes.push_back(
           {"model", fmt::format("the adapter has {} tokens, and the base {}", tokens, vocabulary)});
@@ -258,6 +274,7 @@ class AdapterMerger {
   const MergeOptions& options_;
   std::optional<hf::Record> record_;  // The source's, and then the base's.
   std::string to_base_files_;  // The views that give the base's own names back, if it lost them.
+  std::string unanswered_;     // Why transformers has not given the base's names.
   hf::AdaptedModel model_;
   bool is_own_base_ = false;  // The base is the very model that was trained.
   Checkpoint merged_;

@@ -219,14 +219,47 @@ def test_an_adapter_has_embeddings_only_if_they_were_resized(case, tied, size, s
         assert torch.equal(logits_of(new), logits_of(model))
 
 
-def test_a_whole_state_dict_is_merged_into_its_own_base(tmp_path):
+@pytest.mark.parametrize("positions", [64, 128, 512])
+def test_resized_embeddings_are_told_from_those_of_positions(positions, tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=128, n_positions=positions, n_embd=16, n_layer=1, n_head=2
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    (model := adapted(resized(), target_modules=["c_attn"])).save_pretrained("theirs")
+    torch.save(model.state_dict(), "model.pt")
+    export("model.pt", "--config", "theirs")
+    assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+
+
+def test_a_merge_that_only_transformers_could_get_right_says_so():
+    base_for(base={"tie_word_embeddings": True}).save_pretrained("base")
+    (model := adapted(resized(128), **LORAS["head"])).save_pretrained("step")
+    torch.save(model.state_dict(), "step/model.pt")
+    for source in ("step/model.pt", "step"):
+        assert "cannot say" in export(source, "--merge-adapter", asks=False, status=2)
+    export("step/model.pt", "--merge-adapter", asks=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert not merged.config.tie_word_embeddings
+    torch.testing.assert_close(logits_of(merged), logits_of(model))
+
+
+def test_a_merge_that_would_leave_a_tensor_at_the_old_vocabulary_is_refused():
+    small_model("BartForConditionalGeneration", tie_word_embeddings=False).save_pretrained("base")
+    base = transformers.BartForConditionalGeneration.from_pretrained("base")
+    base.resize_token_embeddings(140, mean_resizing=False)
+    adapted(base, modules_to_save=["shared", "embed_tokens", "lm_head"]).save_pretrained("theirs")
+    assert "final_logits_bias" in export("theirs", "--merge-adapter", asks=True, status=2)
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_whole_state_dict_is_merged_into_its_own_base(asks, tmp_path):
     base_for().save_pretrained("base")
     (model := adapted(resized())).peft_config["default"].save_pretrained("step")
     model.base_model.model.model.norm.weight.data += 1
     torch.save(model.state_dict(), "step/model.pt")
     for folder in ("base", "step"):
         (tmp_path / folder / "tokenizer.json").write_text(json.dumps(folder))
-    export("step/model.pt", "--merge-adapter", asks=True)
+    export("step/model.pt", "--merge-adapter", asks=asks)
     assert (tmp_path / "out/tokenizer.json").read_text() == '"step"'
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     torch.testing.assert_close(logits_of(merged), logits_of(model))
@@ -239,6 +272,9 @@ def test_an_adapter_that_would_not_give_the_model_is_refused():
         sk.load("theirs", {"model": adapted(lora_alpha=16)})
     with pytest.raises(sk.InvalidError, match=r"v_proj\.lora_A.*which no rank asks for"):
         sk.load("theirs", {"model": adapted(target_modules=["q_proj"])})
+    adapted(trainable_token_indices=[5, 10]).save_pretrained("tokens")
+    with pytest.raises(sk.InvalidError, match=r"trainable_token_indices=\[5, 10\], but"):
+        sk.load("tokens", {"model": adapted(trainable_token_indices=[10, 5])})
     sk.save("run", {"model": model})
     assert "--merge-adapter" in export("run", "--config", "base", status=2)
     assert "would lack 4 tensors" in export("run", "--only", "*q_proj*", status=2)
@@ -274,6 +310,23 @@ model = peft.get_peft_model(base, config)
 model.save_pretrained("older")
 torch.save(model(input_ids=tokens).logits.detach(), "older.pt")
 """
+UNDER_OLDER = """
+import peft, torch, transformers, shardkeep as sk
+base = transformers.AutoModelForCausalLM.from_pretrained("base")
+config = peft.LoraConfig(r=3, init_lora_weights=False, modules_to_save=["lm_head"])
+model = peft.get_peft_model(base, config)
+base.lm_head.modules_to_save["default"].weight.data *= 2
+torch.save(model(input_ids=torch.arange(24).reshape(2, 12) * 5).logits.detach(), "logits.pt")
+sk.save("run", {"model": model})
+"""
+
+
+def test_a_run_under_peft_0_17_is_merged_with_its_saved_modules():
+    base_for().save_pretrained("base")
+    python(UNDER_OLDER, env={"PYTHONPATH": str(ROOT / ".venv/older")})
+    export("run", "--merge-adapter", asks=False)
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(logits_of(merged), torch.load("logits.pt"))
 
 
 def test_peft_0_17_gives_the_same_logits_and_its_adapters_come_in():

@@ -219,6 +219,7 @@ def test_no_code_that_a_config_names_is_run(tmp_path):
         "Glm4MoeForCausalLM", "OlmoeForCausalLM", "Qwen2MoeForCausalLM", "Qwen3NextForCausalLM",
         "Gemma3ForConditionalGeneration", "LlavaForConditionalGeneration",
         "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration",
+        "GPTNeoXForCausalLM",
     ],
 )  # fmt: skip
 def test_the_built_in_guides_serve_with_no_python(name, tmp_path):

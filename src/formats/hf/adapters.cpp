@@ -133,22 +133,14 @@ bool is_local_folder(Store& store, const std::string& path) {
   return !path.empty() && !is_url(path) && store.status(path).value_or(FileStatus()).is_folder;
 }
 
-void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights,
-                            int64_t vocabulary) {
-  std::vector<const Entry*> tables;
-  int64_t rows = 0;
+void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens) {
   for (const Entry& weight : weights) {
     const Dims& shape = weight.spec().shape;
-    if (shape.empty() || is_in_numbered_layer(weight.name) || !LoraName(weight.name).dict.empty())
-      continue;
-    if (shape.size() == 2 && shape[0] == vocabulary) return;
-    if (shape.size() == 2) rows = std::max(rows, shape[0]);
-    tables.push_back(&weight);
-  }
-  for (const Entry* table : tables) {
-    const std::string name = LoraName(table->name).in_file();
-    if (table->spec().shape[0] == rows && !std::ranges::count(adapter.weights, name, &Entry::name))
-      adapter.weights.push_back(renamed_to(*table, name));
+    if (shape.empty() || (shape[0] != tokens && shape != Dims{1, tokens})) continue;
+    const LoraName name(weight.name);
+    if (name.dict.empty() && !is_in_numbered_layer(weight.name) &&
+        !std::ranges::count(adapter.weights, name.in_file(), &Entry::name))
+      adapter.weights.push_back(renamed_to(weight, name.in_file()));
   }
 }
 

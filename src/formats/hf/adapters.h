@@ -29,10 +29,8 @@ std::string base_named_in(const std::string& adapter_config);
 // False for a URL: a name in a file never leads to a request over the network.
 bool is_local_folder(Store& store, const std::string& path);
 
-// Adds the embeddings and the head among `weights`, a state_dict with LoRA's names, as PEFT does if
-// they have another size than the base's `vocabulary`.
-void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights,
-                            int64_t vocabulary);
+// Adds the tensors with a row for each of `tokens` among `weights`, a state_dict with LoRA's names.
+void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens);
 
 // Whether --config leads to an adapter's config.
 bool is_adapter_config(Store& store, const std::string& path);

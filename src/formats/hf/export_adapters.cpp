@@ -39,19 +39,46 @@ void check_complete(const Conversion& conversion, const Adapter& adapter,
   refuse_second_merge(adapter, record);
 }
 
-// Without a record, only the base's own config shows whether the vocabulary has been resized.
+// The last two parts of a name, which files and state_dicts have in common.
+std::string_view ending_of(std::string_view name) {
+  name.remove_prefix(kModel.size());
+  return name.substr(name.rfind('.', name.rfind('.') - 1) + 1);
+}
+
+// The size of the vocabulary in `trained`, or 0 if it is that of the model in the folder `path`.
+// Returns nothing if that cannot be told.
+std::optional<int64_t> resized_vocabulary(const std::shared_ptr<Store>& store,
+                                          const std::string& path,
+                                          const std::vector<Entry>& trained) {
+  std::optional<Checkpoint> base;
+  if (is_local_folder(*store, path)) base = open(store, path, {.is_folder = true});
+  if (!base) return std::nullopt;
+  const int64_t vocabulary = Config(*store, *base, "").vocabulary();
+  std::optional<int64_t> size;
+  for (const Entry& table : base->catalog.entries()) {
+    if (!table.name.starts_with(kModel) || !is_table(table) || table.spec().shape[0] != vocabulary)
+      continue;
+    for (const Entry& own : trained) {
+      if (!is_table(own) || ending_of(own.name) != ending_of(table.name)) continue;
+      if (own.spec().shape[0] != vocabulary) return own.spec().shape[0];
+      size = 0;
+    }
+  }
+  return size;
+}
+
+// Without a record, only the base itself shows whether the vocabulary has been resized.
 void complete_unrecorded(const Conversion& conversion, const std::vector<Entry>& weights,
                          AdaptedModel& model) {
   Adapter& adapter = model.adapters[0];
-  const Checkpoint base{.format = "hf", .path = base_named_in(adapter.config)};
-  const bool is_at_hand = !model.base.empty() && is_local_folder(*conversion.store, base.path);
-  const int64_t vocabulary = is_at_hand ? Config(*conversion.store, base, "").vocabulary() : 0;
-  if (vocabulary > 0) add_resized_embeddings(adapter, weights, vocabulary);
+  const std::string base = model.base.empty() ? "" : base_named_in(adapter.config);
+  const auto tokens = resized_vocabulary(conversion.store, base, model.base);
+  if (tokens && *tokens > 0) add_resized_embeddings(adapter, weights, *tokens);
   conversion.log(
       Level::kWarning,
       fmt::format("the source does not record its adapter, so nothing has checked that the "
                   "config's settings are the adapter's, {}or that no other weight was trained",
-                  vocabulary > 0 ? "" : "that the vocabulary is the base's, "));
+                  tokens ? "" : "that the vocabulary is the base's, "));
 }
 
 // PEFT puts "default" at the top, and any other adapter into a folder of its name.

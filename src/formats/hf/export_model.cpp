@@ -160,14 +160,31 @@ class ModelExporter {
       find_ties(set_.weights);
     }
     drop_plain_ties();
+    const bool is_known = !guide_.is_empty() || builtin_guide(config_.model_type());
+    if (is_known && !is_folder() && !source_.is_selected) follow_grown_vocabulary();
+  }
+
+  // The models that have built-in guides have a row for each token, and no more.
+  void follow_grown_vocabulary() {
+    const int64_t vocabulary = config_.vocabulary();
+    std::set<int64_t> rows;
+    for (const Entry& weight : set_.weights) {
+      if (is_table(weight)) rows.insert(weight.spec().shape[0]);
+    }
+    if (const auto size = rows.lower_bound(vocabulary); vocabulary > 0 && size != rows.end())
+      set_to_fit(config_.vocabulary_keys(*size));
+  }
+
+  void set_to_fit(const std::string& keys) {
+    if (config_.set_keys(keys))
+      conversion_.log(Level::kInfo, "to fit the weights, the config gets " + keys);
   }
 
   void fit_config(const Record& record) {
     if (!config_.model_type().empty() && !record.shapes.empty())
       config_.add_keys(dump_json(Json{{"architectures", Json::array({record.class_name})}}));
     config_.add_keys(record.older_keys);
-    if (config_.set_keys(record.config_keys))
-      conversion_.log(Level::kInfo, "to fit the weights, the config gets " + record.config_keys);
+    set_to_fit(record.config_keys);
   }
 
   // A record has the keys, if there are any. A folder's config stays as good as it was.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/text.h"
-#include "tensor/names.h"
+#include "tensor/catalog.h"
 
 namespace shardkeep::hf {
 
@@ -19,6 +19,11 @@ inline std::string key_in_model(const std::string& name) {
 
 inline bool is_in_numbered_layer(std::string_view name) {
   return std::ranges::any_of(split_text(name, "."), [](auto word) { return !!parse_digits(word); });
+}
+
+// Whether it may be an embedding or a head.
+inline bool is_table(const Entry& weight) {
+  return weight.spec().shape.size() == 2 && !is_in_numbered_layer(weight.name);
 }
 
 // What PEFT puts before the keys of a model that it wraps.

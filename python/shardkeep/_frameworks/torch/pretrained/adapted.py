@@ -40,14 +40,16 @@ def base_names(model: Any, names: Iterable[str], *, with_copies: bool = False) -
     prefix, adapters, found = _base_prefix(model), adapters_of(model), {}
     if not adapters:
         return {name: name for name in names}
+    modules = list(prefixed_modules(model))
     # PEFT keeps each adapter's tensors in a dict, under the adapter's name.
     dicts = {
         path + key
-        for path, module in prefixed_modules(model)
+        for path, module in modules
         for attribute in ("adapter_layer_names", "other_param_names")
         if hasattr(type(module), attribute)
         for key in getattr(module, attribute)
     }
+    dicts |= {path[:-1] for path, _ in modules if path.endswith(".modules_to_save.")}  # PEFT 0.17's
     for name in names:
         parts = name.split(".")
         at = next(

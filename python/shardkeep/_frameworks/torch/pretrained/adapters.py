@@ -26,6 +26,7 @@ _SETTINGS = (
     "use_rslora",
     "alpha",
     "alora_invocation_tokens",
+    "trainable_token_indices",
 )
 
 
