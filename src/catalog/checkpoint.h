@@ -22,6 +22,14 @@ struct Note {
   std::optional<Risk> risk;
 };
 
+// What an export must know of weights that have had an adapter merged into them.
+struct Merge {
+  std::string config_folder;                // Where the base has a config, for a source with none.
+  std::vector<std::string> config_changes;  // The keys that the config gets, as JSON objects.
+  std::string adapter_folder;  // Its small files take the place of those beside the config.
+  bool needs_check = false;    // The names or shapes may no longer be those of the config's class.
+};
+
 // Thread-safe. Opening reads no tensor data, but for a few values by which a reader checks files.
 struct Checkpoint {
   std::string format;
@@ -57,10 +65,7 @@ struct Checkpoint {
   bool is_translated = false;  // A guide's renames have been applied.
   bool is_selected = false;    // Names have been left out or changed by a Selection.
 
-  bool is_merged = false;  // An adapter has been merged into the weights.
-  // The keys that the model's config gets for that, as JSON objects.
-  std::vector<std::string> config_changes;
-  std::string config_folder;  // Where the adapter's base has a config, for a source with none.
+  std::optional<Merge> merge;  // Set if an adapter has been merged into the weights.
 
   // The `quantization_config` of the model's config, as JSON. Empty if there is none.
   std::string quantization;

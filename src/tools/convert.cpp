@@ -65,7 +65,7 @@ void check_quantization(const Conversion& conversion, const Format& format,
   if (source.is_dequantized && is_narrow)
     fail(Fault::kInvalid, "{} is quantized, and a cast to 8-bit floats would lose its scales",
          quote(source.path));
-  if (source.is_dequantized && !conversion.dtype && !source.is_merged) {
+  if (source.is_dequantized && !conversion.dtype && !source.merge) {
     fail(Fault::kInvalid,
          "{} is quantized, and its scales cannot follow the weights through the guide, --only or "
          "--rename. To dequantize the weights, pass --dtype, as in --dtype bf16",

@@ -1,11 +1,11 @@
 #include "tools/merge_adapter.h"
 
-#include "base/json.h"
 #include "catalog/dequantize.h"
 #include "catalog/ingredient.h"
 #include "catalog/quantization.h"
 #include "catalog/refusals.h"
 #include "formats/hf/adapters.h"
+#include "formats/hf/base_model.h"
 #include "formats/hf/config.h"
 #include "formats/hf/lora.h"
 #include "guide/traced.h"
@@ -14,15 +14,16 @@
 namespace shardkeep {
 namespace {
 
-std::string named_base(Store& store, const std::string& adapter_config) {
-  const std::string path = hf::base_named_in(adapter_config);
-  if (path.empty())
+std::string named_base(Store& store, const std::string& adapter_config, const IoOptions& io) {
+  const std::string name = hf::base_named_in(adapter_config);
+  if (name.empty())
     fail(Fault::kInvalid, "the adapter's config names no base model. Pass its folder with --base");
-  if (hf::is_local_folder(store, path)) return path;
+  if (std::string folder = hf::folder_of_base(store, adapter_config, io); !folder.empty())
+    return folder;
   fail(Fault::kInvalid,
        "the adapter's base model is {}, which is no folder here. Pass its folder with --base; for "
        "a model of the hub, `hf download` prints one",
-       quote(path));
+       quote(name));
 }
 
 // Only the weights, which must be complete.
@@ -96,21 +97,21 @@ class AdapterMerger {
     find_adapters();
     is_own_base_ = !model_.base.empty() && options_.base.empty();
     is_own_base_ ? take_own_base() : take_given_base();
+    merged_.merge = merge_;
     const hf::Config config(*store_, merged_, options_.config);
     Deriver deriver(merged_.sources);
     if (!is_own_base_) check_family(config);
-    if (!is_own_base_ || !record_) adopt_names_of_adapter(config, deriver);
+    if (!is_own_base_ || !record_) restore_names_and_ties(config, deriver);
     const std::vector<Entry> before = entries_;
     for (const hf::Adapter& adapter : model_.adapters) merge(adapter, deriver);
     merged_.catalog = Catalog(std::move(entries_));
     note_changed_settings(before, config);
-    // The export then checks the names against the config, as it need not for a mere folder.
-    if (merged_.catalog.entries().size() > before.size()) merged_.is_selected = true;
+    merge_.needs_check |= merged_.catalog.entries().size() > before.size();
     if (!to_base_files_.empty())
       merged_.catalog = Catalog(
           entries_of(translate_by_views(merged_.catalog, hf::kModel, to_base_files_, deriver)));
     merged_.step = source_.step;
-    merged_.is_merged = true;
+    merged_.merge = std::move(merge_);
     return std::move(merged_);
   }
 
@@ -150,9 +151,10 @@ class AdapterMerger {
 
   void take_own_base() {
     merged_ = source_;
-    if (const auto named = hf::base_named_in(model_.adapters[0].config);
-        hf::is_local_folder(*store_, named))
-      merged_.config_folder = named;
+    if (!hf::Config(*store_, source_, options_.config).is_found()) {
+      merge_.config_folder = hf::folder_of_base(*store_, model_.adapters[0].config, options_.io);
+      merge_.adapter_folder = adapter_folder();
+    }
     merged_.catalog = Catalog(std::move(model_.base));
     finish_base();
     if (!record_ || !record_->is_merged) return;
@@ -173,9 +175,11 @@ class AdapterMerger {
            "{} is trained too, and another base would not have that. Leave --base out",
            quote_some(record_->trained_in_base, 4));
     }
-    const std::string& config = model_.adapters[0].config;
-    merged_ = open_base(store_, options_.base.empty() ? named_base(*store_, config) : options_.base,
-                        source_, options_);
+    const std::string path = options_.base.empty()
+                                 ? named_base(*store_, model_.adapters[0].config, options_.io)
+                                 : options_.base;
+    merged_ = open_base(store_, path, source_, options_);
+    merge_.adapter_folder = adapter_folder();
     finish_base();
     for (hf::Adapter& adapter : model_.adapters) {
       hf::refuse_second_merge(adapter, record_);
@@ -186,6 +190,11 @@ class AdapterMerger {
     record_ = hf::take_record(merged_, entries_);
   }
 
+  std::string adapter_folder() const {
+    const bool is_folder = store_->status(source_.path).value_or(FileStatus()).is_folder;
+    return is_folder ? source_.path : parent_of(source_.path);
+  }
+
   void finish_base() {
     merged_ = as_floats(std::move(merged_), options_.dtype);
     merged_.sizes.clear();
@@ -194,14 +203,9 @@ class AdapterMerger {
 
   // PEFT notes the base's class if the adapter has no task_type. Heads of one family may differ.
   void check_family(const hf::Config& config) const {
-    const auto class_in = [](const std::string& text, const char* pointer) {
-      const OrderedJson json = json_object_in(text).value_or(OrderedJson::object());
-      const OrderedJson::json_pointer place(pointer);
-      return json.contains(place) && json[place].is_string() ? json[place].get<std::string>() : "";
-    };
     const std::string wanted =
-        class_in(model_.adapters[0].config, "/auto_mapping/base_model_class");
-    const std::string given = class_in(config.text(), "/architectures/0");
+        hf::text_in(model_.adapters[0].config, "/auto_mapping/base_model_class");
+    const std::string given = hf::text_in(config.text(), "/architectures/0");
     const size_t end = wanted.find("For");
     if (end == std::string::npos || given.find("For") == std::string::npos ||
         given.starts_with(wanted.substr(0, end + 1)) || source_.allowed.contains(Risk::kOtherModel))
@@ -210,8 +214,9 @@ class AdapterMerger {
          printable(wanted), printable(given), how_to_allow(Risk::kOtherModel, Caller::kProgram));
   }
 
-  // An adapter has the names of a state_dict, where a base may have those of files.
-  void adopt_names_of_adapter(const hf::Config& config, Deriver& deriver) {
+  // An adapter was trained on the names and ties of a state_dict, where a base may have those of
+  // files.
+  void restore_names_and_ties(const hf::Config& config, Deriver& deriver) {
     const auto fits = [&](const hf::Adapter& one) {
       return hf::adapter_fits(entries_, one.weights, one.config);
     };
@@ -235,7 +240,7 @@ class AdapterMerger {
     if (!record_) return;
     const auto views = all_fit ? "[]" : record_->from_files;
     entries_ = entries_of(translate_by_views(Catalog(entries_), hf::kModel, views, deriver));
-    if (!all_fit) merged_.is_selected = true;
+    if (!all_fit) merge_.needs_check = true;
     if (count_views(views) > 0) to_base_files_ = record_->to_files;
     restore_ties(entries_, *record_, deriver);
   }
@@ -251,11 +256,11 @@ class AdapterMerger {
     }
     if (tokens != vocabulary) {
       // If any tensor is left at the old size, the export checks whether the class takes that.
-      merged_.is_selected |= std::ranges::any_of(after.entries(), [&](const Entry& weight) {
+      merge_.needs_check |= std::ranges::any_of(after.entries(), [&](const Entry& weight) {
         return !hf::is_in_numbered_layer(weight.name) &&
                std::ranges::count(weight.spec().shape, vocabulary) > 0;
       });
-      merged_.config_changes.push_back(config.vocabulary_keys(tokens));
+      merge_.config_changes.push_back(config.vocabulary_keys(tokens));
       merged_.notes.push_back(
           {"model", fmt::format("the adapter has {} tokens, and the base {}", tokens, vocabulary)});
     }
@@ -264,8 +269,8 @@ class AdapterMerger {
       const Entry* second = after.find(alias);
       const Entry* first = after.find(owner);
       if (first == nullptr || second == nullptr || first->item.same_as(second->item)) continue;
-      if (record_->untying_keys == "{}") merged_.is_selected = true;  // The export then objects.
-      merged_.config_changes.push_back(record_->untying_keys);
+      if (record_->untying_keys == "{}") merge_.needs_check = true;  // The export then objects.
+      merge_.config_changes.push_back(record_->untying_keys);
     }
   }
 
@@ -278,6 +283,7 @@ class AdapterMerger {
   hf::AdaptedModel model_;
   bool is_own_base_ = false;  // The base is the very model that was trained.
   Checkpoint merged_;
+  Merge merge_;
   std::vector<Entry> entries_;
 };
 

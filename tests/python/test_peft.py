@@ -219,16 +219,91 @@ def test_an_adapter_has_embeddings_only_if_they_were_resized(case, tied, size, s
         assert torch.equal(logits_of(new), logits_of(model))
 
 
+def small_gpt2(positions):
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(
+            vocab_size=128, n_positions=positions, n_embd=16, n_layer=1, n_head=2
+        )
+    )
+
+
 @pytest.mark.parametrize("positions", [64, 128, 512])
 def test_resized_embeddings_are_told_from_those_of_positions(positions, tmp_path):
-    config = transformers.GPT2Config(
-        vocab_size=128, n_positions=positions, n_embd=16, n_layer=1, n_head=2
-    )
-    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    small_gpt2(positions).save_pretrained("base")
     (model := adapted(resized(), target_modules=["c_attn"])).save_pretrained("theirs")
     torch.save(model.state_dict(), "model.pt")
     export("model.pt", "--config", "theirs")
     assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+
+
+@pytest.mark.parametrize("size", [128, 140])
+@pytest.mark.parametrize("case", ["plain", "head", "gpt2"])
+def test_without_a_record_or_the_base_an_adapter_has_the_embeddings(case, size):
+    (small_gpt2(512) if case == "gpt2" else base_for()).save_pretrained("base")
+    options = LORAS.get(case, {"target_modules": ["c_attn"]})
+    model, other = adapted(resized(size), **options), resized(size)
+    new = adapted(resized(size), trained=False, **options)
+    model.peft_config["default"].save_pretrained("step")
+    torch.save(model.state_dict(), "step/model.pt")
+    shutil.rmtree("base")
+    assert "has the embeddings too" in export("step/model.pt")
+    assert torch.equal(served("out", other), logits_of(model))
+    sk.load("out", {"model": new})
+    assert torch.equal(logits_of(new), logits_of(model))
+
+
+@pytest.mark.parametrize("size", [128, 140])
+def test_a_base_is_found_in_the_hubs_cache(size, tmp_path, monkeypatch):
+    base_for().save_pretrained("base")
+    (model := adapted(resized(size))).save_pretrained("theirs")
+    config = config_in(tmp_path / "theirs")
+    config |= {"base_model_name_or_path": "team/base", "revision": "v2"}
+    (tmp_path / "theirs/adapter_config.json").write_text(json.dumps(config))
+    torch.save(model.state_dict(), "model.pt")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    assert "no folder here" in export("theirs", "--merge-adapter", asks=True, status=2)
+    (refs := tmp_path / "cache/models--team--base/refs").mkdir(parents=True)
+    (refs / "v2").write_text(commit := "a" * 40)
+    shutil.copytree("base", snapshot := refs.parent / "snapshots" / commit)
+    export("model.pt", "--config", "theirs", asks=True)
+    assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+    export("theirs", "--merge-adapter", asks=True, out="merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(logits_of(merged), logits_of(model))
+    (snapshot / "model.safetensors").write_bytes(b"")
+    export("model.pt", "--config", "theirs", asks=True, out="whole")
+    assert torch.equal(served("whole", resized(size)), logits_of(model))
+
+
+def test_an_adapter_of_a_model_with_no_vocabulary_is_as_peft_writes_it(tmp_path):
+    import peft
+
+    small_model("ViTModel").save_pretrained("base")
+    base = transformers.ViTModel.from_pretrained("base")
+    target = next(name for name, x in base.named_modules() if isinstance(x, torch.nn.Linear))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=[target]))
+    model.save_pretrained("theirs")
+    torch.save(model.state_dict(), "model.pt")
+    export("model.pt", "--config", "theirs")
+    assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
+
+
+@pytest.mark.parametrize("case", ["head", "biases"])
+def test_without_a_record_the_optimizer_shows_what_else_was_trained(case):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    (model := adapted(**LORAS[case])).save_pretrained("theirs")
+    for step in ("frozen", "thawed"):
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(input_ids=torch.arange(8)[None]).logits.sum().backward()
+        optimizer.step()
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=step)
+        model.base_model.model.model.layers[0].input_layernorm.requires_grad_()
+    export("frozen", "--config", "theirs")
+    error = export("thawed", "--config", "theirs", out="wrong", status=2)
+    assert "input_layernorm.weight' is trained too" in error
 
 
 def test_a_merge_that_only_transformers_could_get_right_says_so():

@@ -3,7 +3,6 @@
 #include "base/json.h"
 #include "formats/hf/config.h"
 #include "guide/traced.h"
-#include "store/url.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -124,24 +123,22 @@ void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& re
        "have it in them already. For the whole model, pass --merge-adapter with no --base");
 }
 
-std::string base_named_in(const std::string& adapter_config) {
-  const OrderedJson name = setting_in(adapter_config, "base_model_name_or_path");
-  return name.is_string() ? name.get<std::string>() : "";
-}
-
-bool is_local_folder(Store& store, const std::string& path) {
-  return !path.empty() && !is_url(path) && store.status(path).value_or(FileStatus()).is_folder;
-}
-
-void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens) {
-  for (const Entry& weight : weights) {
+void add_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens) {
+  for (const Entry& weight : weights_outside(adapter, weights)) {
     const Dims& shape = weight.spec().shape;
-    if (shape.empty() || (shape[0] != tokens && shape != Dims{1, tokens})) continue;
-    const LoraName name(weight.name);
-    if (name.dict.empty() && !is_in_numbered_layer(weight.name) &&
-        !std::ranges::count(adapter.weights, name.in_file(), &Entry::name))
-      adapter.weights.push_back(renamed_to(weight, name.in_file()));
+    if (!shape.empty() && (shape[0] == tokens || shape == Dims{1, tokens}) &&
+        !is_in_numbered_layer(weight.name))
+      adapter.weights.push_back(renamed_to(weight, LoraName(weight.name).in_file()));
   }
+}
+
+std::vector<Entry> weights_outside(const Adapter& adapter, const std::vector<Entry>& weights) {
+  const Catalog file(adapter.weights);
+  std::vector<Entry> others;
+  for (const Entry& weight : weights) {
+    if (file.find(LoraName(weight.name).in_file()) == nullptr) others.push_back(weight);
+  }
+  return others;
 }
 
 bool is_adapter_config(Store& store, const std::string& path) {

@@ -24,13 +24,11 @@ bool has_base_layers(const std::vector<Entry>& weights);
 // Fails if the adapter's file would have weights of the base with the adapter in them.
 void refuse_second_merge(const Adapter& adapter, const std::optional<Record>& record);
 
-// The path or the hub's name that an adapter's config gives for its base; empty if it gives none.
-std::string base_named_in(const std::string& adapter_config);
-// False for a URL: a name in a file never leads to a request over the network.
-bool is_local_folder(Store& store, const std::string& path);
-
 // Adds the tensors with a row for each of `tokens` among `weights`, a state_dict with LoRA's names.
-void add_resized_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens);
+void add_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t tokens);
+
+// Those of `weights`, a state_dict with LoRA's names, that the adapter's file does not account for.
+std::vector<Entry> weights_outside(const Adapter& adapter, const std::vector<Entry>& weights);
 
 // Whether --config leads to an adapter's config.
 bool is_adapter_config(Store& store, const std::string& path);

@@ -29,17 +29,6 @@ void add_absent(OrderedJson& config, const OrderedJson& keys) {
   }
 }
 
-// Returns whether `change` has changed anything. If not, the text stays as it was typed.
-bool edit(std::string& config, const std::function<void(OrderedJson&)>& change) {
-  auto json = json_object_in(config);
-  if (!json) return false;
-  const std::string before = dump_json(*json);
-  change(*json);
-  if (dump_json(*json) == before) return false;
-  config = dump_json(*json, 2) + "\n";
-  return true;
-}
-
 // Without the keys that say nothing of names and shapes.
 std::string essence_of(const std::string& config, bool with_class) {
   Json json = parse_json(dump_json(json_object_in(config).value_or(OrderedJson::object())));
@@ -56,6 +45,12 @@ OrderedJson setting_in(const std::string& config, const char* key) {
   return json_object_in(config).value_or(OrderedJson::object()).value(key, OrderedJson());
 }
 
+std::string text_in(const std::string& config, const char* pointer) {
+  const OrderedJson json = json_object_in(config).value_or(OrderedJson::object());
+  const OrderedJson::json_pointer place(pointer);
+  return json.contains(place) && json[place].is_string() ? json[place].get<std::string>() : "";
+}
+
 Config::Config(Store& store, const Checkpoint& source, const std::string& given,
                const Naming& naming)
     : store_(store), name_(naming.config) {
@@ -65,16 +60,19 @@ Config::Config(Store& store, const Checkpoint& source, const std::string& given,
     if (files->contains(name_)) recorded_ = read_attachment(sources_, name_, files->at(name_));
   }
   find(source, given);
-  if (source.is_merged) follow_merge(source);
+  if (!source.merge) return;
+  adapter_folder_ = source.merge->adapter_folder;
+  for (const std::string& keys : source.merge->config_changes) set_keys(keys);
 }
 
-void Config::follow_merge(const Checkpoint& source) {
-  const std::string& adapter = (source.ingredients.empty() ? source : *source.ingredients[0]).path;
-  if (!source.ingredients.empty() || is_from_base_) {
-    const bool is_file = !store_.status(adapter).value_or(FileStatus()).is_folder;
-    adapter_folder_ = is_file ? parent_of(adapter) : adapter;
-  }
-  for (const std::string& keys : source.config_changes) set_keys(keys);
+bool Config::edit(const std::function<void(OrderedJson&)>& change) {
+  auto json = json_object_in(text_);
+  if (!json) return false;
+  const std::string before = dump_json(*json);
+  change(*json);
+  if (dump_json(*json) == before) return false;
+  text_ = dump_json(*json, 2) + "\n";
+  return true;
 }
 
 void Config::find(const Checkpoint& source, const std::string& given) {
@@ -97,8 +95,8 @@ void Config::find(const Checkpoint& source, const std::string& given) {
       std::tie(path_, text_) = torch::lora_config(store_, source);
     if (!is_found()) try_path(join_path(parent_of(source.path), name_), false);
   }
-  if (!is_found() && !recorded_ && !source.config_folder.empty())
-    is_from_base_ = try_path(join_path(source.config_folder, name_), false);
+  if (!is_found() && source.merge && !source.merge->config_folder.empty())
+    try_path(join_path(source.merge->config_folder, name_), false);
   if (recorded_ && given.empty() && source.format != "hf") {
     is_recorded_ = true;
     path_ = source.path;
@@ -126,16 +124,11 @@ bool Config::try_path(const std::string& path, bool given) {
   folder_ = parent_of(path);
   text_ = std::move(text);
   // Paddle's configs leave out this key when it is true, but transformers has another default.
-  if (auto json = json_object_in(text_);
-      json && is_paddles() && json->emplace("tie_word_embeddings", true).second)
-    text_ = dump_json(*json, 2) + "\n";
+  if (is_paddles()) edit([](OrderedJson& json) { json.emplace("tie_word_embeddings", true); });
   return true;
 }
 
-std::optional<DType> Config::dtype() const {
-  const OrderedJson name = setting_in(text_, "dtype");
-  return name.is_string() ? find_dtype(name.get<std::string>()) : std::nullopt;
-}
+std::optional<DType> Config::dtype() const { return find_dtype(text_in(text_, "/dtype")); }
 
 int64_t Config::vocabulary() const {
   const OrderedJson json = json_object_in(text_).value_or(OrderedJson::object());
@@ -155,10 +148,7 @@ bool Config::is_paddles() const {
          text_.find("\"paddleformers_version\"") != std::string::npos;
 }
 
-std::string Config::model_type() const {
-  const OrderedJson type = setting_in(text_, "model_type");
-  return type.is_string() ? type.get<std::string>() : "";
-}
+std::string Config::model_type() const { return text_in(text_, "/model_type"); }
 
 bool Config::forbids_ties() const { return setting_in(text_, "tie_word_embeddings") == false; }
 
@@ -188,11 +178,11 @@ std::vector<std::string> Config::other_heads() const {
 }
 
 bool Config::set_keys(const std::string& keys) {
-  return edit(text_, [&](OrderedJson& json) { json.update(parse_json<OrderedJson>(keys), true); });
+  return edit([&](OrderedJson& json) { json.update(parse_json<OrderedJson>(keys), true); });
 }
 
 void Config::add_keys(const std::string& keys) {
-  edit(text_, [&](OrderedJson& json) { add_absent(json, parse_json<OrderedJson>(keys)); });
+  edit([&](OrderedJson& json) { add_absent(json, parse_json<OrderedJson>(keys)); });
 }
 
 void Config::tell_origin(const Conversion& conversion) const {

@@ -9,6 +9,8 @@ namespace shardkeep::hf {
 
 // Returns null if the config has no such key.
 OrderedJson setting_in(const std::string& config, const char* key);
+// Returns the string at a JSON pointer; empty if the config has none there.
+std::string text_in(const std::string& config, const char* pointer);
 
 class Config {
  public:
@@ -20,7 +22,8 @@ class Config {
   bool is_found() const { return !path_.empty(); }
   const std::string& path() const { return path_; }
   const std::string& text() const { return text_; }
-  void set_text(std::string text) { text_ = std::move(text); }
+  // Returns whether `change` has changed anything. If not, the text stays as it was typed.
+  bool edit(const std::function<void(OrderedJson&)>& change);
   bool is_recorded() const { return is_recorded_; }
   // Whether it describes the same model as the one that the source has recorded.
   bool is_like_recorded() const;
@@ -51,8 +54,6 @@ class Config {
 
  private:
   void find(const Checkpoint& source, const std::string& given);
-  // Takes over what a merged adapter has changed: settings, and the tokenizer.
-  void follow_merge(const Checkpoint& source);
   bool try_path(const std::string& path, bool given);
 
   Store& store_;
@@ -61,8 +62,7 @@ class Config {
   Sources sources_;
   std::optional<std::string> recorded_;
   bool is_recorded_ = false;
-  bool is_from_base_ = false;  // It is from the folder that a merged adapter names.
-  std::string folder_;         // Where the config's file is, if any was found.
+  std::string folder_;  // Where the config's file is, if any was found.
   std::string path_;
   std::string text_;
   std::string adapter_folder_;  // Its small files take the place of those beside the config.

@@ -1,6 +1,7 @@
 // Exports the adapters of a PEFT model alone, as PEFT saves them.
 #include "base/json.h"
 #include "formats/hf/adapters.h"
+#include "formats/hf/base_model.h"
 #include "formats/hf/export.h"
 
 namespace shardkeep::hf {
@@ -51,34 +52,82 @@ std::optional<int64_t> resized_vocabulary(const std::shared_ptr<Store>& store,
                                           const std::string& path,
                                           const std::vector<Entry>& trained) {
   std::optional<Checkpoint> base;
-  if (is_local_folder(*store, path)) base = open(store, path, {.is_folder = true});
+  // The hub's cache may have only some of a model's files.
+  if (!path.empty()) capture_error([&] { base = open(store, path, {.is_folder = true}); });
   if (!base) return std::nullopt;
-  const int64_t vocabulary = Config(*store, *base, "").vocabulary();
+  const Config config(*store, *base, "");
+  if (!config.is_found()) return std::nullopt;
+  const int64_t vocabulary = config.vocabulary();
   std::optional<int64_t> size;
+  if (vocabulary == 0) size = 0;  // It has none, or names it otherwise. So any table counts.
   for (const Entry& table : base->catalog.entries()) {
-    if (!table.name.starts_with(kModel) || !is_table(table) || table.spec().shape[0] != vocabulary)
-      continue;
+    if (!table.name.starts_with(kModel) || !is_table(table)) continue;
+    const int64_t rows = table.spec().shape[0];
+    if (vocabulary > 0 && rows != vocabulary) continue;
     for (const Entry& own : trained) {
       if (!is_table(own) || ending_of(own.name) != ending_of(table.name)) continue;
-      if (own.spec().shape[0] != vocabulary) return own.spec().shape[0];
+      if (own.spec().shape[0] != rows) return own.spec().shape[0];
       size = 0;
     }
   }
   return size;
 }
 
-// Without a record, only the base itself shows whether the vocabulary has been resized.
+// Only the base itself shows whether the vocabulary has been resized. A config that names no base
+// is that of a model which began from random weights.
+void add_resized_embeddings(const Conversion& conversion, const std::vector<Entry>& weights,
+                            AdaptedModel& model) {
+  Adapter& adapter = model.adapters[0];
+  const std::string name = base_named_in(adapter.config);
+  if (name.empty() || model.base.empty()) return;
+  const std::string folder = folder_of_base(*conversion.store, adapter.config, conversion.io);
+  if (const auto tokens = resized_vocabulary(conversion.store, folder, model.base)) {
+    if (*tokens > 0) add_embeddings(adapter, weights, *tokens);
+    return;
+  }
+  const size_t count = adapter.weights.size();
+  for (const Entry& weight : model.base) {
+    if (is_table(weight)) add_embeddings(adapter, weights, weight.spec().shape[0]);
+  }
+  if (adapter.weights.size() == count) return;
+  conversion.log(Level::kInfo,
+                 fmt::format("the vocabulary of {} is not at hand, so the adapter has the "
+                             "embeddings too, in case they were resized",
+                             quote(name)));
+}
+
+// The names of the weights for which the source's optimizer has a tensor of the same shape.
+std::vector<std::string> trained_among(const std::vector<Entry>& weights, const Catalog& source) {
+  constexpr std::string_view kOptimizer = "optimizer/";
+  const Catalog candidates(weights);
+  std::set<std::string> names;
+  for (const Entry& state : source.entries()) {
+    if (!state.name.starts_with(kOptimizer) || state.spec().kind != Kind::kTensor) continue;
+    const std::string key(top_level_key(std::string_view(state.name).substr(kOptimizer.size())));
+    const Entry* weight = candidates.find(std::string(kModel) + key);
+    if (weight != nullptr && weight->spec().shape == state.spec().shape) names.insert(weight->name);
+  }
+  return {names.begin(), names.end()};
+}
+
+void refuse_trained_base(const Conversion& conversion, const std::vector<std::string>& trained) {
+  if (trained.empty()) return;
+  conversion.require_allowed(Risk::kPartialModel,
+                             fmt::format("{} is trained too, but is no part of an adapter. For "
+                                         "the whole model, pass --merge-adapter",
+                                         quote_some(trained, 4)));
+}
+
 void complete_unrecorded(const Conversion& conversion, const std::vector<Entry>& weights,
                          AdaptedModel& model) {
-  Adapter& adapter = model.adapters[0];
-  const std::string base = model.base.empty() ? "" : base_named_in(adapter.config);
-  const auto tokens = resized_vocabulary(conversion.store, base, model.base);
-  if (tokens && *tokens > 0) add_resized_embeddings(adapter, weights, *tokens);
-  conversion.log(
-      Level::kWarning,
-      fmt::format("the source does not record its adapter, so nothing has checked that the "
-                  "config's settings are the adapter's, {}or that no other weight was trained",
-                  tokens ? "" : "that the vocabulary is the base's, "));
+  add_resized_embeddings(conversion, weights, model);
+  if (!model.base.empty()) {
+    refuse_trained_base(conversion, trained_among(weights_outside(model.adapters[0], weights),
+                                                  conversion.source->catalog));
+  }
+  conversion.log(Level::kWarning,
+                 "the source does not record its adapter, so nothing has checked that the config's "
+                 "settings are the adapter's, or that the base was frozen");
 }
 
 // PEFT puts "default" at the top, and any other adapter into a folder of its name.
@@ -97,8 +146,8 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
   Store& store = *conversion.store;
   const auto& files = source.sources.files;
   const bool is_file =
-      !source.is_merged && !files.empty() && file_name_of(files[0].path).starts_with(kAdapter.stem);
-  const bool is_given = !source.is_merged && is_adapter_config(store, conversion.config);
+      !source.merge && !files.empty() && file_name_of(files[0].path).starts_with(kAdapter.stem);
+  const bool is_given = !source.merge && is_adapter_config(store, conversion.config);
   const Config config(store, source, is_given ? conversion.config : "", kAdapter);
   AdaptedModel model;
   if (!is_file)
@@ -121,12 +170,7 @@ std::vector<WeightSet> export_adapters(const Conversion& conversion,
          quote(source.path), quote(conversion.config),
          record || is_file ? "leave --config out" : "give its adapter_config.json to --config");
   }
-  if (record && !record->trained_in_base.empty() && !model.base.empty()) {
-    conversion.require_allowed(Risk::kPartialModel,
-                               fmt::format("{} is trained too, but is no part of an adapter. For "
-                                           "the whole model, pass --merge-adapter",
-                                           quote_some(record->trained_in_base, 4)));
-  }
+  if (record && !model.base.empty()) refuse_trained_base(conversion, record->trained_in_base);
   if (!record && !is_file) complete_unrecorded(conversion, weights, model);
   std::vector<WeightSet> sets;
   const Adapter& top = adapter_at_top(model.adapters);

@@ -45,10 +45,15 @@ class ModelExporter {
     return source_.sources.files.empty() ? "" : file_name_of(source_.sources.files[0].path);
   }
 
+  bool is_edited() const {
+    return source_.is_selected || source_.is_translated ||
+           (source_.merge && source_.merge->needs_check);
+  }
+
   // Whether the names and the config are those of a Hugging Face folder.
   bool is_folder() const {
-    return source_.format == "hf" && !source_.is_selected && !source_.is_translated &&
-           config_.is_found() && conversion_.config.empty();
+    return source_.format == "hf" && !is_edited() && config_.is_found() &&
+           conversion_.config.empty();
   }
 
   void refuse_several_models() const {
@@ -80,12 +85,12 @@ class ModelExporter {
       record_->shapes.clear();
       record_->config_keys = record_->older_keys = "{}";
     }
-    const bool is_edited = source_.is_selected || source_.is_translated;
-    const bool keeps_names = is_folder() && (source_.is_dequantized || source_.is_merged);
+    const bool keeps_names = is_folder() && (source_.is_dequantized || source_.merge);
     if (config_.has("quantization_config")) {
       refuse_plain_floats();
       unchecked_ = "they are quantized";
-    } else if (is_records && (!is_edited || misfit_of(Catalog(set_.weights), *record_).is_none())) {
+    } else if (is_records &&
+               (!is_edited() || misfit_of(Catalog(set_.weights), *record_).is_none())) {
       unchecked_ = "the model could not be built from its config when it was saved";
     } else if (config_.model_type().empty()) {
       unchecked_ = "it has no model_type, and so is not one of transformers";
@@ -130,7 +135,7 @@ class ModelExporter {
     if (!record.shapes.empty()) unchecked_.clear();
     fit_config(record);
     // The base's head goes if the adapter has brought another.
-    if (source_.is_merged && !setting_in(record.config_keys, "architectures").is_null())
+    if (source_.merge && !setting_in(record.config_keys, "architectures").is_null())
       std::erase_if(set_.weights, [&](auto& one) { return record.other_parts.contains(one.name); });
     // Files that transformers has to convert have its names already.
     const bool are_files = count_views(record.from_files) > 0;
@@ -280,7 +285,6 @@ class ModelExporter {
 
   void tell_of_config() const {
     config_.tell_origin(conversion_);
-
     if (!config_.is_found() || unchecked_.empty()) return;
     conversion_.log(Level::kWarning,
                     "the weights are not checked against the config: " + unchecked_);

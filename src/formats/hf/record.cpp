@@ -3,17 +3,13 @@
 #include "base/json.h"
 #include "catalog/attachments.h"
 #include "catalog/spec_json.h"
+#include "formats/hf/ask_python.h"
 #include "formats/hf/lora.h"
-#include "store/process.h"
 
 namespace shardkeep::hf {
 namespace {
 
-// Nothing is imported from the current folder, which may be a checkpoint's, and nothing is fetched.
-constexpr const char* kAskBootstrap = R"(import os, sys
-sys.path[:] = filter(None, sys.path)
-os.environ["HF_HUB_OFFLINE"] = "1"
-import transformers
+constexpr const char* kAskTransformers = R"(import transformers
 from shardkeep._frameworks.torch.pretrained.ask import main
 main())";
 
@@ -92,7 +88,6 @@ std::optional<Record> take_record(const Checkpoint& source, std::vector<Entry>& 
 
 Answer ask_transformers(const std::string& config, const std::vector<Entry>& weights,
                         bool are_files, const IoOptions& io) {
-  constexpr Seconds kPatience(300);
   Json question = {{"config", valid_utf8(config)}, {"are_files", are_files}};
   Json& from_adapter = question["from_adapter"] = Json::array();
   Json& shapes = question["shapes"];
@@ -102,22 +97,21 @@ Answer ask_transformers(const std::string& config, const std::vector<Entry>& wei
     shapes[key] = std::vector<int64_t>(shape.begin(), shape.end());
     if (is_from_adapter(weight)) from_adapter.push_back(key);
   }
+  PythonReply reply = ask_python(kAskTransformers, dump_json(question), io);
   Answer answer;
-  const auto failure = capture_error([&] {
-    const std::string text = output_of({find_python(), "-c", kAskBootstrap}, dump_json(question),
-                                       kPatience, [&] { io.check(); });
-    interpreting("the answer of transformers", [&] {
-      const Json json = parse_json(text);
-      answer.problem = printable(json.value("problem", ""));
-      answer.is_misfit = json.value("is_misfit", false);
-      if (answer.problem.empty()) answer.record = record_from(json);
-    });
-  });
-  if (failure && failure->fault() == Fault::kTimeout) throw Error(*failure);
-  if (failure) {
-    answer.problem = fmt::format("{}. SHARDKEEP_PYTHON can name a Python that has transformers",
-                                 failure->what());
+  const auto read_answer = [&] {
+    const Json json = parse_json(reply.output);
+    answer.problem = printable(json.value("problem", ""));
+    answer.is_misfit = json.value("is_misfit", false);
+    if (answer.problem.empty()) answer.record = record_from(json);
+  };
+  if (reply.problem.empty()) {
+    if (const auto failure =
+            capture_error([&] { interpreting("the answer of transformers", read_answer); }))
+      reply.problem = failure->what();
   }
+  if (!reply.problem.empty())
+    answer.problem = reply.problem + ". SHARDKEEP_PYTHON can name a Python that has transformers";
   return answer;
 }
 

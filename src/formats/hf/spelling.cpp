@@ -94,7 +94,7 @@ void spell_for_paddle(Config& config, const Conversion& conversion) {
   const bool is_linear = type == "linear" && rope.contains("factor") &&
                          has_paddle_trait(config, "scales_rope_linearly");
   if (is_linear) json->update({{kPaddleRope, type}, {kPaddleRopeFactor, rope["factor"]}});
-  config.set_text(dump_json(*json, 2) + "\n");
+  config.edit([&](OrderedJson& own) { own = *json; });
   if (has_paddle_trait(config, "ignores_biases") &&
       (json->value("attention_bias", OrderedJson()) == true ||
        json->value("mlp_bias", OrderedJson()) == true)) {
@@ -113,7 +113,7 @@ void spell_for_paddle(Config& config, const Conversion& conversion) {
 }
 
 void spell_for_transformers(Config& config, const Conversion& conversion) {
-  auto json = json_object_in(config.text());
+  const auto json = json_object_in(config.text());
   const OrderedJson type = json ? json->value(kPaddleRope, OrderedJson()) : OrderedJson();
   if (!json || type.is_null() || json->value("rope_scaling", OrderedJson()).is_object()) return;
   if (type != "linear" || !has_paddle_trait(config, "scales_rope_linearly")) {
@@ -121,9 +121,9 @@ void spell_for_transformers(Config& config, const Conversion& conversion) {
         Risk::kRopeScaling, fmt::format("the config's {} is {}, which transformers does not apply",
                                         kPaddleRope, dump_json(type)));
   }
-  (*json)["rope_scaling"] = {{"rope_type", type},
-                             {"factor", json->value(kPaddleRopeFactor, OrderedJson(1.0))}};
-  config.set_text(dump_json(*json, 2) + "\n");
+  const OrderedJson factor = json->value(kPaddleRopeFactor, OrderedJson(1.0));
+  config.edit(
+      [&](OrderedJson& own) { own["rope_scaling"] = {{"rope_type", type}, {"factor", factor}}; });
 }
 
 }  // namespace shardkeep::hf

@@ -10,16 +10,28 @@ namespace {
 
 constexpr int64_t kUsualShardSize = 5'000'000'000;
 
-// The set for the top of the folder is the last. `source` gets the tensors that are computed.
-std::vector<WeightSet> sets_of(const Conversion& conversion, Checkpoint& source) {
-  Deriver deriver(source.sources);
-  std::vector<Entry> weights = weights_in(conversion);
-  std::optional<Record> record = take_record(source, weights);
-  std::vector<WeightSet> sets = export_adapters(conversion, weights, record, deriver);
-  if (sets.empty())
-    sets.push_back(export_model(conversion, std::move(weights), std::move(record), deriver));
-  return sets;
-}
+// What is to be written. It has a source of its own, which gets the tensors that are computed.
+struct Export {
+  explicit Export(const Conversion& given) : source(*given.source), conversion(given) {
+    conversion.source = &source;
+  }
+  Export(const Export&) = delete;
+  Export& operator=(const Export&) = delete;
+
+  // The set for the top of the folder is the last.
+  std::vector<WeightSet> sets() {
+    Deriver deriver(source.sources);
+    std::vector<Entry> weights = weights_in(conversion);
+    std::optional<Record> record = take_record(source, weights);
+    std::vector<WeightSet> sets = export_adapters(conversion, weights, record, deriver);
+    if (sets.empty())
+      sets.push_back(export_model(conversion, std::move(weights), std::move(record), deriver));
+    return sets;
+  }
+
+  Checkpoint source;
+  Conversion conversion;
+};
 
 struct Shard {
   std::vector<safetensors::TensorToWrite> tensors;
@@ -107,11 +119,9 @@ void check_no_mixture(const Conversion& conversion, const Naming& written) {
 }  // namespace
 
 std::vector<Entry> plan(const Conversion& conversion) {
-  Checkpoint source = *conversion.source;
-  Conversion own = conversion;
-  own.source = &source;
+  Export planned(conversion);
   std::vector<Entry> entries;
-  for (const WeightSet& set : sets_of(own, source)) {
+  for (const WeightSet& set : planned.sets()) {
     for (Entry entry : set.weights) {
       if (!set.folder.empty()) entry.name.insert(kModel.size(), set.folder + "/");
       entries.push_back(std::move(entry));
@@ -122,11 +132,10 @@ std::vector<Entry> plan(const Conversion& conversion) {
 }
 
 void write(const Conversion& conversion) {
-  Checkpoint source = *conversion.source;
-  Conversion own = conversion;
-  own.source = &source;
+  Export planned(conversion);
+  const Conversion& own = planned.conversion;
   FolderOutput output(own);
-  const std::vector<WeightSet> sets = sets_of(own, source);
+  const std::vector<WeightSet> sets = planned.sets();
   const Naming& written = *sets.back().naming;
   if (own.rendezvous->leads()) check_no_mixture(own, written);
   for (const WeightSet& set : sets) SetWriter(own, set).add_to(output);

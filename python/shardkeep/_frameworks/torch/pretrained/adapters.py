@@ -53,6 +53,10 @@ def _plain_head(model: Any) -> list[str]:
     return [path + key for path in paths[:1] for key in ("weight", "bias")]
 
 
+def _prefix_in_file(model: Any) -> str:
+    return "" if library_of(model) == "peft" else FILE_PREFIX
+
+
 def to_file(
     model: Any, adapter: str, shapes: Mapping[str, Shape], *, all_embeddings: bool = False
 ) -> dict[str, Any]:
@@ -78,8 +82,7 @@ def to_file(
         saved |= {name: tensors[name] for name in _plain_head(model) if name in tensors}
     if computed := [name for name, tensor in saved.items() if not hasattr(tensor, "expression")]:
         raise InvalidError(f"PEFT computes {computed[0]!r} as it saves")
-    prefix = "" if library_of(model) == "peft" else FILE_PREFIX
-    return {prefix + name: tensor for name, tensor in saved.items()}
+    return {_prefix_in_file(model) + name: tensor for name, tensor in saved.items()}
 
 
 def _config_text(model: Any, adapter: str) -> str:
@@ -157,9 +160,11 @@ def from_file(
     if config is not None:
         _check_settings(model.peft_config[adapter], json.loads(config), stored)
     tensors = traced(stored)
+    base = base_names(model, shapes)
+    # PEFT takes any weight of the base that the file has.
+    places = {_prefix_in_file(model) + name: name for name in base} | places
     if not places.keys() >= stored.keys():
         tensors = _converted(model, adapter, tensors)
-    base = base_names(model, shapes)
     # PEFT writes a head that is both resized and trained twice, and reads the shorter key.
     keys = {places[key]: key for key in sorted(places, key=len, reverse=True) if key in tensors}
     repeated = [key for key in tensors if key in places and keys[places[key]] != key]
