@@ -184,7 +184,7 @@ class Program {
     CLI::Option* merging = added->add_flag("--merge-adapter", conversion_.merge_adapter,
                                            "Write the base model with SRC's LoRA merged into it");
     option(added, "--base", "PATH", conversion_.base,
-           "The base model (default: the folder that the adapter names)")
+           "The base model (default: the one that the adapter names)")
         ->needs(merging);
     constexpr int64_t kMostOnAxis = 4096;
     count(added, "--tp", "For megatron: tensor-parallel ranks (default: 1)", conversion_.tp,

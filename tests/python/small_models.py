@@ -9,7 +9,7 @@ import warnings
 import safetensors.torch
 import torch
 import transformers
-from helpers import bits, cli, differing
+from helpers import ROOT, bits, cli, differing, python
 
 import shardkeep as sk
 
@@ -72,6 +72,7 @@ SPECIAL = {
     },
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 40},
+    "gemma3n_vision": {"model_args": {"channel_multiplier": 0.05}},
     "gemma4_assistant": {"text_config": _GEMMA_4},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 24},
     "inkling2_text": {"unpadded_vocab_size": 120},
@@ -203,3 +204,21 @@ def check_export(model, folder, run, out):
     assert not _changed_keys(theirs, ours)
     for file in folder.glob("generation_config.json"):
         assert json.loads((out / file.name).read_text()) == json.loads(file.read_text())
+
+
+def check_round_trip(name, folder):
+    (model := small_model(name)).save_pretrained(folder / "theirs")
+    check_load(model, folder / "theirs")
+    check_export(model, folder / "theirs", folder / "run", folder / "out")
+
+
+_TORCHVISION = """
+import torch
+for name in ("nms", "qnms"):  # This build of torchvision cannot load its own operators.
+    torch.library.define("torchvision::" + name, "(Tensor a, Tensor b, float c) -> Tensor")
+"""
+
+
+def python_with_timm(code, *args):
+    paths = f"{ROOT / '.venv/timm'}:{ROOT / 'tests/python'}"
+    return python(_TORCHVISION + code, *args, env={"PYTHONPATH": paths})

@@ -9,7 +9,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from helpers import ROOT, cli, cli_json, data_files, differing, python, run_ranks
-from small_models import check_export, logits_of, small_model, stored_in, tensors_of
+from small_models import (
+    check_export,
+    logits_of,
+    python_with_timm,
+    small_model,
+    stored_in,
+    tensors_of,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -364,10 +371,7 @@ def test_diffusers(tmp_path):
 
 
 TIMM = """
-import subprocess, sys, torch
-for name in ("nms", "qnms"):  # This build of torchvision cannot load its own operators.
-    torch.library.define("torchvision::" + name, "(Tensor a, Tensor b, float c) -> Tensor")
-import timm, shardkeep as sk
+import subprocess, sys, torch, timm, shardkeep as sk
 model = timm.create_model("vit_tiny_patch16_224", num_classes=3, depth=2, img_size=32).eval()
 timm.models._hub.save_for_hf(model, "theirs", safe_serialization=True)
 sk.save("run", {"model": model})
@@ -381,6 +385,6 @@ assert torch.equal(timm.create_model("local-dir:out", pretrained=True).eval()(im
 def test_timm(tmp_path):
     from helpers import PROGRAM
 
-    assert "not checked" not in python(TIMM, PROGRAM, env={"PYTHONPATH": str(ROOT / ".venv/timm")})
+    assert "not checked" not in python_with_timm(TIMM, PROGRAM)
     assert stored_in(tmp_path / "out") == stored_in(tmp_path / "theirs")
     assert sorted(os.listdir("out")) == sorted(os.listdir("theirs"))

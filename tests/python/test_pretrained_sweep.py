@@ -1,7 +1,7 @@
 """Every causal language model of transformers, and its main other models, goes in and out."""
 
 import pytest
-from small_models import check_export, check_load, small_model
+from small_models import check_round_trip, python_with_timm
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VISION = """
@@ -23,14 +23,17 @@ MULTIMODAL = """
     Qwen3VLMoeForConditionalGeneration SiglipModel VoxtralForConditionalGeneration
 """
 TEXT = "BartForConditionalGeneration BertForMaskedLM ModernBertModel T5ForConditionalGeneration"
-UNBUILT = {"Gemma3nForConditionalGeneration"}  # Its vision tower needs timm.
+WITH_TIMM = {"Gemma3nForConditionalGeneration"}
 NAMES = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *(VISION + AUDIO + MULTIMODAL + TEXT).split()}
 
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", sorted(NAMES - UNBUILT))
+@pytest.mark.parametrize("name", sorted(NAMES))
 def test_it_loads_from_its_folder_and_exports_as_it_saves(name, tmp_path):
-    (model := small_model(name)).save_pretrained(tmp_path / "theirs")
-    check_load(model, tmp_path / "theirs")
-    check_export(model, tmp_path / "theirs", tmp_path / "run", tmp_path / "out")
+    if name in WITH_TIMM:
+        code = "import pathlib, sys, small_models\n"
+        code += "small_models.check_round_trip(sys.argv[1], pathlib.Path(sys.argv[2]))"
+        python_with_timm(code, name, tmp_path)
+    else:
+        check_round_trip(name, tmp_path)
