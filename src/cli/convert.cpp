@@ -8,6 +8,7 @@
 #include "cli/split.h"
 #include "cli/table.h"
 #include "export/resumable_writer.h"
+#include "formats/hf/adapters.h"
 #include "tools/merge_adapter.h"
 
 namespace shardkeep::cli {
@@ -79,15 +80,20 @@ std::string recipe_of(const ConvertArguments& arguments, const GuideOptions& gui
 }
 
 // A guide applies to the merged model, and not to the adapter.
-Checkpoint open_merged(const ConvertArguments& arguments, const Conversion& conversion,
+Checkpoint open_merged(const ConvertArguments& arguments, Conversion& conversion,
                        GuideOptions guide_options, const IoOptions& io) {
+  MergeOptions options{.base = arguments.base, .dtype = conversion.dtype, .io = io};
+  if (hf::is_adapter_config(*conversion.store, conversion.config)) {
+    options.adapter_config = std::exchange(conversion.config, "");
+    guide_options.config_path.clear();
+  }
+  options.config = conversion.config;
   GuideOptions as_saved;
   as_saved.target_naming = GuideOptions::kOwnNames;
   as_saved.copies = std::exchange(guide_options.copies, {});
   as_saved.allowed = guide_options.allowed;
-  Checkpoint merged =
-      merge_adapter(conversion.store, open_checkpoint(conversion.store, arguments.source, as_saved),
-                    {arguments.base, conversion.config, conversion.dtype, io});
+  Checkpoint merged = merge_adapter(
+      conversion.store, open_checkpoint(conversion.store, arguments.source, as_saved), options);
   apply_guide(*conversion.store, merged, guide_options);
   return merged;
 }

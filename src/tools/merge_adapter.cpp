@@ -6,6 +6,7 @@
 #include "catalog/refusals.h"
 #include "formats/hf/adapters.h"
 #include "formats/hf/base_model.h"
+#include "formats/hf/base_prefix.h"
 #include "formats/hf/config.h"
 #include "formats/hf/lora.h"
 #include "guide/traced.h"
@@ -102,6 +103,7 @@ class AdapterMerger {
     Deriver deriver(merged_.sources);
     if (!is_own_base_) check_family(config);
     if (!is_own_base_ || !record_) restore_names_and_ties(config, deriver);
+    if (!is_own_base_) take_prefix_of_adapter();
     const std::vector<Entry> before = entries_;
     for (const hf::Adapter& adapter : model_.adapters) merge(adapter, deriver);
     merged_.catalog = Catalog(std::move(entries_));
@@ -118,6 +120,8 @@ class AdapterMerger {
  private:
   void merge(const hf::Adapter& adapter, Deriver& deriver) {
     if (adapter.weights.empty()) return;
+    std::map<std::string, std::string> own_names;
+    if (!is_own_base_ && !fits(adapter)) own_names = hf::remove_prefix_for(adapter, entries_);
     try {
       entries_ = hf::merge_lora(std::move(entries_), adapter.weights, adapter.config, !is_own_base_,
                                 deriver, options_.dtype);
@@ -128,24 +132,45 @@ class AdapterMerger {
            "cannot say: {})",
            error.what(), unanswered_);
     }
+    hf::rename_all(entries_, own_names);
     merged_.identity += adapter.config;
+  }
+
+  bool fits(const hf::Adapter& adapter) const {
+    return hf::adapter_fits(entries_, adapter.weights, adapter.config);
+  }
+
+  // The output is then of the adapter's class, whose names for files the export asks for.
+  void take_prefix_of_adapter() {
+    if (fits(model_.adapters[0]) || !hf::add_prefix_for(model_.adapters[0], entries_)) return;
+    to_base_files_.clear();
+    merge_.needs_check = true;
   }
 
   void find_adapters() {
     std::vector<Entry> weights = source_.catalog.entries();
     std::erase_if(weights, [](const Entry& one) { return one.spec().kind != Kind::kTensor; });
     record_ = hf::take_record(source_, weights);
-    const hf::Config config(*store_, source_, "", hf::kAdapter);
+    const hf::Config config(*store_, source_, options_.adapter_config, hf::kAdapter);
     Deriver deriver(source_.sources);
+    const bool is_recorded = record_ && options_.adapter_config.empty();
     if (record_ || config.is_found())
-      model_ = hf::split_adapters(weights, record_, record_ ? "" : config.text(), deriver);
+      model_ = hf::split_adapters(weights, record_, is_recorded ? "" : config.text(), deriver);
     if (!record_ && config.is_found() && model_.base.empty() && source_.format == "hf")
       model_.adapters = {{"", config.text(), weights}};
     std::erase_if(model_.adapters, [](const hf::Adapter& one) { return !one.is_active; });
     if (!model_.adapters.empty()) return;
+    if (weights.empty()) {
+      fail(
+          Fault::kInvalid,
+          "{} has no weights under 'model/'. First convert it with a --rename that puts them there",
+          quote(source_.path));
+    }
+    if (config.is_found())
+      fail(Fault::kInvalid, "--merge-adapter finds no LoRA weights in {}", quote(source_.path));
     fail(Fault::kInvalid,
          "--merge-adapter needs an adapter, but {} has no {}, and no record of one. If it has an "
-         "adapter's weights, first export them with that file as --config",
+         "adapter's weights, give that file to --config",
          quote(source_.path), hf::kAdapter.config);
   }
 
@@ -217,10 +242,8 @@ class AdapterMerger {
   // An adapter was trained on the names and ties of a state_dict, where a base may have those of
   // files.
   void restore_names_and_ties(const hf::Config& config, Deriver& deriver) {
-    const auto fits = [&](const hf::Adapter& one) {
-      return hf::adapter_fits(entries_, one.weights, one.config);
-    };
-    const bool all_fit = std::ranges::all_of(model_.adapters, fits);
+    const bool all_fit =
+        std::ranges::all_of(model_.adapters, [&](const hf::Adapter& one) { return fits(one); });
     const auto changes_tie = [&](const hf::Adapter& one) {
       return may_change_a_tie(one, config.vocabulary());
     };

@@ -9,6 +9,7 @@ namespace shardkeep {
 struct MergeOptions {
   std::string base;            // Empty for the source's own, or else the one that its config names.
   std::string config;          // The merged model's config.json, if that is not the base's.
+  std::string adapter_config;  // The adapter's, if that is not the source's own.
   std::optional<DType> dtype;  // The one in which the weights will be written, if it is chosen.
   IoOptions io;
 };

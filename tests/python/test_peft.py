@@ -288,22 +288,119 @@ def test_an_adapter_of_a_model_with_no_vocabulary_is_as_peft_writes_it(tmp_path)
     assert not differing(stored_in(tmp_path / "out"), stored_in(tmp_path / "theirs"))
 
 
+@pytest.mark.parametrize(("has_names", "kind"), [(1, "AdamW"), (0, "AdamW"), (0, "Adafactor")])
 @pytest.mark.parametrize("case", ["head", "biases"])
-def test_without_a_record_the_optimizer_shows_what_else_was_trained(case):
+def test_without_a_record_the_optimizer_shows_what_else_was_trained(case, has_names, kind):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
     (model := adapted(**LORAS[case])).save_pretrained("theirs")
     for step in ("frozen", "thawed"):
-        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer = getattr(torch.optim, kind)(model.parameters())
         model(input_ids=torch.arange(8)[None]).logits.sum().backward()
         optimizer.step()
-        weights, moments = get_state_dict(model, optimizer)
-        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=step)
+        if has_names:
+            weights, moments = get_state_dict(model, optimizer)
+            dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=step)
+        else:
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, step)
         model.base_model.model.model.layers[0].input_layernorm.requires_grad_()
     export("frozen", "--config", "theirs")
     error = export("thawed", "--config", "theirs", out="wrong", status=2)
-    assert "input_layernorm.weight' is trained too" in error
+    assert "were trained too" in error
+    assert "input_layernorm.weight" in error
+
+
+@pytest.mark.parametrize(
+    ("changed", "dtypes"),
+    [
+        ("model.norm", [torch.float32]),
+        ("model.embed_tokens", [torch.bfloat16, torch.float32]),
+        ("model.layers.1.mlp.up_proj", [torch.float16]),
+    ],
+)
+def test_without_a_record_the_base_shows_what_else_was_trained(changed, dtypes):
+    base_for().save_pretrained("base")
+    (model := adapted(resized(128))).save_pretrained("theirs")
+    for dtype in dtypes:
+        model.to(dtype)
+    torch.save(model.state_dict(), "frozen.pt")
+    export("frozen.pt", "--config", "theirs")
+    weight = model.get_base_model().get_submodule(changed).weight.data
+    (weight[-1] if "embed" in changed else weight).mul_(1.01)
+    torch.save(model.state_dict(), "thawed.pt")
+    assert changed in export("thawed.pt", "--config", "theirs", out="merged", status=2)
+    export("thawed.pt", "--config", "theirs", "--merge-adapter", out="merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    expected = model.merge_and_unload().state_dict()
+    torch.testing.assert_close(merged.state_dict(), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("source", ["run", "model.pt"])
+def test_the_statistics_of_a_batch_norm_go_with_the_adapter(source):
+    import peft
+
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained("base")
+
+    def base():
+        return transformers.ResNetForImageClassification.from_pretrained("base")
+
+    lora = {"r": 2, "target_modules": ["convolution"], "init_lora_weights": False}
+    model, new = (peft.get_peft_model(base(), peft.LoraConfig(**lora)) for _ in range(2))
+    model.train()(images := torch.rand(4, 3, 16, 16))
+    model.save_pretrained("theirs")
+    sk.save("run", {"model": model})
+    torch.save(model.state_dict(), "model.pt")
+    export(source, "--config", "theirs")
+    sk.load("out", {"model": new})
+    export("out", "--merge-adapter", out="merged")
+    merged = transformers.ResNetForImageClassification.from_pretrained("merged")
+    for other in (peft.PeftModel.from_pretrained(base(), "out"), new, merged):
+        torch.testing.assert_close(other.eval()(images).logits, model.eval()(images).logits)
+
+
+@pytest.mark.parametrize(
+    ("stored", "trained"),
+    [
+        ("BertModel", "BertForSequenceClassification"),
+        ("ViTModel", "ViTForImageClassification"),
+        ("BertForMaskedLM", "BertModel"),
+        (LLAMA, "LlamaModel"),
+    ],
+)
+def test_a_merge_adds_or_drops_the_prefix_of_the_bare_model(stored, trained):
+    import peft
+
+    small_model(stored).save_pretrained("base")
+    cls, has_head = getattr(transformers, trained), "For" in trained
+    base = cls.from_pretrained("base", **{"num_labels": 3} if has_head else {})
+    linear = [name for name, x in base.named_modules() if isinstance(x, torch.nn.Linear)]
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=linear[:2],
+        alpha_pattern={"^" + linear[0]: 3},
+        init_lora_weights=False,
+        modules_to_save=["classifier"] if has_head else None,
+    )
+    (model := peft.get_peft_model(base, config).eval()).save_pretrained("theirs")
+    export("theirs", "--merge-adapter", asks=True)
+    merged = cls.from_pretrained("out")
+    assert merged.config.architectures == [trained if has_head else stored]
+    given = torch.rand(1, 3, 224, 224) if "ViT" in stored else torch.arange(8)[None]
+    torch.testing.assert_close(merged(given)[0], model(given)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_an_exported_adapter_of_a_resized_bart_is_merged():
+    small_model("BartForConditionalGeneration").save_pretrained("base")
+    base = transformers.BartForConditionalGeneration.from_pretrained("base")
+    base.resize_token_embeddings(140, mean_resizing=False)
+    (model := adapted(base)).save_pretrained("theirs")
+    torch.save(model.state_dict(), "model.pt")
+    export("model.pt", "--config", "theirs", out="adapter")
+    export("adapter", "--merge-adapter", asks=True)
+    merged = transformers.BartForConditionalGeneration.from_pretrained("out")
+    torch.testing.assert_close(logits_of(merged), logits_of(model), atol=1e-4, rtol=1e-4)
 
 
 def test_a_merge_that_only_transformers_could_get_right_says_so():
@@ -355,9 +452,11 @@ def test_an_adapter_that_would_not_give_the_model_is_refused():
     assert "would lack 4 tensors" in export("run", "--only", "*q_proj*", status=2)
     adapted(r=5).save_pretrained("other")
     assert "config has r=5" in export("run", "--config", "other", status=2)
+    adapted(target_modules=["q_proj"]).save_pretrained("fewer")
+    assert "target_modules leave out" in export("run", "--config", "fewer", status=2)
     model.base_model.model.model.norm.weight.requires_grad_().data += 1
     sk.save("run", {"model": model}, overwrite=True)
-    assert "norm.weight' is trained too" in export("run", status=2)
+    assert "norm.weight'. For the whole model" in export("run", status=2)
     encoded = adapted(method="PromptEncoderConfig", num_virtual_tokens=2, encoder_hidden_size=4)
     sk.save("encoded", {"model": encoded})
     assert "computed by an encoder" in export("encoded", status=2)

@@ -90,7 +90,8 @@ AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string
   }
   if (adapters.size() > 1) {
     fail(Fault::kInvalid,
-         "the source has the adapters {}. Leave all but one out, as with --only {}",
+         "the source has the adapters {}. Leave all but one out, as with --only {}. A merge takes "
+         "the result of that",
          quote_some(std::vector(adapters.begin(), adapters.end())),
          quote("!*." + *adapters.rbegin() + "*"));
   }
@@ -106,6 +107,47 @@ AdaptedModel split_by_names(const std::vector<Entry>& weights, const std::string
   }
   find_ties(model.base);
   return model;
+}
+
+AdaptedModel split_by_record(const std::vector<Entry>& weights, const Record& record,
+                             const std::string& config, Deriver& deriver) {
+  const auto by_names = [&] {
+    return split_by_names(weights, config.empty() ? record.adapters[0].config : config);
+  };
+  const auto is_recorded = [&](const Entry& one) { return record.names.contains(one.name); };
+  if (!std::ranges::all_of(weights, is_recorded)) return by_names();
+  const Catalog catalog(weights);
+  AdaptedModel model{{}, entries_of(apply_views(catalog, kModel, record.to_base, deriver))};
+  std::set<Identity> in_base;
+  for (const Entry& entry : model.base) in_base.insert(identity_of(entry.item));
+  const auto is_in_base = [&](const Entry& entry) {
+    return in_base.contains(identity_of(entry.item));
+  };
+  for (const RecordedAdapter& one : record.adapters) {
+    if (!one.problem.empty() && !model.base.empty() && model.base.size() < weights.size()) {
+      fail(Fault::kInvalid,
+           "the adapter {} cannot be exported, as {}. Load the step, and call save_pretrained",
+           quote(one.name), printable(one.problem));
+    }
+    std::vector<Entry> own = entries_of(apply_views(catalog, kModel, one.to_file, deriver));
+    if (std::ranges::all_of(own, is_in_base)) continue;
+    const int64_t absent = count_views(one.to_file) - std::ssize(own);
+    model.adapters.push_back({one.name, one.config, std::move(own), one.is_active, absent});
+  }
+  if (model.adapters.empty()) return by_names();  // They have been left out.
+  if (!config.empty() && model.adapters.size() == 1) model.adapters[0].config = config;
+  return model;
+}
+
+// Training changes these even in a frozen BatchNorm. PEFT does not save them, but loads them.
+void add_running_statistics(Adapter& adapter, const std::vector<Entry>& weights) {
+  for (const Entry& weight : weights_outside(adapter, weights)) {
+    if (!weight.name.ends_with(".running_mean") && !weight.name.ends_with(".running_var")) continue;
+    const LoraName name(weight.name);
+    if (!name.dict.empty() || name.module.find(".original_module.") != std::string::npos) continue;
+    const bool is_in_peft_model = key_in_model(weight.name).starts_with("base_model.");
+    adapter.weights.push_back(renamed_to(weight, is_in_peft_model ? weight.name : name.in_file()));
+  }
 }
 
 }  // namespace
@@ -133,10 +175,11 @@ void add_embeddings(Adapter& adapter, const std::vector<Entry>& weights, int64_t
 }
 
 std::vector<Entry> weights_outside(const Adapter& adapter, const std::vector<Entry>& weights) {
-  const Catalog file(adapter.weights);
+  std::set<std::string_view> in_file;
+  for (const Entry& weight : adapter.weights) in_file.insert(weight.name);
   std::vector<Entry> others;
   for (const Entry& weight : weights) {
-    if (file.find(LoraName(weight.name).in_file()) == nullptr) others.push_back(weight);
+    if (!in_file.contains(LoraName(weight.name).in_file())) others.push_back(weight);
   }
   return others;
 }
@@ -151,32 +194,10 @@ bool is_adapter_config(Store& store, const std::string& path) {
 
 AdaptedModel split_adapters(const std::vector<Entry>& weights, const std::optional<Record>& record,
                             const std::string& config, Deriver& deriver) {
-  if (!record || record->adapters.empty()) return split_by_names(weights, config);
-  const auto by_names = [&] {
-    return split_by_names(weights, config.empty() ? record->adapters[0].config : config);
-  };
-  const auto is_recorded = [&](const Entry& one) { return record->names.contains(one.name); };
-  if (!std::ranges::all_of(weights, is_recorded)) return by_names();
-  const Catalog catalog(weights);
-  AdaptedModel model{{}, entries_of(apply_views(catalog, kModel, record->to_base, deriver))};
-  std::set<Identity> in_base;
-  for (const Entry& entry : model.base) in_base.insert(identity_of(entry.item));
-  const auto is_in_base = [&](const Entry& entry) {
-    return in_base.contains(identity_of(entry.item));
-  };
-  for (const RecordedAdapter& one : record->adapters) {
-    if (!one.problem.empty() && !model.base.empty() && model.base.size() < weights.size()) {
-      fail(Fault::kInvalid,
-           "the adapter {} cannot be exported, as {}. Load the step, and call save_pretrained",
-           quote(one.name), printable(one.problem));
-    }
-    std::vector<Entry> own = entries_of(apply_views(catalog, kModel, one.to_file, deriver));
-    if (std::ranges::all_of(own, is_in_base)) continue;
-    const int64_t absent = count_views(one.to_file) - std::ssize(own);
-    model.adapters.push_back({one.name, one.config, std::move(own), one.is_active, absent});
-  }
-  if (model.adapters.empty()) return by_names();  // They have been left out.
-  if (!config.empty() && model.adapters.size() == 1) model.adapters[0].config = config;
+  AdaptedModel model = record && !record->adapters.empty()
+                           ? split_by_record(weights, *record, config, deriver)
+                           : split_by_names(weights, config);
+  for (Adapter& adapter : model.adapters) add_running_statistics(adapter, weights);
   return model;
 }
 

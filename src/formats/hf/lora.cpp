@@ -111,11 +111,14 @@ class LoraMerger : LoraTargets {
     entry.add_history(event);
   }
 
-  // Only the first dimension may differ, as it does for a vocabulary that has grown.
+  // Only the rows may differ, or the length of a single row, as for a vocabulary that has grown.
   Item as_replacement(const std::string& key, const Item& item) {
     const Spec& old = entry_of(key).spec();
     Dims shape = item.spec->shape;
-    if (!shape.empty() && !old.shape.empty() && shape[0] > 0) shape[0] = old.shape[0];
+    if (!shape.empty() && shape.size() == old.shape.size() && volume(shape) > 0) {
+      const bool is_bias = shape.size() == 2 && shape[0] == 1 && key.ends_with("bias");
+      shape[is_bias ? 1 : 0] = old.shape[is_bias ? 1 : 0];
+    }
     const bool are_floats = is_float(old.dtype) && is_float(item.spec->dtype);
     if (shape != old.shape || (!are_floats && old.dtype != item.spec->dtype)) {
       fail(Fault::kInvalid, "the adapter's {} is {}, but the base's is {}", quote(key),

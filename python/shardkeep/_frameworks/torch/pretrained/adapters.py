@@ -43,6 +43,14 @@ def _is_resized(model: Any, adapter: str) -> bool | None:
     return None if hasattr(own.get_text_config(), "vocab_size") else False
 
 
+def _has_embeddings(model: Any) -> bool:
+    try:
+        model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return False
+    return True
+
+
 def _plain_head(model: Any) -> list[str]:
     """The names of a head that is neither adapted nor tied."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -67,6 +75,7 @@ def to_file(
         own = [name for name in shapes if name.startswith(f"prompt_encoder.{adapter}.")]
         if len(own) != 1:
             raise InvalidError("its prompt is computed by an encoder, and is no stored tensor")
+    all_embeddings = all_embeddings and _has_embeddings(model)
     embeddings = all_embeddings or "auto"
     configs[adapter] = offline = copy.copy(config)
     offline.base_model_name_or_path, offline.inference_mode = None, True
