@@ -140,8 +140,10 @@ class AdapterMerger {
     return hf::adapter_fits(entries_, adapter.weights, adapter.config);
   }
 
-  // The output is then of the adapter's class, whose names for files the export asks for.
+  // For a bare base. The output is then of the adapter's class, whose names the export checks.
   void take_prefix_of_adapter() {
+    const std::string name = record_ ? record_->class_name : "";
+    if (!name.ends_with("Model") || name.ends_with("HeadModel")) return;
     if (fits(model_.adapters[0]) || !hf::add_prefix_for(model_.adapters[0], entries_)) return;
     to_base_files_.clear();
     merge_.needs_check = true;

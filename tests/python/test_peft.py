@@ -391,6 +391,16 @@ def test_a_merge_adds_or_drops_the_prefix_of_the_bare_model(stored, trained):
     torch.testing.assert_close(merged(given)[0], model(given)[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_merge_does_not_take_the_prefix_of_a_module_around_the_model(asks):
+    import peft
+
+    base_for().save_pretrained("base")
+    around = torch.nn.ModuleDict({"policy": base_for()})
+    peft.get_peft_model(around, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained("lora")
+    assert "policy." in export("lora", "--merge-adapter", "--base", "base", asks=asks, status=2)
+
+
 def test_an_exported_adapter_of_a_resized_bart_is_merged():
     small_model("BartForConditionalGeneration").save_pretrained("base")
     base = transformers.BartForConditionalGeneration.from_pretrained("base")

@@ -7,9 +7,11 @@
 namespace shardkeep::hf {
 namespace {
 
-// PEFT would pass over the weights of a module that the config does not name.
-void check_target_modules(const Adapter& adapter, const OrderedJson& targets) {
-  if (!targets.is_array()) return;
+// PEFT would pass over the weights of a module that the config does not name, unless it is tied to
+// one that the config names.
+void check_target_modules(const Adapter& adapter, const OrderedJson& settings) {
+  const OrderedJson targets = settings.value("target_modules", OrderedJson());
+  if (!targets.is_array() || settings.value("ensure_weight_tying", OrderedJson()) == true) return;
   for (const Entry& weight : adapter.weights) {
     const std::string key = "." + key_in_model(weight.name);
     const size_t end = key.find(".lora_");
@@ -32,8 +34,7 @@ void check_adapter_config(const Adapter& adapter) {
       !settings.value("rank_pattern", OrderedJson()).empty() ||
       !settings.value("target_parameters", OrderedJson()).empty())
     return;
-  if (settings.value("ensure_weight_tying", OrderedJson()) != true)
-    check_target_modules(adapter, settings.value("target_modules", OrderedJson()));
+  check_target_modules(adapter, settings);
   bool has_magnitudes = false;
   for (const Entry& weight : adapter.weights) {
     has_magnitudes = has_magnitudes || weight.name.ends_with(".lora_magnitude_vector");

@@ -151,8 +151,9 @@ std::vector<std::string> complete_unrecorded(const Conversion& conversion,
     names = changed_among(others, model, *conversion.source, *base);
   } else {
     conversion.log(Level::kWarning,
-                   "the adapter's config names no base model that is at hand, so the weights "
-                   "outside the adapter are not compared with it");
+                   "the adapter's config names no base model that is at hand, so nothing shows "
+                   "whether other weights were trained or resized. If any were, put the base's "
+                   "folder into its base_model_name_or_path, or pass --merge-adapter");
   }
   return names.empty() ? trained_among(others, model.adapters[0], conversion.source->catalog)
                        : names;
