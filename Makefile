@@ -21,9 +21,9 @@ PYTEST_IN_PARALLEL := pytest -q --numprocesses $(WORKERS) --dist loadfile
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
 	$(1)/shardkeep_tests --gtest_brief=1
 
-.PHONY: build dist test test-cpp test-python test-frameworks test-all test-gpu test-aarch64 \
-	test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format soak fuzz demo \
-	bench bench-kernels clean always
+.PHONY: build dist test test-cpp test-python test-frameworks test-all test-gpu gpu-kit \
+	test-aarch64 test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format \
+	soak fuzz demo bench bench-kernels clean always
 
 # The tools that compiling needs, so that it can begin while the other packages are installed.
 .venv/ready-to-compile: requirements-dev.txt scripts/setup.sh
@@ -98,8 +98,25 @@ test-all: test-cpp .venv/ready-with-paddlenlp
 	$(MAKE) sanitize SANITIZE=thread
 
 # A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
-test-gpu: build
-	pytest -q tests/python/test_devices.py
+GPU_TESTS := tests/python/test_devices.py tests/python/test_gpu_training.py
+test-gpu: build .venv/ready-with-frameworks
+	pytest -q $(GPU_TESTS)
+
+# A folder with the tests and benchmarks of the GPU, for a machine with Python 3.12 and no network.
+KIT := build/gpu-kit
+KIT_PIP := .venv/python3.12/bin/python -m pip
+KIT_PACKAGES := accelerate execnet httpcore2 httpx2 huggingface_hub kernels lightning \
+	lightning-utilities ml_dtypes peft pytest-xdist tomlkit torchmetrics transformers truststore
+gpu-kit: .venv/ready-with-frameworks
+	scripts/setup.sh python3.12
+	rm -rf $(KIT) && mkdir -p $(KIT)/tests
+	$(KIT_PIP) wheel -q --no-deps --no-build-isolation --wheel-dir $(KIT)/wheels . \
+		-Cbuild-dir=build/kit-wheel -Ccmake.define.SHARDKEEP_WERROR=ON
+	$(KIT_PIP) download -q --no-deps --only-binary :all: --dest $(KIT)/wheels \
+		--constraint <(pip freeze --exclude-editable --exclude torch) $(KIT_PACKAGES)
+	cp --parents pyproject.toml bench/*.py tests/python/*.py $(KIT)
+	sed 's|@GPU_TESTS@|$(GPU_TESTS)|' scripts/gpu_kit.sh >$(KIT)/run && chmod +x $(KIT)/run
+	du -sh $(KIT)
 
 # The C++ tests under the sanitizers in SANITIZE, built with no Python. Clang builds them in a
 # third of the time that GCC takes.
@@ -194,6 +211,7 @@ bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/run.py
 	python bench/training.py
 	python bench/training.py --device cuda
+	python bench/device.py
 	python bench/replicated.py
 	python bench/trainer.py
 	python bench/export.py

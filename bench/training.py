@@ -112,16 +112,23 @@ def _first_save(job: Job, checkpointer: sk.Checkpointer, restores: bool) -> floa
     return largest(time.perf_counter() - start)
 
 
+def _close(checkpointer: sk.Checkpointer) -> None:
+    """`close` writes the newest step, so a small one comes last."""
+    checkpointer.save(10**6, {"done": True}, persist=False)
+    checkpointer.close()
+
+
 def measure(
     device: str, folder: Path, rounds: int, accumulation: int
 ) -> dict[tuple[str, str], list[float]]:
     job = Job(device, SETTINGS[device], accumulation)
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    unprepared = sk.Checkpointer(folder / "unprepared")
+    samples[BLOCKING, "unprepared"].append(_first_save(job, unprepared, restores=False))
+    _close(unprepared)
     blocking = sk.Checkpointer(folder / "blocking")
     overlapping = sk.Checkpointer(folder / "overlap", overlap=True)
     samples[BLOCKING, "first"].append(_first_save(job, blocking, restores=True))
-    with sk.Checkpointer(folder / "unprepared") as unprepared:
-        samples[BLOCKING, "unprepared"].append(_first_save(job, unprepared, restores=False))
     _first_save(job, overlapping, restores=True)
     os.sync()
     numbers = itertools.count(1)
@@ -141,8 +148,8 @@ def measure(
             if number >= 0:
                 samples[name, "stall"].append(largest(stall))
                 samples[name, "step"].append(largest(whole))
-    blocking.close()
-    overlapping.close()
+    _close(blocking)
+    _close(overlapping)
     return dict(samples)
 
 

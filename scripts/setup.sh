@@ -2,7 +2,8 @@
 # Installs what is missing: `setup.sh build` for compiling, with the virtual environment;
 # `setup.sh paddlenlp` for PaddleNLP's environment; `setup.sh s3` for an S3 server;
 # `setup.sh lint` for clang-format and clang-tidy; `setup.sh clang` for the sanitizers and libFuzzer;
-# `setup.sh aarch64` for a cross compiler, its libraries and qemu.
+# `setup.sh aarch64` for a cross compiler, its libraries and qemu; `setup.sh python3.12` for the
+# Python that builds the GPU kit's wheel.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -64,6 +65,21 @@ install_s3_server() {
   ln -sf ../seaweedfs/bin/weed .venv/bin/weed
 }
 
+make_python_312_environment() {
+  local own=$PWD/.venv/python3.12
+  if [[ ! -x $own/bin/python ]]; then
+    if python3.12 -c '' 2>/dev/null; then
+      python3.12 -m venv "$own"
+    elif command -v micromamba >/dev/null; then
+      micromamba create -q -y -p "$own" --override-channels -c conda-forge python=3.12 pip >/dev/null
+    else
+      echo "The kit needs Python 3.12: put python3.12 on the PATH, or install micromamba" >&2
+      exit 1
+    fi
+  fi
+  "$own/bin/python" -m pip install -qq --constraint requirements-dev.txt nanobind scikit-build-core
+}
+
 # Debian's arm64 packages are only unpacked, so that the system gets no second architecture.
 unpack_aarch64_libraries() {
   local root=$PWD/.venv/aarch64
@@ -91,6 +107,7 @@ build)
 releases) install_other_releases ;;
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
+python3.12) make_python_312_environment ;;
 lint) install_debian_packages clang-format-19 clang-tidy-22 ;;
 clang) install_debian_packages clang-22 libclang-rt-22-dev ;;
 aarch64)
@@ -98,7 +115,7 @@ aarch64)
   unpack_aarch64_libraries
   ;;
 *)
-  echo "usage: $0 build|releases|paddlenlp|s3|lint|clang|aarch64" >&2
+  echo "usage: $0 build|releases|paddlenlp|s3|python3.12|lint|clang|aarch64" >&2
   exit 2
   ;;
 esac

@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,12 +21,23 @@ import shardkeep as sk
 
 PROGRAM = str(Path(sys.executable).with_name("shardkeep"))
 ROOT = Path(__file__).parents[2]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def _rank_main(folder, rank, size, work, args):
+def _share_a_gpu(rank):
+    """NCCL refuses two ranks of one host on one GPU, so each is a host of its own, on loopback."""
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    os.environ.update(NCCL_RAS_ENABLE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.cuda.set_device(0)
+
+
+def _rank_main(folder, rank, size, work, args, device):
     try:
+        if device == "cuda":
+            _share_a_gpu(rank)
         dist.init_process_group(
-            "gloo",
+            "nccl" if device == "cuda" else "gloo",
             store=dist.FileStore(f"{folder}/store", size),
             rank=rank,
             world_size=size,
@@ -42,14 +54,14 @@ def _rank_main(folder, rank, size, work, args):
         os._exit(1)
 
 
-def run_ranks(size, work, *args, may_die=(), timeout=100):
+def run_ranks(size, work, *args, may_die=(), timeout=100, device="cpu"):
     """Runs work(rank, *args) in `size` new processes, and returns their results."""
     with tempfile.TemporaryDirectory() as folder:
         sys.stdout.flush()
         running = {}
         for rank in range(size):
             if (pid := os.fork()) == 0:
-                _rank_main(folder, rank, size, work, args)
+                _rank_main(folder, rank, size, work, args, device)
             running[rank] = pid
         try:
             deadline = time.monotonic() + timeout

@@ -54,11 +54,14 @@ def tensors_of(model, *optimizers):
 
 def launch(size, work, /, *arguments, fatal=None, warned=None, **options):
     """Runs work(watch, ...) on ranks as torchrun sets them up, and returns their outcomes."""
+    device = options.get("device", "cpu")
     with tempfile.TemporaryDirectory() as folder:
 
         def main(rank):
             places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "OMP_NUM_THREADS": 1}
             places |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": 0}
+            if device == "cuda":
+                places |= {"LOCAL_RANK": 0, "GROUP_RANK": rank, "LOCAL_WORLD_SIZE": 1}
             if size > 1:
                 os.environ.update({name: str(value) for name, value in places.items()})
                 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
@@ -67,7 +70,7 @@ def launch(size, work, /, *arguments, fatal=None, warned=None, **options):
             except sk.Preempted as preempted:
                 return preempted
 
-        results = run_ranks(size, main, may_die=range(size) if fatal else ())
+        results = run_ranks(size, main, may_die=range(size) if fatal else (), device=device)
         assert fatal is None or results == [None] * size, "it has ended before the kill"
         files = (Path(folder, str(rank)) for rank in range(size))
         notes = [pickle.loads(file.read_bytes()) if file.exists() else [] for file in files]

@@ -7,12 +7,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import bits, cli, data_files, eventually, flip_bit, run_ranks, steps_of
+from helpers import bits, cli, data_files, eventually, flip_bit, needs_gpu, run_ranks, steps_of
 from stand_in_gpu import Gpu
 
 import shardkeep as sk
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 MIB = 1 << 20
 
@@ -217,6 +216,103 @@ def test_on_a_gpu_memory_is_bounded_and_the_generator_comes_back(path):
         sk.load(path, state)
         assert torch.cuda.max_memory_allocated() - before < 20 * MIB
         assert torch.equal(drawn, torch.rand(3, device="cuda"))
+
+    on("cuda", work)
+
+
+@needs_gpu
+def test_on_a_gpu_a_stream_that_is_stuck_loses_only_that_save(path):
+    def work(*_):
+        state = {"w": torch.ones(MIB, device="cuda")}
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, state)
+        with sk.Checkpointer(path, timeout=2) as ckpt:
+            ckpt.restore(state)
+            ckpt.wait_for_snapshot()
+            torch.cuda._sleep(8_000_000_000)  # Cycles: 4 s or more.
+            with pytest.raises(sk.Error, match=r"has not finished.*within 2 s"):
+                ckpt.save(2, state, persist=False)
+            torch.cuda.synchronize()
+            ckpt.save(3, state)
+
+    on("cuda", work)
+    assert steps_of(path) == [1, 3]
+
+
+@needs_gpu
+def test_on_a_gpu_a_captured_step_goes_on_from_what_is_restored(path):
+    def work(*_):
+        model, inputs = torch.nn.Linear(600, 600).cuda(), torch.randn(8, 600, device="cuda")
+        rate = torch.tensor(0.01, device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters(), rate, capturable=True)
+        state, graph = {"model": model, "optimizer": optimizer}, torch.cuda.CUDAGraph()
+
+        def step():
+            model(inputs).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+        with sk.Checkpointer(path, overlap=True) as ckpt:
+            ckpt.restore(state)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                step()
+                ckpt.save(1, state)
+            ckpt.wait_for_snapshot()
+            with torch.cuda.graph(graph):
+                step()
+            graph.replay(), graph.replay()
+            expected = bits(model.weight)
+            rate.fill_(5), graph.replay()
+            ckpt.restore(state)
+            assert bits(model.weight) != expected
+            graph.replay(), graph.replay()
+        assert bits(model.weight) == expected
+
+    on("cuda", work)
+
+
+class Nested(torch.optim.Optimizer):
+    """It keeps lists and dicts of tensors, as SOAP and Shampoo do, and a tensor in its group."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for p in group["params"]:
+            own = self.state[p]
+            if not own:
+                own["sides"] = [p.new_zeros(n, n) for n in p.shape]
+                own["roots"] = {"left": (p.new_ones(len(p)),), "count": 0}
+                own["norm"], own["step"] = p.new_ones(()), torch.tensor(0.0)
+            own["sides"][0] += p.grad @ p.grad.T
+            own["roots"]["left"][0].add_(own["sides"][0].diag())
+            own["norm"] += p.grad.norm()
+            own["step"] += 1
+            group.setdefault("steps", torch.zeros(1, device=p.device)).add_(1)
+            p -= p.grad / own["roots"]["left"][0][:, None] / own["norm"] / group["steps"]
+
+
+@needs_gpu
+def test_on_a_gpu_optimizer_state_comes_back_to_where_it_was(path):
+    def job(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(5, 4, bias=False, device="cuda")
+        return {"model": model, "optimizer": Nested(model.parameters())}
+
+    def step(model, optimizer):
+        model.weight.grad = model.weight.detach().sin()
+        optimizer.step()
+        leaves = torch.utils._pytree.tree_flatten_with_path(optimizer.state_dict())[0]
+        found = {str(k): (x.device, bits(x)) for k, x in leaves if isinstance(x, torch.Tensor)}
+        return found | {"weight": bits(model.weight)}
+
+    def work(*_):
+        saved, loaded = job(1), job(2)
+        step(**saved)
+        sk.save(path, saved)
+        sk.load(path, loaded)
+        assert step(**loaded) == step(**saved)
 
     on("cuda", work)
 

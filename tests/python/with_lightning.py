@@ -121,9 +121,10 @@ def trainer_of(path, *callbacks, **options):
     size = dist.get_world_size() if dist.is_initialized() else 1
     defaults = {"max_epochs": 2, "logger": False, "enable_model_summary": False, "devices": size}
     defaults |= {"strategy": "ddp" if size > 1 else "auto", "enable_progress_bar": False}
-    return lightning.Trainer(
-        accelerator="cpu", default_root_dir=path, callbacks=list(callbacks), **defaults | options
-    )
+    defaults["accelerator"] = options.pop("device", "cpu")
+    if defaults["accelerator"] == "cuda":
+        defaults |= {"devices": 1, "num_nodes": size}
+    return lightning.Trainer(default_root_dir=path, callbacks=list(callbacks), **defaults | options)
 
 
 def fit(watch, path, seed, data="shuffled", length=40, size=4, dropout=0.3, **options):

@@ -61,7 +61,6 @@ def shard_on_the_cpu():
 
     state.__init__ = as_on_a_gpu
     os.environ["ACCELERATE_USE_FSDP"] = "true"
-    return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
 
 
 class Watched(transformers.Trainer):
@@ -90,12 +89,15 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
         own["compute_metrics"] = lambda _: {"score": scores[trainer.state.global_step // 2 - 1]}
         options |= {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
         options |= {"metric_for_best_model": "score", "greater_is_better": False}
+    on_cpu = options.pop("device", "cpu") == "cpu"
     if options.pop("sharded", False):
-        options |= shard_on_the_cpu()
+        options |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+        if on_cpu:
+            shard_on_the_cpu()
     defaults = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     defaults |= {"num_train_epochs": 2, "learning_rate": 0.01, "logging_steps": 3, "save_steps": 4}
     arguments = transformers.TrainingArguments(
-        path, use_cpu=True, report_to=[], disable_tqdm=True, **defaults | options
+        path, use_cpu=on_cpu, report_to=[], disable_tqdm=True, **defaults | options
     )
     data = {"train_dataset": samples(length) if length else Stream(), "eval_dataset": samples(4)}
     trainer = kind(model_of(seed, dropout, lora), arguments, **data, **own)
