@@ -137,7 +137,9 @@ def measure(workload: str, device: str, folder: Path, rounds: int, with_peers: b
     median = {name: statistics.median(each) for name, each in job.samples.items()}
     for name, each in job.samples.items():
         speed = job.size / median[name] / 1e9
-        print(f"{name:36}{median[name]:8.3f} s{speed:7.1f} GB/s   {min(each):.3f} to {max(each):.3f}")
+        print(
+            f"{name:36}{median[name]:8.3f} s{speed:7.1f} GB/s   {min(each):.3f} to {max(each):.3f}"
+        )
     print()
     for name, copy, least in TARGETS:
         ratio = median[copy] / median[name]

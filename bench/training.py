@@ -25,6 +25,8 @@ import shardkeep as sk
 NOTHING, COPY, BLOCKING, OVERLAP = "no save", "plain copy", "Shardkeep", "Shardkeep, overlap"
 STEPS = 2  # That are timed in each turn. One more comes first, so that each follows a save.
 
+LOOPS = {"step": "waits for the GPU before each save", "ahead": "never waits for the GPU"}
+
 
 class Setting(NamedTuple):
     title: str
@@ -109,7 +111,21 @@ def _first_save(job: Job, checkpointer: sk.Checkpointer, restores: bool) -> floa
         job.step()
     start = job.settle()
     checkpointer.save(0, job.state, persist=False)
-    return largest(time.perf_counter() - start)
+    stall = time.perf_counter() - start
+    checkpointer.save(1, job.state, persist=False)
+    checkpointer.wait_for_snapshot()  # Both slots are ready for the steps that are timed.
+    return largest(stall)
+
+
+def _steps_running_ahead(job: Job, save: Callable[[], object]) -> list[float]:
+    """The steps of a loop that never waits for the GPU, as the GPU times them."""
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
+    for end in ends:
+        save()
+        job.step()
+        end.record()
+    job.settle()
+    return [before.elapsed_time(after) / 1000 for before, after in itertools.pairwise(ends)]
 
 
 def _close(checkpointer: sk.Checkpointer) -> None:
@@ -131,7 +147,7 @@ def measure(
     samples[BLOCKING, "first"].append(_first_save(job, blocking, restores=True))
     _first_save(job, overlapping, restores=True)
     os.sync()
-    numbers = itertools.count(1)
+    numbers = itertools.count(2)
     saves: dict[str, Callable[[], object]] = {
         NOTHING: lambda: None,
         COPY: job.plain_copy(),
@@ -148,6 +164,8 @@ def measure(
             if number >= 0:
                 samples[name, "stall"].append(largest(stall))
                 samples[name, "step"].append(largest(whole))
+        if device != "cpu":
+            samples[name, "ahead"] += _steps_running_ahead(job, save)
     _close(blocking)
     _close(overlapping)
     return dict(samples)
@@ -172,9 +190,15 @@ def report(device: str, samples: dict[tuple[str, str], list[float]]) -> None:
             f"{name:20}stall {ratio:.3f}x the plain copy   steps {each[0] / copy:.3f} to "
             f"{each[-1] / copy:.3f}   at most {bound:.2f}x   {verdict}"
         )
-    if device != "cpu":
-        verdict = "met" if loss[OVERLAP] < 0.01 else "MISSED"
-        print(f"{OVERLAP:20}loses {loss[OVERLAP]:.2%} of the throughput   under 1%   {verdict}")
+    for key, loop in LOOPS.items() if device != "cpu" else ():
+        lost = 1 - median[NOTHING, key] / median[OVERLAP, key]
+        steps = [
+            f"{median[name, key]:.4f} ({min(samples[name, key]):.4f} to {max(samples[name, key]):.4f})"
+            for name in (OVERLAP, NOTHING)
+        ]
+        verdict = "met" if lost < 0.01 else "MISSED"
+        print(f"{OVERLAP:20}loses {lost:.2%} if the loop {loop}   under 1%   {verdict}")
+        print(f"{'':20}a step takes {' in place of '.join(steps)}")
     first, unprepared = (
         median[BLOCKING, k] / median[BLOCKING, "stall"] for k in ("first", "unprepared")
     )

@@ -18,6 +18,7 @@ manifest_name: str
 rounded_suffix: str
 device_addresses: int
 staging_bytes: int
+pinned_chunk: int
 
 class Kind(enum.IntEnum):
     """What a name of a checkpoint stands for.

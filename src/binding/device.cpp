@@ -48,11 +48,14 @@ class PythonDevice : public Device {
 
   Pinner pinner() override {
     const auto pin = call_python(Fault::kIo, [&] { return share(device_->attr("pinner")()); });
-    return [pin](std::span<std::byte> memory) -> std::shared_ptr<void> {
-      return call_python(Fault::kIo, [&] {
-        nb::object pinned = (*pin)(number_of(memory.data()), memory.size());
-        return pinned.is_none() ? nullptr : share(std::move(pinned));
+    return [pin](std::span<std::byte> memory, std::shared_ptr<void> owner) -> Pinning {
+      using Owner = std::shared_ptr<void>;
+      const auto pinning = call_python(Fault::kIo, [&] {
+        const nb::capsule keeper(new Owner(std::move(owner)),
+                                 [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+        return share((*pin)(number_of(memory.data()), memory.size(), keeper));
       });
+      return [pinning] { call_python(Fault::kIo, [&] { (*pinning)(); }); };
     };
   }
 

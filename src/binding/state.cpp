@@ -90,6 +90,7 @@ void bind_state(nb::module_& module) {
   module.attr("rounded_suffix") = kRoundedSuffix;
   module.attr("device_addresses") = kDeviceAddresses;
   module.attr("staging_bytes") = Device::kStagingBytes;
+  module.attr("pinned_chunk") = Device::kPinnedChunk;
   bind_shardings(module);
   nb::class_<State>(module, "State")
       .def(nb::init<int>())

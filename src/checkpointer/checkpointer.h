@@ -50,7 +50,10 @@ class Checkpointer {
   // Not collective, and for any thread. Waits until the state may change, and raises nothing.
   void await_snapshot() const { snapshotter_.await_copy(); }
   // Not collective. Waits until the slots that `restore` has asked for are preallocated.
-  void await_slots() { pool_.end_preallocation(false, job_.options.io); }
+  void await_slots() {
+    pool_.end_preallocation(false, job_.options.io);
+    pool_.await_pinning();
+  }
 
   // Persists the newest step if it is only in memory, waits, and frees the slots.
   void close();

@@ -7,6 +7,7 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kCaptureTaskBytes = 4 * kMiB;
+constexpr int64_t kMostStashedBytes = 8 * kMiB;
 
 // A segment's samples are evenly spaced spots, one for every 128 KiB, and its very end.
 constexpr size_t kSamplesPerSegment = 2;
@@ -41,15 +42,30 @@ Capture::Capture(std::vector<File> files, Device* device)
 }
 
 bool Capture::copy_undeferrable(int threads) {
+  for (File& file : files_) {
+    for (const LiveFill::Segment& segment : file.fill.segments()) {
+      if (!segment.is_deferrable) continue;
+      sampled_.push_back({&file, &segment});
+      add_samples(segment, file.fill.view_of(segment), samples_);
+    }
+  }
+  // Small tensors on a device come in one copy with the samples, and wait on the host. In their
+  // places, each would take a copy of its own.
+  std::vector<Located> stashed;
+  std::vector<StridedView> views = samples_;
+  int64_t room = sampled_.empty() ? 0 : kMostStashedBytes;
   std::vector<Range> now;
   left_.clear();
-  for (const File& file : files_) {
+  for (File& file : files_) {
     const int64_t size = file.fill.size();
     int64_t done = 0;
     for (const LiveFill::Segment& segment : file.fill.segments()) {
-      if (segment.is_deferrable) {
-        sampled_.push_back({&file, &segment});
-        add_samples(segment, file.fill.view_of(segment), samples_);
+      if (segment.is_deferrable) continue;
+      if (const int64_t bytes = segment.end - segment.begin;
+          is_on_device(segment.data) && bytes < std::min(room, kBlockSize)) {
+        stashed.push_back({&file, &segment});
+        views.push_back(file.fill.view_of(segment));
+        room -= bytes;
         continue;
       }
       const int64_t begin = round_down(segment.begin, kBlockSize);
@@ -59,7 +75,11 @@ bool Capture::copy_undeferrable(int threads) {
     }
     if (done < size) left_.push_back({&file, done, size});
   }
-  if (!left_.empty()) fingerprints_.emplace(device_, samples_);
+  if (!left_.empty()) {
+    const Gathered& taken = taken_.emplace(device_, views);
+    for (size_t i = 0; i < stashed.size(); ++i)
+      stashed[i].file->fill.redirect(*stashed[i].segment, taken[samples_.size() + i].data());
+  }
   copy(now, threads);
   return !left_.empty();
 }
@@ -112,10 +132,10 @@ void Capture::copy(const std::vector<Range>& ranges, int threads) const {
 }
 
 std::optional<uint32_t> Capture::find_changed() const {
-  if (!fingerprints_) return std::nullopt;
+  if (!taken_) return std::nullopt;
   std::vector<StridedView> copied;
   copied.reserve(samples_.size());
-  for (const Sampled& one : sampled_) {
+  for (const Located& one : sampled_) {
     StridedView view = one.file->fill.view_of(*one.segment);
     view.data = one.file->to + one.segment->begin;
     view.strides = dense_strides(view.shape, view.item);
@@ -123,7 +143,7 @@ std::optional<uint32_t> Capture::find_changed() const {
   }
   for (const Gathered& found : {Gathered(nullptr, copied), Gathered(device_, samples_)}) {
     for (size_t i = 0; i < samples_.size(); ++i) {
-      if (!std::ranges::equal(found[i], (*fingerprints_)[i]))
+      if (!std::ranges::equal(found[i], (*taken_)[i]))
         return sampled_[i / kSamplesPerSegment].segment->id;
     }
   }

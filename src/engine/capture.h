@@ -15,8 +15,8 @@ class Capture {
   };
   Capture(std::vector<File> files, Device* device);
 
-  // Copies each block that has a byte which is not deferrable, and takes samples of the deferrable
-  // tensors. Returns whether any block is left.
+  // Copies all that is not deferrable, and takes samples of the deferrable tensors. Returns whether
+  // any block is left.
   bool copy_undeferrable(int threads);
   // Copies all that is left.
   void copy_rest(int threads);
@@ -37,13 +37,13 @@ class Capture {
   std::vector<File> files_;
   Device* device_;
   std::vector<Range> left_;
-  struct Sampled {
-    const File* file;
+  struct Located {
+    File* file;
     const LiveFill::Segment* segment;
   };
-  std::vector<Sampled> sampled_;
+  std::vector<Located> sampled_;
   std::vector<StridedView> samples_;  // Where they are in live memory.
-  std::optional<Gathered> fingerprints_;
+  std::optional<Gathered> taken_;     // At the start: the samples, and then small tensors.
 };
 
 }  // namespace shardkeep

@@ -41,6 +41,12 @@ StridedView LiveFill::view_of(const Segment& segment) const {
                             : layouts_[static_cast<size_t>(segment.layout)].view;
 }
 
+void LiveFill::redirect(const Segment& segment, const std::byte* copy) {
+  Segment& own = segments_[static_cast<size_t>(&segment - segments_.data())];
+  own.data = const_cast<std::byte*>(copy);
+  own.layout = -1;
+}
+
 std::vector<LiveFill::Segment>::const_iterator LiveFill::segment_at(int64_t offset) const {
   return std::ranges::upper_bound(segments_, offset, {}, &Segment::end);
 }

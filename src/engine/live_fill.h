@@ -34,6 +34,9 @@ class LiveFill {
   StridedView view_of(const Segment& segment) const;
   int64_t size() const { return segments_.back().end; }
 
+  // From now on `segment` is read from `copy`, which has its bytes on the host. Not thread-safe.
+  void redirect(const Segment& segment, const std::byte* copy);
+
   // Makes this usable as a Fill.
   void operator()(int64_t offset, std::span<std::byte> out) const;
 

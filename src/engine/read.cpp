@@ -403,16 +403,21 @@ class TaskReader {
 
 }  // namespace
 
-void run_copies(const Sources& sources, const std::vector<Copy>& copies, const IoOptions& io) {
+void run_copies(const Sources& sources, const std::vector<Copy>& copies, const IoOptions& io,
+                ReadStaging* staging) {
   const RemoteFiles remote = remote_files(sources, copies);
   const Readers readers(io, request_for(remote, io));
   std::vector<ReadTask> tasks = plan_reads(copies, kBlockSize, readers.task_bytes());
   if (readers.is_distant()) tasks = bridge_gaps(std::move(tasks), readers.task_bytes());
+  if (staging != nullptr) tasks = staging->arrange(std::move(tasks));
   OpenFiles files(sources, remote, tasks);
   run_tasks(io, std::ssize(tasks), readers.count(), [&](int64_t index, int worker) {
     const ReadTask& task = tasks[static_cast<size_t>(index)];
-    TaskReader(sources, files, task, readers.buffer(worker), readers.window())
-        .run(readers.may_view());
+    const auto read = [&](const ReadTask& given) {
+      TaskReader(sources, files, given, readers.buffer(worker), readers.window())
+          .run(readers.may_view() && !getenv("XNOVIEW"));
+    };
+    staging != nullptr ? staging->run(static_cast<size_t>(index), task, read) : read(task);
     io.advance(task.end - task.begin);
   });
 }

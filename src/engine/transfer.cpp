@@ -12,6 +12,10 @@ constexpr int64_t kLeastDirectBytes = kMiB;
 constexpr int64_t kFlightBytes = 64 * kMiB;
 constexpr size_t kFlightsInAir = 4;
 
+int64_t left_in_chunk(const std::byte* host) {
+  return Device::kPinnedChunk - (reinterpret_cast<intptr_t>(host) % Device::kPinnedChunk);
+}
+
 DType any_dtype_of_size(int64_t item) {
   switch (item) {
     case 1:
@@ -40,7 +44,8 @@ Transfer::~Transfer() {
 
 void Transfer::pack(const StridedView& view, std::byte* host) {
   if (!last_is_open_ || batches_.back().host + batches_.back().bytes != host ||
-      batches_.back().bytes + view.bytes() > Device::kStagingBytes) {
+      batches_.back().bytes + view.bytes() >
+          std::min(Device::kStagingBytes, left_in_chunk(batches_.back().host))) {
     batches_.push_back({host});
   }
   batches_.back().bytes += view.bytes();
@@ -51,13 +56,15 @@ void Transfer::pack(const StridedView& view, std::byte* host) {
 void Transfer::add(const StridedView& view, std::byte* host) {
   const int64_t bytes = view.bytes();
   // Rows of bytes stay rows, which the framework can join with others of their width.
-  if (view.item == 1 && view.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes)
+  if (view.item == 1 && view.shape.size() == 2 && bytes > 0 && bytes < kLeastDirectBytes &&
+      bytes <= left_in_chunk(host))
     return pack(view, host);
   const StridedView whole = view.merged();
   const bool is_direct = bytes >= kLeastDirectBytes && whole.is_dense();
   const int64_t most = is_direct ? kFlightBytes : Device::kStagingBytes;
-  for (int64_t at = 0; at < bytes; at += most) {
-    whole.cut(at, std::min(at + most, bytes), [&](const StridedView& part) {
+  for (int64_t at = 0, end = 0; at < bytes; at = end) {
+    end = at + std::min({most, bytes - at, left_in_chunk(host)});
+    whole.cut(at, end, [&](const StridedView& part) {
       if (is_direct) {
         batches_.push_back({host, part.bytes(), {part}});
         last_is_open_ = false;

@@ -58,6 +58,12 @@ Walk::Walk(const Dims& shape, const Dims& to_strides, DType to_dtype, const Dims
   }
 }
 
+Walk Walk::with_dense_target() const {
+  return {shape_, dense_strides(shape_, to_item()), to_dtype_, from_strides_, from_dtype_};
+}
+
+bool Walk::repeats() const { return std::ranges::find(from_strides_, 0) != from_strides_.end(); }
+
 bool Walk::is_plain() const {
   return shape_.size() == 1 && to_dtype_ == from_dtype_ && to_strides_[0] == from_item() &&
          from_strides_[0] == from_item();

@@ -18,6 +18,13 @@ class Walk {
 
   int64_t size() const { return volume(shape_); }
   int64_t from_item() const { return size_of(from_dtype_); }
+  int64_t to_item() const { return size_of(to_dtype_); }
+  const Dims& shape() const { return shape_; }
+  const Dims& to_strides() const { return to_strides_; }
+  // The same walk, but it puts the elements end to end.
+  Walk with_dense_target() const;
+  // Whether it reads an element more than once.
+  bool repeats() const;
   // Whether it is one memcpy.
   bool is_plain() const;
   // Whether neighbours in a row lie further apart, on either side, than those in a column.

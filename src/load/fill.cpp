@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "engine/compare.h"
+#include "engine/transfer.h"
 #include "engine/upload.h"
 
 namespace shardkeep {
@@ -78,17 +79,6 @@ void check_survived(const Sources& sources, const State& state, const Match::Ten
   }
 }
 
-int64_t bytes_on_device(const State& state, const Match& match) {
-  int64_t bytes = 0;
-  for (const Match::Tensor& tensor : match.tensors) {
-    if (!is_on_device(tensor.entry->data)) continue;
-    const LocalLayout& form = state.layout_of(*tensor.entry);
-    for (const LocalRegion& local : form.local_regions)
-      bytes += local.region.size() * size_of(form.spec.dtype);
-  }
-  return bytes;
-}
-
 }  // namespace
 
 void check_twins(const Checkpoint& checkpoint, const State& state, const Match& match,
@@ -148,11 +138,7 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
   std::vector<Copy> copies;
   copies.reserve(std::min(batch, match.tensors.size()));
   std::optional<Uploader> uploader;
-  IoOptions reader = io;
-  if (state.device()) {
-    uploader.emplace(sources, *state.device(), io, bytes_on_device(state, match));
-    reader = uploader->reader();
-  }
+  if (state.device()) uploader.emplace(*state.device(), io);
   for (uint32_t id = 0; id < match.tensors.size(); ++id) {
     const Match::Tensor& tensor = match.tensors[id];
     const LocalLayout& form = state.layout_of(*tensor.entry);
@@ -163,18 +149,16 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
       for_each_destination(tensor, form.spec.dtype, local, region,
                            [&](const Box& box, const Destination& to) {
                              const std::string& name = tensor.entry->name;
-                             if (uploader && is_on_device(to.data))
-                               return uploader->add(name, tensor.item, box, to);
+                             if (uploader)
+                               return uploader->plan(name, tensor.item, box, to, copies);
                              plan_copies(name, tensor.item, box, to, copies);
                            });
     }
     if (copies.size() >= batch || id + 1 == match.tensors.size()) {
-      run_copies(sources, copies, reader);
+      uploader ? uploader->run(sources, copies) : run_copies(sources, copies, io);
       copies.clear();
     }
   }
-  if (uploader) uploader->finish();
-  uploader.reset();
   const std::vector<bool> overlapping = find_overlapping(state, match);
   for (size_t id = 0; id < overlapping.size(); ++id) {
     if (overlapping[id]) check_survived(sources, state, match.tensors[id], io);

@@ -87,7 +87,7 @@ void SlotPool::await_idle() {
 void SlotPool::release_if(const std::function<bool(const Place&)>& unwanted) {
   for (Place& place : places_) {
     if (!unwanted(place)) continue;
-    place.pin = nullptr;  // While it is still mapped.
+    place.pin = nullptr;
     source_.release(std::exchange(place.slot, nullptr));
   }
   std::erase_if(places_, [](const Place& place) { return !place.slot; });
@@ -140,7 +140,13 @@ SlotPool::Place* SlotPool::reuse(int64_t& size) {
 void SlotPool::make_ready(Place& place, const Device::Pinner& pin) const {
   const Memory& memory = place.slot->memory();
   if (!std::exchange(place.mapped, true)) source_.fault_in(*place.slot, false);
-  if (pin && !place.pin) place.pin = pin(memory.span(0, memory.size()));
+  if (pin && !place.pin) place.pin = pin(memory.span(0, memory.size()), place.slot);
+}
+
+void SlotPool::await_pinning() const {
+  for (const Place& place : places_) {
+    if (place.pin) place.pin();
+  }
 }
 
 std::optional<int64_t> SlotPool::fitting_size() const {

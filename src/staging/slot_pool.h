@@ -37,7 +37,7 @@ class SlotPool {
   // Waits until no slot is pending, apart from those that a write is stuck on.
   void await_idle();
   // An empty slot of at least `size` bytes. `waited` grows by the time spent waiting for storage.
-  // With `pin`, it is pinned for a device.
+  // With `pin`, it is being pinned for a device.
   std::shared_ptr<Slot> take(int64_t size, double& waited, const Device::Pinner& pin);
 
   // The size of one of its slots that suits the job's layout, if it has one.
@@ -49,6 +49,7 @@ class SlotPool {
                    Device::Pinner pin);
   // Waits for the preallocation, or with `give_up` only for the slot that is under way.
   void end_preallocation(bool give_up, const IoOptions& io);
+  void await_pinning() const;
 
   // The future of a slot that has been queued to be persisted.
   std::shared_ptr<PersistFuture> track(const SlotView& slot, Clock::time_point asked);
@@ -70,7 +71,7 @@ class SlotPool {
     std::shared_ptr<PersistFuture> future;
     bool mapped = true;   // Its pages are in this process's page tables.
     bool misfit = false;  // It is a replica or of another layout, and goes as soon as it is free.
-    std::shared_ptr<void> pin;
+    Device::Pinning pin;
   };
   void make_ready(Place& place, const Device::Pinner& pin) const;
   static bool is_in_use(const Place& place);

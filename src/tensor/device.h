@@ -60,6 +60,9 @@ class Device {
   };
   // The size of the one buffer for packing that is allocated on each device.
   static constexpr int64_t kStagingBytes = int64_t{16} << 20U;
+  // No batch crosses a multiple of this in the host's addresses. So a slot can be pinned a chunk at
+  // a time, and the driver serves training in between.
+  static constexpr int64_t kPinnedChunk = int64_t{64} << 20U;
 
   // Waits until the copies are done.
   using Landing = std::function<void()>;
@@ -69,9 +72,10 @@ class Device {
   virtual Landing start(Way way, std::span<const Batch> batches) = 0;
   // Allocates pinned memory on the host.
   virtual std::shared_ptr<std::byte> allocate(int64_t size) = 0;
-  // Pins `memory` for as long as the result lives. Where that cannot be done, copies are slower.
-  // Returns null if the caller should try again later.
-  using Pinner = std::function<std::shared_ptr<void>(std::span<std::byte> memory)>;
+  // Memory stays pinned for as long as this lives. Calling it waits until it is pinned.
+  using Pinning = std::function<void()>;
+  // Begins to pin `memory`, which `owner` keeps mapped. Until it is pinned, copies are slower.
+  using Pinner = std::function<Pinning(std::span<std::byte> memory, std::shared_ptr<void> owner)>;
   // The result keeps no tensor alive.
   virtual Pinner pinner() = 0;
 };

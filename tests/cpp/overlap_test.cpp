@@ -30,6 +30,8 @@ class SlowDevice : public Device {
       for (const Batch& batch : batches) {
         const bool is_direct = batch.views.size() == 1 && batch.views[0].is_dense();
         EXPECT_TRUE(is_direct || batch.bytes <= kStagingBytes);
+        const auto first = reinterpret_cast<intptr_t>(batch.host);
+        EXPECT_EQ(first / kPinnedChunk, (first + batch.bytes - 1) / kPinnedChunk);
         std::byte* host = batch.host;
         for (const StridedView& strip : batch.views) host = move(way, strip, host);
         EXPECT_EQ(host - batch.host, batch.bytes);
@@ -41,7 +43,7 @@ class SlowDevice : public Device {
     return {owner, owner->data()};
   }
   Pinner pinner() override {
-    return [](std::span<std::byte>) { return std::make_shared<int>(); };
+    return [](std::span<std::byte>, const std::shared_ptr<void>&) { return [] {}; };
   }
 
   std::vector<std::byte> memory;

@@ -1,8 +1,7 @@
-"""What Shardkeep uses of torch.cuda, for CPU tensors. Work that is queued on a stream is done only
+"""The runtime of a GPU, for CPU tensors. Work that is queued on a stream is done only
 when something waits for it, so whatever does not wait gets stale bytes."""
 
 import collections
-import contextlib
 import threading
 
 import torch
@@ -12,7 +11,7 @@ from shardkeep._frameworks.torch import devices
 
 
 class Stream:
-    def __init__(self, _device=None):
+    def __init__(self):
         self.queue = collections.deque()
         self.lock = threading.Lock()
 
@@ -39,53 +38,55 @@ class _Queueing(TorchDispatchMode):
 class Gpu:
     """Installs itself for good, and so is for a forked process."""
 
-    Stream = Stream
-
     def __init__(self):
         self.training = Stream()
         self.kernels = []  # All that have been queued.
         self.allocated = []  # The sizes of the tensors that were made on a stream.
         self.pinned = {}  # Sizes by address.
+        self.pinned_buffers = []  # Their sizes.
         self.pin_error = 0
+        self.driver = threading.Event()  # Pinning and unpinning wait for it.
+        self.driver.set()
         self.fails_after = None  # So many kernels.
         self.is_stuck = False  # The stream of training.
         self.bus = threading.Event()  # Copies that other threads wait for need it.
         self.bus.set()
         devices.RUNTIMES["cpu"] = self
 
-    def Event(self, blocking):
-        return _Event(self)
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        with _Queueing(self, stream):
-            yield
+    def new_stream(self, _device):
+        return Stream()
 
     def current_stream(self, _device):
         return self.training
 
-    def set_device(self, _device):
+    def on(self, stream):
+        return _Queueing(self, stream)
+
+    def mark(self, stream):
+        return _Event(self, stream)
+
+    def enter_thread(self, _device):
         pass
 
-    def cudart(self):
-        return self
+    def allocate_pinned(self, size):
+        self.pinned_buffers.append(size)
+        return torch.empty(size, dtype=torch.uint8)
 
-    def cudaHostRegister(self, address, size, _flags):
+    def pin(self, address, size):
+        assert self.driver.wait(60)
         assert address not in self.pinned
         if not self.pin_error:
             self.pinned[address] = size
         return self.pin_error
 
-    def cudaHostUnregister(self, address):
+    def unpin(self, address):
+        assert self.driver.wait(60)
         del self.pinned[address]
 
 
 class _Event:
-    def __init__(self, gpu):
-        self.gpu, self.is_done, self.polls = gpu, False, 0
-
-    def record(self, stream):
-        self.stream = stream
+    def __init__(self, gpu, stream):
+        self.gpu, self.stream, self.is_done, self.polls = gpu, stream, False, 0
         stream.queue.append(lambda: setattr(self, "is_done", True))
 
     def query(self):

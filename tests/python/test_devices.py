@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,7 +94,7 @@ def test_a_state_of_many_flights(path, device):
 def test_copies_come_after_the_work_that_is_queued(path, device):
     def work(_, gpu):
         def queue_fill(tensor, value):
-            with gpu.stream(gpu.training) if gpu else contextlib.nullcontext():
+            with gpu.on(gpu.training) if gpu else contextlib.nullcontext():
                 if not gpu:
                     torch.cuda._sleep(500_000_000)
                 tensor.fill_(value)
@@ -129,6 +131,26 @@ def test_resharding_and_casts(path, device):
     flat = torch.cat(on(device, load, 3))
     assert bits(flat[:-3]) == bits(whole.view(-1).bfloat16())
     assert flat[-3:].tolist() == [7, 7, 7]
+
+
+@anywhere
+@pytest.mark.parametrize("max_memory", ["2MiB", "128MiB"])
+def test_a_load_takes_what_grows_on_its_way(path, device, max_memory):
+    """An expanded tensor, the widest cast, and many views of the same stored bytes."""
+    small, row = torch.randn(3 * MIB).to(torch.float8_e4m3fn), torch.randn(9000)
+    stored = {"expanded": torch.randn(3, 1).expand(3, 3 * MIB), "cast": small}
+    stored |= {"transposed": torch.randn(700, 900).T} | {f"row{n}": row[n:] for n in range(40)}
+    torch.save(stored, path)
+
+    def work(_, gpu):
+        state = {
+            k: torch.zeros(x.shape, dtype=torch.double, device=device) for k, x in stored.items()
+        }
+        sk.load(path, {"model": state}, max_memory=max_memory)
+        assert all_bits(state) == all_bits({name: x.double() for name, x in stored.items()})
+        assert not gpu or sum(gpu.pinned_buffers) <= (2 if max_memory == "2MiB" else 64) * MIB
+
+    on(device, work)
 
 
 @anywhere
@@ -270,6 +292,42 @@ def test_on_a_gpu_a_captured_step_goes_on_from_what_is_restored(path):
     on("cuda", work)
 
 
+@needs_gpu
+def test_on_a_gpu_a_graph_is_captured_while_slots_are_pinned_and_filled(path):
+    def work(*_):
+        model = torch.nn.Linear(16_000, 16_000, device="cuda")
+        count, graphs = torch.zeros((), device="cuda"), []
+        count.add_(0)
+        with sk.Checkpointer(path, overlap=True) as ckpt:
+            ckpt.restore({"model": model})
+            for step in range(1, 4):
+                ckpt.save(step, {"model": model}, persist=False)
+                graphs.append(torch.cuda.CUDAGraph())
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    graphs[-1].capture_begin()  # torch.cuda.graph would wait for the copies first.
+                    count.add_(1), time.sleep(0.3)
+                    graphs[-1].capture_end()
+        for graph in graphs:
+            graph.replay()
+        assert count.item() == 3
+        assert bits(sk.open(path)["model/weight"][...]) == bits(model.weight)
+
+    on("cuda", work)
+
+
+@needs_gpu
+def test_on_a_gpu_the_side_stream_is_not_from_pytorchs_pools(path):
+    def work(*_):
+        state = {"w": torch.ones(MIB, device="cuda")}
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, state)
+        (own,) = sk._frameworks.torch.devices._side_streams.values()
+        pools = [torch.cuda.Stream(priority=-level) for level in range(6) for _ in range(32)]
+        assert own.stream.cuda_stream not in {stream.cuda_stream for stream in pools}
+
+    on("cuda", work)
+
+
 class Nested(torch.optim.Optimizer):
     """It keeps lists and dicts of tensors, as SOAP and Shampoo do, and a tensor in its group."""
 
@@ -335,35 +393,94 @@ def test_slots_are_pinned_from_restore_on_and_until_they_are_freed(path):
         state = {"w": torch.ones(MIB)}
         with sk.Checkpointer(path) as ckpt:
             ckpt.restore(state)
-            eventually(lambda: len(gpu.pinned) == 2)
+            eventually(lambda: sum(gpu.pinned.values()) > 2 * 8 * MIB)
+            ckpt.wait_for_snapshot()
             before = dict(gpu.pinned)
             for step in range(3):
                 ckpt.save(step, state).wait()
             assert gpu.pinned == before
             for step in range(3, 6):
-                ckpt.save(step, {"w": torch.ones(8 * MIB)}, persist=False)
-            assert len(gpu.pinned) == 2 and min(gpu.pinned.values()) > 32 * MIB
+                ckpt.save(step, {"w": torch.ones(20 * MIB)}, persist=False)
+            ckpt.wait_for_snapshot()
+            assert 2 * 80 * MIB < sum(gpu.pinned.values()) < 2 * 86 * MIB
+            chunk = sk.adapters.Device.PINNED_CHUNK
+            assert all(at % chunk + size <= chunk for at, size in gpu.pinned.items())
         assert not gpu.pinned
 
     on("cpu", work)
 
 
+def test_neither_a_save_nor_the_end_waits_for_a_driver_that_is_stuck(path):
+    def is_mapped(address):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        ranges = (line.split()[0].split("-") for line in lines if "/dev/shm" in line)
+        return any(int(begin, 16) <= address < int(end, 16) for begin, end in ranges)
+
+    def work(_, gpu):
+        sk._frameworks.torch.pinning._PATIENCE = 0.01
+        gpu.driver.clear()
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.restore({"w": torch.zeros(MIB)})
+            ckpt.save(1, {"w": torch.ones(MIB)})
+            assert not gpu.pinned
+            gpu.driver.set()
+            ckpt.wait_for_snapshot()
+            gpu.driver.clear()
+        addresses = list(gpu.pinned)
+        assert addresses and all(map(is_mapped, addresses))
+        gpu.driver.set()
+        eventually(lambda: not gpu.pinned and not any(map(is_mapped, addresses)))
+
+    on("cpu", work)
+    assert sk.open(path)["w"][...].all()
+
+
 def test_a_slot_that_cannot_be_pinned_still_serves(path, caplog):
     def work(_, gpu):
-        gpu.pin_error = 900  # A graph is being captured, so it is tried again.
+        gpu.pin_error = 2
         with sk.Checkpointer(path) as ckpt:
-            ckpt.restore({"w": torch.ones(MIB)})
-            ckpt.wait_for_snapshot()
-            assert not caplog.text
-            gpu.pin_error = 0
             ckpt.save(1, {"w": torch.ones(MIB)})
-            assert len(gpu.pinned) == 1
-            gpu.pin_error = 2
-            ckpt.save(2, {"w": torch.ones(MIB)})
+            ckpt.wait_for_snapshot()
         assert "cannot be pinned" in caplog.text
 
     on("cpu", work)
     assert sk.open(path)["w"][...].all()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "moves"),
+    [
+        ((3, [3]), (1, [1]), {3: 1}),
+        ((0, [3]), (0, [1]), {3: 1}),  # The program does not call set_device.
+        ((0, [0, 1, 2]), (0, [0, 1, 2]), {0: 0, 1: 1, 2: 2}),  # One model over several GPUs.
+        ((3, [0, 3]), (0, [0]), {3: 0}),  # Some library has made a context on GPU 0.
+        ((0, [0, 3]), (0, [3]), {0: 0, 3: 3}),
+    ],
+)
+def test_the_generators_of_the_gpus_in_use_come_back(path, monkeypatch, before, after, moves):
+    """Each of `before` and `after` is the current GPU and those with a context."""
+
+    def gpus(current, used):
+        states = [torch.randint(256, (16,), dtype=torch.uint8) for _ in range(4)]
+        number = lambda device: current if device.index is None else device.index  # noqa: E731
+        calls = {
+            "is_available": lambda: True,
+            "is_initialized": lambda: True,
+            "device_count": lambda: 4,
+            "current_device": lambda: current,
+            "get_rng_state": lambda device: states[number(device)],
+            "set_rng_state": lambda state, device: states.__setitem__(number(device), state),
+        }
+        for name, call in calls.items():
+            monkeypatch.setattr(torch.cuda, name, call)
+        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", used.__contains__, raising=False)
+        return states
+
+    saved = gpus(*before)
+    sk.save(path, {"rng": sk.RNG()})
+    now = gpus(*after)
+    sk.load(path, {"rng": sk.RNG()})
+    assert all(torch.equal(saved[old], now[new]) for old, new in moves.items())
 
 
 def test_a_device_that_fails_or_is_stuck_loses_only_that_save(path):

@@ -142,7 +142,9 @@ def check_resume(work, path, ranks, plain, options):
     options = options | {"device": DEVICE}
     unbroken = launch(ranks, work, path / "unbroken", 1, device=DEVICE, **plain)
     launch(ranks, work, path / "run", 1, fatal=13, **options)
-    for own, expected in zip(launch(ranks, work, path / "run", 2, **options), unbroken, strict=True):
+    for own, expected in zip(
+        launch(ranks, work, path / "run", 2, **options), unbroken, strict=True
+    ):
         assert 0 < len(own.notes) <= len(expected.notes) - 10
         assert own.notes == expected.notes[-len(own.notes) :]
         assert not differing(own.tensors, expected.tensors)

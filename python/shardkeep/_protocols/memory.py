@@ -75,6 +75,8 @@ class Device(Protocol):
     Attributes:
         FIRST_ADDRESS: The start of the 2^60 made-up addresses, where no process has memory.
         STAGING_BYTES: The largest copy that has more than one view, or a view with gaps.
+        PINNED_CHUNK: No copy crosses a multiple of this in the host's addresses, so a slot can be
+            pinned in such chunks.
 
     Examples:
         >>> sk.adapters.Device.FIRST_ADDRESS == 2**62
@@ -83,6 +85,7 @@ class Device(Protocol):
 
     FIRST_ADDRESS: ClassVar[int] = _core.device_addresses
     STAGING_BYTES: ClassVar[int] = _core.staging_bytes
+    PINNED_CHUNK: ClassVar[int] = _core.pinned_chunk
 
     def mark_queued(self) -> None:
         """Notes the work that the program has queued so far, which all copies must wait for.
@@ -108,9 +111,10 @@ class Device(Protocol):
             An object that keeps the memory alive, and the memory's address.
         """
 
-    def pinner(self) -> Callable[[int, int], object]:
-        """Returns a function that pins a slot, given the slot's address and size.
+    def pinner(self) -> Callable[[int, int, object], Callable[[], None]]:
+        """Returns a function that begins to pin a slot, and does not wait for that.
 
-        The slot stays pinned while the function's result lives, and a result of None asks for
-        another try later. The function outlives the state, so it must keep no tensor alive.
+        The function gets the slot's address, its size, and an object that keeps it mapped. The slot
+        stays pinned while the function's result lives, and calling the result waits until it is
+        pinned. The function outlives the state, so it must keep no tensor alive.
         """

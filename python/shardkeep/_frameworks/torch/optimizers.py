@@ -8,6 +8,7 @@ Where another program has stored no names, "@param<position>" stands for them.
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from shardkeep._frameworks.optimizer_dicts import (
     GROUP,
@@ -81,6 +82,23 @@ def _state_dict(name: str, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
             "parameters; put the optimizer that it wraps into the state"
         )
     return state_dict
+
+
+def _counts_on_device(group: dict[str, Any]) -> bool:
+    return bool(group.get("fused") or group.get("capturable"))
+
+
+def _is_counter(key: str, *, plain: bool) -> bool:
+    """Whether it is 0-d state that stays on the host, unless the group counts on the device."""
+    return key == "step" or (plain and key == "mu_product")
+
+
+def _moved(build: Finish, parameter: torch.Tensor) -> Finish:
+    """Puts the tensors in lists and dicts on the parameter's device, as load_state_dict does."""
+    device = local_of(parameter).device
+    if device.type == "cpu":
+        return build
+    return lambda: tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), build())
 
 
 class OptimizerHandler(Handler):
@@ -250,7 +268,7 @@ class _Restorer:
                 filled = self._context.fill(name, targets[part], scope)
                 items[key] = lambda filled=filled, item=item: (filled(), item)[1]  # type: ignore[misc]
             else:
-                items[key] = self._context.build(name, scope)
+                items[key] = _moved(self._context.build(name, scope), parameter.tensor)
         for other in others:  # The core checks that these equal the first.
             for part in self._stored.children(other):
                 if part in targets:
@@ -293,17 +311,21 @@ class _Restorer:
         if follows:
             return torch.zeros_like(tensor, dtype=dtype, requires_grad=False)
         item = allocate(found).to(dtype)
-        if stored_shape or group.get("fused") or group.get("capturable"):
+        if stored_shape or _counts_on_device(group) or not _is_counter(key, plain=plain):
             item = item.to(local_of(tensor).device)
         if stored_shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
             item = type(tensor).from_local(item, tensor.device_mesh, run_check=False)
         return item
 
-    def _group(self, names: list[str], group: dict[str, Any]) -> dict[str, Any]:
+    def _group(self, names: list[str], group: dict[str, Any], first: Any) -> dict[str, Any]:
+        """`first` is the group's first parameter, or None."""
         settings = settings_of(self._context, names)
         for key, value in settings.items():
             if isinstance(group.get(key), torch.Tensor):  # A compiled step has its address.
                 settings[key] = group[key].detach().copy_(torch.as_tensor(value))
+            elif isinstance(value, torch.Tensor) and first is not None:
+                is_on_device = value.ndim or _counts_on_device(group)
+                settings[key] = value.to(local_of(first).device) if is_on_device else value
         return {k: v for k, v in settings.items() if k not in IMPLEMENTATION or k not in group}
 
     def finish(self) -> torch.optim.Optimizer:
@@ -314,7 +336,8 @@ class _Restorer:
     def _put_in(self) -> None:
         optimizer = self._optimizer
         groups = self._state_dict["param_groups"]
-        settings = [self._group(*pair) for pair in zip(self._settings, groups, strict=True)]
+        firsts = [next(iter(group["params"]), None) for group in optimizer.param_groups]
+        settings = [self._group(*each) for each in zip(self._settings, groups, firsts, strict=True)]
         loaded = []
         for tensor, index, finishes in self._states:
             build = lambda finishes=finishes: {k: f() for k, f in finishes.items()}  # noqa: E731

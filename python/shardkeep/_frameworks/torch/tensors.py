@@ -114,7 +114,8 @@ def _devices_of(context: Context) -> Devices:
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LOW = 1 << 40  # A view of a storage that was freed has its offset for an address.
 _AT_ONCE = 256  # This many stay in the CPU's cache from one question to the next.
-_is_cpu, _dtype, _shape = map(operator.attrgetter, ("is_cpu", "dtype", "shape"))
+_is_cpu, _device = map(operator.attrgetter, ("is_cpu", "device"))
+_dtype, _shape = map(operator.attrgetter, ("dtype", "shape"))
 
 
 def _plain_addresses(tensors: Sequence[torch.Tensor], has_complex: bool) -> list[int] | None:
@@ -137,6 +138,10 @@ def _locate(
     addresses = _plain_addresses(tensors, has_complex) or [0] * len(tensors)
     if min(addresses) >= _LOW and all(map(_is_cpu, tensors)) and "cpu" not in RUNTIMES:
         return addresses
+    device, *others = set(map(_device, tensors))
+    if min(addresses) >= _LOW and not others and device.type in RUNTIMES:
+        first = context.shared(_devices_of).first_address(device)
+        return [first + address for address in addresses]
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
         tensor, place = given, "cuda" if given.is_cuda else given.device.type
         if addresses[at] < _LOW or not (place == "cpu" or place in RUNTIMES):
@@ -145,7 +150,7 @@ def _locate(
         if not tensor.numel():
             addresses[at] = id(given)
         elif place in RUNTIMES:
-            addresses[at] = context.shared(_devices_of).address_of(name, tensor)
+            addresses[at] += context.shared(_devices_of).first_address(tensor.device)
     return addresses
 
 
