@@ -415,7 +415,7 @@ void run_copies(const Sources& sources, const std::vector<Copy>& copies, const I
     const ReadTask& task = tasks[static_cast<size_t>(index)];
     const auto read = [&](const ReadTask& given) {
       TaskReader(sources, files, given, readers.buffer(worker), readers.window())
-          .run(readers.may_view() && !getenv("XNOVIEW"));
+          .run(readers.may_view());
     };
     staging != nullptr ? staging->run(static_cast<size_t>(index), task, read) : read(task);
     io.advance(task.end - task.begin);
