@@ -1,8 +1,7 @@
 """Hugging Face's Trainer, saving and resuming through a Checkpointer."""
 
 import contextlib
-import math
-import sys
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,10 @@ from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import load_checkpoint
 from shardkeep._trainers.training_arguments import open_session, resume_request
 from shardkeep._trainers.transformers.data import Data
-from shardkeep._trainers.transformers.own_weights import load_own_weights
+from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
+from shardkeep._trainers.transformers.loop import Loop
+from shardkeep._trainers.transformers.objects import model_of
+from shardkeep._trainers.transformers.own_checkpoints import is_trainers_own, load_own_weights
 from shardkeep._trainers.transformers.run import Run
 from shardkeep._trainers.transformers.support import check_supported, refuse
 
@@ -26,10 +28,6 @@ if TYPE_CHECKING:
     _Trainer = Any
 else:
     _Trainer = object
-
-
-def _is_trainers_own(checkpoint: Path) -> bool:
-    return (checkpoint / "trainer_state.json").is_file()
 
 
 class Checkpointing(_Trainer):  # type: ignore[misc]
@@ -107,36 +105,36 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             if trial is not None:
                 refuse("hyperparameter_search", "use the plain Trainer for the search")
             self._resume_request = resume_request(
-                resume_from_checkpoint, args.output_dir, get_last_checkpoint, _is_trainers_own
+                resume_from_checkpoint, args.output_dir, get_last_checkpoint, is_trainers_own
             )
-        with contextlib.ExitStack() as self._train_exits:
+        with contextlib.ExitStack() as exits:
+            loop = exits.enter_context(Loop(self, functools.partial(self._start_run, exits)))
             output = super().train(None, None, *arguments, **options)
-            self._shardkeep_run.session.check_weights(self.model)
+            loop.run.session.check_weights(self.model)
         if args.save_strategy != "no":
             self.save_model(str(Path(args.output_dir, "final")), _internal_call=True)
             self.accelerator.wait_for_everyone()
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Writes the model for `from_pretrained`, also under FSDP's sharded state dicts.
+        """Writes the model for `from_pretrained`. Under FSDP and ZeRO 3 nothing is gathered.
 
         Args:
             output_dir: The folder to write. By default it is that of the Trainer's arguments.
             _internal_call: The Trainer's own.
         """
-        plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
-        if plugin is not None and "FULL_STATE_DICT" not in str(plugin.state_dict_type):
-            self._save(output_dir, state_dict=self.accelerator.get_state_dict(self.model))
-        super().save_model(output_dir, _internal_call=_internal_call)
+        if not is_sharded(self):
+            super().save_model(output_dir, _internal_call=_internal_call)
+            return
+        save_sharded(self, output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
-        """Returns so low a first epoch that the Trainer's loop runs until `_run_epoch` stops it."""
-        super()._init_training_state(*arguments, **options)
-        return -sys.maxsize, 0
+    def _collectively(self, phase: str) -> contextlib.AbstractContextManager[None]:
+        return collectively_by(self._checkpointer_options, f"the Trainer's {phase}")
 
-    def _prepare_for_training(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
-        model, loader = super()._prepare_for_training(*arguments, **options)
-        with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
+    def _start_run(self, exits: contextlib.ExitStack[Any], loader: Any) -> Run:
+        with self._collectively("look at its data"):
             data = Data(self, loader)
         session = open_session(
             self,
@@ -145,59 +143,25 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             snapshot_steps=self._snapshot_steps,
             samples=data.layout["samples"],
         )
-        run = self._shardkeep_run = Run(self, self._train_exits.enter_context(session), data)
-        self._train_exits.callback(delattr, self, "_shardkeep_run")
+        run = self._shardkeep_run = Run(self, exits.enter_context(session), data)
+        exits.callback(delattr, self, "_shardkeep_run")
         self.callback_handler.callbacks.insert(0, run)
-        self._train_exits.callback(self.remove_callback, run)
+        exits.callback(self.remove_callback, run)
         run.resume()
-        return model, loader
-
-    def _run_epoch(self, **given: Any) -> None:
-        """Gives the Trainer the rest of the epoch, as if that were the whole epoch."""
-        run = self._shardkeep_run
-        run.begin_epoch(given["steps_in_epoch"])
-        given["epoch"], was_finished = run.data.epoch, run.is_finished()
-        left = run.data.batches_left()
-        batches = None if was_finished else run.data.open()
-        if batches is not None:
-            if left:
-                given["steps_in_epoch"] = left
-                per_step = self.args.gradient_accumulation_steps
-                given["num_update_steps_per_epoch"] = math.ceil(left / per_step)
-            super()._run_epoch(**given | {"train_dataloader": batches})
-        elif not (was_finished and run.has_ended):
-            # The step was saved before the events at the end of its epoch, so they come now.
-            self.control.should_training_stop = was_finished
-            self.control: Any = self.callback_handler.on_epoch_end(
-                self.args, self.state, self.control
-            )
-            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
-            self._maybe_log_save_evaluate(self._tr_loss, None, *(given[name] for name in names))
-        if run.is_finished():
-            self.control.should_training_stop = True
-
-    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
-        run, evaluates = self._shardkeep_run, self.control.should_evaluate
-        run.begin_pause()
-        super()._maybe_log_save_evaluate(*arguments, **options)
-        run.end_pause(has_evaluated=evaluates)
+        return run
 
     def _save_checkpoint(self, model: Any, trial: Any = None) -> None:
         self._shardkeep_run.persist()
 
-    def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        """Closes the session first, so that `on_train_end` finds every step committed."""
-        self._shardkeep_run.session.close()
-        return super()._finalize_training(*arguments, **options)
-
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
-        if _is_trainers_own(best):
+        if is_trainers_own(best):
             if not load_own_weights(self, best):
                 super()._load_best_model()
             return
         try:
-            load_checkpoint(best, {"model": self.model}, self._checkpointer_options)
+            state = {"model": model_of(self, alone=True)}
+            load_checkpoint(best, state, self._checkpointer_options)
         except Error as error:
             raise type(error)(
                 f"load_best_model_at_end cannot load the best step: {error}\nThe last step is "

@@ -293,7 +293,7 @@ def test_without_a_safe_place_or_an_agent_saves_still_work(
     elif obstacle == "a link":
         node.symlink_to(elsewhere)
     else:
-        monkeypatch.setattr(sk._storage.program, "_PROGRAM", tmp_path / "gone")
+        monkeypatch.setattr(sk._storage.program, "PROGRAM", tmp_path / "gone")
     with sk.Checkpointer(path, shared_memory=memory) as ckpt:
         assert ckpt.restore(state_at(0)) == 1
         for step in (2, 3):

@@ -14,7 +14,7 @@ from shardkeep._base.errors import InvalidError
 
 from .client import Client, configuration
 
-_PROGRAM = Path(_core.__file__).absolute().parent / "bin/shardkeep"
+PROGRAM = Path(_core.__file__).absolute().parent / "bin/shardkeep"
 _AGENT = (
     "import marshal, sys; sys.path[:], settings = marshal.load(sys.stdin.buffer); "
     "from shardkeep._storage.program import main; main(settings)"
@@ -24,7 +24,7 @@ _AGENT = (
 def launcher_for(run: bytes, client: Client | None) -> tuple[list[bytes], bytes]:
     """The command that starts a run's agent, and its standard input."""
     if client is None:
-        return [os.fsencode(_PROGRAM)], b""
+        return [os.fsencode(PROGRAM)], b""
     if run.startswith(b"memory://"):
         raise InvalidError("memory:// is one process's own, and a Checkpointer's agent is another")
     try:

@@ -11,6 +11,7 @@ from typing import Any
 from shardkeep import InvalidError
 from shardkeep.adapters import Handler, LoadContext, Mode, Scope, register_handler
 
+from .fingerprint import has_same_base, has_same_frozen
 from .folders import step_in
 
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
@@ -51,12 +52,16 @@ class ResumeGuard:
     limits: tuple[Any, ...]  # On the run's length. With other limits, a finished run goes on.
     rebuild: Callable[[Any], None] | None = None  # Gets the record's `structure` before the load.
     origin: str | None = None  # The checkpoint that the run began with.
+    base_path: str | None = None  # Where the pretrained model is from. It may be moved.
+    fingerprint: dict[str, Any] | None = None  # Of the weights, as the script has made them.
 
     def record(self, step: int, *, is_finished: bool, structure: Any = None) -> dict[str, Any]:
         return {
             "step": step,
             "origin": self.origin,
             "settings": self.settings,
+            "base_path": self.base_path,
+            "fingerprint": self.fingerprint,
             "own": structure,
             "ended_at": self.limits if is_finished else None,
         }
@@ -83,6 +88,12 @@ class ResumeGuard:
         saved = record["settings"].items()
         if changed := [f"{k}={v!r}" for k, v in saved if self.settings.get(k, v) != v]:
             return f"with other settings ({', '.join(changed)})"
+        if (weights := record.get("fingerprint")) and self.fingerprint:
+            if not has_same_frozen(weights, self.fingerprint):
+                return "which began with other frozen weights (random ones need a seed)"
+            base = record["base_path"]
+            if base != self.base_path and not has_same_base(weights, self.fingerprint):
+                return f"which began with another model ({base!r})"
         was_restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
         if record["ended_at"] == self.limits and not was_restarted:
             return "which is finished"

@@ -16,6 +16,7 @@ from shardkeep._base.errors import logger
 from shardkeep._distributed.ranks import Phase, collectively_by
 from shardkeep.adapters import Handler, SaveContext, Scope, register_handler
 
+from .fingerprint import fingerprint_of
 from .rank_local import RankLocal
 from .resume_policy import ResumeGuard, ResumeRequest
 
@@ -122,6 +123,7 @@ class TrainingSession:
     def resume(self, state: dict[str, Any]) -> Start | None:
         """Fills `state` from the run, or else from the request's source. None begins anew."""
         folder, request = self.guard.folder, self.guard.request
+        self.guard.fingerprint = fingerprint_of(state, self._options)
         state[_GUARD_KEY] = self.guard
         with _advice_for_trainers():
             step = self._checkpointer.restore(state, step=request.step)
@@ -252,6 +254,7 @@ class TrainingSession:
                 if not getattr(weight, "requires_grad", True):
                     continue
                 part = weight.to_local() if hasattr(weight, "to_local") else weight
+                part = getattr(part, "ds_tensor", part)  # ZeRO 3's partition.
                 if part.isnan().any() or (part == math.inf).any():
                     raise InvalidError(
                         f"the training has diverged: after step {self.step}, {name!r} has NaN or "

@@ -1,5 +1,6 @@
 """Reads the arguments that Hugging Face's Trainer and PaddleNLP's have in common."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,13 @@ from .session import TrainingSession
 
 DATA_ADVICE = "set ignore_data_skip=True to begin the epoch again"
 _SETTINGS = ("learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed", "data_seed")
+
+# These keys of an adapter's config say how it was made or loaded, and not what it computes.
+_NOT_THE_ADAPTERS = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"}
+
+
+def _plain(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else type(value).__name__
 
 
 def best_rule(args: Any) -> Best | None:
@@ -55,13 +63,17 @@ def _guard(trainer: Any, request: ResumeRequest, samples: int | None) -> ResumeG
     settings = {name: getattr(value, "value", value) for name, value in values.items()}
     settings["samples"] = samples
     # A resume would put the stored base model in the place of another one of the same shape.
-    base = getattr(getattr(model, "config", None), "name_or_path", None)
-    settings["base_model"] = Path(str(base or "")).name
-    adapters = getattr(model, "peft_config", {}).values()
-    settings["lora_alpha"] = [getattr(adapter, "lora_alpha", None) for adapter in adapters]
+    base = str(getattr(getattr(model, "config", None), "name_or_path", None) or "")
+    settings["base_model"] = Path(base).name
+    adapters = getattr(model, "peft_config", {})
+    settings["lora_alpha"] = [getattr(config, "lora_alpha", None) for config in adapters.values()]
+    settings["adapters"] = list(adapters)
+    for adapter, config in adapters.items():
+        own = json.loads(json.dumps(config.to_dict(), default=_plain))
+        settings |= {f"{adapter}.{key}": own[key] for key in own if key not in _NOT_THE_ADAPTERS}
     limits = (args.max_steps, args.num_train_epochs)
     folder = run_folder(args.output_dir)
-    return ResumeGuard(folder, request, "resume_from_checkpoint=True", settings, limits)
+    return ResumeGuard(folder, request, "resume_from_checkpoint=True", settings, limits, base_path=base)
 
 
 def open_session(

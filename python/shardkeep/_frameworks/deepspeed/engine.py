@@ -1,6 +1,8 @@
 """An engine as a model, an optimizer, a scheduler and its own counters. Nothing is gathered."""
 
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,9 +31,24 @@ from .flats import Flat, flats_of, inner_optimizer, slice_of, update_weights
 from .names import OWN_KEY, Member, members_of
 
 
+@dataclass
+class EngineView:
+    """Stands in a state for an engine, or for a part of one."""
+
+    engine: Any
+    # Leaves out all but the model. A save then has the weights that compute, not the masters.
+    has_only_model: bool = False
+    # Picks, by name and value, the parameters that a save leaves out and a load can do without.
+    may_lack: Callable[[str, Any], bool] | None = None
+
+
 def is_engine_class(cls: type) -> bool:
     base = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
-    return issubclass(cls, base)
+    return issubclass(cls, base) or cls is EngineView
+
+
+def _view_of(node: Any) -> EngineView:
+    return node if isinstance(node, EngineView) else EngineView(node)
 
 
 def _is_sole(context: Context, name: str) -> bool:
@@ -41,14 +58,16 @@ def _is_sole(context: Context, name: str) -> bool:
 
 
 class _Parts:
-    def __init__(self, context: Context, name: str, engine: Any, scope: Scope, prefix: str) -> None:
+    def __init__(
+        self, context: Context, name: str, view: EngineView, scope: Scope, prefix: str
+    ) -> None:
         if scope is not Scope.SHARED:
             raise InvalidError(f"{name!r} is a DeepSpeed engine, which cannot be in a PerRank")
-        self.prefix = prefix
-        self.inner = inner_optimizer(engine)
-        self.flats = flats_of(engine)
+        self.prefix, self._view, engine = prefix, view, view.engine
+        self.inner = None if view.has_only_model else inner_optimizer(engine)
+        self.flats = [] if view.has_only_model and not context.loading else flats_of(engine)
         self.members = members_of(engine.module, scope)
-        self.scheduler = engine.lr_scheduler
+        self.scheduler = None if view.has_only_model else engine.lr_scheduler
         self._masters: dict[int, Any] = {}
         self._members_of: dict[int, list[Member]] = {}
         for member in self.members:
@@ -86,6 +105,10 @@ class _Parts:
     def keys(self) -> list[str]:
         present = {"model": self, "optimizer": self.inner, "scheduler": self.scheduler}
         return [key for key, part in present.items() if part is not None]
+
+    def may_lack(self, member: Member) -> bool:
+        picks, node = self._view.may_lack, member.node
+        return bool(picks and isinstance(node, torch.nn.Parameter) and picks(member.key, node))
 
     def weight_of(self, member: Member) -> Any:
         """The member's master weight, or else what this rank has of the member."""
@@ -125,16 +148,17 @@ def _save_optimizer(
 
 
 class EngineHandler(Handler):
-    def save(self, context: SaveContext, name: str, engine: Any, scope: Scope) -> None:
-        parts = _Parts(context, name, engine, scope, "" if _is_sole(context, name) else name + "/")
+    def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
+        view, engine = _view_of(node), _view_of(node).engine
+        parts = _Parts(context, name, view, scope, "" if _is_sole(context, name) else name + "/")
         context.mark_model(parts.prefix + "model")
         weights = []
         for member in parts.members:
-            if not member.is_copy:
-                entry, node = parts.name("model", member), member.node
+            if not member.is_copy and not parts.may_lack(member):
+                entry = parts.name("model", member)
                 context.visit(entry, parts.weight_of(member), member.scope)
-                if isinstance(node, torch.nn.Parameter):
-                    weights.append((entry, node))
+                if isinstance(member.node, torch.nn.Parameter):
+                    weights.append((entry, member.node))
         modules = list(engine.module.modules())
         note_weights(context, weights, modules)
         attach_records(context, parts.prefix + "model", modules, scope, parts.plain_members)
@@ -144,14 +168,15 @@ class EngineHandler(Handler):
             _save_optimizer(context, parts, parts.inner, scope)
         if parts.scheduler is not None:
             context.visit(parts.prefix + "scheduler", parts.scheduler, scope)
-        progress.save(context, f"{parts.prefix}{OWN_KEY}/", engine, scope)
+        if not view.has_only_model:
+            progress.save(context, f"{parts.prefix}{OWN_KEY}/", engine, scope)
 
     def load(
-        self, context: LoadContext, name: str, engine: Any, scope: Scope, mode: Mode
+        self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode
     ) -> Finish:
-        stored = context.stored
+        stored, view, engine = context.stored, _view_of(node), _view_of(node).engine
         spread = _is_sole(context, name) and not stored.has(name + "/model")
-        parts = _Parts(context, name, engine, scope, "" if spread else name + "/")
+        parts = _Parts(context, name, view, scope, "" if spread else name + "/")
         context.mark_model(parts.prefix + "model")
         prepare_load(
             context, parts.prefix + "model", list(engine.module.modules()), parts.plain_members
@@ -168,6 +193,8 @@ class EngineHandler(Handler):
         steps: list[Any] = []
         for member in parts.members:
             entry = stored_name("model", [member])
+            if parts.may_lack(member) and not stored.has(entry):
+                continue
             if member.key.endswith("_extra_state"):
                 extras[member.key] = load_extra_state(context, entry, member.node, member.scope)
             elif isinstance(weight := parts.weight_of(member), torch.Tensor):
@@ -187,7 +214,8 @@ class EngineHandler(Handler):
                 context.visit(parts.prefix + "scheduler", parts.scheduler, scope, Mode.COPY)
             )
         step = stored.step if stored.has(parts.prefix + "optimizer") else None
-        steps.append(progress.load(context, f"{parts.prefix}{OWN_KEY}/", engine, scope, step))
+        if not view.has_only_model:
+            steps.append(progress.load(context, f"{parts.prefix}{OWN_KEY}/", engine, scope, step))
         context.on_success(lambda: update_weights(engine, parts.flats))
 
         def finish() -> Any:
@@ -196,6 +224,6 @@ class EngineHandler(Handler):
                     engine.module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
             for work in filter(None, steps):
                 work()
-            return engine
+            return node
 
         return finish

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate import skip_first_batches
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, SeedableRandomSampler
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from transformers.trainer_utils import has_length
@@ -43,7 +44,7 @@ class Data:
         self.exhausted = False  # Nothing is left of the epoch but the events at its end.
         self.extra_steps = 0  # How many more steps were taken than this layout would have needed.
         self._loader = loader
-        self._skip: Callable[[Any, int], Any] = trainer.get_resumed_dataloader
+        self._skip = getattr(trainer, "get_resumed_dataloader", skip_first_batches)
         self._rank = trainer.args.process_index
         self._per_step = trainer.args.gradient_accumulation_steps
         self._offset = self._given = 0
@@ -83,7 +84,7 @@ class Data:
         return bool(self._offset or self._given or self.exhausted)
 
     def fraction(self, whole_epoch: int) -> float:
-        """How much of the epoch is done. A whole one has `whole_epoch` batches."""
+        """How much of the epoch is done. With no length, it has `whole_epoch` batches."""
         before = self._offset / self.layout["round"]
         return float((before + self._given) / (before + (self._count or whole_epoch)))
 

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback, set_seed
 
 from shardkeep import RNG, InvalidError
 from shardkeep._data.epochs import has_workers, start_workers
-from shardkeep._frameworks.torch.pretrained.records import save_beside
 from shardkeep._state import rng
 from shardkeep._trainers import folders
 from shardkeep._trainers.rank_local import RankLocal
@@ -20,7 +18,9 @@ from shardkeep._trainers.session import Contents, TrainingSession
 from shardkeep._trainers.training_arguments import best_rule
 
 from .data import Data
-from .own_weights import load_own_weights
+from .final_model import attach_processor
+from .objects import model_of, optimizer_of, scheduler_of
+from .own_checkpoints import load_own_checkpoint
 from .progress import Progress
 
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
@@ -39,28 +39,22 @@ class Run(TrainerCallback):
         self._trainer = trainer
         self._progress = Progress(trainer, session.guard.folder)
         self._best_before: dict[str, Any] = {}  # As it was before this step's evaluation.
-        self._epoch_length = 0  # In batches.
         self._resumed: dict[str, Any] | None = None  # What `begin_epoch` has yet to put in place.
+        self._unlogged: dict[str, Any] | None = None  # Likewise for `take_unlogged`.
+        self._loss: Any = None  # The Trainer's sum of the losses since its last log.
+        self._is_closed = False
 
     def _objects(self) -> dict[str, Any]:
-        trainer, optimizer = self._trainer, self._trainer.optimizer
-        while isinstance(optimizer, AcceleratedOptimizer):
-            optimizer = optimizer.optimizer
-        objects = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler, "rng": RNG()}
-        if trainer.accelerator.scaler is not None:
-            objects["scaler"] = trainer.accelerator.scaler
-        return objects
+        trainer = self._trainer
+        objects = {"model": model_of(trainer), **optimizer_of(trainer)}
+        return objects | {"scheduler": scheduler_of(trainer), "rng": RNG()}
 
     def resume(self) -> None:
         """Call it once the model has its wrappers, an optimizer and a scheduler."""
         trainer, session = self._trainer, self.session
         with session.collectively("resume"):
-            state = {"model": trainer.model, **self._objects(), "data": Data.blank()}
-            processor = trainer.processing_class
-            if processor is None:
-                processor = getattr(trainer.data_collator, "tokenizer", None)
-            if hasattr(processor, "save_pretrained") and trainer.is_world_process_zero():
-                save_beside(trainer.model, processor)
+            state = self._objects() | {"data": Data.blank()}
+            attach_processor(trainer)
         state |= {"trainer": None, "unlogged": RankLocal()}
         try:
             start = session.resume(state)
@@ -75,10 +69,10 @@ class Run(TrainerCallback):
             if start.is_loaded:
                 self._take(state, start.path.parent if folders.is_step(start.path) else start.path)
             else:
-                has_weights = load_own_weights(trainer, start.path)
+                load_own_checkpoint(trainer, start.path)
                 with session.collectively("load of its own checkpoint"):
-                    self._take_own(start.path, has_weights=has_weights)
-            self._resumed = (self._resumed or {}) | {"rng": rng.capture(trainer.args.process_index)}
+                    self._take_own(start.path)
+            self._resumed = rng.capture(trainer.args.process_index)
         session.begin(trainer.state.global_step)
 
     def _take(self, state: dict[str, Any], run: Path) -> None:
@@ -95,7 +89,7 @@ class Run(TrainerCallback):
         unlogged, ranks = state["unlogged"].value, state["data"]["position"]["layout"]["ranks"]
         trainer.current_flos = unlogged["flos"] * ranks / trainer.args.world_size
         if ranks == trainer.args.world_size:
-            self._resumed = unlogged
+            self._unlogged = unlogged
         else:  # The Trainer seeds all ranks alike, and some of its samplers depend on that.
             set_seed(broadcast_object_list([torch.initial_seed() % 2**32])[0])
         if self.data.extra_steps and trainer.args.max_steps <= 0:
@@ -116,18 +110,9 @@ class Run(TrainerCallback):
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
 
-    def _take_own(self, checkpoint: Path, *, has_weights: bool) -> None:
-        """Resumes from a checkpoint that the Trainer wrote without Shardkeep."""
+    def _take_own(self, checkpoint: Path) -> None:
+        """Goes on at the step of a checkpoint that the Trainer wrote without Shardkeep."""
         trainer, path = self._trainer, str(checkpoint)
-        if not (checkpoint / "scheduler.pt").exists():
-            raise InvalidError(
-                f"{path!r} has no optimizer and scheduler to resume. To start from its weights, "
-                "give it to from_pretrained"
-            )
-        if not has_weights:
-            trainer._load_from_checkpoint(path)
-        trainer._load_optimizer_and_scheduler(path)
-        trainer._load_scaler(path)
         self._progress.resume_from_own(checkpoint)
         trainer._load_rng_state(path)
         state, batches = trainer.state, self.data.batches_left()
@@ -151,25 +136,34 @@ class Run(TrainerCallback):
             or (state.global_step > 0 and self._progress.has_stopped_early())
         )
 
-    def begin_epoch(self, epoch_length: int) -> None:
+    def begin_epoch(self) -> None:
         """Undoes what the start of `train` has done to a restored state."""
-        trainer, resumed, self._resumed = self._trainer, self._resumed, None
-        self._epoch_length = epoch_length
-        if resumed is None:
+        generators, self._resumed = self._resumed, None
+        if generators is None:
             return
         self._progress.set_callbacks()
-        if self.data.has_begun or trainer.args.eval_on_start:
-            rng.restore(resumed["rng"])
-        if "loss" in resumed:
-            trainer._tr_loss += resumed["loss"]
+        if self.data.has_begun or self._trainer.args.eval_on_start:
+            rng.restore(generators)
+
+    def take_unlogged(self, loss: torch.Tensor) -> None:
+        """Notes the Trainer's sum of losses, and adds those that the restored step had not logged."""
+        trainer, self._loss = self._trainer, loss
+        unlogged, self._unlogged = self._unlogged, None
+        if unlogged is not None:
+            earlier = torch.full_like(loss, unlogged["loss"])
+            loss += earlier
             # The final `train_loss` is of this call's steps only.
-            trainer._total_loss_scalar -= trainer.accelerator.reduce(
-                trainer._tr_loss, "mean"
-            ).item()
-            trainer._globalstep_last_logged = resumed["since"]
+            trainer._total_loss_scalar -= trainer.accelerator.gather(earlier[None]).mean().item()
+            trainer._globalstep_last_logged = unlogged["since"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.epoch = self.data.epoch + self.data.fraction(self._epoch_length)
+        whole_epoch = args.max_steps * args.gradient_accumulation_steps  # Of a stream.
+        state.epoch = self.data.epoch + self.data.fraction(whole_epoch)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.session.close()
 
     def begin_pause(self) -> None:
         """Comes after each step, and again at the end of an epoch or of the training."""
@@ -201,9 +195,9 @@ class Run(TrainerCallback):
 
     def _contents(self, *, only_model: bool = False) -> Contents:
         trainer, metrics = self._trainer, {}
-        state = {"model": trainer.model}
+        state = {"model": model_of(trainer, alone=True)}
         if not only_model:
-            unlogged = {"loss": trainer._tr_loss.item(), "flos": trainer.current_flos}
+            unlogged = {"loss": self._loss.item(), "flos": trainer.current_flos}
             unlogged["since"] = trainer._globalstep_last_logged
             state |= {
                 **self._objects(),
