@@ -24,3 +24,9 @@ register_framework(
     trigger="deepspeed.runtime.engine",
     title="DeepSpeed",
 )
+register_framework(
+    "accelerate",
+    "shardkeep._trainers.accelerate.adapter:Accelerate",
+    trigger="accelerate.accelerator",
+    title="Accelerate",
+)

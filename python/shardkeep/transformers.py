@@ -14,7 +14,7 @@ from shardkeep._base.arguments import whole_number
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import load_checkpoint
 from shardkeep._trainers.training_arguments import open_session, resume_request
-from shardkeep._trainers.transformers.data import Data
+from shardkeep._trainers.transformers.data import position_in
 from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
 from shardkeep._trainers.transformers.loop import Loop
 from shardkeep._trainers.transformers.objects import model_of
@@ -135,7 +135,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def _start_run(self, exits: contextlib.ExitStack[Any], loader: Any) -> Run:
         with self._collectively("look at its data"):
-            data = Data(self, loader)
+            data = position_in(self, loader)
         session = open_session(
             self,
             self._resume_request,

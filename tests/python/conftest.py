@@ -19,6 +19,7 @@ MARKERS = (
     "smoke(framework): a heavy test whose first case `make test-frameworks` runs",
 )
 FRAMEWORKS = {
+    "accelerate",
     "deepspeed",
     "lightning",
     "megatron",

@@ -1,5 +1,6 @@
 """What the tests of exact resumes share: a job that is killed, and what each rank has seen."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from helpers import bits, run_ranks
+from helpers import bits, differing, run_ranks
 
 import shardkeep as sk
 
@@ -17,6 +18,7 @@ import shardkeep as sk
 class Outcome(NamedTuple):
     notes: list
     tensors: dict | sk.Preempted | None  # None if it was killed.
+    states: list  # The first and the last that it has noted.
 
 
 class Watch:
@@ -27,11 +29,18 @@ class Watch:
 
     def __init__(self, file, fatal, warned):
         self._file, self._fatal, self._warned = file, fatal, warned
-        self._notes, self._batches = [], 0
+        self._notes, self._states, self._batches = [], [], 0
 
     def note(self, *entry):
         self._notes.append(entry)
-        self._file.write_bytes(pickle.dumps(self._notes))
+        self._write()
+
+    def note_state(self, state):
+        self._states[1:] = [state]
+        self._write()
+
+    def _write(self):
+        self._file.write_bytes(pickle.dumps((self._notes, self._states)))
 
     def batch(self):
         self._batches += 1
@@ -73,8 +82,8 @@ def launch(size, work, /, *arguments, fatal=None, warned=None, **options):
         results = run_ranks(size, main, may_die=range(size) if fatal else (), device=device)
         assert fatal is None or results == [None] * size, "it has ended before the kill"
         files = (Path(folder, str(rank)) for rank in range(size))
-        notes = [pickle.loads(file.read_bytes()) if file.exists() else [] for file in files]
-        return [Outcome(*pair) for pair in zip(notes, results, strict=True)]
+        noted = [pickle.loads(file.read_bytes()) if file.exists() else ([], []) for file in files]
+        return [Outcome(own[0], x, own[1]) for own, x in zip(noted, results, strict=True)]
 
 
 def by_step(*jobs):
@@ -105,6 +114,22 @@ def check_follows(unbroken, jobs, length, epochs):
     assert all(sorted(order) == list(range(length)) for order in orders)
     torch.testing.assert_close(losses, expected_losses, rtol=1e-5, atol=0)
     assert losses[-1] < losses[0]
+
+
+def check_resumed(resumed, unbroken, fatal):
+    """After kills at those batches, the run has done only the rest, and has ended bit-equal."""
+    for own, expected in zip(resumed, unbroken, strict=True):
+        assert 0 < len(own.notes) <= len(expected.notes) - sum(fatal) / 2
+        assert own.notes == expected.notes[-len(own.notes) :]
+        assert differing(own.tensors, expected.tensors) == []
+
+
+def check_handed_over(jobs):
+    """Each job has begun with the very state that the one before it had last."""
+    for earlier, later in itertools.pairwise(jobs):
+        assert len(earlier[0].states[-1]) > 4
+        for own in later:
+            assert differing(own.states[0], earlier[0].states[-1]) == []
 
 
 def small_net(dropout):

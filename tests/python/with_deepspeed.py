@@ -78,6 +78,22 @@ def train(engine, steps):
             engine.step()
 
 
+def gathered(engine):
+    """The master weights and the moments, or else the frozen weights, by DeepSpeed's own getters."""
+    found = {}
+    for name, weight in engine.module.named_parameters():
+        if not weight.requires_grad:
+            with deepspeed.zero.GatheredParameters(weight):
+                found[name] = weight.detach().clone()
+            continue
+        found[name] = safe_get_full_fp32_param(weight)
+        if hasattr(engine.optimizer, "_lazy_init_hp_params_optimizer_state"):
+            engine.optimizer._lazy_init_hp_params_optimizer_state()
+        for key in ("exp_avg", "exp_avg_sq"):
+            found[f"{name}/{key}"] = safe_get_full_optimizer_state(weight, key)
+    return found
+
+
 class Embedding(torch.nn.Module):
     """Only its table is kept equal across the stages that use it."""
 

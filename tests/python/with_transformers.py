@@ -7,7 +7,9 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from helpers import bits
 from resuming import tensors_of
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardkeep.transformers import Checkpointing
 
@@ -61,6 +63,32 @@ def shard_on_the_cpu():
 
     state.__init__ = as_on_a_gpu
     os.environ["ACCELERATE_USE_FSDP"] = "true"
+
+
+def _whole(tensor):
+    return bits(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+
+
+def state_of(model, optimizer):
+    """Weights and moments, gathered by the frameworks' own means and named alike under all."""
+    if hasattr(model, "zero_optimization_stage"):
+        import with_deepspeed
+
+        found, groups = with_deepspeed.gathered(model), model.optimizer.param_groups
+    else:
+        is_fsdp1 = isinstance(model, FullyShardedDataParallel)
+        inner = getattr(optimizer, "optimizer", optimizer)
+        model = model.module if type(model).__name__ == "DistributedDataParallel" else model
+        if is_fsdp1:
+            weights, moments = model.state_dict(), FullyShardedDataParallel.optim_state_dict(model, inner)["state"]
+            weights = {name: weights[name] for name in weights if name != "lm_head.weight"}
+        else:
+            weights = dict(model.named_parameters())
+            moments = {name: inner.state.get(weight, {}) for name, weight in weights.items()}
+        found, groups = dict(weights), inner.param_groups
+        for name, own in moments.items():
+            found |= {f"{name}/{key}": own[key] for key in own if key != "step"}
+    return {name: _whole(x) for name, x in found.items()} | {"rate": groups[0]["lr"]}
 
 
 class Watched(transformers.Trainer):

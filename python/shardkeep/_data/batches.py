@@ -1,5 +1,6 @@
 """The position in the training data."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,21 @@ def _in_whole_steps(
         wanted = per_step
 
 
+def _from_position(position: Any, per_step: int, begun: int) -> Iterator[tuple[Any, float, None]]:
+    """It takes no batch early where it can count them, as the loader notes when it has ended."""
+    left, batches = position.batches_left(), position.open() or iter(())
+    if left is None:
+        yield from _in_whole_steps(batches, per_step, begun)
+    else:
+        dropped = (left + begun) % per_step
+        for number, batch in zip(range(left - dropped, 0, -1), batches, strict=False):
+            if number == 1 and dropped:
+                collections.deque(batches, 0)
+            yield batch, 1 / per_step, None
+        collections.deque(batches, 0)
+    position.next_epoch()
+
+
 class Batches(Generic[T]):
     """A data loader that keeps its position: a `for` over it gives the rest of the current epoch.
 
@@ -96,13 +112,15 @@ class Batches(Generic[T]):
         self._resumable = (
             None if sampler is None else ResumableLoader(loader, sampler, self._per_step)
         )
+        kept = () if sampler is not None else (x.position_in(loader) for x in registry.data_loaders())
+        self._kept = next((position for position in kept if position is not None), None)
         self._samples = 0  # Over a Sampler: those in this epoch's finished steps, on all ranks.
         self._weight = 1 / self._per_step
 
     @property
     def epoch(self) -> int:
         """How many epochs are finished."""
-        return self._epoch
+        return int(self._kept.epoch) if self._kept else self._epoch
 
     @property
     def weight(self) -> float:
@@ -145,6 +163,8 @@ class Batches(Generic[T]):
         begun = self._given % self._per_step
         if self._resumable:
             return itertools.islice(self._resumable.open(self._epoch, self._samples), begun, None)
+        if self._kept:
+            return _from_position(self._kept, self._per_step, begun)
         return _in_whole_steps(self._replay(), self._per_step, begun)
 
     def _replay(self) -> Iterator[T]:
@@ -165,6 +185,12 @@ class Batches(Generic[T]):
         self._start, self._rest = start or _generators(), None
         if self._resumable:
             self._samples = self._resumable.plan().done_after(global_batches)
+        elif self._kept:
+            self._epochs.begin(epoch)
+            self._kept.move_to(epoch, self._given, values.decode("the random state", self._start))
+
+    def _forget_loop(self) -> None:
+        self._given, self._rest = 0, None
 
     def _sample_position(self) -> tuple[int, int, int, bool]:
         """Over a Sampler: the last four arguments of `_move_to_sample`."""
@@ -253,6 +279,9 @@ class _Handler(Handler):
             for key, value in zip(_OVER_SAMPLER, position, strict=True):
                 context.value([f"{name}/{key}"], value, scope)
             return
+        if batches._kept:
+            context.visit(name, batches._kept, scope)
+            return
         epoch, done = batches._position()
         context.value([f"{name}/epoch"], epoch, scope)
         context.value([f"{name}/global_batches"], done, scope)
@@ -262,7 +291,11 @@ class _Handler(Handler):
 
     def load(
         self, context: LoadContext, name: str, batches: Batches[Any], scope: Scope, mode: Mode
-    ) -> Finish:
+    ) -> Finish | None:
+        if batches._kept and not context.stored.find(f"{name}/global_batches"):
+            context.after_finishing(batches._forget_loop)
+            finish_position = context.visit(name, batches._kept, scope, mode)
+            return finish_position and (lambda: finish_position() and batches)
         keys = _OVER_SAMPLER if batches._resumable else _OVER_OTHERS
         names, own_scope = [f"{name}/{key}" for key in keys], max(scope, Scope.BUFFER)
         for key, each in zip(keys, names, strict=True):

@@ -70,7 +70,8 @@ class ResumableLoader:
         self.sampler = sampler
         self._per_step = per_step
         self._indices = _Indices(sampler, getattr(loader, "num_workers", 0) > 0)
-        copies = (x.with_indices(loader, sampler, self._indices) for x in registry.data_loaders())
+        known = reversed(registry.data_loaders())  # A later framework may wrap an earlier one's.
+        copies = (x.with_indices(loader, sampler, self._indices) for x in known)
         self._loader: Any = next((copy for copy in copies if copy is not None), None)
         if self._loader is None:
             raise InvalidError(

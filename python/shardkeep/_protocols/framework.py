@@ -88,6 +88,15 @@ class DataLoaders:
         """
         return None
 
+    def position_in(self, loader: Any) -> Any:
+        """Returns an object that keeps the position in `loader` for `sk.Batches`, or None.
+
+        It is for loaders that `sk.Batches` cannot replay, such as those that read ahead. The object
+        has an `epoch`, `batches_left()`, `open()` for those batches, `next_epoch()` and
+        `move_to(epoch, batches, generators)`, and a handler that saves and loads it.
+        """
+        return None
+
     def is_private_generator(self, generator: Any) -> bool:
         """Returns whether a loader's `generator` is one that `sk.RNG` does not save.
 

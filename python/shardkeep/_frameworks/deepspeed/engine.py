@@ -27,6 +27,7 @@ from shardkeep.adapters import (
 )
 
 from . import optimizer_state, progress
+from .accelerated import scheduler_beside
 from .flats import Flat, flats_of, inner_optimizer, slice_of, update_weights
 from .names import OWN_KEY, Member, members_of
 
@@ -57,6 +58,23 @@ def _is_sole(context: Context, name: str) -> bool:
     return engines == [name]
 
 
+def engines_seen(_context: Context) -> list[Any]:
+    """For `context.shared`: the engines in the state."""
+    return []
+
+
+def _is_or_wraps(node: Any, attribute: str, inner: Any) -> bool:
+    return node is inner or getattr(node, attribute, ...) is inner
+
+
+def _scheduler_of(context: Any, engine: Any, prefix: str) -> Any:
+    """The engine's own, or else the one that Accelerate steps for it, where that is stored."""
+    if engine.lr_scheduler is not None or (not prefix and "scheduler" in context.top_level):
+        return engine.lr_scheduler
+    is_stored = not context.loading or context.stored.has(prefix + "scheduler")
+    return scheduler_beside(engine) if is_stored else None
+
+
 class _Parts:
     def __init__(
         self, context: Context, name: str, view: EngineView, scope: Scope, prefix: str
@@ -67,7 +85,8 @@ class _Parts:
         self.inner = None if view.has_only_model else inner_optimizer(engine)
         self.flats = [] if view.has_only_model and not context.loading else flats_of(engine)
         self.members = members_of(engine.module, scope)
-        self.scheduler = None if view.has_only_model else engine.lr_scheduler
+        self.scheduler = None if view.has_only_model else _scheduler_of(context, engine, prefix)
+        context.shared(engines_seen).append(engine)
         self._masters: dict[int, Any] = {}
         self._members_of: dict[int, list[Member]] = {}
         for member in self.members:
@@ -82,10 +101,12 @@ class _Parts:
                 self._masters[id(own.parameter)] = self._master(own.of(flat.master), own.parameter)
         if prefix:
             return
-        if context.top_level.get("scheduler", ...) is self.scheduler:
+        if _is_or_wraps(context.top_level.get("scheduler"), "scheduler", self.scheduler):
             self.scheduler = None
         for key in (*self.keys(), OWN_KEY):
-            if key in context.top_level and key != name:
+            other = context.top_level.get(key)
+            is_own = other is not None and getattr(other, "optimizer", ...) is engine.optimizer
+            if key in context.top_level and key != name and not (key == "optimizer" and is_own):
                 raise InvalidError(
                     f"the engine {name!r} is stored as {key!r}, which the state has too"
                 )

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.scheduler import AcceleratedScheduler
+from shardkeep._trainers.accelerate.wrappers import unwrapped_optimizer, unwrapped_scheduler
 
 
 def adapts(trainer: Any) -> bool:
@@ -31,13 +30,9 @@ def model_of(
 def optimizer_of(trainer: Any) -> dict[str, Any]:
     if engine_of(trainer) is not None:
         return {}
-    optimizer = trainer.optimizer
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    scaler = trainer.accelerator.scaler
+    optimizer, scaler = unwrapped_optimizer(trainer.optimizer), trainer.accelerator.scaler
     return {"optimizer": optimizer} | ({} if scaler is None else {"scaler": scaler})
 
 
 def scheduler_of(trainer: Any) -> Any:
-    scheduler = trainer.lr_scheduler
-    return scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
+    return unwrapped_scheduler(trainer.lr_scheduler)

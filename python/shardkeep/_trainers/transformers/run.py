@@ -13,11 +13,11 @@ from shardkeep import RNG, InvalidError
 from shardkeep._data.epochs import has_workers, start_workers
 from shardkeep._state import rng
 from shardkeep._trainers import folders
+from shardkeep._trainers.accelerate.position import Position
 from shardkeep._trainers.rank_local import RankLocal
 from shardkeep._trainers.session import Contents, TrainingSession
 from shardkeep._trainers.training_arguments import best_rule
 
-from .data import Data
 from .final_model import attach_processor
 from .objects import model_of, optimizer_of, scheduler_of
 from .own_checkpoints import load_own_checkpoint
@@ -32,7 +32,7 @@ class Run(TrainerCallback):
     It is the first callback, to correct `state.epoch`: the Trainer sees only the rest of an epoch.
     """
 
-    def __init__(self, trainer: Any, session: TrainingSession, data: Data) -> None:
+    def __init__(self, trainer: Any, session: TrainingSession, data: Position) -> None:
         self.session = session
         self.data = data
         self.has_ended = False  # Whether the events of an epoch's end have followed this step.
@@ -53,7 +53,7 @@ class Run(TrainerCallback):
         """Call it once the model has its wrappers, an optimizer and a scheduler."""
         trainer, session = self._trainer, self.session
         with session.collectively("resume"):
-            state = self._objects() | {"data": Data.blank()}
+            state = self._objects() | {"data": Position.blank()}
             attach_processor(trainer)
         state |= {"trainer": None, "unlogged": RankLocal()}
         try:

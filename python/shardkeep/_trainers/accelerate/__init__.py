@@ -1,0 +1,1 @@
+"""The objects that Accelerate prepares. The Trainer builds on them too."""
