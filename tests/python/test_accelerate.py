@@ -41,7 +41,7 @@ def words(value):
         (2, (7, 2, 2), {"length": 22}),  # At the last batch of an epoch, and at the first.
         (2, (4, 6), {"config": {"dispatch_batches": True}, "length": 23}),
         (2, (4, 12), {"config": {"split_batches": True, "use_seedable_sampler": True}}),
-        (1, (4, 12), {"collate_fn": noisy, "per_step": 5}),
+        (1, (7, 10), {"collate_fn": noisy, "per_step": 5}),
         (1, (4, 12), PERSISTENT),
         (1, (4, 12), {"generator": torch.Generator().manual_seed(3), **PERSISTENT}),
     ],
@@ -50,9 +50,8 @@ def words(value):
 def test_a_run_that_is_killed_ends_bit_equal_to_one_without_shardkeep(real, path, size, fatal, options):
     unbroken = launch(size, real.train, None, 1, **options)
     for seed, batch in enumerate(fatal, 1):
-        launch(size, real.train, path, seed if batch > options.get("per_step", 1) else 1, fatal=batch, **options)
-    seed = 1 if options.get("per_step", 1) > fatal[0] else 9
-    check_resumed(launch(size, real.train, path, seed, **options), unbroken, fatal)
+        launch(size, real.train, path, seed, fatal=batch, **options)
+    check_resumed(launch(size, real.train, path, 9, **options), unbroken, fatal)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def check_resume(work, path, ranks, plain, options):
         (1, {"fp16": True, "dataloader_num_workers": 1}),
         (1, {"bf16": True, "lora": True, "checkpointer": {"overlap": True}}),
         (2, {"per_device_train_batch_size": 2}),
-        (2, {"per_device_train_batch_size": 2, "sharded": True, "bf16": True}),
+        (2, {"per_device_train_batch_size": 2, "sharded": 2, "bf16": True}),
     ],
 )
 def test_the_trainer_ends_bit_equal_to_the_plain_one(tmp_path, ranks, options):
@@ -174,7 +174,7 @@ def test_the_trainer_ends_bit_equal_to_the_plain_one(tmp_path, ranks, options):
     [
         (1, {"precision": "16-mixed", "data": "ours"}),
         (2, {"size": 2, "saving": {"checkpointer": {"overlap": True}}}),
-        (2, {"size": 2, "sharded": True}),
+        (2, {"size": 2, "sharded": 2}),
     ],
 )
 def test_lightning_ends_bit_equal(tmp_path, ranks, options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import bits, differing, run_ranks, steps_of
-from resuming import check_follows, launch
+from resuming import check_follows, check_resumed, launch
 
 import shardkeep as sk
 
@@ -31,7 +31,7 @@ def masking(rows):
     ("size", "fatal", "options"),
     [
         (2, (4, 10), {"per_device_train_batch_size": 2}),
-        (2, (6, 8), {"per_device_train_batch_size": 2, "sharded": True}),
+        (2, (6, 8), {"per_device_train_batch_size": 2, "sharded": 2}),
         (2, (6, 8), {"per_device_train_batch_size": 2, "lora": True}),
         (1, (11, 4), {}),
         (1, (4, 4, 6), {"data_collator": masking, "eval_strategy": "epoch"}),
@@ -49,10 +49,7 @@ def test_a_run_that_is_killed_ends_bit_equal_to_the_plain_trainers(
     for batch in fatal:
         launch(size, real.train, tmp_path / "run", 1, fatal=batch, **options)
     resumed = launch(size, real.train, tmp_path / "run", 2, **options)
-    for own, expected in zip(resumed, unbroken, strict=True):
-        assert 0 < len(own.notes) <= len(expected.notes) - sum(fatal) / 2
-        assert own.notes == expected.notes[-len(own.notes) :]
-        assert differing(own.tensors, expected.tensors) == []
+    check_resumed(resumed, unbroken, fatal)
     if options.get("lora"):
         final = real.peft.PeftModel.from_pretrained(real.model_of(0), tmp_path / "run/final")
     else:
@@ -81,7 +78,7 @@ def test_on_4_then_2_then_3_ranks_each_sample_is_seen_once(real, tmp_path):
         options |= {"gradient_accumulation_steps": per_step, "length": 120}
         return launch(ranks, real.train, tmp_path / name, 1, **options)
 
-    jobs = [job(4, "run", 2, fatal=6), job(2, "run", 3, fatal=14, sharded=True), job(3, "run", 1)]
+    jobs = [job(4, "run", 2, fatal=6), job(2, "run", 3, fatal=14, sharded=2), job(3, "run", 1)]
     check_follows(job(1, "unbroken", 1), jobs, 120, 2)
 
 
@@ -131,7 +128,7 @@ class Diverging(transformers.TrainerCallback):
 @pytest.mark.parametrize(("ranks", "first", "kept"), [(1, 1, 6), (2, 6, 5)])
 def test_a_model_that_has_diverged_is_an_error_and_is_not_exported(real, path, ranks, first, kept):
     """On 2 ranks, only the second one's shard has NaN."""
-    options = {"max_steps": 6, "sharded": ranks > 1, "callbacks": [Diverging(first)]}
+    options = {"max_steps": 6, "sharded": 2 * (ranks > 1), "callbacks": [Diverging(first)]}
 
     def work(watch):
         with pytest.raises(sk.InvalidError, match=r"diverged: after step 6, 'transformer\."):

@@ -27,8 +27,9 @@ def accelerator_for(strategy, kind=accelerate.Accelerator, **options):
     import with_deepspeed
 
     with_deepspeed.join()
+    accelerate.PartialState(cpu=True)  # Accelerate would take each CPU rank for a job of one.
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-    config = with_deepspeed.config_for(int(strategy[-1]), "fp32", gradient_accumulation_steps="auto")
+    config = with_deepspeed.config_for(int(strategy[-1]), "fp32", gradient_accumulation_steps="auto", gradient_clipping=0)
     return kind(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config), **options)
 
 

@@ -80,6 +80,7 @@ def train(engine, steps):
 
 def gathered(engine):
     """The master weights and the moments, or else the frozen weights, by DeepSpeed's own getters."""
+    link_all_groups(engine)
     found = {}
     for name, weight in engine.module.named_parameters():
         if not weight.requires_grad:
@@ -87,8 +88,6 @@ def gathered(engine):
                 found[name] = weight.detach().clone()
             continue
         found[name] = safe_get_full_fp32_param(weight)
-        if hasattr(engine.optimizer, "_lazy_init_hp_params_optimizer_state"):
-            engine.optimizer._lazy_init_hp_params_optimizer_state()
         for key in ("exp_avg", "exp_avg_sq"):
             found[f"{name}/{key}"] = safe_get_full_optimizer_state(weight, key)
     return found

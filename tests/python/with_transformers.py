@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardkeep.transformers import Checkpointing
 
+IS_OLDER = transformers.__version__.startswith("4.")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -63,6 +64,17 @@ def shard_on_the_cpu():
 
     state.__init__ = as_on_a_gpu
     os.environ["ACCELERATE_USE_FSDP"] = "true"
+
+
+def zero_config(stage, offload):
+    import with_deepspeed
+
+    with_deepspeed.join()
+    places = ("offload_optimizer", "offload_param")[: offload * (stage - 1)]
+    zero = {place: {"device": "cpu"} for place in places} | {"stage3_param_persistence_threshold": 20}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    config = with_deepspeed.config_for(stage, "fp32", zero, zero_force_ds_cpu_optimizer=False)
+    return config | dict.fromkeys(automatic, "auto")
 
 
 def _whole(tensor):
@@ -118,10 +130,15 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
         options |= {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
         options |= {"metric_for_best_model": "score", "greater_is_better": False}
     on_cpu = options.pop("device", "cpu") == "cpu"
-    if options.pop("sharded", False):
-        options |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+    if version := options.pop("sharded", False):
+        config = {"version": version, "cpu_ram_efficient_loading": False}
+        if version == 1:
+            config |= {"sync_module_states": not on_cpu, "use_orig_params": True}
+        options |= {"fsdp": "full_shard auto_wrap" if IS_OLDER else True, "fsdp_config": config}
         if on_cpu:
             shard_on_the_cpu()
+    if "zero" in options:
+        options["deepspeed"] = zero_config(options.pop("zero"), options.pop("offload", False))
     defaults = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     defaults |= {"num_train_epochs": 2, "learning_rate": 0.01, "logging_steps": 3, "save_steps": 4}
     arguments = transformers.TrainingArguments(
@@ -130,17 +147,36 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
     data = {"train_dataset": samples(length) if length else Stream(), "eval_dataset": samples(4)}
     trainer = kind(model_of(seed, dropout, lora), arguments, **data, **own)
     trainer.remove_callback(transformers.PrinterCallback)
+    if kind is Ours and (version or options.get("deepspeed", {}).get("zero_optimization", {}).get("stage") == 3):
+        trainer._save = None  # It would be given the gathered model.
     return trainer
 
 
-def train(watch, path, seed, resume=None, **options):
+class NotingState(transformers.TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_step_end(self, args, state, control, **_):
+        trainer = self.trainer
+        if state.global_step:
+            trainer.watch.note_state(state_of(trainer.model_wrapped, trainer.optimizer))
+
+    on_train_begin = on_step_end
+
+
+def train(watch, path, seed, resume=None, by_name=False, **options):
+    """With `by_name`, it notes and returns the state under names that hold for any strategy."""
     if dist.get_world_size() == 1:
         dist.destroy_process_group()
         dist.barrier = lambda: None
     trainer = trainer_of(path, seed, **options)
     trainer.watch = watch
+    if by_name:
+        trainer.add_callback(NotingState(trainer))
     trainer.train(resume)
     losses = [
         (entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry
     ]
+    if by_name:
+        return state_of(trainer.model_wrapped, trainer.optimizer) | {"log": losses}
     return tensors_of(trainer.model, trainer.optimizer) | {"log": losses}

@@ -229,7 +229,7 @@ class Position:
     def _set_generator(self, order: bytes) -> None:
         """Accelerate gives a sampler a generator only where there are several ranks."""
         if type(self.sampler) in _DRAWING and self.sampler.generator is None:
-            self.sampler.generator = torch.Generator()
+            self._generator = self.sampler.generator = self._generator or torch.Generator()
         if self._generator_state() is not None:
             self.sampler.generator.set_state(torch.frombuffer(bytearray(order), dtype=torch.uint8))
 

@@ -46,6 +46,7 @@ class Tracker:
 
     def end_loop(self) -> None:
         """Forgets the position of a loop that was broken off."""
+        self._rewind = None
         self.position.move_to(self.loader.iteration, 0)
 
     def is_source_of(self, loader: Any) -> bool:
