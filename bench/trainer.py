@@ -18,6 +18,7 @@ from ranks import RANKS, on_ranks
 import shardkeep.transformers
 
 BOUND = 10
+STAGES = {"ddp": None, "zero2": 2, "zero3": 3}
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -36,7 +37,17 @@ class Stopwatch(transformers.TrainerCallback):
         self.pauses.append(largest(time.perf_counter() - self._start))
 
 
-def pauses_of(kind: Any, folder: Path, rounds: int) -> list[float]:
+def deepspeed_config(stage: int) -> dict[str, Any]:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would have to be compiled.
+    deepspeed.utils.logger.setLevel("ERROR")
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    sizes = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
+    return {"zero_optimization": {"stage": stage} | sizes, "train_micro_batch_size_per_gpu": "auto"}
+
+
+def pauses_of(kind: Any, stage: int | None, folder: Path, rounds: int) -> list[float]:
     rank, size = str(dist.get_rank()), str(RANKS)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS=str(torch.get_num_threads()))
@@ -55,6 +66,7 @@ def pauses_of(kind: Any, folder: Path, rounds: int) -> list[float]:
             ddp_find_unused_parameters=False,
             disable_tqdm=True,
             report_to=[],
+            deepspeed=stage and deepspeed_config(stage),
         )
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
         trainer = kind(model, arguments, train_dataset=samples, callbacks=[watch])
@@ -64,26 +76,31 @@ def pauses_of(kind: Any, folder: Path, rounds: int) -> list[float]:
     return watch.pauses[WARM_UP:]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default="build", help="on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(
-        "\nTrainer, with GPT-2 small and AdamW under DDP: 1,493 MB. Seconds for each checkpoint.\n"
-    )
+def compare(strategy: str, folder: Path, rounds: int) -> None:
+    title = f"ZeRO {STAGES[strategy]}" if STAGES[strategy] else "DDP"
+    print(f"\nTrainer, with GPT-2 small and AdamW under {title}: 1,493 MB. Seconds for each checkpoint.\n")
     medians = []
     kinds = {"its own saving": transformers.Trainer, "Shardkeep": shardkeep.transformers.Trainer}
     for name, kind in kinds.items():
-        pauses = on_ranks(functools.partial(pauses_of, kind, arguments.folder, arguments.rounds))
+        pauses = on_ranks(functools.partial(pauses_of, kind, STAGES[strategy], folder, rounds))
         medians.append(statistics.median(pauses))
         print(f"{name:16}{medians[-1]:7.3f}   rounds {min(pauses):.3f} to {max(pauses):.3f}")
     ratio = medians[0] / medians[1]
     verdict = "met" if ratio >= BOUND else "MISSED"
-    print(f"\npause           {ratio:.1f}x shorter   at least {BOUND}x   {verdict}")
+    print(f"\npause           {ratio:.1f}x shorter   at least {BOUND}x   {verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--strategy", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--folder", type=Path, default="build", help="on the disk to measure")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for strategy in arguments.strategy:
+        compare(strategy, arguments.folder, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -255,27 +255,53 @@ def test_the_module_of_an_engine_does_not_stand_for_it(ds, path):
     run_ranks(2, work)
 
 
-@pytest.mark.parametrize("in_memory", [False, True])
-def test_muon(ds, path, in_memory):
-    zero = {"reduce_scatter": False, "save_muon_momentum_buffer_in_memory": in_memory}
-    muon = {"type": "muon", "params": {"lr": 0.01, "torch_adam": True}}
+def muon_engine(ds, stage, **zero):
+    ds.join()
+    torch.compiler.set_stance("force_eager")
+    model, muon = Net(), {"type": "muon", "params": {"lr": 0.01, "torch_adam": True}}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    config = ds.config_for(stage, zero={"reduce_scatter": False} | zero, optimizer=muon)
+    config["zero_force_ds_cpu_optimizer"] = False
+    return ds.deepspeed.initialize(model=model, model_parameters=trained, config=config)[0]
 
-    def start():
-        ds.join()
-        model = Net()
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        config = ds.config_for(3, zero=zero, optimizer=muon)
-        return ds.deepspeed.initialize(model=model, model_parameters=trained, config=config)[0]
 
+@pytest.mark.parametrize(
+    ("size", "stage", "zero"),
+    [
+        (2, 1, {}),
+        (3, 2, {"reduce_scatter": True}),
+        (2, 2, {"round_robin_gradients": True}),
+        (2, 2, {"offload_optimizer": {"device": "cpu"}}),
+        (2, 3, {}),
+        (2, 3, {"save_muon_momentum_buffer_in_memory": True}),
+    ],
+)
+def test_muon_goes_on_from_a_save_and_from_deepspeeds_files(ds, path, size, stage, zero):
     def work(_):
-        torch.compiler.set_stance("force_eager")
-        unbroken, resumed = start(), start()
-        ds.train(unbroken, 2)
-        sk.save(path / "middle", {"engine": unbroken})
-        sk.load(path / "middle", {"engine": resumed})
-        for name, engine in (("a", unbroken), ("b", resumed)):
+        engines = {name: muon_engine(ds, stage, **zero) for name in ("unbroken", "ours", "theirs")}
+        ds.train(engines["unbroken"], 2)
+        sk.save(path / "ours", {"engine": engines["unbroken"]})
+        engines["unbroken"].save_checkpoint(path / "theirs")
+        for name, engine in engines.items():
+            if name != "unbroken":
+                sk.load(path / name, {"engine": engine})
             ds.train(engine, 2)
-            sk.save(path / name, {"engine": engine})
+            sk.save(path / "end" / name, {"engine": engine})
 
-    run_ranks(2, work)
-    cli("diff", path / "a", path / "b")
+    run_ranks(size, work)
+    for name in ("ours", "theirs"):
+        cli("diff", path / "end/unbroken", path / "end" / name)
+
+
+def test_muons_momentum_goes_to_another_size_and_stage(ds, path):
+    def work(_, stage, source):
+        engine = muon_engine(ds, stage)
+        sk.load(path / source, {"engine": engine}) if source else ds.train(engine, 2)
+        sk.save(path / str(stage), {"engine": engine})
+
+    for size, stage, source in ((2, 2, None), (3, 3, "2"), (4, 1, "3")):
+        run_ranks(size, work, stage, source)
+    first, last = sk.open(path / "2"), sk.open(path / "1")
+    momenta = [name for name in first if name.endswith("momentum_buffer")]
+    assert len(momenta) > 1 and all(first[name][...].any() for name in momenta)
+    assert all((first[name][...] == last[name][...]).all() for name in momenta)

@@ -63,7 +63,7 @@ def shard_on_the_cpu():
             accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
 
     state.__init__ = as_on_a_gpu
-    os.environ["ACCELERATE_USE_FSDP"] = "true"
+    os.environ.update(ACCELERATE_USE_FSDP="true", ACCELERATE_TORCH_DEVICE="cpu")
 
 
 def zero_config(stage, offload):

@@ -70,4 +70,31 @@ std::vector<Item> FlatLayout::items(std::vector<torch::View> partitions) const {
   return items;
 }
 
+std::vector<Item> FlatLayout::unsplit_items(const std::vector<torch::View>& buffers) const {
+  const auto is_flat = [&](const torch::View& view) {
+    return view.shape.size() == 1 && view.dtype == buffers[0].dtype;
+  };
+  if (is_sliced_ || !std::ranges::all_of(buffers, is_flat)) return {};
+  std::vector<int64_t> used(buffers.size());
+  std::vector<Item> items;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const Dims& shape = parameters_[i].shape;
+    if (volume(shape) == 0) return {};
+    const auto first = static_cast<size_t>(starts_[i] / partition_size_);
+    const auto last = static_cast<size_t>((starts_[i] + volume(shape) - 1) / partition_size_);
+    for (size_t rank = first; rank <= last; ++rank) {
+      if (rank >= used.size() || volume(shape) > buffers[rank].shape[0] - used[rank]) return {};
+    }
+    torch::View view = buffers[first];
+    const int64_t stride = view.strides[0];
+    view.offset = checked_add(view.offset, checked_mul(used[first], stride));
+    view.shape = shape;
+    view.strides = dense_strides(shape, stride);
+    items.push_back(view.item());
+    for (size_t rank = first; rank <= last; ++rank) used[rank] += volume(shape);
+  }
+  const auto size = [](const torch::View& view) { return view.shape[0]; };
+  return std::ranges::equal(buffers, used, {}, size) ? items : std::vector<Item>{};
+}
+
 }  // namespace shardkeep::deepspeed

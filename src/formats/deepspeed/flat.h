@@ -23,6 +23,9 @@ class FlatLayout {
   std::optional<size_t> find_misfit(const std::vector<torch::View>& partitions) const;
   // Returns an item for each parameter. `find_misfit` must have accepted the partitions.
   std::vector<Item> items(std::vector<torch::View> partitions) const;
+  // The same for Muon's momentum at stages 1 and 2, where each rank has all of each parameter that
+  // its partition touches, end to end. Returns none if the sizes do not suit that.
+  std::vector<Item> unsplit_items(const std::vector<torch::View>& buffers) const;
 
  private:
   std::vector<Shaped> parameters_;

@@ -185,7 +185,7 @@ class ZeroReader {
 
   // Returns each parameter's optimizer state `key`; none if it is not laid out as the weights are.
   std::vector<Node> opt_state(size_t flat, const Holders& holders, const FlatLayout& layout,
-                              std::string_view key) const {
+                              std::string_view key, bool is_muon) const {
     std::vector<torch::View> views;
     for (const size_t rank : holders.ranks) {
       const Object* held = partitions_.opt_states(rank, flat).find(key);
@@ -203,9 +203,11 @@ class ZeroReader {
       for (Node& node : nodes) {
         if (node.form == Node::kTensor) node.item = untied(node.item);
       }
-    } else if (views.size() == holders.ranks.size() && !layout.find_misfit(views)) {
-      for (Item& item : layout.items(std::move(views)))
-        nodes.push_back(Node::tensor(std::move(item)));
+    } else if (views.size() == holders.ranks.size()) {
+      std::vector<Item> items;
+      if (is_muon && key == "momentum_buffer") items = layout.unsplit_items(views);
+      if (items.empty() && !layout.find_misfit(views)) items = layout.items(std::move(views));
+      for (Item& item : items) nodes.push_back(Node::tensor(std::move(item)));
     }
     return nodes;
   }
@@ -227,8 +229,9 @@ class ZeroReader {
            "{} has other optimizer state than that of rank {}, so it is from another save",
            partitions_.describe(rank), holders.ranks[0]);
     }
+    const bool is_muon = group.settings.find("use_muon") != nullptr;
     opt_states.for_each_member([&](const Object& key, const Object&) {
-      std::vector<Node> nodes = opt_state(flat, holders, layout, key.string());
+      std::vector<Node> nodes = opt_state(flat, holders, layout, key.string(), is_muon);
       if (nodes.size() != masters.size()) {
         std::vector<std::string> names;
         names.reserve(holders.parameters.size());

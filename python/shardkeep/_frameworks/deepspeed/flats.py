@@ -36,6 +36,8 @@ class Flat:
     master: torch.Tensor
     group: int
     slices: list[Slice]
+    # Whether Muon's momentum has all of each parameter that the partition touches, end to end.
+    has_unsplit_momentum: bool = False
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
@@ -45,7 +47,7 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
     return inner if is_real else None
 
 
-def _partition(master: Any, group: int, parameters: Any, offsets: Any, rank: int) -> Flat:
+def _partition(wrapper: Any, master: Any, group: int, parameters: Any, offsets: Any, rank: int) -> Flat:
     """Rank `rank`'s part of parameters that lie end to end, or at `offsets`, and are cut evenly."""
     offsets = offsets or itertools.accumulate((p.numel() for p in parameters), initial=0)
     first, slices = rank * master.numel(), []
@@ -53,7 +55,8 @@ def _partition(master: Any, group: int, parameters: Any, offsets: Any, rank: int
         begin, end = max(offset, first), min(offset + parameter.numel(), first + master.numel())
         place = (begin - first, end - begin, begin - offset) if end > begin else (0, 0, 0)
         slices.append(Slice(parameter, *place))
-    return Flat(master, group, slices)
+    is_muon = hasattr(wrapper, "params_in_partition") and wrapper.optimizer.param_groups[group].get("use_muon")
+    return Flat(master, group, slices, bool(is_muon) and not wrapper.cpu_offload)
 
 
 def slice_of(parameter: Any, begin: int = 0) -> Slice:
@@ -95,6 +98,7 @@ def flats_of(engine: Any) -> list[Flat]:
         peers = getattr(wrapper, "real_dp_process_group", None)
         return [
             _partition(
+                wrapper,
                 master,
                 number,
                 getattr(wrapper, groups)[number],

@@ -15,6 +15,7 @@ from shardkeep._frameworks.torch.optimizers import (
 )
 from shardkeep.adapters import (
     Finish,
+    FlatShard,
     InvalidError,
     Kind,
     LoadContext,
@@ -28,6 +29,34 @@ from .flats import Flat, Slice
 
 # Each slice of a flat tensor, and the name of its parameter's state.
 Named = list[tuple[Slice, str]]
+
+
+_MOMENTUM = "momentum_buffer"
+
+
+def _unsplit(flat: Flat, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
+    """Muon's momentum of each parameter that the partition touches, by the parameter's id."""
+    touched = [own.parameter for own in flat.slices if own.count]
+    parts = buffer.split([parameter.numel() for parameter in touched])
+    return {id(p): part.view(p.shape) for p, part in zip(touched, parts, strict=True)}
+
+
+def _save_unsplit(context: SaveContext, flat: Flat, buffer: Any, named: Named, scope: Scope) -> None:
+    whole = _unsplit(flat, buffer)
+    for own, name in named:
+        if own.count:
+            part = whole[id(own.parameter)].view(-1).narrow(0, own.start, own.count)
+            context.tensor(f"{name}/{_MOMENTUM}", FlatShard(part, own.shape, own.start), scope)
+
+
+def _load_unsplit(context: LoadContext, flat: Flat, dtype: str, named: Named, scope: Scope) -> Any:
+    size = sum(own.parameter.numel() for own in flat.slices if own.count)
+    buffer = flat.master.new_zeros(size, dtype=getattr(torch, dtype))
+    whole = _unsplit(flat, buffer)
+    for own, name in named:
+        if own.count:
+            context.tensor(f"{name}/{_MOMENTUM}", whole[id(own.parameter)], scope)
+    return buffer
 
 
 def _is_layout(key: str) -> bool:
@@ -62,6 +91,8 @@ def save(context: SaveContext, inner: Any, flat: Flat, named: Named, scope: Scop
             continue
         if not isinstance(item, torch.Tensor):
             context.value(names, item, scope)
+        elif flat.has_unsplit_momentum and key == _MOMENTUM:
+            _save_unsplit(context, flat, item, named, scope)
         elif item.shape == flat.master.shape and key != "step":
             for (own, _), name in zip(named, names, strict=True):
                 context.tensor(name, own.of(item), scope)
@@ -105,7 +136,9 @@ def load(
     for part, (example, owner) in parts.items():
         key, found = unescape(part), stored.find(f"{owner}/{part}")
         is_tensor = found is not None and found.kind is Kind.TENSOR
-        if found and is_tensor and key not in SCALARS and (found.shape or not example.shape):
+        if found and is_tensor and flat.has_unsplit_momentum and key == _MOMENTUM:
+            tensors[key] = _load_unsplit(context, flat, found.dtype, named, scope)
+        elif found and is_tensor and key not in SCALARS and (found.shape or not example.shape):
             item = present.get(key)
             fits = isinstance(item, torch.Tensor) and item.shape == flat.master.shape
             tensors[key] = item if fits else torch.zeros_like(flat.master, requires_grad=False)

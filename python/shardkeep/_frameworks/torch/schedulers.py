@@ -13,7 +13,26 @@ class SchedulerHandler(Handler):
         self, context: LoadContext, name: str, scheduler: Any, scope: Scope, mode: Mode
     ) -> Finish:
         context.after_finishing(lambda: _check_order(name, scheduler))
-        return context.stateful(name, scheduler, scope)
+        regrouped = context.stateful(name, _Regrouped(scheduler), scope)
+        return lambda: regrouped().scheduler
+
+
+class _Regrouped:
+    """Takes the state of a scheduler for more or fewer groups, if all of them have one rate.
+
+    DeepSpeed's stage 3 drops the empty groups that a Trainer gives its optimizer.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.state_dict = scheduler, scheduler.state_dict
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, own = state.get("base_lrs", ()), getattr(self.scheduler, "base_lrs", ())
+        if len(saved) != len(own) and len({float(rate) for rate in (*saved, *own)}) == 1:
+            for key in ("base_lrs", "_last_lr", "lr_lambdas"):
+                if key in state:
+                    state = state | {key: state[key][:1] * len(own)}
+        self.scheduler.load_state_dict(state)
 
 
 def _check_order(name: str, scheduler: Any) -> None:
