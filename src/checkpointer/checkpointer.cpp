@@ -73,7 +73,7 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
                            continuity_, options, phase)
                       .run({request, receiver.accept});
   tracker_.restore_finished(restored && restored->is_finite);
-  if (expected_state) snapshotter_.preallocate(expected_state, std::move(pin), phase);
+  if (expected_state) snapshotter_.prepare(expected_state, !restored, std::move(pin), phase);
   return restored;
 }
 

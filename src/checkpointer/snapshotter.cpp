@@ -40,20 +40,23 @@ std::shared_ptr<Overlap> finish_in_background(Background& background, const Slot
 
 }  // namespace
 
-void Snapshotter::preallocate(const StateSource& expected_state, Device::Pinner pin,
-                              const Phase& phase) {
+void Snapshotter::prepare(const StateSource& expected_state, bool is_new_run, Device::Pinner pin,
+                          const Phase& phase) {
   Group& group = job_.group;
   // Before the collective, and so before any neighbour has taken its share.
   const int64_t room = pool_.room();
   const std::optional<int64_t> known = pool_.fitting_size();
   std::function<int64_t()> size = [known] { return known.value_or(0); };
-  if (on_any_rank(group, phase, !known)) {
+  if (on_any_rank(group, phase, !known || is_new_run)) {
     const State* state = nullptr;
-    const bool failed = capture_error([&] { state = &expected_state(); }).has_value();
-    if (on_any_rank(group, phase, failed)) return;
+    run_collectively(group, phase, [&] { state = &expected_state(); });
     Descriptions descriptions = gather_descriptions(group, describe(*state), phase);
-    if (!known)
-      size = std::bind_front(expected_size, std::move(descriptions), group.size(), group.rank());
+    std::function<int64_t()> planned =
+        std::bind_front(expected_size, std::move(descriptions), group.size(), group.rank());
+    // Only here must the ranks' shards fit together: a job that resumes may just read a part.
+    if (is_new_run)
+      run_collectively(group, phase, [&] { planned = [bytes = planned()] { return bytes; }; });
+    if (!known) size = std::move(planned);
     if (state->device()) pin = state->device()->pinner();
   }
   try {

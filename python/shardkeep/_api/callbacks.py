@@ -55,6 +55,7 @@ class StateCallbacks:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Error) and self._cause is not None:
             error.__cause__ = self._cause
+        self._take_back()
         self._saver = self._loader = self._cause = self._described = None
         if self._collects:
             gc.enable()
@@ -66,7 +67,7 @@ class StateCallbacks:
         return self._describe(self._options)
 
     def dry_run(self, options: CallOptions) -> _core.State:
-        """Describes the state as a later save with `options` will, so that slots can be sized."""
+        """Describes the state as a later save with `options` will, to check and measure it."""
         return self._describe(options._replace(dry_run=True))
 
     def _describe(self, options: CallOptions) -> _core.State:
@@ -84,6 +85,7 @@ class StateCallbacks:
         return state
 
     def request(self, checkpoint: _core.Checkpoint) -> Request:
+        self._take_back()  # A restore goes on from a damaged step to the one before.
         loader = self._loader = LoadWalk(checkpoint, self._ranks, self._options)
         return self._guarded("reading the state", lambda: loader.request(self._state))
 
@@ -94,8 +96,15 @@ class StateCallbacks:
 
     def conclude(self) -> None:
         """Runs what the handlers have left until the load has succeeded on all ranks."""
-        for work in self._loader.after_success if self._loader else ():
+        if self._loader is None:
+            return
+        self._loader.after_failure.clear()
+        for work in self._loader.after_success:
             self._guarded("putting the values into the state", work)
+
+    def _take_back(self) -> None:
+        while self._loader and self._loader.after_failure:
+            self._loader.after_failure.pop()()
 
     def _guarded(self, doing: str, work: Callable[[], T]) -> T:
         try:

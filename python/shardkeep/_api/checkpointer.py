@@ -201,8 +201,9 @@ class Checkpointer:
     def restore(self, state: Any, strict: bool = True, *, step: int | None = None) -> int | None:
         """Fills `state` in place from the newest valid step, in memory or in storage.
 
-        A damaged step is quarantined with a warning, and the step before it is restored. The slots
-        for later snapshots are then preallocated in the background.
+        A damaged step is quarantined with a warning, and the step before it is restored. Also on a
+        new run, the state is then checked, so that what cannot be saved fails before any training.
+        The slots for later snapshots are preallocated in the background.
 
         Args:
             state: A dict, list or tuple of models, optimizers, tensors and plain values.
@@ -216,7 +217,8 @@ class Checkpointer:
             unchanged.
 
         Raises:
-            InvalidError: If the state does not fit the checkpoint.
+            InvalidError: If the state does not fit the checkpoint, or could not be saved and
+                restored.
             StorageError: If storage fails, so that the newest step cannot be told.
 
         Examples:

@@ -52,8 +52,9 @@ class CallOptions(NamedTuple):
         masters_only: Whether the 16-bit copies of master weights are left out.
         grows: Whether the load has `grow=`, so that a weight may be longer than it was saved.
         overlaps: Whether deferrable tensors are copied after the call has returned.
-        dry_run: Whether the state is only measured, to preallocate the slots. A handler should then
-            skip whatever has side effects or is slow.
+        dry_run: Whether `restore` only checks and measures the state. A handler should then raise
+            what a save would, accept an object that training has yet to complete, and skip
+            whatever has side effects or is slow.
         timeout: The call's timeout, in seconds.
 
     Examples:
@@ -334,3 +335,6 @@ class LoadContext(Context, Protocol):
 
     def on_success(self, work: Callable[[], None]) -> None:
         """Runs `work` once the load has succeeded on all ranks, so it may be a collective."""
+
+    def on_failure(self, work: Callable[[], None]) -> None:
+        """Runs `work` if the load fails, to take back what the first pass had to change."""

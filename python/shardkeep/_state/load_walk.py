@@ -26,6 +26,7 @@ from . import large_dicts, values
 from .arrays import NUMPY
 from .builder import SHARDED, Builder
 from .classes import FROM_STATE, Classes, ContainerType, shallow_copy
+from .fillable import check_root
 from .fitting import Fitter, check_fields, check_length, is_numbered, remade
 from .nodes import Node, are_scalars, dispatch, has_text_keys, holds_only, is_plain
 from .stale import is_untrained_optimizer_dict
@@ -71,15 +72,6 @@ def _refuse_objects(name: str) -> NoReturn:
     )
 
 
-def _holds_immutable(node: Any) -> bool:
-    """Whether it is a tuple that would have to be replaced for its values to change."""
-    return isinstance(node, tuple) and any(
-        _holds_immutable(item)
-        or (is_plain(item) and not isinstance(item, dict | list | set | tuple))
-        for item in node
-    )
-
-
 def _container(type_name: str, items: dict[str, Any]) -> Any:
     if type_name in ("list", "tuple"):
         ordered = [items[part] for part in sorted(items, key=int)]
@@ -106,6 +98,7 @@ class LoadWalk(Builder, LoadContext):
         super().__init__(group, options, loading=True)
         self.stored = StoredTree(checkpoint, group)
         self.after_success: list[Callable[[], None]] = []
+        self.after_failure: list[Callable[[], None]] = []
         self._texts: dict[str, str] = {}  # The values, once they have been read.
         self._last: list[Callable[[], None]] = []
         self._keys: list[str] = []  # The top-level keys, under which nothing may stay unused.
@@ -120,10 +113,7 @@ class LoadWalk(Builder, LoadContext):
         items = self._start(state)
         self._keys = list(self.top_level)
         fixes = self._items("", items, Scope.SHARED, Mode.EXACT)
-        if _holds_immutable(state):
-            raise InvalidError(
-                "plain values in a tuple cannot be filled; make the state a dict or a list"
-            )
+        check_root(state)
         self._root, self._finish = state, self.update("the state", state, fixes, Mode.EXACT)
         self._run_deferred()
         return Request(self._finished_state(), self._keys, self.stored.translations, self._optional)
@@ -151,6 +141,9 @@ class LoadWalk(Builder, LoadContext):
 
     def on_success(self, work: Callable[[], None]) -> None:
         self.after_success.append(work)
+
+    def on_failure(self, work: Callable[[], None]) -> None:
+        self.after_failure.append(work)
 
     def _items(
         self, prefix: str, items: Mapping[Any, Any], scope: Scope, mode: Mode

@@ -13,10 +13,12 @@ from shardkeep._base.names import is_integer, names_under
 from shardkeep._core import Kind, Scope
 from shardkeep._protocols.contexts import CallOptions, SaveContext
 from shardkeep._protocols.groups import ProcessGroup
+from shardkeep._protocols.handlers import Handler
 
 from . import large_dicts, values
 from .builder import Builder
 from .classes import ContainerType, record_of
+from .fillable import check_fillable, check_root, is_passive
 from .nodes import Node, dispatch, has_text_keys, is_object, is_plain
 
 _LARGE_FILE = 1 << 20  # Steps share an attached file of this size, such as a tokenizer's.
@@ -53,6 +55,9 @@ class SaveWalk(Builder, SaveContext):
     def describe(self, state: Any) -> _core.State:
         self._items("", self._start(state), Scope.SHARED, inner=False)
         self._run_deferred()
+        if self.options.dry_run:
+            check_root(state)
+            check_fillable("", state)
         self._state.freeze(self._frozen)
         self._state.set_deferrable(self._deferrable)
         return self._finished_state()
@@ -76,6 +81,8 @@ class SaveWalk(Builder, SaveContext):
         kind, handler = dispatch[type(node)]
         if kind is Node.TENSOR or kind is Node.PART:
             self.tensor(name, node, scope)
+        elif kind is Node.HANDLED and self.options.dry_run:
+            self._check_handled(name, node, handler, scope)
         elif kind is Node.HANDLED:
             handler.save(self, name, node, scope)
         elif kind is Node.PER_RANK:
@@ -93,6 +100,15 @@ class SaveWalk(Builder, SaveContext):
         else:
             self.value([name], node, scope)
 
+    def _check_handled(self, name: str, node: Any, handler: Handler, scope: Scope) -> None:
+        if type(handler).load is Handler.load:
+            raise InvalidError(
+                f"{name!r} is a {type(node).__name__}, whose handler has no load method, so it "
+                "could not be restored"
+            )
+        if type(handler).save is not Handler.save:  # Otherwise it is there for the restore alone.
+            handler.save(self, name, node, scope)
+
     def value(self, names: Sequence[str], value: Any, scope: Scope) -> None:
         self.text(names, values.encode(names[0], value), scope)
 
@@ -103,7 +119,7 @@ class SaveWalk(Builder, SaveContext):
         self._add_plain([name], Kind.CONTAINER, scope, type_name=type_name)
 
     def stateful(self, name: str, node: Any, scope: Scope) -> None:
-        if self.options.dry_run:  # A state_dict may have side effects, as a data loader's has.
+        if self.options.dry_run and not is_passive(node):
             return
         contents = node.state_dict()
         if isinstance(contents, Mapping) and has_text_keys(contents):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardkeep.adapters import (
     Context,
@@ -28,6 +29,7 @@ from shardkeep.adapters import (
 
 from . import fsdp1
 from .deferrable import deferrable_in
+from .pretrained.kinds import models_among
 from .pretrained.loading import left_on_meta, prepare_load
 from .pretrained.records import attach_records
 from .tensors import DenseHandler
@@ -102,6 +104,11 @@ def composites(_context: Context) -> list[tuple[str, Any, Scope]]:
     return []
 
 
+def models_seen(_context: Context) -> list[tuple[str, torch.nn.Module, Scope]]:
+    """The state's modules, each with its name and scope."""
+    return []
+
+
 class Contents:
     """A module's state_dict, with each entry's name and scope."""
 
@@ -130,11 +137,29 @@ class Contents:
     def members(self) -> list[tuple[str, Any, Any]]:
         return list(zip(self.plain_keys, self.nodes, self.nodes, strict=True))
 
+    def drop_unallocated(self) -> bool:
+        """Leaves out what a forward pass or a load has yet to allocate, and says if there is any."""
+        takes_meta = bool(models_among(self.modules))
+        kept = [
+            not (is_lazy(node) or (takes_meta and getattr(node, "is_meta", False)))
+            for node in self.nodes
+        ]
+        for column in (self.keys, self.plain_keys, self.names, self.nodes, self.scopes):
+            column[:] = itertools.compress(column, kept)  # type: ignore[arg-type]
+        return not all(kept)
+
     def note_composites(self, context: Context) -> None:
         """Notes the tensors that a Handler takes apart, so that optimizers find their names."""
         tensors = (cls for cls in set(map(type, self.nodes)) if issubclass(cls, torch.Tensor))
         if own := {cls for cls in tensors if isinstance(handler_of(cls), Handler)}:
             context.shared(composites).extend(e[1:] for e in self.entries() if type(e[2]) in own)
+
+    def add_to(self, context: SaveContext) -> None:
+        self.note_composites(context)
+        start = 0
+        for scope, alike in itertools.groupby(self.scopes):
+            run = slice(start, start := start + len(list(alike)))
+            context.visit_all(self.names[run], self.nodes[run], scope)
 
     def handled_by_own_code(self) -> set[int]:
         """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
@@ -226,11 +251,11 @@ class ModuleHandler(Handler):
             attach_records(context, name, modules, scope, lambda: members)
             return
         contents = Contents(name, modules, scope)
-        contents.note_composites(context)
-        start = 0
-        for own_scope, alike in itertools.groupby(contents.scopes):
-            run = slice(start, start := start + len(list(alike)))
-            context.visit_all(contents.names[run], contents.nodes[run], own_scope)
+        context.shared(models_seen).append((name, module, scope))
+        if context.options.dry_run and contents.drop_unallocated():
+            contents.add_to(context)
+            return
+        contents.add_to(context)
         kinds = {
             kind for kind in set(map(type, contents.nodes)) if issubclass(kind, torch.nn.Parameter)
         }
@@ -262,6 +287,7 @@ class ModuleHandler(Handler):
         contents = Contents(name, modules, scope)
         if prepare_load(context, name, modules, contents.members):
             contents = Contents(name, modules, scope)
+        context.shared(models_seen).append((name, module, scope))
         contents.note_composites(context)
         handled = contents.handled_by_own_code()
         fixes = {}

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
-from .modules import composites
+from .modules import composites, models_seen
 from .tensors import local_of
-from .wrappers import WRAPPED
+from .wrappers import WRAPPED, unwrapped
 
 
 @dataclass(slots=True)
@@ -23,6 +24,8 @@ class Parameter:
 
     def wrap(self, state: Any) -> Any:
         """Shards optimizer state as its parameter is sharded by hand, if it has that shape."""
+        if state is self.tensor and (is_lazy(state) or state.is_meta):
+            return torch.empty(0, device="cpu")  # A dry run cannot tell its size yet.
         if self.part is not None and getattr(state, "shape", None) == self.tensor.shape:
             return self.part.with_local(state)
         return state
@@ -30,6 +33,8 @@ class Parameter:
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
     local = local_of(tensor)
+    if is_lazy(local) or local.is_meta:
+        return (id(tensor),)
     return local.device, local.data_ptr(), local.dtype, tensor.shape, local.stride()
 
 
@@ -46,7 +51,21 @@ def _entries_for(context: Context, tensors: list[torch.Tensor]) -> list[list[Any
             node = entry[1].local if isinstance(entry[1], Part) else entry[1]
             if isinstance(node, torch.Tensor):
                 by_place.setdefault(_place(node), []).append(entry)
-    return [by_id.get(id(tensor)) or by_place.get(_place(tensor), []) for tensor in tensors]
+    found = [by_id.get(id(tensor)) or by_place.get(_place(tensor), []) for tensor in tensors]
+    if all(found):
+        return found
+    unlisted = _by_attribute(context)
+    return [own or unlisted.get(id(x), []) for own, x in zip(found, tensors, strict=True)]
+
+
+def _by_attribute(context: Context) -> dict[int, list[Any]]:
+    """The models' parameters under their own names, which a state_dict hook may not have kept."""
+    entries: dict[int, list[Any]] = {}
+    for name, module, scope in context.shared(models_seen):
+        for key, tensor in module.named_parameters(remove_duplicate=False):
+            entry = f"{name}/{escape(unwrapped(module, key), name)}"
+            entries.setdefault(id(tensor), []).append((entry, tensor, scope))
+    return entries
 
 
 def sole_model(groups: list[list[Parameter]]) -> str:

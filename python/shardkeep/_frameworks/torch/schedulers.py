@@ -7,7 +7,10 @@ from shardkeep.adapters import Finish, Handler, InvalidError, LoadContext, Mode,
 
 class SchedulerHandler(Handler):
     def save(self, context: SaveContext, name: str, scheduler: Any, scope: Scope) -> None:
-        context.stateful(name, scheduler, scope)
+        if context.options.dry_run:  # It has an optimizer, but leaves that alone.
+            context.visit(name, scheduler.state_dict(), scope)
+        else:
+            context.stateful(name, scheduler, scope)
 
     def load(
         self, context: LoadContext, name: str, scheduler: Any, scope: Scope, mode: Mode
