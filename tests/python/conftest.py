@@ -20,6 +20,7 @@ MARKERS = (
 )
 FRAMEWORKS = {
     "accelerate",
+    "bitsandbytes",
     "deepspeed",
     "lightning",
     "megatron",

@@ -68,6 +68,8 @@ class StateCallbacks:
 
     def dry_run(self, options: CallOptions) -> _core.State:
         """Describes the state as a later save with `options` will, to check and measure it."""
+        if self._loader is not None:
+            self._loader.release()
         return self._describe(options._replace(dry_run=True))
 
     def _describe(self, options: CallOptions) -> _core.State:

@@ -130,6 +130,12 @@ class LoadWalk(Builder, LoadContext):
         for work in self._last:
             work()
 
+    def release(self) -> None:
+        """Once the load is over, lets go of the tensors that were made for it."""
+        self._finish = None
+        for held in (self._seen, self._kept, self._copies, self._on_filled):
+            held.clear()
+
     def replace_key(self, key: str, keys: Iterable[str]) -> None:
         self._keys = [*(other for other in self._keys if other != key), *keys]
 

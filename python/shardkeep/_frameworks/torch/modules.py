@@ -1,11 +1,10 @@
 """Modules: their state_dict, under names without the prefixes of wrappers."""
 
 import copy
-import inspect
 import io
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,22 +27,22 @@ from shardkeep.adapters import (
 )
 
 from . import fsdp1
+from .adapting import Adaptation
+from .borrowing import CAN_BORROW
+from .completeness import check_complete, check_loadable
 from .deferrable import deferrable_in
+from .hooks import Hooks
+from .placeholders import allocate_placeholders
 from .pretrained.kinds import models_among
 from .pretrained.loading import left_on_meta, prepare_load
 from .pretrained.records import attach_records
+from .quantized import Quantized
+from .survey import Survey, state_dict_of, survey_of
 from .tensors import DenseHandler
 from .wrappers import unwrapped
 
-# Their hooks only look after prefixes and padding, which filling in place does not disturb.
-_BENIGN = (
-    "torch._dynamo.",
-    "torch.distributed._composable.",
-    "torch.distributed.algorithms._checkpoint.",
-    "torch.distributed.fsdp._fully_shard",
-    "torch.nn.modules.",
-)
 STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+_SMALL = 1 << 14  # A hook may use the present value of a buffer of up to this many elements.
 
 
 def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
@@ -114,12 +113,8 @@ class Contents:
 
     def __init__(self, name: str, modules: list[torch.nn.Module], scope: Scope) -> None:
         module = modules[0]
-        parameters = inspect.signature(module.state_dict).parameters
-        takes = "keep_vars" in parameters or any(
-            p.kind is p.VAR_KEYWORD for p in parameters.values()
-        )
         # First, because FSDP2 puts its sharded parameters back in place as this is called.
-        self.state_dict = module.state_dict(keep_vars=True) if takes else module.state_dict()
+        self.state_dict = state_dict_of(module)
         self.modules = modules
         scopes = _buffer_scopes(modules, scope)
         self.buffers = set(scopes)
@@ -144,9 +139,19 @@ class Contents:
             not (is_lazy(node) or (takes_meta and getattr(node, "is_meta", False)))
             for node in self.nodes
         ]
+        self._keep(kept)
+        return not all(kept)
+
+    def drop(self, plain_keys: Collection[str]) -> None:
+        if plain_keys:
+            self._keep([key not in plain_keys for key in self.plain_keys])
+
+    def _keep(self, kept: list[bool]) -> None:
+        self.state_dict = copy.copy(self.state_dict)
+        for key in itertools.compress(self.keys, (not keeps for keeps in kept)):
+            del self.state_dict[key]
         for column in (self.keys, self.plain_keys, self.names, self.nodes, self.scopes):
             column[:] = itertools.compress(column, kept)  # type: ignore[arg-type]
-        return not all(kept)
 
     def note_composites(self, context: Context) -> None:
         """Notes the tensors that a Handler takes apart, so that optimizers find their names."""
@@ -161,29 +166,21 @@ class Contents:
             run = slice(start, start := start + len(list(alike)))
             context.visit_all(self.names[run], self.nodes[run], scope)
 
-    def handled_by_own_code(self) -> set[int]:
-        """The ids of the tensors that code other than PyTorch's loads from the state_dict."""
-        root = self.modules[0]
-        found = [root] if _is_own(type(root).load_state_dict) else []
-        for module in self.modules:
-            hooks = (getattr(h, "hook", h) for h in module._load_state_dict_pre_hooks.values())
-            if any(map(_is_own, (type(module)._load_from_state_dict, *hooks))):
-                found.append(module)
-        return {
-            id(x) for module in found for x in (module, *module.parameters(), *module.buffers())
-        }
-
-    def needs_load_state_dict(self) -> bool:
-        """Whether it has hooks to run after a load, or has given copies of its tensors."""
+    def has_copies(self) -> bool:
+        """Whether any entry is something else than one of the model's tensors."""
         own = self.buffers | {id(p) for m in self.modules for p in m._parameters.values()}
         own.discard(id(None))  # An absent bias is None, and so may extra state be.
-        return any(id(node) not in own for node in self.state_dict.values()) or any(
-            _is_own(hook) for m in self.modules for hook in m._load_state_dict_post_hooks.values()
-        )
+        return any(id(node) not in own for node in self.nodes)
 
 
-def _is_own(code: Any) -> bool:
-    return not (getattr(code, "__module__", None) or "").startswith(_BENIGN)
+def _surveyed(
+    name: str, modules: list[torch.nn.Module], scope: Scope
+) -> tuple[Contents, Survey | None]:
+    survey = survey_of(modules)
+    contents = Contents(name, modules, scope)
+    if survey is not None and survey.keys != contents.keys:
+        survey = survey_of(modules, anew=True)
+    return contents, survey
 
 
 def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
@@ -248,9 +245,10 @@ class ModuleHandler(Handler):
         if handles := fsdp1.handles_of(modules):
             members = _fsdp1_members(context, name, module, handles)
             note_weights(context, _under_fsdp1(context, name, module, scope, members), modules)
+            Quantized(name, modules).save(context, scope, ())
             attach_records(context, name, modules, scope, lambda: members)
             return
-        contents = Contents(name, modules, scope)
+        contents, survey = _surveyed(name, modules, scope)
         context.shared(models_seen).append((name, module, scope))
         if context.options.dry_run and contents.drop_unallocated():
             contents.add_to(context)
@@ -271,6 +269,15 @@ class ModuleHandler(Handler):
                 if key.endswith("_extra_state")
                 or (own_scope is Scope.PER_RANK and id(node) in contents.buffers)
             )
+        quantized = Quantized(name, modules)
+        quantized.save(context, scope, contents.plain_keys)
+        if survey is None:
+            return
+        check_complete(context, name, module, survey)
+        if not survey.is_loadable and (computed := survey.computed - quantized.keys):
+            contents.drop(quantized.keys)
+            hooks = Hooks(name, modules, survey)
+            check_loadable(context, name, hooks, computed, contents.state_dict)
 
     def load(
         self, context: LoadContext, name: str, module: torch.nn.Module, scope: Scope, mode: Mode
@@ -283,34 +290,75 @@ class ModuleHandler(Handler):
             members = _fsdp1_members(context, name, module, handles)
             prepare_load(context, name, modules, lambda: members)
             _under_fsdp1(context, name, module, scope, members)
-            return None
-        contents = Contents(name, modules, scope)
-        if prepare_load(context, name, modules, contents.members):
-            contents = Contents(name, modules, scope)
+            return Quantized(name, modules).load(context, scope)
+        allocate_placeholders(context, name, modules)
+        prepare_load(context, name, modules, lambda: Contents(name, modules, scope).members())
         context.shared(models_seen).append((name, module, scope))
-        contents.note_composites(context)
-        handled = contents.handled_by_own_code()
-        fixes = {}
-        for key, entry, node, own_scope in contents.entries():
-            if id(node) in context.shared(left_on_meta):
-                context.tensor(entry, torch.empty(0, device="cpu"), own_scope)
-            elif id(node) in handled:
-                fixes[key] = context.fill_copy(entry, node, own_scope)
-            elif key.endswith("_extra_state"):
-                fixes[key] = load_extra_state(context, entry, node, own_scope)
-            elif isinstance(node, torch.Tensor):
-                fixes[key] = load_tensor(context, entry, node, own_scope)
-            else:
-                fixes[key] = context.visit(entry, node, own_scope, Mode.COPY)
-        needs_state_dict = handled or contents.needs_load_state_dict()
-        if not needs_state_dict and not any(fixes.values()):
+        return _Load(context, name, modules, scope).request()
+
+
+class _Load:
+    """Fills a model in place. It calls load_state_dict only if that is not all it takes."""
+
+    def __init__(
+        self, context: LoadContext, name: str, modules: list[torch.nn.Module], scope: Scope
+    ) -> None:
+        self._context, self._root, self._scope = context, modules[0], scope
+        self._contents, survey = _surveyed(name, modules, scope)
+        self._quantized = Quantized(name, modules)
+        self._hooks = Hooks(name, modules, survey)
+        self._adaptation = Adaptation(context, name, self._root, self._hooks)
+        self._fixes: dict[str, Finish | None] = {}
+        self._copied: set[str] = set()  # The keys whose entries are not filled in place.
+
+    def request(self) -> Finish | None:
+        contents, hooks, adaptation = self._contents, self._hooks, self._adaptation
+        known = set(contents.plain_keys)
+        contents.drop(self._quantized.keys)
+        contents.note_composites(self._context)
+        if hooks.prefixes:
+            adaptation.find(contents.state_dict, known)
+        dropped = [unwrapped(self._root, key) for key in adaptation.dropped]
+        contents.drop(set(dropped))
+        seen = zip(contents.plain_keys, contents.nodes, strict=True)
+        hooked = {id(node) for key, node in seen if hooks.see(key)} if hooks.prefixes else set()
+        for key, entry, node, scope in contents.entries():
+            self._fixes[key] = self._request(key, entry, node, scope, id(node) in hooked)
+        for key in adaptation.taken.keys() - self._fixes.keys():
+            self._fixes[key] = adaptation.request(key, max(self._scope, Scope.COPIES))
+        self._copied.update(adaptation.taken)
+        set_states = self._quantized.load(self._context, self._scope)
+        has_hooks = hooks.prefixes or hooks.run_afterwards() or contents.has_copies()
+        if not (has_hooks or set_states or any(self._fixes.values())):
             return None
 
-        def finish() -> torch.nn.Module:
+        def finish() -> None:
             filled = copy.copy(contents.state_dict)
-            filled.update({key: or_else(fix, filled[key]) for key, fix in fixes.items() if fix})
-            if needs_state_dict:
-                module.load_state_dict(filled)
-            return module
+            filled.update({k: or_else(fix, filled.get(k)) for k, fix in self._fixes.items() if fix})
+            if set_states:
+                set_states()
+            if has_hooks:
+                hooks.load(filled, lambda key: key not in self._copied, dropped)
 
         return finish
+
+    def _request(
+        self, key: str, entry: str, node: Any, scope: Scope, is_hooked: bool
+    ) -> Finish | None:
+        context = self._context
+        if id(node) in context.shared(left_on_meta) or is_lazy(node):  # Nothing is stored for it.
+            context.tensor(entry, torch.empty(0, device="cpu"), scope)
+            return None
+        if key in self._adaptation.taken:
+            return self._adaptation.request(key, scope)
+        if key.endswith("_extra_state"):
+            self._copied.add(key)
+            return load_extra_state(context, entry, node, scope)
+        if not isinstance(node, torch.Tensor):
+            return context.visit(entry, node, scope, Mode.COPY)
+        is_small = id(node) in self._contents.buffers and node.numel() <= _SMALL
+        is_view = unwrapped(self._root, key) in self._hooks.survey.views if is_hooked else False
+        if is_hooked and not is_view and (is_small or not CAN_BORROW):
+            self._copied.add(key)
+            return context.fill_copy(entry, node, scope)
+        return load_tensor(context, entry, node, scope)

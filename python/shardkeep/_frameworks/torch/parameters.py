@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
+from .completeness import optimized
 from .modules import composites, models_seen
 from .tensors import local_of
 from .wrappers import WRAPPED, unwrapped
@@ -80,6 +81,7 @@ def named_groups(
     """Each group's parameters. Their labels have their model's key if there are several."""
     groups = [group["params"] for group in optimizer.param_groups]
     tensors = [tensor for group in groups for tensor in group]
+    context.shared(optimized).append(tensors)
     found = _entries_for(context, tensors)
     given = [
         n for g in optimizer.param_groups for n in g.get("param_names", [None] * len(g["params"]))
