@@ -30,3 +30,6 @@ register_framework(
     trigger="accelerate.accelerator",
     title="Accelerate",
 )
+register_framework(
+    "omegaconf", "shardkeep._frameworks.omegaconf:Configs", trigger="omegaconf", title="OmegaConf"
+)

@@ -20,7 +20,7 @@ from shardkeep._protocols.contexts import (
 )
 from shardkeep._protocols.framework import DataLoaders, Framework, Generators, ValueCodec
 from shardkeep._protocols.groups import Channel, Job, Launcher, PeerBuffers, ProcessGroup
-from shardkeep._protocols.handlers import Handler, TensorHandler
+from shardkeep._protocols.handlers import GeneratorHandler, Handler, TensorHandler, ValueHandler
 from shardkeep._protocols.memory import Device, DeviceCopy, DeviceView, Memory, Mesh
 from shardkeep._protocols.optimizers import (
     ROUNDED_SUFFIX,
@@ -45,6 +45,7 @@ __all__ = [
     "Finish",
     "FlatShard",
     "Framework",
+    "GeneratorHandler",
     "Generators",
     "Handler",
     "InvalidError",
@@ -67,6 +68,7 @@ __all__ = [
     "TensorHandler",
     "TimedOutError",
     "ValueCodec",
+    "ValueHandler",
     "beta_power",
     "escape",
     "handler_of",

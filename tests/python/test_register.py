@@ -283,8 +283,7 @@ def test_registering_late_again_and_for_a_subclass(path):
     class Derived(Base):
         b: int
 
-    with pytest.raises(sk.InvalidError, match=r"holds a .*Base.*sk.register"):
-        sk.save(path, {"x": Base(1)})
+    sk.save(path.with_name("unregistered"), {"x": Base(1)})
     sk.register(Base, to_state=lambda _: {"wrong": 0}, from_state=dict)
     by_fields(Base)
     with pytest.raises(sk.InvalidError, match="'y' is a Derived, but only its base Base"):

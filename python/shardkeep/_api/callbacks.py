@@ -56,6 +56,8 @@ class StateCallbacks:
         if isinstance(error, Error) and self._cause is not None:
             error.__cause__ = self._cause
         self._take_back()
+        if self._loader is not None:
+            self._loader.release()
         self._saver = self._loader = self._cause = self._described = None
         if self._collects:
             gc.enable()

@@ -8,7 +8,7 @@ from shardkeep._core import Scope
 
 from .contexts import Finish, LoadContext, Mode
 from .groups import Job, ProcessGroup
-from .handlers import Handler, TensorHandler
+from .handlers import AnyHandler
 from .stored import StoredEntry
 
 
@@ -122,7 +122,7 @@ class Framework:
         'ModelHandler'
     """
 
-    def handler_for(self, cls: type) -> Handler | TensorHandler | None:
+    def handler_for(self, cls: type) -> AnyHandler | None:
         """Returns the handler for objects of `cls`, or None. The answer is cached."""
         return None
 

@@ -1,7 +1,7 @@
-"""The two kinds of handler: for tensors that are filled in place, and for any other object."""
+"""The kinds of handler: for tensors, for objects that are one plain value, and for any other."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardkeep._base.errors import InvalidError
 from shardkeep._core import Scope
@@ -130,3 +130,74 @@ class TensorHandler:
             `tensor`, or by default `new`, which then replaces it in its container.
         """
         return new
+
+
+class ValueHandler:
+    """Stores a small object, such as a config, as one plain value, and fills it in place.
+
+    The ranks' objects may differ. With as many ranks, each gets its own back.
+
+    Examples:
+        >>> class Clock:
+        ...     ticks = 0
+        >>> class ClockHandler(sk.adapters.ValueHandler):
+        ...     def capture(self, clock):
+        ...         return clock.ticks
+        ...     def restore(self, clock, state):
+        ...         clock.ticks = state
+        ...     def build(self, state):
+        ...         self.restore(clock := Clock(), state)
+        ...         return clock
+        >>> sk.adapters.register_handler(Clock, ClockHandler())
+        >>> sk.save("clock", {"clock": 12})
+        >>> _ = sk.load("clock", {"clock": (clock := Clock())})
+        >>> clock.ticks
+        12
+    """
+
+    def capture(self, node: Any) -> Any:
+        """Returns the object's state as a plain value."""
+        raise NotImplementedError(f"{type(self).__name__} has no capture method")
+
+    def restore(self, node: Any, state: Any) -> None:
+        """Gives the object a state that `capture` has returned."""
+        raise NotImplementedError(f"{type(self).__name__} has no restore method")
+
+    def build(self, state: Any) -> Any:
+        """Returns a new object with that state, for a load into None."""
+        raise NotImplementedError(f"{type(self).__name__} has no build method")
+
+    def check(self, node: Any, state: Any) -> Sequence[str]:
+        """Raises if `restore` would, and changes nothing. By default it tries a copy.
+
+        Returns:
+            The names below the object's that `state` lacks. A load reports them as missing.
+        """
+        self.restore(self.build(self.capture(node)), state)
+        return ()
+
+    def merge(self, node: Any, states: list[Any]) -> Any:
+        """Returns the state for a job of another size. By default, it refuses.
+
+        Args:
+            node: The object that is to be filled, or None.
+            states: The different states that the ranks saved.
+        """
+        raise InvalidError("it differed among the ranks that saved it; load it on as many")
+
+
+class GeneratorHandler(ValueHandler):
+    """The handler for a random number generator, which other ranks seed anew if they must differ.
+
+    Examples:
+        >>> import random
+        >>> isinstance(sk.adapters.handler_of(random.Random), sk.adapters.GeneratorHandler)
+        True
+    """
+
+    def seed(self, node: Any, number: int) -> None:
+        """Seeds it. The low 32 bits of `number` differ among ranks that must differ."""
+        raise NotImplementedError(f"{type(self).__name__} has no seed method")
+
+
+AnyHandler: TypeAlias = Handler | TensorHandler | ValueHandler

@@ -11,7 +11,7 @@ from shardkeep._base.errors import InvalidError, logger
 
 from .framework import DataLoaders, Framework
 from .groups import Launcher
-from .handlers import Handler, TensorHandler
+from .handlers import AnyHandler
 
 _ENTRY_POINTS = "shardkeep.adapters"
 _BUILT_IN = (object, type(None), bool, int, float, str, bytes, dict, list, tuple)
@@ -49,7 +49,7 @@ class Registration:
 
 
 _registrations: dict[str, Registration] = {}
-handlers: dict[type, Handler | TensorHandler] = {}
+handlers: dict[type, AnyHandler] = {}
 on_change: list[Callable[[], None]] = []  # These clear the caches that depend on the two above.
 
 
@@ -90,7 +90,7 @@ def register_framework(
     _changed()
 
 
-def register_handler(cls: type, handler: Handler | TensorHandler) -> None:
+def register_handler(cls: type, handler: AnyHandler) -> None:
     """Sets the handler for a class and its subclasses, ahead of any framework's.
 
     Args:
@@ -114,8 +114,10 @@ def register_handler(cls: type, handler: Handler | TensorHandler) -> None:
         raise InvalidError(f"only a class can be registered, not {cls!r}")
     if cls in _BUILT_IN:
         raise InvalidError(f"{cls.__name__} cannot be registered, since states are made of it")
-    if not isinstance(handler, Handler | TensorHandler):
-        raise InvalidError(f"expected an instance of Handler or TensorHandler, not {handler!r}")
+    if not isinstance(handler, AnyHandler):
+        raise InvalidError(
+            f"expected an instance of Handler or TensorHandler, or of ValueHandler, not {handler!r}"
+        )
     handlers.pop(cls, None)  # The newest comes last.
     handlers[cls] = handler
     _changed()

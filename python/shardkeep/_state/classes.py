@@ -1,20 +1,25 @@
-"""The class of a named tuple, a subclass of dict or the like, as a checkpoint records it.
+"""The class of a named tuple, a dataclass, an enum or the like, as a checkpoint records it.
 
-A record is "<module>:<qualified name>:<detail>". A load looks for it among the classes of
-containers that the program has defined. It imports nothing, and calls no code of the class.
+A record is "<module>:<qualified name>:<detail>". A load looks for it among the classes that
+the program has defined. It imports nothing, and calls no code of the class.
 """
 
 from __future__ import annotations
 
 import collections
 import copy
+import enum
 import functools
-from collections.abc import Iterable, Mapping
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardkeep._base.errors import InvalidError
 
-from .nodes import is_object
+from . import structs
+from .enums import UnknownMember, member_of
+from .nodes import Node, dispatch, is_object
 
 PLAIN_CLASSES = frozenset({dict, list, tuple, collections.OrderedDict, collections.Counter})
 _FAMILIES: tuple[Any, ...] = (
@@ -30,6 +35,8 @@ _FACTORIES: dict[str, Any] = {
 } | {"": None}
 _OWN_STATE = "?"  # The detail of an object that is more than its items.
 _OWN_ATTRIBUTES = "."  # The detail of a dict which is its own __dict__.
+_STRUCT = "="  # Starts the detail of a struct, which goes on with its fields.
+_ARGUMENTS = _STRUCT * 2  # Starts that of an argparse.Namespace.
 FROM_STATE = _OWN_STATE + "registered"  # The detail of a class that was given to sk.register.
 
 
@@ -72,11 +79,20 @@ def name_in(record: str) -> str:
 
 
 def fields_of(kind: type) -> str:
-    return ",".join(getattr(kind, "_fields", ()))
+    is_struct = dispatch[kind].node is Node.STRUCT
+    return ",".join(structs.field_names(kind) if is_struct else getattr(kind, "_fields", ()))
+
+
+def is_of_struct(record: str) -> bool:
+    return record.rpartition(":")[2].startswith(_STRUCT)
+
+
+def is_of_arguments(record: str) -> bool:
+    return record.rpartition(":")[2].startswith(_ARGUMENTS)
 
 
 def fields_in(record: str) -> str:
-    return record.rpartition(":")[2].removeprefix(_OWN_STATE)
+    return record.rpartition(":")[2].lstrip(_OWN_STATE + _STRUCT)
 
 
 def _is_opaque(kind: Any) -> bool:
@@ -90,6 +106,10 @@ def _attributes_of(node: Any) -> Any:
 
 
 def _detail_of(node: Any) -> str:
+    if dispatch[type(node)].node is Node.STRUCT:
+        return (_ARGUMENTS if structs.is_arguments(type(node)) else _STRUCT) + fields_of(type(node))
+    if isinstance(node, enum.Enum):
+        return ""
     attributes = _attributes_of(node)
     if isinstance(node, tuple):
         return (_OWN_STATE if attributes else "") + fields_of(type(node))
@@ -112,6 +132,12 @@ def record_of(node: Any) -> str:
     return f"{kind.__module__}:{kind.__qualname__}:{_detail_of(node)}"
 
 
+def _can_be_made(kind: type) -> bool:
+    """Whether it is a struct that no code is run for, even when the object goes."""
+    is_inert = not hasattr(kind, "__del__") and not inspect.isabstract(kind)
+    return dispatch[kind].node is Node.STRUCT and is_inert
+
+
 def refuse_object(name: str, node: Any) -> None:
     if is_object(type(node)):
         raise InvalidError(
@@ -123,6 +149,15 @@ def refuse_object(name: str, node: Any) -> None:
 def refuse_unbuildable(name: str, node: Any) -> None:
     """Checks that a restore could build this part of a state with nothing to go by."""
     refuse_object(name, node)
+    kind, handler = dispatch[type(node)]
+    if kind is Node.VALUE and type(handler.build(handler.capture(node))) is type(node):
+        return
+    if kind is Node.VALUE or (kind is Node.STRUCT and not _can_be_made(type(node))):
+        raise InvalidError(
+            f"{name!r} is a {type(node).__name__}, which a resume could not build again; turn it "
+            "into plain values"
+        )
+    node = structs.attributes_of(node) if kind is Node.STRUCT else node
     if not isinstance(node, Mapping | list | tuple | collections.deque):
         return
     if type(node) not in PLAIN_CLASSES and _detail_of(node).startswith(_OWN_STATE):
@@ -193,32 +228,63 @@ def newest_named(record: str, classes: Iterable[type]) -> type | None:
 class Classes:
     """Builds the objects of one load."""
 
+    def __init__(self) -> None:
+        self._found: dict[tuple[Any, ...], type | None] = {}
+
     @functools.cached_property
-    def _by_name(self) -> dict[str, dict[type, None]]:
-        found: dict[str, dict[type, None]] = {}
-        kinds: list[type] = [dict, list, tuple, collections.deque]
+    def _by_name(self) -> dict[str, list[type]]:
+        found: dict[str, list[type]] = {}
+        kinds: list[type] = [object]
         for kind in kinds:
-            found.setdefault(kind.__qualname__, {})[kind] = None
-            kinds += type.__subclasses__(kind)
+            named = found.setdefault(type.__getattribute__(kind, "__qualname__"), [])
+            if not any(kind is known for known in named):
+                named.append(kind)
+                kinds += type.__subclasses__(kind)
         return found
 
+    def named(self, record: str, suits: Callable[[type], bool]) -> type | None:
+        """The class that the record names, among those that the program has and that suit."""
+        module, name, _ = record.rsplit(":", 2)
+        # In the module's own dict, since getattr may import.
+        kind = inspect.getattr_static(sys.modules.get(module), name, None)
+        if isinstance(kind, type) and kind.__qualname__ == name and suits(kind):
+            return kind
+        return newest_named(record, filter(suits, self._by_name.get(name, ())))
+
     def _find(self, record: str, items: Any) -> type | None:
-        _, name, detail = record.rsplit(":", 2)
-        kinds = [
-            kind
-            for kind in self._by_name.get(name, ())
-            if issubclass(kind, dict) == isinstance(items, dict)
-            and issubclass(kind, tuple) == isinstance(items, tuple)
-            and (not isinstance(items, tuple) or fields_of(kind) == detail)
-        ]
-        return newest_named(record, kinds)
+        def suits(kind: type) -> bool:
+            if is_of_struct(record):
+                return (
+                    _can_be_made(kind)
+                    and isinstance(items, dict)
+                    and set(fields_of(kind).split(",")) == set(fields_in(record).split(","))
+                    and all(structs.can_take(kind, key) for key in items)
+                )
+            return (
+                issubclass(kind, _FAMILIES)
+                and issubclass(kind, dict) == isinstance(items, dict)
+                and issubclass(kind, tuple) == isinstance(items, tuple)
+                and (not isinstance(items, tuple) or fields_of(kind) == fields_in(record))
+            )
+
+        key = record, type(items), tuple(items) if is_of_struct(record) else ()
+        if key not in self._found:
+            self._found[key] = self.named(record, suits)
+        return self._found[key]
+
+    def member(self, record: str, name: str | None, value: Any) -> enum.Enum | UnknownMember:
+        if (key := (record,)) not in self._found:
+            self._found[key] = self.named(record, lambda kind: issubclass(kind, enum.Enum))
+        kind: Any = self._found[key]
+        member = None if kind is None else member_of(kind, name, value)
+        return UnknownMember(record, name, value) if member is None else member
 
     def build(self, record: str, items: Any) -> Any:
         """Returns an object of the recorded class, or else an Unbuilt."""
         detail = record.rpartition(":")[2]
         kind = None if detail.startswith(_OWN_STATE) else self._find(record, items)
         if kind is not None:
-            return _made(kind, detail, items)
+            return structs.made(kind, items) if is_of_struct(record) else _made(kind, detail, items)
         kinds = (_UnbuiltDict, _UnbuiltTuple, _UnbuiltList)
         unbuilt = next(k for k in kinds if isinstance(items, k.__bases__[1]))(items)
         unbuilt.record = record

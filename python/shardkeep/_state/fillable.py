@@ -5,14 +5,17 @@ from typing import Any
 
 from shardkeep._base.errors import InvalidError
 
+from . import structs
 from .nodes import Node, are_scalars, dispatch, holds_only, is_plain
 
 
 def _holds_immutable(node: Any) -> bool:
     """Whether it is a tuple that would have to be replaced for its values to change."""
+    if dispatch[type(node)].node is Node.STRUCT and structs.is_frozen(type(node)):
+        node = tuple(structs.attributes_of(node).values())
     return isinstance(node, tuple) and any(
         _holds_immutable(item)
-        or (is_plain(item) and not isinstance(item, dict | list | set | tuple))
+        or (dispatch[type(item)].node is Node.PLAIN and not isinstance(item, set))
         for item in node
     )
 
@@ -40,6 +43,8 @@ def check_fillable(name: str, node: Any) -> None:
             f"{name!r} is read-only or an expanded view, which a restore could not fill; give a "
             "copy of it"
         )
+    elif kind is Node.STRUCT:
+        check_fillable(name, structs.attributes_of(node))
     elif kind is Node.MAPPING or kind is Node.SEQUENCE:
         items = node if isinstance(node, Mapping) else dict(enumerate(node))
         if not isinstance(items, MutableMapping) and any(are_scalars([x]) for x in items.values()):
@@ -59,6 +64,13 @@ def is_passive(node: Any) -> bool:
     if isinstance(node, Iterable):
         return False
     try:
-        return holds_only(getattr(node, "__dict__", {}), Node.PLAIN, Node.TENSOR, Node.PART)
+        held = getattr(node, "__dict__", {}).items()  # A model is callable.
+        return holds_only(
+            {key: x for key, x in held if not callable(x)},
+            Node.PLAIN,
+            Node.VALUE,
+            Node.TENSOR,
+            Node.PART,
+        )
     except RecursionError:
         return False

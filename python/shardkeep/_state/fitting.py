@@ -1,6 +1,7 @@
 """Gives what a load has built the classes that the live state has in its place, or refuses it."""
 
 import collections
+import enum
 import io
 import operator
 from collections.abc import Mapping, MutableMapping
@@ -9,8 +10,9 @@ from typing import Any, NoReturn
 from shardkeep._base.errors import InvalidError
 from shardkeep._base.names import is_integer
 
-from . import classes, values
+from . import classes, structs, values
 from .classes import Unbuilt
+from .enums import UnknownMember, member_of
 from .nodes import Node, are_scalars, dispatch, has_text_keys, is_plain
 from .registered import Registered
 
@@ -30,12 +32,16 @@ def check_length(name: str, live: Any, saved: int) -> None:
         )
 
 
+def _refuse_fields(name: str, saved: str, own: str) -> NoReturn:
+    raise InvalidError(
+        f"{name!r} has the fields ({saved}) in the checkpoint, but ({own}) in the state"
+    )
+
+
 def check_fields(name: str, live: Any, record: str) -> None:
     saved, own = classes.fields_in(record), classes.fields_of(type(live))
     if isinstance(live, tuple) and saved and own and saved != own:
-        raise InvalidError(
-            f"{name!r} has the fields ({saved}) in the checkpoint, but ({own}) in the state"
-        )
+        _refuse_fields(name, saved, own)
 
 
 def remade(name: str, like: Any, items: Any, *, in_place: bool) -> Any:
@@ -60,11 +66,44 @@ def remade(name: str, like: Any, items: Any, *, in_place: bool) -> Any:
     return target
 
 
-def _is_unknown(node: Any) -> bool:
+def is_irreplaceable(node: Any) -> bool:
     """Whether `node` is an object that a stored container or string must not replace."""
-    if isinstance(node, io.BytesIO):
+    kind = dispatch[type(node)].node
+    if kind in (Node.STRUCT, Node.VALUE) or isinstance(
+        node, (io.BytesIO, enum.Enum, *values.TIMES)
+    ):
         return True
-    return dispatch[type(node)].node is Node.PLAIN and not values.can_hold(node)
+    return kind is Node.PLAIN and not values.can_hold(node)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    are_plain = values.can_hold(first) and values.can_hold(second)
+    return first is second or (are_plain and values.encode("", first) == values.encode("", second))
+
+
+def filled_struct(old: Any, attributes: dict[str, Any], filled: set[int]) -> Any:
+    """`old` with these attributes, or a copy if it is frozen or has been `filled` with others."""
+    if id(old) not in filled and not structs.is_frozen(type(old)):
+        filled.add(id(old))
+        return structs.assign(old, attributes)
+    own = structs.attributes_of(old)
+    is_same = own.keys() == attributes.keys() and all(_is_same(own[k], attributes[k]) for k in own)
+    return old if is_same else structs.made(type(old), attributes)
+
+
+def _member(name: str, old: Any, new: Any) -> Any:
+    """The stored member, of the enum that the state has there if that is the same or the only."""
+    is_known = isinstance(new, enum.Enum)
+    if isinstance(old, enum.Enum) and (not is_known or type(old).__name__ == type(new).__name__):
+        stored = (new._name_, new._value_) if is_known else (new.name, new.value)
+        if (member := member_of(type(old), *stored)) is not None:
+            return member
+    elif is_known:
+        return new
+    kind = classes.name_in(classes.record_of(new) if is_known else new.record)
+    raise InvalidError(
+        f"{name!r} was saved as {kind}.{new.name}, and the program has no such member of an enum"
+    )
 
 
 class Fitter:
@@ -74,7 +113,8 @@ class Fitter:
     With `dry_run`, it only checks, so that a load can fail before any tensor has changed.
     """
 
-    def __init__(self, *, searches: bool, dry_run: bool) -> None:
+    def __init__(self, filled: set[int], *, searches: bool, dry_run: bool) -> None:
+        self._filled = filled  # The ids of the structs that the load has filled.
         self._searches = searches
         self._dry_run = dry_run
 
@@ -82,7 +122,15 @@ class Fitter:
         """What belongs in the place of `old`. With `in_place`, references to that stay good."""
         if old is None and not self._searches:
             return new
-        if isinstance(new, (dict, str, *_SEQUENCES)) and type(old) is not str and _is_unknown(old):
+        if isinstance(new, enum.Enum | UnknownMember):
+            return _member(name, old, new)
+        kind = dispatch[type(new)].node
+        if kind is Node.STRUCT or (isinstance(new, Unbuilt) and classes.is_of_struct(new.record)):
+            return self._struct(name, old, new, in_place)
+        if kind is Node.VALUE and isinstance(new, Mapping) and isinstance(old, dict) and old:
+            new = values.decode(name, values.encode(name, new))
+        is_bare = isinstance(new, (dict, str, *_SEQUENCES))
+        if is_bare and type(old) is not str and is_irreplaceable(old):
             raise InvalidError(
                 f"{name!r} is a {type(old).__name__} in the state, which a load cannot build, "
                 "since nothing is unpickled. Leave it out of the state; sk.open shows what is "
@@ -100,6 +148,26 @@ class Fitter:
             return self._stream(old, new, in_place)
         is_alike = any(isinstance(old, k) and isinstance(new, k) for k in (set, bytearray))
         return self._remade(name, old, new, True) if in_place and is_alike else new
+
+    def _struct(self, name: str, old: Any, new: Any, in_place: bool) -> Any:
+        is_built = not isinstance(new, Unbuilt)
+        items = structs.attributes_of(new) if is_built else dict(new)
+        if isinstance(old, Mapping):
+            return self._mapping(name, old, items, in_place)
+        record = classes.record_of(new) if is_built else new.record
+        is_live = dispatch[type(old)].node is Node.STRUCT
+        if is_live and (not is_built or type(old).__name__ == type(new).__name__):
+            saved, own = classes.fields_in(record), classes.fields_of(type(old))
+            is_alike = set(saved.split(",")) == set(own.split(","))
+            if not (is_alike and all(structs.can_take(type(old), key) for key in items)):
+                _refuse_fields(name, saved, own)
+            live = structs.attributes_of(old)
+            items = {key: self.fit(f"{name}/{key}", live.get(key), x) for key, x in items.items()}
+            return old if self._dry_run else filled_struct(old, items, self._filled)
+        if not is_built:
+            self._refuse(name, new)
+        items = {key: self.fit(f"{name}/{key}", None, item) for key, item in items.items()}
+        return new if self._dry_run else structs.assign(new, items)
 
     def _remade(self, name: str, like: Any, items: Any, in_place: bool) -> Any:
         return like if self._dry_run else remade(name, like, items, in_place=in_place)
@@ -126,6 +194,8 @@ class Fitter:
             "the program has no such class, or it is more than its items. Put one there to be "
             "filled, or"
         )
+        if classes.is_of_struct(new.record):
+            why = "the program has no such class with those fields. Put one there to be filled, or"
         if new.record.endswith(classes.FROM_STATE):
             why = "that class has not been given to sk.register. Register it, or put there"
         raise InvalidError(
@@ -171,7 +241,7 @@ class Fitter:
         items = new
         if self._searches or not are_scalars(olds):
             # The first item shows the class of those that the state does not have yet.
-            model = olds[0] if olds else None
+            model = olds[0] if olds and dispatch[type(olds[0])].node is not Node.STRUCT else None
             olds += (model if isinstance(x, Unbuilt) else None for x in list(new)[len(olds) :])
             pairs = enumerate(zip(olds, new, strict=False))
             items = [self.fit(f"{name}/{at}", *pair) for at, pair in pairs]

@@ -1,7 +1,6 @@
 """Walks a state that is to be filled: first to ask for what it needs, then to put values in."""
 
 import collections
-import io
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,15 +21,27 @@ from shardkeep._protocols.contexts import (
 )
 from shardkeep._protocols.groups import ProcessGroup
 
-from . import large_dicts, values
+from . import large_dicts, structs, values
 from .arrays import NUMPY
 from .builder import SHARDED, Builder
-from .classes import FROM_STATE, Classes, ContainerType, shallow_copy
+from .classes import FROM_STATE, Classes, ContainerType, fields_in, is_of_struct, shallow_copy
+from .command_lines import keep_own_arguments
 from .fillable import check_root
-from .fitting import Fitter, check_fields, check_length, is_numbered, remade
+from .fitting import (
+    Fitter,
+    check_fields,
+    check_length,
+    filled_struct,
+    is_irreplaceable,
+    is_numbered,
+    remade,
+)
 from .nodes import Node, are_scalars, dispatch, has_text_keys, holds_only, is_plain
 from .stale import is_untrained_optimizer_dict
 from .stored import StoredTree
+from .value_objects import ValueObjects, is_value_object
+
+_DATA = (Node.PLAIN, Node.VALUE, Node.TENSOR)
 
 
 class Request(NamedTuple):
@@ -105,6 +116,9 @@ class LoadWalk(Builder, LoadContext):
         self._optional: list[str] = []
         self._classes = Classes()
         self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
+        self._filled_structs: set[int] = set()
+        self._value_objects = ValueObjects(self, self.stored, self._classes, self._decoded)
+        self.after_success.append(self._value_objects.conclude)
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._root: Any = None
         self._finish: Finish | None = None
@@ -173,6 +187,10 @@ class LoadWalk(Builder, LoadContext):
         if kind is Node.HANDLED:
             finish = handler.load(self, name, node, scope, mode)
             return finish and (lambda: node if (new := finish()) is None else new)
+        if kind is Node.VALUE:
+            return self._value_object(name, node, scope, mode)
+        if kind is Node.STRUCT:
+            return self._struct(name, node, scope, mode)
         if kind is Node.PER_RANK:
             return self._per_rank(name, node)
         if kind is Node.STATEFUL:
@@ -187,6 +205,53 @@ class LoadWalk(Builder, LoadContext):
         if is_plain(node):
             return self._plain(name, node, scope, mode)
         return self._nested(name, node, scope, mode)
+
+    def _value_object(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
+        found = self.stored.find(name)
+        if found is not None and found.kind is Kind.VALUE:
+            self.request_value(name, scope)
+            return self._value_objects.request(found, node) if found.loadable else None
+        self._check_unregistered(name, node, found)
+        if isinstance(node, Mapping) and self.stored.has(name):  # It was saved as a dict.
+            return self._by_name(name, node, scope, mode)
+        self.request_value(name, scope)  # The core reports it as missing, or of another kind.
+        return None
+
+    def _struct(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
+        found, kind = self.stored.find(name), type(node)
+        self._check_unregistered(name, node, found)
+        record = ContainerType.of(found.type).record if found else ""
+        if self.stored.has(name) and not is_of_struct(record):
+            if found is None or found.kind is not Kind.TENSOR:
+                return self._replace(name, node, mode, self._build(name, scope, False, ""))
+            self.request_value(name, scope)  # The core reports it as of another kind.
+            return None
+        items = structs.attributes_of(node)
+        is_copied = mode is Mode.COPY and structs.is_frozen(kind)
+        own = keep_own_arguments(self, self.stored, name, record, items)
+        asked = {key: item for key, item in items.items() if key not in own}
+        fixes = self._items(name + "/", asked, scope, Mode.COPY if is_copied else Mode.GROW)
+        # A field that the class has lost counts as unused.
+        lost = set(fields_in(record).split(",")).difference(structs.field_names(kind))
+        for part in self.stored.children(name):
+            key, entry = unescape(part), f"{name}/{part}"
+            if key not in items and key not in lost and structs.can_take(kind, key):
+                fixes[key] = self._build_unless_object(entry, scope)
+        fill = self.update(name, items, fixes, Mode.GROW)
+        return fill and (lambda: filled_struct(node, fill(), self._filled_structs))
+
+    def _build_unless_object(self, name: str, scope: Scope) -> Finish:
+        if self._may_be_object(name):
+            _refuse_objects(name)
+        return self.build(name, scope)
+
+    @staticmethod
+    def _check_unregistered(name: str, node: Any, found: _core.Found | None) -> None:
+        if found is not None and FROM_STATE in found.type and is_irreplaceable(node):
+            raise InvalidError(
+                f"{name!r} was saved through sk.register, but {type(node).__name__} is not "
+                "registered in this process; call sk.register before the load"
+            )
 
     def fill_copy(self, name: str, tensor: Any, scope: Scope) -> Finish | None:
         if dispatch[type(tensor)].node is not Node.TENSOR:
@@ -228,18 +293,21 @@ class LoadWalk(Builder, LoadContext):
             raise NotLoadedError
         if not exact:
             return values.decode(name, self._texts[name])
-        return self._fitted(name, None, self._decoding(name, self._texts[name]))(False)
+        return self._decoded(name, self._texts[name])
 
     def build(self, name: str, scope: Scope, *, framework: str = "") -> Finish:
         fit = self._fitted(name, None, self._build(name, scope, False, framework))
         return lambda: fit(False)
 
+    def _decoded(self, name: str, text: str) -> Any:
+        return self._fitted(name, None, self._decoding(name, text))(False)
+
     def _fitted(self, name: str, node: Any, build: _Build) -> Callable[[bool], Any]:
         """Refuses now what could not be put in the place of `node`. The result takes `in_place`."""
         if build.is_doubtful or not _is_simple(node):
-            checker = Fitter(searches=build.is_doubtful, dry_run=True)
+            checker = Fitter(self._filled_structs, searches=build.is_doubtful, dry_run=True)
             or_else(lambda: checker.fit(name, node, build.make()), None)
-        fitter = Fitter(searches=build.is_doubtful, dry_run=False)
+        fitter = Fitter(self._filled_structs, searches=build.is_doubtful, dry_run=False)
         return lambda in_place: fitter.fit(name, node, build.make(), in_place=in_place)
 
     def _build(self, name: str, scope: Scope, whole: bool, framework: str) -> _Build:
@@ -266,6 +334,7 @@ class LoadWalk(Builder, LoadContext):
         if has_objects:
             _refuse_objects(name)
         children = self.stored.children(name)
+        keep_own_arguments(self, self.stored, name, record, ())
         if type_name in ("list", "tuple"):
             _check_counted(name, children)
         parts = {part: self._build(f"{name}/{part}", scope, whole, framework) for part in children}
@@ -278,6 +347,8 @@ class LoadWalk(Builder, LoadContext):
 
     def _build_value(self, found: _core.Found, scope: Scope) -> _Build:
         self.request_value(found.name, scope)
+        if is_value_object(found) and found.loadable:
+            return _Build(self._value_objects.request(found, None), False)
         return self._decoding(found.name, self.stored.text_of(found) if found.loadable else None)
 
     def _decoding(self, name: str, text: str | None) -> _Build:
@@ -306,11 +377,7 @@ class LoadWalk(Builder, LoadContext):
         has_names = isinstance(node, Mapping) and node and has_text_keys(node)
         if node is None and self._may_be_object(name):
             _refuse_objects(name)
-        if found is not None and FROM_STATE in found.type and not values.can_hold(node):
-            raise InvalidError(
-                f"{name!r} was saved through sk.register, but {type(node).__name__} is not "
-                "registered in this process; call sk.register before the load"
-            )
+        self._check_unregistered(name, node, found)
         if found is not None and found.kind is Kind.VALUE:
             if has_names and found.type == large_dicts.TYPE and self.stored.children(name):
                 # Ranks held different keys, and only some had so many that they are one value.
@@ -350,14 +417,14 @@ class LoadWalk(Builder, LoadContext):
         if not isinstance(node, Mapping):
             # An object that cannot be built is then refused, whatever `strict` says.
             found = self.stored.find(name)
-            is_object = isinstance(node, io.BytesIO) or not values.can_hold(node)
+            is_object = is_irreplaceable(node) or not values.can_hold(node)
             return is_object and (found is None or found.kind is Kind.CONTAINER)
         return not self.stored.has_tensors(name)
 
     def _nested(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
         found = self.stored.find(name)
         if found is not None and found.kind is Kind.VALUE and mode is not Mode.EXACT:
-            if holds_only(node, Node.PLAIN, Node.TENSOR):  # It had no tensor when it was saved.
+            if holds_only(node, *_DATA):  # It had no tensor when it was saved.
                 return self._replace(name, node, mode, self._build(name, scope, False, ""))
         elif found is not None and found.kind is Kind.CONTAINER:
             check_fields(name, node, ContainerType.of(found.type).record)
@@ -368,14 +435,14 @@ class LoadWalk(Builder, LoadContext):
         if mode is Mode.EXACT:
             return self.update(name, node, self._items(name + "/", items, scope, mode), mode)
         found, parts = self.stored.find(name), self.stored.children(name)
-        stored_type, _, has_objects = ContainerType.of(found.type if found else "dict")
+        stored_type = ContainerType.of(found.type if found else "dict").base
         length = None
         if items is not node:
             numbers = [int(part) for part in parts if is_integer(part)]
             _check_counted(name, list(map(str, {*numbers, *items})))
             saved = max(numbers, default=-1) + 1
             is_shorter = stored_type == "list" and saved < len(node)
-            if is_shorter and holds_only(node, Node.PLAIN, Node.TENSOR):
+            if is_shorter and holds_only(node, *_DATA):
                 check_length(name, node, length := saved)
                 items = dict(enumerate(list(node)[:saved]))
         fixes = self._items(name + "/", items, scope, mode)
@@ -384,9 +451,7 @@ class LoadWalk(Builder, LoadContext):
         for part in parts:
             key = _key(type_name, part)
             if part not in known and (items is node or isinstance(key, int)):
-                if has_objects and self._may_be_object(f"{name}/{part}"):
-                    _refuse_objects(f"{name}/{part}")
-                fixes[key] = self.build(f"{name}/{part}", scope)
+                fixes[key] = self._build_unless_object(f"{name}/{part}", scope)
         return self.update(name, node, fixes, mode, length)
 
     def update(

@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkeep._protocols import registry
-from shardkeep._protocols.handlers import Handler, TensorHandler
+from shardkeep._protocols.handlers import AnyHandler, TensorHandler, ValueHandler
 from shardkeep._protocols.shards import Part, PerRank
 
 from .arrays import ArrayHandler
+from .structs import attributes_of, is_struct
 
 
 class Node(enum.Enum):
     TENSOR = enum.auto()  # It has a TensorHandler.
     HANDLED = enum.auto()  # It has a Handler.
+    VALUE = enum.auto()  # It has a ValueHandler.
     PART = enum.auto()
     PER_RANK = enum.auto()
     MAPPING = enum.auto()
     SEQUENCE = enum.auto()
+    STRUCT = enum.auto()  # A dataclass or a namespace.
     STATEFUL = enum.auto()
     PLAIN = enum.auto()
 
@@ -43,7 +46,9 @@ def _is_stateful(cls: type) -> bool:
     return hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
 
 
-def _by_handler(handler: Handler | TensorHandler) -> Dispatch:
+def _by_handler(handler: AnyHandler) -> Dispatch:
+    if isinstance(handler, ValueHandler):
+        return Dispatch(Node.VALUE, handler)
     return Dispatch(Node.TENSOR if isinstance(handler, TensorHandler) else Node.HANDLED, handler)
 
 
@@ -54,7 +59,8 @@ def unregistered_dispatch(cls: type) -> Dispatch:
             return _by_handler(handler)
     if _is_stateful(cls):
         return Dispatch(Node.STATEFUL)
-    return next((found for base, found in _BY_BASE if issubclass(cls, base)), Dispatch(Node.PLAIN))
+    other = Dispatch(Node.STRUCT if is_struct(cls) else Node.PLAIN)
+    return next((found for base, found in _BY_BASE if issubclass(cls, base)), other)
 
 
 class _Dispatches(dict[type, Dispatch]):
@@ -73,7 +79,7 @@ registry.on_change.append(dispatch.clear)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-def handler_of(cls: type) -> Handler | TensorHandler | None:
+def handler_of(cls: type) -> AnyHandler | None:
     """Returns the handler that objects of `cls` get.
 
     Returns:
@@ -83,7 +89,7 @@ def handler_of(cls: type) -> Handler | TensorHandler | None:
         >>> isinstance(sk.adapters.handler_of(np.ndarray), sk.adapters.TensorHandler)
         True
     """
-    handler: Handler | TensorHandler | None = dispatch[cls].handler
+    handler: AnyHandler | None = dispatch[cls].handler
     return handler
 
 
@@ -101,6 +107,8 @@ def are_scalars(items: Iterable[Any]) -> bool:
 def holds_only(node: Any, *leaves: Node) -> bool:
     """Whether `node` is one of `leaves`, or is made of nothing but containers of them."""
     kind = dispatch[type(node)].node
+    if kind is Node.STRUCT:
+        return holds_only(attributes_of(node), *leaves)
     if kind is Node.MAPPING or kind is Node.SEQUENCE:
         items = node.values() if kind is Node.MAPPING else node
         if Node.PLAIN in leaves and are_scalars(items):

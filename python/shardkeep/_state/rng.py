@@ -14,6 +14,14 @@ from shardkeep._protocols.contexts import Finish, LoadContext, Mode, SaveContext
 from shardkeep._protocols.framework import Generators
 from shardkeep._protocols.handlers import Handler
 
+from .generators import listed
+
+
+def derived_seed(saved: str, size: int, rank: int) -> int:
+    digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
+    # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
+    return int.from_bytes(digest[:7], "little") + rank
+
 
 class RNG:
     """Stands in a state for the global random number generators.
@@ -36,9 +44,7 @@ class RNG:
 
     def _derive(self, name: str, saved: str, saved_size: int, rank: int, size: int) -> None:
         """Seeds the generators from `saved`, the encoded state of the lowest rank that saved."""
-        digest = hashlib.sha256(f"{size} {saved}".encode()).digest()
-        # Some generators use only the low 32 bits of a seed, so the ranks count up in those.
-        seed = int.from_bytes(digest[:7], "little") + rank
+        seed = derived_seed(saved, size, rank)
         random.seed(f"python {seed}")
         np.random.seed([seed & 0xFFFFFFFF, seed >> 32, size])  # noqa: NPY002
         for generators in _generators():
@@ -86,11 +92,7 @@ def _generators() -> list[Generators]:
 
 def capture(rank: int) -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    legacy: dict[str, Any] = dict(np.random.get_state(legacy=False))  # noqa: NPY002
-    legacy["state"] = {
-        key: value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in legacy["state"].items()
-    }
+    legacy = listed(np.random.get_state(legacy=False))  # noqa: NPY002
     python = [version, np.array(words, "<u4").tobytes(), gauss]
     state = {"rank": rank, "python": python, "numpy": legacy}
     for generators in _generators():

@@ -15,7 +15,7 @@ from shardkeep._protocols.contexts import CallOptions, SaveContext
 from shardkeep._protocols.groups import ProcessGroup
 from shardkeep._protocols.handlers import Handler
 
-from . import large_dicts, values
+from . import large_dicts, structs, value_objects, values
 from .builder import Builder
 from .classes import ContainerType, record_of
 from .fillable import check_fillable, check_root, is_passive
@@ -85,6 +85,11 @@ class SaveWalk(Builder, SaveContext):
             self._check_handled(name, node, handler, scope)
         elif kind is Node.HANDLED:
             handler.save(self, name, node, scope)
+        elif kind is Node.VALUE:
+            text, own = values.encode(name, handler.capture(node)), max(scope, Scope.BUFFER)
+            self._add_plain([name], Kind.VALUE, own, text, value_objects.type_of(node))
+        elif kind is Node.STRUCT:
+            self._struct(name, node, scope)
         elif kind is Node.PER_RANK:
             self.visit(name, node.value, Scope.PER_RANK)
         elif kind is Node.STATEFUL:
@@ -97,8 +102,20 @@ class SaveWalk(Builder, SaveContext):
                 name, ContainerType(base, record_of(node), _has_objects(node)).text(), scope
             )
             self._items(name + "/", dict(enumerate(node)), scope, inner=inner)
-        else:
-            self.value([name], node, scope)
+        else:  # Each rank has its own clock.
+            self.value(
+                [name], node, max(scope, Scope.BUFFER) if type(node) in values.TIMES else scope
+            )
+
+    def _struct(self, name: str, node: Any, scope: Scope) -> None:
+        items = structs.attributes_of(node)
+        kind = ContainerType("dict", record_of(node), _has_objects(items.values()))
+        self.container(name, kind.text(), scope)
+        # Each rank has its own command line, as with --local-rank.
+        own = max(scope, Scope.BUFFER) if structs.is_arguments(type(node)) else scope
+        for entry, item in zip(names_under(name + "/", items), items.values(), strict=True):
+            is_value = dispatch[type(item)].node is not Node.STRUCT and is_plain(item)
+            self.visit(entry, item, own if is_value else scope)
 
     def _check_handled(self, name: str, node: Any, handler: Handler, scope: Scope) -> None:
         if type(handler).load is Handler.load:

@@ -58,6 +58,13 @@ class StoredTree(Stored):
             return True
         return any(self.has_tensors(f"{name}/{part}") for part in self._tree.get(name, ()))
 
+    def names_of_type(self, start: str) -> list[str]:
+        """The names whose types begin with `start`. Every rank gets the same."""
+        found = (
+            self._checkpoint.find(name, 0, self.world_size) for name in self._checkpoint.names()
+        )
+        return [entry.name for entry in found if entry and entry.type.startswith(start)]
+
     def translate(self, prefix: str, views: Any, ignored: Sequence[str] = ()) -> None:
         self.translations.append(_core.Translation(prefix, json.dumps(views), ignored))
         self._checkpoint = self._checkpoint.translated(self.translations[-1])

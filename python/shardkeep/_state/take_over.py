@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .nodes import Node, are_scalars, dispatch, unregistered_dispatch
+from .structs import is_frozen
 
 
 def reachable(root: Any) -> Iterator[Any]:
@@ -36,13 +37,12 @@ def parameters_in(root: Any) -> dict[int, Any]:
 
 def _is_mutable(cls: Any) -> bool:
     """Whether its objects can take over another's attributes. One that hashes by value cannot."""
-    is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
     # A base that is written in C has a __new__ of its own, and may be more than attributes.
     if any(inspect.isbuiltin(vars(base).get("__new__")) for base in cls.__mro__[:-1]):
         return False
     if hasattr(cls, "__del__"):  # The discarded result would release what was taken over.
         return False
-    return not is_frozen and cls.__hash__ in (None, object.__hash__)
+    return not is_frozen(cls) and cls.__hash__ in (None, object.__hash__)
 
 
 def take_over(old: Any, built: list[Any]) -> Any:

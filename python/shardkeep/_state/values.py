@@ -2,12 +2,13 @@
 
 import base64
 import collections
+import datetime
 import enum
 import io
 import json
 import math
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,14 @@ from shardkeep._base.errors import InvalidError
 from shardkeep._protocols import registry
 
 from .classes import Classes, Unbuilt, record_of
+from .enums import UnknownMember
+from .nodes import Node, dispatch
+from .structs import attributes_of
 
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {collections.OrderedDict: "$ordered", collections.Counter: "$counter"}
-_INSTANCE = "$instance"
+_INSTANCE, _ENUM = "$instance", "$enum"
+TIMES = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
@@ -54,6 +59,26 @@ def _tag_mapping(value: dict[Any, Any]) -> Any:
     return {tag or "$dict": [[_tag(key), _tag(item)] for key, item in value.items()]}
 
 
+def _tag_object(value: Any) -> Any:
+    """None unless it is a member of an enum, a time, a struct or a config."""
+    kind = type(value)
+    if isinstance(value, enum.Enum):  # Its name is enough.
+        return {_ENUM: [record_of(value), value._name_, _tag_or_none(value._value_)]}
+    if kind is datetime.timedelta:
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
+    if kind in TIMES:
+        return {"$" + kind.__name__: value.isoformat()}
+    if dispatch[kind].node is Node.STRUCT:
+        return _with_class(value, _tag_mapping(attributes_of(value)))
+    if dispatch[kind].node is Node.VALUE and isinstance(value, Mapping | Sequence):
+        return _tag(dict(value) if isinstance(value, Mapping) else list(value))  # Adam's betas.
+    return None
+
+
+def _tag_or_none(value: Any) -> Any:
+    return _tag(value) if can_hold(value) else None
+
+
 def _tag_rare(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, str) and not isinstance(value, enum.Enum):  # Such as a version.
@@ -72,9 +97,11 @@ def _tag_rare(value: Any) -> Any:
         return {"$bytesio": [_base64(value.getvalue()), value.tell()]}
     for name, framework in registry.frameworks().items():
         if (codec := framework.value_codec()) and (parts := codec.encode(value)) is not None:
-            if (tag := f"${name}") in _DECODERS or tag == _INSTANCE:
+            if (tag := f"${name}") in _DECODERS or tag in (_INSTANCE, _ENUM):
                 raise InvalidError(f"a framework with values of its own cannot be named {name!r}")
             return {tag: _tag(parts)}
+    if (tagged := _tag_object(value)) is not None:
+        return tagged
     if isinstance(value, tuple):
         return _with_class(value, _tag(tuple(value)))
     raise _UnsupportedError(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
@@ -163,6 +190,10 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
     "$bytesio": _bytes_io,
     "$path": pathlib.Path,
+    "$datetime": datetime.datetime.fromisoformat,
+    "$date": datetime.date.fromisoformat,
+    "$time": datetime.time.fromisoformat,
+    "$timedelta": lambda parts: datetime.timedelta(*parts),
     "$numpy": lambda parts: np.frombuffer(base64.b64decode(parts[1]), np.dtype(parts[0]))[0],
 }
 
@@ -187,7 +218,7 @@ def may_lack_a_class(text: str) -> bool:
     if '"$' not in text:
         return False
     unused = (name for name, known in registry.registrations().items() if not known.is_in_use())
-    return f'"{_INSTANCE}"' in text or any(f'"${name}"' in text for name in unused)
+    return any(f'"{tag}"' in text for tag in (_INSTANCE, _ENUM, *(f"${name}" for name in unused)))
 
 
 def _building(classes: Classes | None) -> json.JSONDecoder:
@@ -197,12 +228,23 @@ def _building(classes: Classes | None) -> json.JSONDecoder:
         built = known.build(*parts)
         return parts[1] if classes is None and isinstance(built, Unbuilt) else built
 
-    return _decoder(_DECODERS | {_INSTANCE: instance}, marks=classes is not None)
+    def member(parts: list[Any]) -> Any:
+        found = known.member(*parts)
+        return parts[2] if classes is None and isinstance(found, UnknownMember) else found
+
+    return _decoder(_DECODERS | {_INSTANCE: instance, _ENUM: member}, marks=classes is not None)
 
 
 def decode(name: str, text: str, classes: Classes | None = None) -> Any:
     """An object that cannot be built gives its plain content, or with `classes` a mark."""
     try:
         return (_building(classes) if may_lack_a_class(text) else _DECODER).decode(text)
-    except (LookupError, StopIteration, TypeError, ValueError, RecursionError) as error:
+    except (
+        LookupError,
+        OverflowError,
+        RecursionError,
+        StopIteration,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InvalidError(f"the stored value of {name!r} cannot be read: {error!r}") from error

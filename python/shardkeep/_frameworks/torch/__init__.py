@@ -11,10 +11,13 @@ from shardkeep._frameworks.optimizer_dicts import OptimizerDict
 from shardkeep.adapters import Finish, LoadContext, Mode, Scope, StoredEntry
 
 from . import deferrable, loaders, modules, optimizers, rng, schedulers, tensors, values
+from .generators import TorchGeneratorHandler
 
 
 class Torch(adapters.Framework):
-    def handler_for(self, cls: type) -> adapters.Handler | adapters.TensorHandler | None:
+    def handler_for(
+        self, cls: type
+    ) -> adapters.Handler | adapters.TensorHandler | adapters.ValueHandler | None:
         if issubclass(cls, torch.Tensor):
             is_sharded = tensors.is_dtensor_class(cls)
             return tensors.DTensorHandler(cls) if is_sharded else tensors.DenseHandler(cls)
@@ -24,7 +27,7 @@ class Torch(adapters.Framework):
             return optimizers.OptimizerHandler()
         if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
             return schedulers.SchedulerHandler()
-        return None
+        return TorchGeneratorHandler() if issubclass(cls, torch.Generator) else None
 
     def allocate(self, entry: StoredEntry) -> torch.Tensor:
         return tensors.allocate(entry)
