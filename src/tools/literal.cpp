@@ -61,8 +61,10 @@ std::string tagged_literal(const std::string& tag, const OrderedJson& content) {
   if (tag == "$dict") return "{" + members_of(content, true) + "}";
   if (tag == "$ordered") return "OrderedDict({" + members_of(content, true) + "})";
   if (tag == "$counter") return "Counter({" + members_of(content, true) + "})";
-  if (tag == "$complex" || tag == "$range") return tag.substr(1) + "(" + members_of(content) + ")";
+  if (tag == "$complex" || tag == "$range" || tag == "$timedelta") return tag.substr(1) + "(" + members_of(content) + ")";
   if (tag == "$path") return "Path(" + literal_of(content) + ")";
+  if (tag == "$datetime" || tag == "$date" || tag == "$time")
+    return fmt::format("{}.fromisoformat({})", tag.substr(1), literal_of(content));
   const OrderedJson& last = content.at(1);
   if (tag == "$deque") {
     return fmt::format("deque({}{})", literal_of(content.at(0)),
@@ -77,11 +79,14 @@ std::string tagged_literal(const std::string& tag, const OrderedJson& content) {
     return fmt::format("np.{}({})", kind,
                        is_short ? real_literal(number.get<float>()) : literal_of(number));
   }
-  if (tag == "$instance") {  // Its kind is "<module>:<class>:<detail>".
-    const std::string name = kind.substr(kind.find(':') + 1);
+  if (tag == "$instance" || tag == "$enum") {  // Its kind is "<module>:<class>:<detail>".
+    const std::string rest = kind.substr(kind.find(':') + 1);
+    const std::string name = rest.substr(0, rest.find(':'));
+    if (tag == "$enum" && last.is_string()) return name + "." + text(last);
+    if (tag == "$enum") return fmt::format("{}({})", name, literal_of(content.at(2)));
     const std::string arguments =
         last.contains("$tuple") ? members_of(last.front()) : literal_of(last);
-    return fmt::format("{}({})", name.substr(0, name.find(':')), arguments);
+    return fmt::format("{}({})", name, arguments);
   }
   if (tag != "$torch") fail(Fault::kInvalid, "the tag is unknown");
   if (kind == "dtype") return "torch." + text(last);

@@ -47,6 +47,7 @@ void write_tagged(pickle::Writer& out, const std::string& tag, const Json& conte
     return write(Node::number(parse_dtype(content.at(0).get<std::string>()), bytes(content.at(1))));
   }
   if (tag == "$torch") return write_torch_value(out, content, write);
+  if (tag == "$enum") return write_json(content.at(2));
   write_json(tag == "$deque" ? content.at(0) : content);
 }
 
