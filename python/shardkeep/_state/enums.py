@@ -14,7 +14,7 @@ class UnknownMember:
 
 
 def member_of(kind: type[enum.Enum], name: str | None, value: Any) -> enum.Enum | None:
-    if name in kind.__members__:
+    if name is not None and name in kind.__members__:
         return kind.__members__[name]
     if not issubclass(kind, enum.Flag) or not isinstance(value, int) or not kind.__members__:
         return None

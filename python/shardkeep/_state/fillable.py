@@ -6,7 +6,7 @@ from typing import Any
 from shardkeep._base.errors import InvalidError
 
 from . import structs
-from .nodes import Node, are_scalars, dispatch, holds_only, is_plain
+from .nodes import Node, are_scalars, dispatch, holds_only
 
 
 def _holds_immutable(node: Any) -> bool:

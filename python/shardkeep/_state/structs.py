@@ -29,7 +29,7 @@ def is_frozen(cls: type) -> bool:
 
 
 @functools.lru_cache(1024)
-def _members(cls: type) -> tuple[dict[str, Any], frozenset[str]]:
+def _members(cls: Any) -> tuple[dict[str, Any], frozenset[str]]:
     """Its slots by name, and the names of the attributes that only cache a result."""
     members = [item for base in cls.__mro__[::-1] for item in vars(base).items()]
     slots = {k: x for k, x in members if inspect.ismemberdescriptor(x) and k != "__dict__"}
@@ -44,9 +44,10 @@ def field_names(cls: type) -> list[str]:
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
-    slots, cached = _members(type(node))
+    kind: Any = type(node)
+    slots, cached = _members(kind)
     held = {key: slot.__get__(node) for key, slot in slots.items() if hasattr(node, key)}
-    own = vars(node) if type(node).__dictoffset__ else {}
+    own = vars(node) if kind.__dictoffset__ else {}
     return held | {key: item for key, item in own.items() if key not in cached}
 
 
@@ -56,13 +57,14 @@ def can_take(cls: type, key: Any) -> bool:
 
 def assign(node: Any, attributes: Mapping[str, Any]) -> Any:
     """Gives it just these attributes, and returns it."""
-    slots, _ = _members(type(node))
+    kind: Any = type(node)
+    slots, _ = _members(kind)
     for key, slot in slots.items():
         if key in attributes:
             slot.__set__(node, attributes[key])
         elif hasattr(node, key):
             slot.__delete__(node)
-    if type(node).__dictoffset__:
+    if kind.__dictoffset__:
         vars(node).clear()
         vars(node).update({key: x for key, x in attributes.items() if key not in slots})
     return node

@@ -44,7 +44,8 @@ class Adaptation:
 
     def find(self, state_dict: Any, known: set[str]) -> None:
         """`known` has the names that the load asks for in any case."""
-        stored, weights, absent = self._context.stored, {}, []
+        stored, absent = self._context.stored, []
+        weights: dict[str, StoredEntry] = {}
         for key, node in state_dict.items():
             name = unwrapped(self._root, key)
             if not self._hooks.see(name) or name.endswith("_extra_state"):

@@ -32,7 +32,7 @@ class _Loan:
         self.is_shared = True
 
     def _alias(self) -> Any:
-        return self._source[self.span.start : self.span.end]  # type: ignore[no-untyped-call]
+        return self._source[self.span.start : self.span.end]
 
     def separate(self) -> None:
         if self.is_shared:

@@ -98,7 +98,7 @@ class Hooks:
 
 def _keep_parameter(holder: dict[str, Any], key: str, old: Any) -> None:
     """An optimizer would go on training a parameter that a hook has replaced."""
-    new = holder.get(key)
+    new: Any = holder.get(key)
     if new is old or not (is_dense(old) and is_dense(new) and old.requires_grad):
         return
     if type(new) is type(old) and new.device == old.device:

@@ -133,7 +133,7 @@ class Contents:
         return list(zip(self.plain_keys, self.nodes, self.nodes, strict=True))
 
     def drop_unallocated(self) -> bool:
-        """Leaves out what a forward pass or a load has yet to allocate, and says if there is any."""
+        """Leaves out what a forward pass or a load has yet to allocate. Says if there is any."""
         takes_meta = bool(models_among(self.modules))
         kept = [
             not (is_lazy(node) or (takes_meta and getattr(node, "is_meta", False)))

@@ -56,7 +56,7 @@ def allocate_placeholders(context: LoadContext, name: str, modules: list[torch.n
                 continue
             context.on_failure(functools.partial(_take_back, tensor, type(tensor), tensor.data))
             if is_lazy(tensor):
-                tensor.materialize(found.shape)
+                tensor.materialize(tuple(found.shape))
             else:
                 is_cast = dtype.is_floating_point and tensor.is_floating_point()
                 tensor.data = tensor.new_empty(found.shape, dtype=None if is_cast else dtype)
