@@ -12,6 +12,7 @@ from shardkeep._frameworks.torch.modules import load_extra_state, load_tensor, n
 from shardkeep._frameworks.torch.optimizers import algorithm_of, check_algorithm
 from shardkeep._frameworks.torch.pretrained.loading import prepare_load
 from shardkeep._frameworks.torch.pretrained.records import attach_records
+from shardkeep._frameworks.torch.quantized import Quantized
 from shardkeep.adapters import (
     Context,
     Finish,
@@ -142,6 +143,11 @@ class _Parts:
             self._masters[id(node)] = slice_of(node).of(node.ds_tensor)
         return self._masters.get(id(node), node)
 
+    def quantized(self) -> Quantized:
+        """None of its layers, if their frozen weights may be left out."""
+        modules = [] if self._view.may_lack else list(self._view.engine.module.modules())
+        return Quantized(self.prefix + "model", modules)
+
     def plain_members(self) -> list[tuple[str, Any, Any]]:
         return [(unescape(member.label), member.node, member.node) for member in self.members]
 
@@ -182,6 +188,7 @@ class EngineHandler(Handler):
                     weights.append((entry, member.node))
         modules = list(engine.module.modules())
         note_weights(context, weights, modules)
+        parts.quantized().save(context, scope, (unescape(m.label) for m in parts.members))
         attach_records(context, parts.prefix + "model", modules, scope, parts.plain_members)
         if parts.inner is not None:
             if deferrable := deferrable_in(context):
@@ -211,8 +218,11 @@ class EngineHandler(Handler):
             return next(filter(stored.has, names), parts.name(key, members[0], own_stage=False))
 
         extras: dict[str, Finish | None] = {}
-        steps: list[Any] = []
+        quantized = parts.quantized()
+        steps: list[Any] = [quantized.load(context, scope)]
         for member in parts.members:
+            if unescape(member.label) in quantized.keys:
+                continue
             entry = stored_name("model", [member])
             if parts.may_lack(member) and not stored.has(entry):
                 continue

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ class Quantized:
     def _full(self, key: str) -> str:
         return f"{self._name}/{escape(key, self._name)}"
 
-    def save(self, context: SaveContext, scope: Scope, saved: Collection[str]) -> None:
+    def save(self, context: SaveContext, scope: Scope, saved: Iterable[str]) -> None:
         """`saved` has the model's names so far. Under FSDP, its state_dict has only the codes."""
         entries = self._scales | {k: x for w in self._weights for k, x in w.entries.items()}
         context.mark_frozen(map(self._full, entries))
