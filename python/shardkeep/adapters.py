@@ -30,11 +30,12 @@ from shardkeep._protocols.optimizers import (
 )
 from shardkeep._protocols.registry import register_framework, register_handler
 from shardkeep._protocols.shards import FlatShard, Part, Shard
-from shardkeep._protocols.stored import Stored, StoredEntry
+from shardkeep._protocols.stored import SUBCLASS_TYPE, Stored, StoredEntry
 from shardkeep._state.nodes import handler_of
 
 __all__ = [
     "ROUNDED_SUFFIX",
+    "SUBCLASS_TYPE",
     "CallOptions",
     "Channel",
     "Context",

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "catalog/quantization.h"
 #include "tensor/names.h"
+#include "tensor/subclasses.h"
 
 namespace shardkeep {
 namespace {
@@ -42,6 +43,19 @@ void refuse_descriptions(const Checkpoint& checkpoint, const State& state) {
          "rest, pass {}; sk.open shows what is stored of it",
          quote(checkpoint.path), found->second.text,
          how_to_leave_out({&found->second.name, 1}, Caller::kLibrary));
+  }
+}
+
+void refuse_plain_for_subclass(const Checkpoint& checkpoint, const State& state) {
+  if (std::ranges::none_of(checkpoint.catalog.entries(), is_subclass, &Entry::spec)) return;
+  for (const LiveEntry& live : state.entries()) {
+    const Entry* stored = checkpoint.catalog.find(live.name);
+    if (stored == nullptr || !is_subclass(stored->spec())) continue;
+    fail(Fault::kInvalid,
+         "in {}, {}, so it loads only into a tensor of that class. Set the state up as it was "
+         "saved, or pass {}",
+         quote(checkpoint.path), describe_subclass(stored->name, stored->spec()),
+         how_to_leave_out({&live.name, 1}, Caller::kLibrary));
   }
 }
 
@@ -125,6 +139,20 @@ std::optional<DescribedEntry> description_in(const Entry& entry) {
                                           printable(spec.type.substr(kDescriptionType.size())))};
 }
 
+void refuse_subclasses(const Catalog& catalog, std::span<const std::string> keys,
+                       std::string_view what) {
+  for (const Entry& entry : catalog.entries()) {
+    if (!is_subclass(entry.spec())) continue;
+    const std::string key(top_level_key(entry.name));
+    if (std::ranges::count(keys, key) == 0) continue;
+    fail(Fault::kInvalid,
+         "{}, and {} needs the values. Load it into its model or optimizer, and save it from there "
+         "as a plain tensor{}",
+         describe_subclass(entry.name, entry.spec()), what,
+         key == "model" ? "" : ", or pass " + how_to_leave_out({&key, 1}, Caller::kProgram));
+  }
+}
+
 std::string how_to_leave_out(std::span<const std::string> names, Caller caller) {
   constexpr size_t kMostListed = 8;
   const bool is_program = caller == Caller::kProgram;
@@ -187,6 +215,7 @@ void check_loadable(const Checkpoint& checkpoint, const State& state,
     if (note.is_gap && !is_listed && is_about(note, keys)) refuse_for(note, Caller::kLibrary);
   }
   refuse_descriptions(checkpoint, state);
+  refuse_plain_for_subclass(checkpoint, state);
   refuse_untransposed(checkpoint, state);
   refuse_unscaled(checkpoint, state);
 }

@@ -12,6 +12,11 @@ namespace shardkeep {
 constexpr std::string_view kDescriptionType = "description of ";
 constexpr const char* kClassKey = "__class__";
 
+// Fails if a tensor subclass is under `keys`, since its inner tensors would be taken for values.
+// `what` needs the values, as "--dtype" does.
+void refuse_subclasses(const Catalog& catalog, std::span<const std::string> keys,
+                       std::string_view what);
+
 // "'args' is an object of the class argparse.Namespace", and the name by which to leave it out.
 struct DescribedEntry {
   std::string name;

@@ -22,8 +22,8 @@ class Checkpointer {
   Checkpointer& operator=(const Checkpointer&) = delete;
 
   // Loads the newest step that is complete, valid and finite. On a new run it returns nothing, and
-  // the state is untouched. With `expected_state`, which all ranks give or none, it then fails if that
-  // could not be saved, and preallocates the slots in the background.
+  // the state is untouched. With `expected_state`, which all ranks give or none, it then fails if
+  // that could not be saved, and preallocates the slots in the background.
   std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {},
                                   const StateSource& expected_state = {});
 

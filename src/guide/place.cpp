@@ -3,6 +3,7 @@
 #include "guide/cuts.h"
 #include "guide/finder.h"
 #include "guide/pads_and_ties.h"
+#include "tensor/subclasses.h"
 
 namespace shardkeep {
 namespace {
@@ -129,6 +130,11 @@ class Placer {
 
   void add(const LiveEntry& entry) {
     const LocalLayout& layout = state_.layout_of(entry);
+    if (is_subclass(layout.spec) && layout.spec.scope != Scope::kPerRank &&
+        std::max({place_.tp.size, place_.pp.size, place_.ep.size}) > 1) {
+      fail(Fault::kInvalid, "{}, so a guide cannot place it. Shard it as a DTensor",
+           describe_subclass(entry.name, layout.spec));
+    }
     const auto subject = subjects_.of(entry.name, layout.spec);
     if (!subject || subject->is_unnamed()) return add_as(entry, entry.name, entry.layout);
     const std::string& parameter = global(subject->parameter);

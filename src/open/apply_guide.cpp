@@ -10,6 +10,7 @@
 #include "guide/subjects.h"
 #include "guide/translate.h"
 #include "open/formats.h"
+#include "tensor/subclasses.h"
 
 namespace shardkeep {
 namespace {
@@ -69,6 +70,9 @@ class GuideApplier {
         names.push_back(guide_.canonical(name));
       require_all_parts();
       check_model_type();
+      for (std::string& name : take_subclasses(entries))
+        warnings_.left_out.push_back(
+            {std::move(name), "no guide applies to a tensor subclass", true});
       entries = translate(entries, guide_, *direction, deriver_, warnings_);
       if (is_for_paddle()) mark_as_paddles(entries, direction == Direction::kBackward);
       std::ranges::copy(Subjects(entries).parameters(), std::back_inserter(names));

@@ -61,6 +61,11 @@ void check_quantized_copy(const Conversion& conversion, const Format& format,
 void check_quantization(const Conversion& conversion, const Format& format,
                         std::span<const std::string> keys) {
   const Checkpoint& source = *conversion.source;
+  // Hugging Face's writer checks for itself, since an adapter's export needs no base.
+  if (format.name != "hf" && (format.name != "shardkeep" || conversion.dtype)) {
+    refuse_subclasses(source.catalog, keys,
+                      conversion.dtype ? "--dtype" : fmt::format("--to {}", format.name));
+  }
   const bool is_narrow = conversion.dtype && size_of(*conversion.dtype) == 1;
   if (source.is_dequantized && is_narrow)
     fail(Fault::kInvalid, "{} is quantized, and a cast to 8-bit floats would lose its scales",

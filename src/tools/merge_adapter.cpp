@@ -38,6 +38,11 @@ Checkpoint weights_of(Checkpoint checkpoint) {
   return checkpoint;
 }
 
+void refuse_subclass_weights(const Checkpoint& base) {
+  refuse_subclasses(base.catalog, std::array{std::string("model")},
+                    "--merge-adapter without a --base of floats");
+}
+
 // Without a dtype, a weight is rounded only once the adapter is in it.
 Checkpoint as_floats(Checkpoint base, std::optional<DType> dtype) {
   base = dequantized(std::move(base), dtype && is_half(*dtype) ? *dtype : DType::kFloat32);
@@ -58,6 +63,7 @@ Checkpoint open_base(const std::shared_ptr<Store>& store, const std::string& pat
   guide_options.target_naming = GuideOptions::kHuggingFace;
   guide_options.allowed = source.allowed;
   Checkpoint base = weights_of(open_checkpoint(store, path, guide_options));
+  refuse_subclass_weights(base);
   base.own_guide.reset();
   base.guide = nullptr;
   return base;
@@ -152,6 +158,7 @@ class AdapterMerger {
   void find_adapters() {
     std::vector<Entry> weights = source_.catalog.entries();
     std::erase_if(weights, [](const Entry& one) { return one.spec().kind != Kind::kTensor; });
+    if (options_.base.empty()) refuse_subclass_weights(source_);
     record_ = hf::take_record(source_, weights);
     const hf::Config config(*store_, source_, options_.adapter_config, hf::kAdapter);
     Deriver deriver(source_.sources);

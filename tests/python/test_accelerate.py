@@ -27,7 +27,11 @@ def noisy(samples):
 
 
 def words(value):
-    return "-".join(f"{v if k == 'strategy' else k}" for k, v in value.items()) if isinstance(value, dict) else None
+    return (
+        "-".join(f"{v if k == 'strategy' else k}" for k, v in value.items())
+        if isinstance(value, dict)
+        else None
+    )
 
 
 @pytest.mark.smoke("accelerate")
@@ -47,7 +51,9 @@ def words(value):
     ],
     ids=words,
 )
-def test_a_run_that_is_killed_ends_bit_equal_to_one_without_shardkeep(real, path, size, fatal, options):
+def test_a_run_that_is_killed_ends_bit_equal_to_one_without_shardkeep(
+    real, path, size, fatal, options
+):
     unbroken = launch(size, real.train, None, 1, **options)
     for seed, batch in enumerate(fatal, 1):
         launch(size, real.train, path, seed, fatal=batch, **options)
@@ -75,8 +81,12 @@ def test_batches_over_a_prepared_loader_go_on_in_any_epoch(real, tmp_path, size,
     check_resumed(launch(size, real.train, tmp_path / "run", 9, **options), unbroken, fatal)
 
 
-@pytest.mark.parametrize("options", [{}, {"batches": True}, {"batches": True, "sampler": True}], ids=words)
-def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_seen_once(real, tmp_path, options):
+@pytest.mark.parametrize(
+    "options", [{}, {"batches": True}, {"batches": True, "sampler": True}], ids=words
+)
+def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_seen_once(
+    real, tmp_path, options
+):
     def job(ranks, strategy, name="run", **more):
         more |= {"length": 48, "size": 6 // ranks, "dropout": 0}
         return launch(ranks, real.train, tmp_path / name, 1, strategy, **options, **more)
@@ -96,10 +106,14 @@ def test_with_another_global_batch_the_epoch_goes_on_at_its_sample(real, path):
     assert sorted(x for step in by_step(*jobs)[0] for x in step) == list(range(26))
 
 
-@pytest.mark.parametrize(("strategy", "skips"), [("ddp", True), ("ddp", False), ("fsdp2", True), ("zero2", True)])
+@pytest.mark.parametrize(
+    ("strategy", "skips"), [("ddp", True), ("ddp", False), ("fsdp2", True), ("zero2", True)]
+)
 def test_save_state_and_load_state_resume_bit_equal(real, tmp_path, strategy, skips):
     def job(name, seed, **options):
-        return launch(2, real.train_with_save_state, tmp_path / name, seed, strategy, skips=skips, **options)
+        return launch(
+            2, real.train_with_save_state, tmp_path / name, seed, strategy, skips=skips, **options
+        )
 
     unbroken = job("unbroken", 1)
     job("run", 1, fatal=4)

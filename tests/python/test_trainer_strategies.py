@@ -19,7 +19,10 @@ STRATEGIES = {
     "zero2-offload": {"zero": 2, "offload": True},
     "zero3-offload": {"zero": 3, "offload": True},
 }
-ADAPTED = {f"{name}-lora": STRATEGIES[name] | {"lora": True} for name in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")}
+ADAPTED = {
+    f"{name}-lora": STRATEGIES[name] | {"lora": True}
+    for name in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+}
 ALL = STRATEGIES | ADAPTED
 SMALL = {"per_device_train_batch_size": 2}
 
@@ -42,10 +45,14 @@ def check_final(real, folder, expected, lora):
 
 
 @pytest.mark.parametrize("strategy", ALL)
-def test_a_run_that_is_killed_in_each_epoch_ends_bit_equal_to_the_plain_trainers(real, tmp_path, strategy):
+def test_a_run_that_is_killed_in_each_epoch_ends_bit_equal_to_the_plain_trainers(
+    real, tmp_path, strategy
+):
     """The first restart is from memory, as no step is in storage by then."""
     options = ALL[strategy] | SMALL | {"by_name": True}
-    unbroken = launch(2, real.train, tmp_path / "own", 1, kind=real.Watched, save_strategy="no", **options)
+    unbroken = launch(
+        2, real.train, tmp_path / "own", 1, kind=real.Watched, save_strategy="no", **options
+    )
     launch(2, real.train, tmp_path / "run", 1, fatal=6, **options)
     second = launch(2, real.train, tmp_path / "run", 2, fatal=10, **options)
     assert second[0].notes == unbroken[0].notes[4:13]
@@ -63,22 +70,30 @@ def test_a_run_that_is_killed_in_each_epoch_ends_bit_equal_to_the_plain_trainers
     ],
     ids="-".join,
 )
-def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_seen_once(real, tmp_path, strategies):
+def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_seen_once(
+    real, tmp_path, strategies
+):
     def job(ranks, name, strategy, **options):
         options |= {"per_device_train_batch_size": 12 // ranks, "dropout": 0, "length": 120}
-        return launch(ranks, real.train, tmp_path / name, 1, by_name=True, **ALL[strategy], **options)
+        return launch(
+            ranks, real.train, tmp_path / name, 1, by_name=True, **ALL[strategy], **options
+        )
 
     plans = zip((2, 3, 2, 3, 2), strategies, (6, 4, 8, 4, None), strict=True)
     jobs = [job(ranks, "run", strategy, fatal=fatal) for ranks, strategy, fatal in plans]
     check_handed_over(jobs)
-    check_follows(job(1, "unbroken", "ddp-lora" if "lora" in strategies[0] else "ddp"), jobs, 120, 2)
+    check_follows(
+        job(1, "unbroken", "ddp-lora" if "lora" in strategies[0] else "ddp"), jobs, 120, 2
+    )
 
 
 @pytest.mark.parametrize("strategy", ALL)
 def test_it_takes_over_the_trainers_own_checkpoint(real, path, strategy):
     options = ALL[strategy] | SMALL | {"by_name": True, "logging_steps": 2}
     unbroken = launch(2, real.train, path / "own", 1, kind=real.Watched, **options)
-    resumed = launch(2, real.train, path / "run", 2, resume=str(path / "own/checkpoint-4"), **options)
+    resumed = launch(
+        2, real.train, path / "run", 2, resume=str(path / "own/checkpoint-4"), **options
+    )
     check_resumed(resumed, unbroken, (16,))
 
 

@@ -29,7 +29,9 @@ def accelerator_for(strategy, kind=accelerate.Accelerator, **options):
     with_deepspeed.join()
     accelerate.PartialState(cpu=True)  # Accelerate would take each CPU rank for a job of one.
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-    config = with_deepspeed.config_for(int(strategy[-1]), "fp32", gradient_accumulation_steps="auto", gradient_clipping=0)
+    config = with_deepspeed.config_for(
+        int(strategy[-1]), "fp32", gradient_accumulation_steps="auto", gradient_clipping=0
+    )
     return kind(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config), **options)
 
 
@@ -45,7 +47,9 @@ def prepared(accelerator, seed, length=24, size=2, dropout=0.2, sampler=False, *
     horizon = 40 * accelerator.num_processes  # Accelerate steps it once for each rank.
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / horizon)
     order = {"sampler": sk.Sampler(length)} if sampler else {"shuffle": True}
-    return accelerator.prepare(net, optimizer, scheduler, DataLoader(range(length), size, **order, **loader))
+    return accelerator.prepare(
+        net, optimizer, scheduler, DataLoader(range(length), size, **order, **loader)
+    )
 
 
 def learn(watch, accelerator, objects, step, batch):
@@ -65,7 +69,9 @@ def learn(watch, accelerator, objects, step, batch):
 def train(watch, path, seed, strategy="ddp", per_step=1, batches=False, epochs=2, **options):
     """With a Checkpointer, or with no Shardkeep at all if `path` is None."""
     config = accelerate.DataLoaderConfiguration(**options.pop("config", {}))
-    accelerator = accelerator_for(strategy, gradient_accumulation_steps=per_step, dataloader_config=config)
+    accelerator = accelerator_for(
+        strategy, gradient_accumulation_steps=per_step, dataloader_config=config
+    )
     *objects, data = prepared(accelerator, seed, **options)
     data = sk.Batches(data, per_step) if batches else data
     state = dict(zip(("model", "optimizer", "scheduler"), objects, strict=True))
@@ -94,10 +100,16 @@ class Steps:
         self.done = state["done"]
 
 
-def train_with_save_state(watch, path, seed, strategy="ddp", kind=shardkeep.accelerate.Accelerator, skips=True, **options):
+def train_with_save_state(
+    watch, path, seed, strategy="ddp", kind=shardkeep.accelerate.Accelerator, skips=True, **options
+):
     """As Accelerate's examples do it, with an evaluation that is broken off."""
-    project = accelerate.utils.ProjectConfiguration(str(path), automatic_checkpoint_naming=True, total_limit=2)
-    accelerator = accelerator_for(strategy, kind, gradient_accumulation_steps=2, project_config=project)
+    project = accelerate.utils.ProjectConfiguration(
+        str(path), automatic_checkpoint_naming=True, total_limit=2
+    )
+    accelerator = accelerator_for(
+        strategy, kind, gradient_accumulation_steps=2, project_config=project
+    )
     *objects, data = prepared(accelerator, seed, **options)
     held_out = accelerator.prepare(DataLoader(range(12), 2, shuffle=True))
     accelerator.register_for_checkpointing(steps := Steps())

@@ -71,8 +71,14 @@ def zero_config(stage, offload):
 
     with_deepspeed.join()
     places = ("offload_optimizer", "offload_param")[: offload * (stage - 1)]
-    zero = {place: {"device": "cpu"} for place in places} | {"stage3_param_persistence_threshold": 20}
-    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    zero = {place: {"device": "cpu"} for place in places} | {
+        "stage3_param_persistence_threshold": 20
+    }
+    automatic = (
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
     config = with_deepspeed.config_for(stage, "fp32", zero, zero_force_ds_cpu_optimizer=False)
     return config | dict.fromkeys(automatic, "auto")
 
@@ -92,7 +98,10 @@ def state_of(model, optimizer):
         inner = getattr(optimizer, "optimizer", optimizer)
         model = model.module if type(model).__name__ == "DistributedDataParallel" else model
         if is_fsdp1:
-            weights, moments = model.state_dict(), FullyShardedDataParallel.optim_state_dict(model, inner)["state"]
+            weights, moments = (
+                model.state_dict(),
+                FullyShardedDataParallel.optim_state_dict(model, inner)["state"],
+            )
             weights = {name: weights[name] for name in weights if name != "lm_head.weight"}
         else:
             weights = dict(model.named_parameters())
@@ -147,7 +156,9 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
     data = {"train_dataset": samples(length) if length else Stream(), "eval_dataset": samples(4)}
     trainer = kind(model_of(seed, dropout, lora), arguments, **data, **own)
     trainer.remove_callback(transformers.PrinterCallback)
-    if kind is Ours and (version or options.get("deepspeed", {}).get("zero_optimization", {}).get("stage") == 3):
+    if kind is Ours and (
+        version or options.get("deepspeed", {}).get("zero_optimization", {}).get("stage") == 3
+    ):
         trainer._save = None  # It would be given the gathered model.
     return trainer
 

@@ -195,6 +195,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def __getitem__(self, name: str) -> LazyTensor:
         if name not in self._tensors:
             hint = "; it is among its plain_values()" if name in self._plain else ""
+            if f"{name}/__subclass__" in self._plain:
+                hint = "; it is a tensor subclass, of which only the inner tensors are stored"
             if why := self._left_out.get(name):
                 hint = f", as {why}"
             raise MissingNameError(f"{self.path!r} has no tensor {name!r}{hint}")

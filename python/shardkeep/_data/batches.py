@@ -112,7 +112,9 @@ class Batches(Generic[T]):
         self._resumable = (
             None if sampler is None else ResumableLoader(loader, sampler, self._per_step)
         )
-        kept = () if sampler is not None else (x.position_in(loader) for x in registry.data_loaders())
+        kept = (
+            () if sampler is not None else (x.position_in(loader) for x in registry.data_loaders())
+        )
         self._kept = next((position for position in kept if position is not None), None)
         self._samples = 0  # Over a Sampler: those in this epoch's finished steps, on all ranks.
         self._weight = 1 / self._per_step

@@ -133,6 +133,10 @@ class Framework:
         """
         return None
 
+    def build(self, context: LoadContext, entry: StoredEntry, scope: Scope) -> Finish | None:
+        """Builds a stored tensor subclass where the state has none, or returns None."""
+        return None
+
     def load_mapping(
         self,
         context: LoadContext,

@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 from shardkeep._core import Kind
 
+SUBCLASS_TYPE = "subclass:"
+"""Starts the type of a container that is one tensor, stored as the inner tensors of its class."""
+
 
 class StoredEntry(Protocol):
     """One name of a checkpoint, as `Stored.find` returns it.

@@ -20,6 +20,7 @@ from shardkeep._protocols.contexts import (
     or_else,
 )
 from shardkeep._protocols.groups import ProcessGroup
+from shardkeep._protocols.stored import SUBCLASS_TYPE
 
 from . import large_dicts, structs, values
 from .arrays import NUMPY
@@ -263,7 +264,10 @@ class LoadWalk(Builder, LoadContext):
     ) -> Finish | None:
         """Without `keeps_ties`, tied tensors that were saved apart ("best", "last") come apart."""
         found = self.stored.find(name)
-        if found is None or found.kind is not Kind.TENSOR:  # The core reports that.
+        is_subclass = not keeps_ties and found is not None and found.type.startswith(SUBCLASS_TYPE)
+        if found is None or not (
+            found.kind is Kind.TENSOR or is_subclass
+        ):  # The core reports that.
             handler = dispatch[type(tensor)].handler
             self.tensor(
                 name, tensor if handler.is_writable(tensor) else handler.copy(tensor), scope
@@ -325,6 +329,11 @@ class LoadWalk(Builder, LoadContext):
                     "give the optimizer itself"
                 )
             return _Build(self.fill(name, _allocate(found, framework), scope), False)
+        if found is not None and found.type.startswith(SUBCLASS_TYPE):
+            for adapter in registry.frameworks().values():
+                if finish := adapter.build(self, found, scope):
+                    return _Build(finish, False)
+            raise InvalidError(f"{name!r} is of a tensor {found.type}; import its class first")
         return self._build_items(name, found.type if found else "dict", scope, whole, framework)
 
     def _build_items(

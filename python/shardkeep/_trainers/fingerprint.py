@@ -78,7 +78,9 @@ def fingerprint_of(state: Mapping[str, Any], options: Mapping[str, Any]) -> dict
     with collectively_by(options, "the look at the model's weights"):
         walk = _Walk(ranks, CallOptions(dry_run=True))
         walk.describe(models)
-        found = sorted((name, _part_of(node), is_frozen) for name, node, is_frozen in _weights_in(walk))
+        found = sorted(
+            (name, _part_of(node), is_frozen) for name, node, is_frozen in _weights_in(walk)
+        )
         frozen = {name: part for name, part, is_frozen in found if is_frozen}
         trained = [(name, part) for name, part, is_frozen in found if not is_frozen]
         parts = frozen | dict(sorted(trained, key=lambda pair: -pair[1].whole)[:_PROBES])

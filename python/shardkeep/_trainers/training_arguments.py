@@ -73,7 +73,9 @@ def _guard(trainer: Any, request: ResumeRequest, samples: int | None) -> ResumeG
         settings |= {f"{adapter}.{key}": own[key] for key in own if key not in _NOT_THE_ADAPTERS}
     limits = (args.max_steps, args.num_train_epochs)
     folder = run_folder(args.output_dir)
-    return ResumeGuard(folder, request, "resume_from_checkpoint=True", settings, limits, base_path=base)
+    return ResumeGuard(
+        folder, request, "resume_from_checkpoint=True", settings, limits, base_path=base
+    )
 
 
 def open_session(

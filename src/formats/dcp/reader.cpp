@@ -9,6 +9,7 @@
 #include "formats/dcp/metadata.h"
 #include "formats/torch/signs.h"
 #include "formats/torch/unpickler.h"
+#include "formats/torch/wrapper.h"
 #include "formats/tree/naming.h"
 #include "tensor/items.h"
 #include "tensor/views.h"
@@ -85,6 +86,12 @@ class Chunked {
     if (chunk.piece) return *chunk.piece;
     chunk.piece = with_archive(*parts_, key_, chunk.place, [&](const torch::Archive& archive) {
       const auto view = archive.view(archive.root());
+      if (const auto wrapper = view ? std::nullopt : torch::Wrapper::of(archive.root())) {
+        fail(Fault::kInvalid,
+             "it is a {}, and DCP's files of a tensor subclass are not read. Load them with DCP, "
+             "and save the state with Shardkeep",
+             printable(wrapper->class_name));
+      }
       if (!view || view->dtype != dtype_ || view->shape != chunk.box.shape) {
         fail(Fault::kDamaged,
              "its chunk {} is not as the metadata says, which may be from another save",

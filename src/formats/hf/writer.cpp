@@ -1,9 +1,11 @@
 // Writes the weights of a checkpoint as save_pretrained does.
 #include "base/json.h"
+#include "catalog/refusals.h"
 #include "export/atomic_output.h"
 #include "formats/hf/companions.h"
 #include "formats/hf/export.h"
 #include "formats/safetensors/file.h"
+#include "tensor/subclasses.h"
 
 namespace shardkeep::hf {
 namespace {
@@ -21,12 +23,29 @@ struct Export {
   // The set for the top of the folder is the last.
   std::vector<WeightSet> sets() {
     Deriver deriver(source.sources);
+    const Catalog given = source.catalog;
+    const auto need_plain_weights = [&] {
+      refuse_subclasses(given, std::array{std::string("model")}, "--to hf");
+    };
+    if (!leave_out_subclasses()) need_plain_weights();
     std::vector<Entry> weights = weights_in(conversion);
     std::optional<Record> record = take_record(source, weights);
+    if (!record) need_plain_weights();
     std::vector<WeightSet> sets = export_adapters(conversion, weights, record, deriver);
-    if (sets.empty())
-      sets.push_back(export_model(conversion, std::move(weights), std::move(record), deriver));
+    if (!sets.empty()) return sets;
+    need_plain_weights();
+    sets.push_back(export_model(conversion, std::move(weights), std::move(record), deriver));
     return sets;
+  }
+
+  // They may be the base of a recorded adapter. Returns whether the model has any other tensor.
+  bool leave_out_subclasses() {
+    std::vector<Entry> entries = source.catalog.entries();
+    if (take_subclasses(entries).empty()) return true;
+    source.catalog = Catalog(std::move(entries));
+    return std::ranges::any_of(source.catalog.entries(), [](const Entry& entry) {
+      return entry.name.starts_with(kModel) && entry.spec().kind == Kind::kTensor;
+    });
   }
 
   Checkpoint source;

@@ -6,6 +6,7 @@
 #include "encoding/zip/reader.h"
 #include "encoding/zip/records.h"
 #include "engine/io_options.h"
+#include "formats/torch/wrapper.h"
 #include "kernels/crc32.h"
 #include "tensor/items.h"
 
@@ -255,6 +256,15 @@ std::optional<View> Archive::view(const Object& object) const {
 }
 
 std::optional<View> Archive::signed_view(const Object& object) const {
+  const auto wrapper = Wrapper::of(object);
+  if (!wrapper) return dense_view(object);
+  const Object* weight = wrapper->weight();
+  const auto view = weight != nullptr ? dense_view(*weight) : std::nullopt;
+  return view && view->dtype == wrapper->dtype && view->shape == wrapper->shape ? view
+                                                                                : std::nullopt;
+}
+
+std::optional<View> Archive::dense_view(const Object& object) const {
   if (object.type != Type::kRecord) return storage(object);
   const auto [function, arguments] = rebuild_call(&object);
   const bool typed = function == "torch._utils._rebuild_tensor_v3";

@@ -49,8 +49,8 @@ class Archive {
   // Equal for two archives with the same content; 0 if it has no CRCs.
   uint64_t fingerprint() const { return fingerprint_; }
 
-  // Returns nothing unless `object` is a dense tensor, or a storage, of a known dtype. Fails if it
-  // is one, but does not lie in its storage.
+  // Returns nothing unless `object` is a dense tensor, a wrapper that has the values of one, or a
+  // storage, of a known dtype. Fails if it is one, but does not lie in its storage.
   std::optional<View> view(const pickle::Object& object) const;
   // The same, but also for a negative or a conjugate view.
   std::optional<View> signed_view(const pickle::Object& object) const;
@@ -62,6 +62,7 @@ class Archive {
   void read_zip(const SourceFile& part, int64_t begin, int64_t end);
   void read_legacy(int64_t begin, int64_t end);
   void check(const CrcRange& crc_range, std::string_view name) const;
+  std::optional<View> dense_view(const pickle::Object& object) const;
   std::optional<View> storage(const pickle::Object& object) const;
 
   std::string path_;

@@ -81,6 +81,44 @@ void refuse_own_order(const Object& order, const Dims& shape) {
   }
 }
 
+void take_shard(LocalTensor& tensor, const View& view, const OnMesh& sharding, int position) {
+  tensor.digest = digest_of(view);
+  for (const LocalRegion& local :
+       local_regions_of(sharding, tensor.spec.shape, position, view.shape, view.strides)) {
+    tensor.pieces.push_back(
+        {local.region.box, view.source, view.offset + local.offset, local.strides});
+  }
+}
+
+// Takes an inner tensor that grows with the shard `box` of `whole`, as the scales of blocks do.
+// Returns false if the ranks' do not add up to one tensor.
+bool take_blocks(LocalTensor& tensor, const View& view, const Box& box, const Dims& whole) {
+  Box own = Box::whole(view.shape);
+  for (size_t d = 0; d < whole.size(); ++d) {
+    if (box.shape[d] == whole[d]) continue;
+    if (d > 0 && view.shape.size() != whole.size()) return false;
+    const int64_t begin = checked_mul(box.offset[d], view.shape[d]);
+    const int64_t size = checked_mul(whole[d], view.shape[d]);
+    if (begin % box.shape[d] != 0 || size % box.shape[d] != 0) return false;
+    own.offset[d] = begin / box.shape[d];
+    tensor.spec.shape[d] = size / box.shape[d];
+  }
+  check_shape(tensor.spec.shape);
+  tensor.digest = digest_of(view);
+  tensor.pieces = {{own, view.source, view.offset, view.strides}};
+  return true;
+}
+
+std::string cuts_json(const OnMesh& sharding) {
+  std::string json;
+  for (size_t axis = 0; axis < sharding.placements.size(); ++axis) {
+    const Placement& cut = sharding.placements[axis];
+    json += fmt::format("{}[{},{},{}]", axis > 0 ? "," : "", sharding.mesh_shape[axis], cut.dim,
+                        cut.split_factor);
+  }
+  return "[" + json + "]";
+}
+
 }  // namespace
 
 bool LocalTensor::is_whole() const {
@@ -94,7 +132,7 @@ LocalTensor LocalTensor::of(const View& view) {
   return tensor;
 }
 
-std::optional<LocalTensor> DistributedReader::read(const Object& object) {
+std::optional<tree::Node> DistributedReader::read(const Object& object, const MakeNode& make) {
   if (!object.class_name().starts_with("torch._tensor._rebuild_from_type")) return std::nullopt;
   const std::string_view type = object.argument(1).text;
   const bool is_dtensor = is_distributed_class(type, "DTensor");
@@ -106,8 +144,9 @@ std::optional<LocalTensor> DistributedReader::read(const Object& object) {
          quote(wrapper.element(1).text));
   }
   LocalTensor tensor{tensor_spec(*dtype, dims_of(wrapper.element(2)), "torch")};
-  is_dtensor ? read_dtensor(object.argument(3), tensor) : read_sharded(object.argument(3), tensor);
-  return tensor;
+  if (is_dtensor) return read_dtensor(object.argument(3), std::move(tensor), make);
+  read_sharded(object.argument(3), tensor);
+  return make(std::move(tensor));
 }
 
 const DistributedReader::Mesh& DistributedReader::mesh_of(const Object& object) {
@@ -152,7 +191,8 @@ View DistributedReader::local_view(const Object& object, const Spec& spec) const
   return *view;
 }
 
-void DistributedReader::read_dtensor(const Object& state, LocalTensor& tensor) {
+tree::Node DistributedReader::read_dtensor(const Object& state, LocalTensor tensor,
+                                           const MakeNode& make) {
   constexpr int64_t kMostSplits = int64_t{1} << 16U;
   const Dims& shape = tensor.spec.shape;
   const Object& spec = attribute_in(state, "_spec");
@@ -170,14 +210,48 @@ void DistributedReader::read_dtensor(const Object& state, LocalTensor& tensor) {
   if (splits == 1) refuse_own_order(spec["shard_order"], shape);
   tensor.sharding = fmt::format("on a mesh of shape {} that cuts the dimensions {}",
                                 to_string(mesh.shape), to_string(dims));
-  if (mesh.own < 0) return;
-  const View view = local_view(attribute_in(state, "_local_tensor"), tensor.spec);
-  tensor.digest = digest_of(view);
-  for (const LocalRegion& local :
-       local_regions_of(sharding, shape, mesh.own, view.shape, view.strides)) {
-    tensor.pieces.push_back(
-        {local.region.box, view.source, view.offset + local.offset, local.strides});
-  }
+  if (mesh.own < 0) return make(std::move(tensor));
+  const Object& local = attribute_in(state, "_local_tensor");
+  if (const auto wrapper = archive_.view(local) ? std::nullopt : Wrapper::of(local))
+    return read_subclass(*wrapper, tensor, sharding, mesh.own, make);
+  take_shard(tensor, local_view(local, tensor.spec), sharding, mesh.own);
+  return make(std::move(tensor));
+}
+
+tree::Node DistributedReader::read_subclass(const Wrapper& wrapper, const LocalTensor& outer,
+                                            const OnMesh& sharding, int position,
+                                            const MakeNode& make) {
+  const Dims& whole = outer.spec.shape;
+  const auto refuse = [&](std::string_view why) {
+    fail(Fault::kInvalid,
+         "it has a DTensor of shape {} whose shard is a {} that {}. Load it with PyTorch, and save "
+         "it with Shardkeep",
+         to_string(whole), printable(wrapper.class_name), why);
+  };
+  const std::vector<LocalRegion> regions =
+      local_regions_of(sharding, whole, position, wrapper.shape, dense_strides(wrapper.shape, 1));
+  if (regions.empty()) refuse("is empty");
+  const auto read_inner = [&](const Wrapper::Attribute& inner) {
+    const View view = archive_.view(*inner.second).value_or(View());
+    if (view.storage.end == 0) refuse("holds more than plain tensors");
+    if (wrapper.is_uncut(inner.first, view.shape, whole)) {
+      LocalTensor tensor = LocalTensor::of(view);
+      if (wrapper.shape != whole) tensor.spec.type = kUncutType;
+      return make(std::move(tensor));
+    }
+    LocalTensor tensor{tensor_spec(view.dtype, view.shape, "torch shard"), {}, 0, outer.sharding};
+    if (view.shape == wrapper.shape) {
+      tensor.spec.shape = whole;
+      take_shard(tensor, view, sharding, position);
+    } else if (regions.size() > 1 || !take_blocks(tensor, view, regions[0].region.box, whole)) {
+      refuse("does not end where its blocks do");
+    }
+    return make(std::move(tensor));
+  };
+  auto node = wrapper.node({whole, wrapper.shape == whole ? "[]" : cuts_json(sharding)}, read_inner,
+                           [&](const Object& other) { return attributes_.node(other); });
+  if (!node) refuse("holds more than plain tensors");
+  return std::move(node).value_or(tree::Node());
 }
 
 // The state begins with the rank's shards, a list of all shards, and the process group.

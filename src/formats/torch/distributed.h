@@ -1,10 +1,14 @@
 // Reads what one rank has of a DTensor, or of FSDP1's ShardedTensor, from its pickle.
 #pragma once
 
-#include "formats/torch/archive.h"
+#include "formats/torch/unpickler.h"
+#include "formats/torch/wrapper.h"
 #include "tensor/sharding.h"
 
 namespace shardkeep::torch {
+
+// The type of an inner tensor of which each shard of a subclass has its own, such as one scale.
+constexpr const char* kUncutType = "torch uncut";
 
 // What one file has of a tensor.
 struct LocalTensor {
@@ -23,11 +27,14 @@ struct LocalTensor {
 // Errors do not name the file.
 class DistributedReader {
  public:
-  explicit DistributedReader(const Archive& archive) : archive_(archive) {}
+  using MakeNode = std::function<tree::Node(LocalTensor)>;
+
+  DistributedReader(const Archive& archive, CheckpointBuilder& builder)
+      : archive_(archive), attributes_(archive, builder) {}
 
   // Returns nothing unless `object` is a DTensor or a ShardedTensor. Fails if it is one whose
-  // shards are not parts of its values.
-  std::optional<LocalTensor> read(const pickle::Object& object);
+  // shards are not parts of its values. `make` gets the tensor, or each inner one of a subclass.
+  std::optional<tree::Node> read(const pickle::Object& object, const MakeNode& make);
 
   // What the tensors that were read say of the job: which rank saved them, and how many ranks
   // there were at least.
@@ -45,10 +52,13 @@ class DistributedReader {
 
   const Mesh& mesh_of(const Object& object);
   View local_view(const Object& object, const Spec& spec) const;
-  void read_dtensor(const Object& state, LocalTensor& tensor);
+  tree::Node read_dtensor(const Object& state, LocalTensor tensor, const MakeNode& make);
+  tree::Node read_subclass(const Wrapper& wrapper, const LocalTensor& outer, const OnMesh& sharding,
+                           int position, const MakeNode& make);
   void read_sharded(const Object& state, LocalTensor& tensor);
 
   const Archive& archive_;
+  Unpickler attributes_;  // Those of subclasses.
   std::unordered_map<const Object*, Mesh> meshes_;
   std::optional<int64_t> rank_;
   int64_t least_ranks_ = 1;

@@ -32,24 +32,25 @@ void refuse_piece(const pickle::Object& root) {
 }
 
 // Gives the distributed tensors of a file that is read alone, which must have all of each.
-Unpickler::TensorReader whole_tensors_of(const Archive& archive) {
+Unpickler::TensorReader whole_tensors_of(const Archive& archive, CheckpointBuilder& builder) {
   std::map<std::tuple<int64_t, DType, Dims, Dims>, Item> items;
-  return [reader = DistributedReader(archive),
-          items](const pickle::Object& object) mutable -> std::optional<tree::Node> {
-    const auto tensor = reader.read(object);
-    if (!tensor) return std::nullopt;
-    if (!tensor->is_whole()) {
-      fail(Fault::kInvalid,
-           "it has only one rank's shards of its tensors, and cannot be read alone. Put the files "
-           "of all ranks into one folder, under names that differ only in a number after 'rank', "
-           "as in 'rank0.pt' and 'rank1.pt'");
-    }
-    const Spec& spec = tensor->spec;
-    if (tensor->pieces.empty()) return tree::Node::tensor(item_of(spec, {}));
-    Item& item =
-        items[{tensor->pieces[0].offset, spec.dtype, spec.shape, tensor->pieces[0].strides}];
-    if (!item.spec) item = item_of(spec, tensor->pieces);
-    return tree::Node::tensor(item);
+  return [reader = DistributedReader(archive, builder),
+          items](const pickle::Object& object) mutable {
+    return reader.read(object, [&](const LocalTensor& tensor) {
+      if (!tensor.is_whole()) {
+        fail(
+            Fault::kInvalid,
+            "it has only one rank's shards of its tensors, and cannot be read alone. Put the files "
+            "of all ranks into one folder, under names that differ only in a number after 'rank', "
+            "as in 'rank0.pt' and 'rank1.pt'");
+      }
+      const Spec& spec = tensor.spec;
+      if (tensor.pieces.empty()) return tree::Node::tensor(item_of(spec, {}));
+      Item& item =
+          items[{tensor.pieces[0].offset, spec.dtype, spec.shape, tensor.pieces[0].strides}];
+      if (!item.spec) item = item_of(spec, tensor.pieces);
+      return tree::Node::tensor(item);
+    });
   };
 }
 
@@ -67,7 +68,8 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   const Archive archive = Archive::open(builder.add_file(path, "the checkpoint"));
   reading(path, [&] {
     refuse_piece(archive.root());
-    tree::Node root = Unpickler(archive, builder, whole_tensors_of(archive)).node(archive.root());
+    tree::Node root =
+        Unpickler(archive, builder, whole_tensors_of(archive, builder)).node(archive.root());
     if (const auto notes = archive.member(kProvenanceName)) {
       tree::add_state(builder, std::move(root), tree::Provenance::decode(*notes));
     } else {

@@ -4,6 +4,7 @@
 #include "engine/copies.h"
 #include "formats/torch/unpickler.h"
 #include "tensor/items.h"
+#include "tensor/subclasses.h"
 #include "tensor/tiling.h"
 
 namespace shardkeep::torch {
@@ -46,6 +47,14 @@ bool may_differ(std::string_view name, const Node& value) {
          (!value.integer() && value.text.find_first_not_of("0123456789.e+-") == std::string::npos);
 }
 
+// The records of a subclass's shards differ if the shards' shapes do.
+bool are_of_uneven_shards(std::string_view name, const Node& first, const Node& second) {
+  const auto shape_in = [](const Node& record) {
+    return to_json(tree::from_json(record.text).take("local_shape").value_or(Node()));
+  };
+  return name.ends_with(kSubclassKey) && shape_in(first) != shape_in(second);
+}
+
 // Without SyncBatchNorm, each rank keeps statistics of its own.
 bool is_running_statistic(std::string_view name) {
   return name.ends_with("running_mean") || name.ends_with("running_var");
@@ -54,11 +63,11 @@ bool is_running_statistic(std::string_view name) {
 }  // namespace
 
 RankState::RankState(const Archive& archive, CheckpointBuilder& builder) : path(archive.path()) {
-  DistributedReader reader(archive);
+  DistributedReader reader(archive, builder);
+  const auto make = [&](LocalTensor tensor) { return place_holder(tensors, std::move(tensor)); };
   const auto read_tensor = [&](const pickle::Object& object) -> std::optional<Node> {
-    if (auto tensor = reader.read(object)) return place_holder(tensors, std::move(*tensor));
-    if (const auto view = archive.view(object))
-      return place_holder(tensors, LocalTensor::of(*view));
+    if (auto node = reader.read(object, make)) return node;
+    if (const auto view = archive.view(object)) return make(LocalTensor::of(*view));
     return std::nullopt;
   };
   root = Unpickler(archive, builder, read_tensor).node(archive.root());
@@ -98,7 +107,8 @@ void DifferingCopies::apply_to(Checkpoint& checkpoint) const {
     const auto copies = std::make_shared<Copies>(
         entry.name, regions, [items = std::move(items)](int rank) { return items.at(rank); },
         sources);
-    if (!is_running_statistic(entry.name) || regions->size() > 1) {
+    const bool is_own = is_running_statistic(entry.name) || entry.spec().type == kUncutType;
+    if (!is_own || regions->size() > 1) {
       entry.copies = copies;
       entry.item = agreed_copy(copies);
       continue;
@@ -150,6 +160,12 @@ std::string Gatherer::merge(int rank, const RankState& state, const Node& node, 
   const auto differs = [&](const std::string& is, const std::string& expected) {
     return fmt::format("its {} is {}, and not {}", quote(name), is, expected);
   };
+  if (node.is_subclass() != own.is_subclass()) {
+    fail(Fault::kInvalid,
+         "its {} is quantized on some ranks and plain on others. Load it with PyTorch, and save it "
+         "with Shardkeep",
+         quote(name));
+  }
   if (node.form != own.form) return fmt::format("its {} is of another type", quote(name));
   if (node.form == Node::kTensor) {
     const auto number = static_cast<size_t>(own.item.key);
@@ -161,7 +177,8 @@ std::string Gatherer::merge(int rank, const RankState& state, const Node& node, 
         tensor.digest != 0 && expected.digest != 0 && tensor.digest != expected.digest)
       return fmt::format("its {} is another number", quote(name));
     for (const Piece& piece : tensor.pieces) held_[number].push_back({rank, piece, tensor.digest});
-  } else if (node.form == Node::kValue && node.text != own.text) {
+  } else if (node.form == Node::kValue && node.text != own.text &&
+             !are_of_uneven_shards(name, node, own)) {
     if (!may_differ(name, node))
       return differs(printable(shorten(node.text, 40)), printable(shorten(own.text, 40)));
     own.describes = "a number that differs among the ranks";

@@ -2,6 +2,7 @@
 
 #include "catalog/limits.h"
 #include "formats/torch/signs.h"
+#include "formats/torch/wrapper.h"
 #include "tensor/items.h"
 
 namespace shardkeep::torch {
@@ -363,6 +364,16 @@ void Unpickler::add_weights(Node& weights, const std::string& prefix, const Obje
 Node Unpickler::record(const Object& object) {
   if (auto known = builtin(object)) return std::move(*known);
   if (auto known = numpy(object)) return std::move(*known);
+  if (const auto wrapper = Wrapper::of(object)) {
+    spend(kKiB + std::ssize(wrapper->class_name));
+    for (const auto& attributes : {wrapper->inner, wrapper->others}) {
+      for (const auto& [key, value] : attributes) spend(std::ssize(key));
+    }
+    auto known = wrapper->node(
+        {wrapper->shape}, [&](const Wrapper::Attribute& inner) { return node(*inner.second); },
+        [&](const Object& other) { return node(other); });
+    if (known) return std::move(*known);
+  }
   Node dict;
   if (is_module(object)) {
     add_weights(dict, "", object);

@@ -16,11 +16,11 @@ constexpr std::string_view kDataParallel = "module.";
 
 // A module's state_dict, by the look of it.
 bool is_weights(const Node& node) {
-  return node.form == Node::kDict && !node.members.empty() &&
+  return node.form == Node::kDict && !node.members.empty() && !node.is_subclass() &&
          std::ranges::all_of(node.members, [](const Member& member) {
            const std::string& key = member.key.text;
            return member.key.is_text &&
-                  (member.node.form == Node::kTensor || key.ends_with("_extra_state"));
+                  (member.node.is_one_tensor() || key.ends_with("_extra_state"));
          });
 }
 
@@ -120,6 +120,7 @@ class Namer {
     std::string type = node.form == Node::kList ? "list" : "tuple";
     if (node.form == Node::kDict) {
       type = node.members.empty() ? "dict" : "";
+      if (node.is_subclass()) type = node.text;
       if (!has_text_keys(node)) type = "dict with int keys";
       if (!has_nameable_keys(node))
         node.describe_as("builtins.dict",
@@ -253,13 +254,13 @@ auto dict_named(std::vector<std::string_view> keys) {
 // Some trainers put a model's own keys at the top level, beside the rest.
 void gather_loose_weights(Node& root) {
   const auto is_dotted = [](const Member& member) {
-    return member.node.form == Node::kTensor && member.key.text.find('.') != std::string::npos;
+    return member.node.is_one_tensor() && member.key.text.find('.') != std::string::npos;
   };
   if (root.find("model") != nullptr || std::ranges::none_of(root.members, is_dotted)) return;
   Node gathered;
   gathered.add({"model"}, {});
   for (auto& [key, node] : root.members) {
-    const bool own = node.form == Node::kTensor || key.text.ends_with("_extra_state") ||
+    const bool own = node.is_one_tensor() || key.text.ends_with("_extra_state") ||
                      (key.text.find('.') != std::string::npos && node.has_tensors());
     (own ? gathered.members[0].node : gathered).add(key, std::move(node));
   }
@@ -283,7 +284,7 @@ std::string unwrapped(std::string key) {
 Node flattened(Node weights) {
   Node flat{weights.form, weights.text};
   for (auto& [key, node] : weights.members) {
-    if (node.form != Node::kDict || key.text.ends_with("_extra_state") ||
+    if (node.form != Node::kDict || node.is_subclass() || key.text.ends_with("_extra_state") ||
         node.find(kClassKey) != nullptr || !(node.members.empty() || node.has_tensors())) {
       flat.add(key, std::move(node));
       continue;
@@ -326,7 +327,7 @@ void add_state(CheckpointBuilder& builder, Node root, const Provenance& provenan
 void add_state(CheckpointBuilder& builder, Node root) {
   if (is_weights(root)) root = under("model", std::move(root));
   if (Optimizer::is_one(root)) root = under("optimizer", std::move(root));
-  if (root.form != Node::kDict) root = under("data", std::move(root));
+  if (root.form != Node::kDict || root.is_subclass()) root = under("data", std::move(root));
   respell(builder, root, "model",
           dict_named({"state_dict", "model_state_dict", "model_state", "module"}));
   respell(builder, root, "optimizer",

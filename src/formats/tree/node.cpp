@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "catalog/refusals.h"
 #include "kernels/cast.h"
+#include "tensor/subclasses.h"
 
 namespace shardkeep::tree {
 namespace {
@@ -116,6 +117,8 @@ std::optional<Node> Node::take(std::string_view key) {
   members.erase(member);
   return node;
 }
+
+bool Node::is_subclass() const { return form == kDict && text.starts_with(kSubclassType); }
 
 bool Node::has_tensors() const {
   return form == kTensor ||

@@ -41,6 +41,9 @@ struct Node {
   Node* find(std::string_view key);
   std::optional<Node> take(std::string_view key);
 
+  // Whether it is the dict that stands for one tensor of a subclass. `text` then has its type.
+  bool is_subclass() const;
+  bool is_one_tensor() const { return form == kTensor || is_subclass(); }
   bool has_tensors() const;
   // The first `describes` in it; empty if it is all as it was saved.
   std::string_view described() const;

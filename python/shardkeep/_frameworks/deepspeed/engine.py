@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardkeep._frameworks.torch.deferrable import deferrable_in
+from shardkeep._frameworks.torch.held_state import refuse_blocks
 from shardkeep._frameworks.torch.modules import load_extra_state, load_tensor, note_weights
 from shardkeep._frameworks.torch.optimizers import algorithm_of, check_algorithm
 from shardkeep._frameworks.torch.pretrained.loading import prepare_load
@@ -161,6 +162,7 @@ class _Parts:
 def _save_optimizer(
     context: SaveContext, parts: _Parts, inner: torch.optim.Optimizer, scope: Scope
 ) -> None:
+    refuse_blocks(parts.prefix + "optimizer", inner, "DeepSpeed")
     kind = f"optimizer:{algorithm_of(inner)}:{parts.prefix}model"
     context.container(parts.prefix + "optimizer", kind, scope)
     named = [
@@ -199,9 +201,7 @@ class EngineHandler(Handler):
         if not view.has_only_model:
             progress.save(context, f"{parts.prefix}{OWN_KEY}/", engine, scope)
 
-    def load(
-        self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode
-    ) -> Finish:
+    def load(self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode) -> Finish:
         stored, view, engine = context.stored, _view_of(node), _view_of(node).engine
         spread = _is_sole(context, name) and not stored.has(name + "/model")
         parts = _Parts(context, name, view, scope, "" if spread else name + "/")

@@ -10,8 +10,22 @@ from shardkeep import adapters
 from shardkeep._frameworks.optimizer_dicts import OptimizerDict
 from shardkeep.adapters import Finish, LoadContext, Mode, Scope, StoredEntry
 
-from . import deferrable, loaders, modules, optimizers, rng, schedulers, tensors, values
-from .generators import TorchGeneratorHandler
+from . import (
+    deferrable,
+    flattening,
+    generators,
+    held_state,
+    loaders,
+    modules,
+    new_subclasses,
+    optimizer_wrappers,
+    optimizers,
+    rng,
+    schedulers,
+    subclasses,
+    tensors,
+    values,
+)
 
 
 class Torch(adapters.Framework):
@@ -19,18 +33,25 @@ class Torch(adapters.Framework):
         self, cls: type
     ) -> adapters.Handler | adapters.TensorHandler | adapters.ValueHandler | None:
         if issubclass(cls, torch.Tensor):
-            is_sharded = tensors.is_dtensor_class(cls)
-            return tensors.DTensorHandler(cls) if is_sharded else tensors.DenseHandler(cls)
+            if tensors.is_dtensor_class(cls):
+                return subclasses.ShardedHandler(cls)
+            is_flattened = flattening.is_flattened(cls)
+            return subclasses.SubclassHandler(cls) if is_flattened else tensors.DenseHandler(cls)
         if issubclass(cls, torch.nn.Module):
             return modules.ModuleHandler()
         if issubclass(cls, torch.optim.Optimizer):
             return optimizers.OptimizerHandler()
         if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
             return schedulers.SchedulerHandler()
-        return TorchGeneratorHandler() if issubclass(cls, torch.Generator) else None
+        if issubclass(cls, torch.Generator):
+            return generators.TorchGeneratorHandler()
+        return optimizer_wrappers.WrapperHandler() if held_state.is_optimizer_class(cls) else None
 
     def allocate(self, entry: StoredEntry) -> torch.Tensor:
         return tensors.allocate(entry)
+
+    def build(self, context: LoadContext, entry: StoredEntry, scope: Scope) -> Finish:
+        return new_subclasses.build(context, entry, scope)
 
     def load_mapping(
         self,

@@ -9,7 +9,9 @@ import torch
 
 from shardkeep.adapters import Part, SaveContext
 
+from .flattening import Flattened, is_flattened
 from .tensors import is_dtensor_class
+from .torchao import values_in
 
 # A smaller tensor takes less time to copy than to watch.
 _LEAST_BYTES = 16 << 10
@@ -68,7 +70,10 @@ def _mark(context: SaveContext, wanted: set[str]) -> None:
         if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
             continue
         inner = map(_local_of, own) if is_dtensor_class(type(own[0])) else own
-        for name, tensor, local in zip(some, own, inner, strict=True):
+        for name, tensor, shard in zip(some, own, inner, strict=True):
+            local = values_in(Flattened(name, shard)) if is_flattened(type(shard)) else shard
+            if local is None:  # The inner tensors of any other subclass are copied in the call.
+                continue
             # A tensor that was made for inference counts no writes.
             if local.nbytes > _LEAST_BYTES and name in wanted and not local.is_inference():
                 names.append(name)

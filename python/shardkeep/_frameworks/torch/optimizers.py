@@ -5,10 +5,11 @@ group ("<optimizer>/<parameter>/param_group"), so that ranks may hold any parame
 Where another program has stored no names, "@param<position>" stands for them.
 """
 
+import collections
+import operator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from shardkeep._frameworks.optimizer_dicts import (
     GROUP,
@@ -37,9 +38,13 @@ from shardkeep.adapters import (
 )
 
 from .deferrable import deferrable_in
+from .flattening import is_flattened
+from .held_state import check_class, check_whole, optimizers_seen, refuse_blocks
 from .parameters import Parameter, named_groups, sole_model
 from .partitioned import View, view_of
-from .tensors import allocate, dtype_named, is_dtensor_class, local_of
+from .subclass_records import is_subclass
+from .subclass_state import SubclassState, announce, low_bit_in, note_uniform, save_uneven
+from .tensors import allocate, dtype_named, has_shards, is_dtensor_class, local_of
 
 # How a step is computed depends on the hardware, and so is up to the program that resumes.
 IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -93,21 +98,33 @@ def _is_counter(key: str, *, plain: bool) -> bool:
     return key == "step" or (plain and key == "mu_product")
 
 
-def _moved(build: Finish, parameter: torch.Tensor) -> Finish:
-    """Puts the tensors in lists and dicts on the parameter's device, as load_state_dict does."""
-    device = local_of(parameter).device
-    if device.type == "cpu":
-        return build
-    return lambda: tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), build())
+def _moved(item: Any, device: torch.device, group: dict[str, Any], key: Any = None) -> Any:
+    """Puts the tensors in new lists and dicts on the parameter's device, as load_state_dict does."""
+    if isinstance(item, torch.Tensor):
+        return item if key == "step" and not _counts_on_device(group) else item.to(device)
+    if isinstance(item, dict):
+        for own in item:
+            item[own] = _moved(item[own], device, group, own)
+    elif isinstance(item, list | collections.deque):
+        for at in range(len(item)):
+            item[at] = _moved(item[at], device, group)
+    elif isinstance(item, tuple):
+        items = [_moved(one, device, group) for one in item]
+        if any(map(operator.is_not, items, item)):
+            return tuple.__new__(type(item), items)
+    return item
 
 
 class OptimizerHandler(Handler):
     """An optimizer is handled last, since it finds its parameters' names among the others."""
 
     def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
+        check_class(name, node)
+        context.shared(optimizers_seen).add(id(node))
         context.defer(lambda: _save(context, name, node, scope))
 
     def load(self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode) -> Finish:
+        check_class(name, node)
         restorer = _Restorer(context, name, node, scope)
         context.defer(restorer.request)
         return restorer.finish
@@ -141,7 +158,12 @@ def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, sco
     state_dict = _state_dict(name, optimizer)
     groups = named_groups(context, name, optimizer)
     context.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
-    columns = _Columns(name)
+    check_whole(context, name, optimizer, state_dict)
+    columns, low_bit = _Columns(name), low_bit_in(optimizer)
+    if low_bit is not None and context.options.dry_run and scope is not Scope.PER_RANK:
+        if any(parameter.part for parameters in groups for parameter in parameters):
+            refuse_blocks(name, low_bit, "sk.Shard")
+        announce(context, name, low_bit)
     for number, (parameters, group) in enumerate(
         zip(groups, state_dict["param_groups"], strict=True)
     ):
@@ -153,6 +175,8 @@ def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, sco
         for parameter, index in zip(parameters, group["params"], strict=True):
             own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
             if own := state_dict["state"].get(index):
+                if low_bit is not None:
+                    own = save_uneven(context, f"{name}/{parameter.label}", low_bit, own)
                 columns.add(parameter, own, own_scope)
             elif context.options.dry_run and id(parameter.tensor) not in view.elsewhere:
                 expected = expected_tensors(group) if parameter.tensor.requires_grad else 0
@@ -187,6 +211,7 @@ class _Restorer:
         self._extras: Finish | None = None
         self._taken: set[str] = set()  # The prefixes that some parameter has.
         self._algorithm = ""
+        self._low_bit: Any = None
         self._saved_model = ""
         self._positions: dict[int, int] = {}  # By the id of a parameter.
         self._given_names: dict[int, str] = {}  # Likewise, the names given to the optimizer.
@@ -195,6 +220,7 @@ class _Restorer:
         self._view = view_of(self._context, self._name, self._given)
         self._optimizer = self._view.plain
         self._algorithm = algorithm_of(self._optimizer)
+        self._low_bit = low_bit_in(self._optimizer)
         self._state_dict = _state_dict(self._name, self._optimizer)
         groups = named_groups(self._context, self._name, self._optimizer)
         self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
@@ -259,16 +285,25 @@ class _Restorer:
             return f"{first}/{GROUP}"
         items: dict[str, Finish] = {}
         targets = {}
+        subclass = SubclassState(
+            self._context, self._optimizer, self._low_bit, parameter.tensor, group
+        )
         for part in state_keys_under(self._context, first, scope):
             key, name = unescape(part), f"{first}/{part}"
             found = self._stored.find(name)
             if found is not None and found.kind is Kind.TENSOR:
                 item = self._state_tensor(parameter, key, found, present.get(key), group)
+                if self._low_bit is not None:
+                    note_uniform(item)
                 targets[part] = item if key == "step" else parameter.wrap(item)
                 filled = self._context.fill(name, targets[part], scope)
                 items[key] = lambda filled=filled, item=item: (filled(), item)[1]  # type: ignore[misc]
+            elif found is not None and is_subclass(found):
+                items[key] = subclass.request(key, found, present.get(key), scope)
+                if found.loadable and others:
+                    targets[part] = items[key]()
             else:
-                items[key] = _moved(self._context.build(name, scope), parameter.tensor)
+                items[key] = self._nested(parameter, name, scope, group)
         for other in others:  # The core checks that these equal the first.
             for part in self._stored.children(other):
                 if part in targets:
@@ -278,6 +313,30 @@ class _Restorer:
         if items or self._stored.has(first):
             self._states.append((parameter.tensor, index, items))
         return f"{first}/{GROUP}"
+
+    def _nested(self, parameter: Parameter, name: str, scope: Scope, group: Any) -> Finish:
+        """State that is a value, a list or a dict. Shards in it are cut as the parameter is."""
+        found, tensor = self._stored.find(name), parameter.tensor
+        is_sharded = is_dtensor_class(type(tensor)) or parameter.part is not None
+        if is_sharded and has_shards(self._stored, name):
+            if found is not None and found.kind is Kind.TENSOR:
+                item = self._state_tensor(parameter, "", found, None, group)
+                filled = self._context.fill(name, parameter.wrap(item), scope)
+                return lambda: (filled(), item)[1]
+            if found is not None and is_subclass(found):
+                own = SubclassState(self._context, self._optimizer, None, tensor, group)
+                return own.request("", found, None, scope)
+            kind = found.type if found else "dict"
+            if kind in ("dict", "list", "tuple"):
+                parts = self._stored.children(name)
+                made = {p: self._nested(parameter, f"{name}/{p}", scope, group) for p in parts}
+                if kind == "dict":
+                    return lambda: {unescape(part): get() for part, get in made.items()}
+                sequence = list if kind == "list" else tuple
+                return lambda: sequence(made[part]() for part in sorted(made, key=int))
+        build, device = self._context.build(name, scope), local_of(tensor).device
+        key = unescape(name.rpartition("/")[2])
+        return build if device.type == "cpu" else lambda: _moved(build(), device, group, key)
 
     def _state_tensor(
         self,
@@ -291,7 +350,7 @@ class _Restorer:
         stored_shape = tuple(found.shape)
         whole = tuple(parameter.part.global_shape if parameter.part else tensor.shape)
         saved = self._stored.find(parameter.names[0]) if parameter.names else None
-        if saved is not None and self._context.options.grows:
+        if saved is not None and saved.kind is Kind.TENSOR and self._context.options.grows:
             whole = tuple(saved.shape)
         follows = stored_shape == whole and (bool(whole) or key not in SCALARS)
         plain = type(self._optimizer).__module__.startswith("torch.optim")
@@ -306,6 +365,8 @@ class _Restorer:
         elif (follows or stored_shape) and (saved.dtype == found.dtype if saved else plain):
             dtype = tensor.dtype
         shape = tuple(tensor.shape) if follows else stored_shape
+        if self._low_bit is not None and is_flattened(type(local_of(present))):
+            present = None  # The job that saved it had shards too small to be quantized.
         if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
             return present
         if follows:

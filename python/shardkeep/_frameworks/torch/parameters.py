@@ -10,8 +10,8 @@ from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, escape
 
 from .completeness import optimized
+from .flattening import innermost
 from .modules import composites, models_seen
-from .tensors import local_of
 from .wrappers import WRAPPED, unwrapped
 
 
@@ -33,7 +33,7 @@ class Parameter:
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    local = local_of(tensor)
+    local = innermost(tensor)
     if is_lazy(local) or local.is_meta:
         return (id(tensor),)
     return local.device, local.data_ptr(), local.dtype, tensor.shape, local.stride()

@@ -15,6 +15,7 @@ from shardkeep.adapters import (
     Mesh,
     Part,
     Scope,
+    Stored,
     StoredEntry,
     TensorHandler,
 )
@@ -42,6 +43,14 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def has_shards(stored: Stored, name: str) -> bool:
+    """Whether any tensor at or below `name` was saved in shards."""
+    found = stored.find(name)
+    if found is not None and found.type.endswith((" shard", " by rank")):
+        return True
+    return any(has_shards(stored, f"{name}/{part}") for part in stored.children(name))
+
+
 def allocate(found: StoredEntry) -> torch.Tensor:
     return torch.empty(found.shape, dtype=dtype_named(found.dtype), device="cpu")
 
@@ -59,7 +68,7 @@ def _refuse_unless_dense(name: str, tensor: torch.Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise InvalidError(
             f"{name!r} is a {type(tensor).__name__}, whose memory Shardkeep cannot interpret; "
-            "give its class to sk.register, with the plain tensors that it is made of"
+            "give its class __tensor_flatten__ and __tensor_unflatten__, or give it to sk.register"
         )
 
 
@@ -193,13 +202,13 @@ def _memory_of(
     context: Context, name: str, local: torch.Tensor, address: int, spread: Any
 ) -> Memory:
     _refuse_unless_dense(name, local)
-    sharding = _on_mesh(context, name, spread) if is_dtensor_class(type(spread)) else spread
+    sharding = mesh_of(context, name, spread) if is_dtensor_class(type(spread)) else spread
     strides = tuple(stride * local.element_size() for stride in local.stride())
     dtype = str(local.dtype).removeprefix("torch.")
     return Memory("torch", address, dtype, tuple(local.shape), strides, sharding)
 
 
-def _on_mesh(context: Context, name: str, dtensor: Any) -> Mesh:
+def mesh_of(context: Context, name: str, dtensor: Any) -> Mesh:
     placements = []
     for placement in dtensor.placements:
         if placement.is_replicate():
@@ -257,6 +266,15 @@ class DenseHandler(TensorHandler):
         return tensor
 
 
+def add_local(
+    context: Context, name: str, local: torch.Tensor, scope: Scope, sharding: Part | Mesh | None
+) -> None:
+    """Adds a plain tensor that is a part of an object of the state."""
+    context.shared(_Cache).kept.append(local)
+    key = sharding.key() if isinstance(sharding, Part) else sharding
+    _add_locals(context, [name], scope, [local], [sharding], [[key]])
+
+
 def add_shards(context: Context, name: str, shards: Sequence[Part], scope: Scope) -> None:
     """Adds boxes of one tensor, each of which has memory of its own."""
     tensors = [shard.local for shard in shards]
@@ -290,6 +308,10 @@ def _mesh_keys(dtensors: Sequence[Any]) -> list[Iterable[Any]]:
 
 
 class DTensorHandler(DenseHandler):
+    @staticmethod
+    def locals_of(tensors: Sequence[Any]) -> list[Any]:
+        return list(map(_local, tensors))
+
     def add(
         self,
         context: Context,
@@ -304,5 +326,5 @@ class DTensorHandler(DenseHandler):
             )
         for at in range(0, len(names), _AT_ONCE):
             some = tensors[at : at + _AT_ONCE]
-            locals_ = list(map(_local, some))
+            locals_ = self.locals_of(some)
             _add_locals(context, names[at : at + _AT_ONCE], scope, locals_, some, _mesh_keys(some))

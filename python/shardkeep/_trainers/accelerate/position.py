@@ -99,7 +99,11 @@ class Position:
         if self._is_stream:  # With several workers, the order depends on the batch size.
             same_order = dispatched and loader.num_workers <= 1
         else:
-            same_order = type(self.sampler) in (SeedableRandomSampler, data.SequentialSampler, *_DRAWING)
+            same_order = type(self.sampler) in (
+                SeedableRandomSampler,
+                data.SequentialSampler,
+                *_DRAWING,
+            )
         # Whether the sequence is the same for any number of ranks and any size of a batch.
         self._is_portable = (
             same_order

@@ -72,7 +72,9 @@ def _tracked(iterate: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
         if tracker is None or tracker.position.is_opening:
             return iterate(loader)
         skipping = _skipping_sampler(loader)
-        return tracker.batches(0 if own else (loader if skipping is None else skipping).skip_batches)
+        return tracker.batches(
+            0 if own else (loader if skipping is None else skipping).skip_batches
+        )
 
     return tracked
 

@@ -86,7 +86,9 @@ def save_sharded(trainer: Any, folder: str) -> None:
             return _export(trainer, folder)
         except InvalidError as error:
             if trainer.is_world_process_zero():
-                logger.warning("the model is gathered for %r, as its export failed: %s", folder, error)
+                logger.warning(
+                    "the model is gathered for %r, as its export failed: %s", folder, error
+                )
     if (engine := engine_of(trainer)) is not None:
         weights = engine._zero3_consolidated_16bit_state_dict()
     else:

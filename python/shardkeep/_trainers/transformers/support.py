@@ -26,7 +26,10 @@ def check_supported(trainer: Any) -> None:
             args.push_to_hub and args.hub_strategy != "end" and args.save_strategy != "no",
             'set hub_strategy="end"',
         ),
-        "dataloader_in_order=False": (not getattr(args, "dataloader_in_order", True), "it has no position to save"),
+        "dataloader_in_order=False": (
+            not getattr(args, "dataloader_in_order", True),
+            "it has no position to save",
+        ),
         f"optim={args.optim.value!r}": (
             args.optim.value.endswith("_layerwise"),
             "its state is hidden in hooks",
