@@ -48,20 +48,36 @@ def start_workers(loader: Any) -> None:
             iter(loader)
 
 
+def _wrapped_in(sampler: Any) -> Any:
+    """The sampler whose order Lightning's `DistributedSamplerWrapper` shards, or else None."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", None)
+
+
 class Epochs:
     """Sets a loader, its samplers and their private generators to the start of any epoch."""
 
     def __init__(self, loader: Any) -> None:
         inner = getattr(loader, "_dataloader", loader)  # A sharding wrapper keeps it there.
         batcher = getattr(inner, "batch_sampler", None)
-        samplers = (getattr(holder, "sampler", None) for holder in (inner, batcher))
+        samplers = [getattr(holder, "sampler", None) for holder in (inner, batcher)]
+        wrapped = [own for own in map(_wrapped_in, samplers) if own is not None]
+        self.has_wrapped_sampler = bool(wrapped)
         self._loader = loader
-        self._holders = list({id(x): x for x in (loader, batcher, *samplers)}.values())
+        self._holders = list({id(x): x for x in (loader, batcher, *samplers, *wrapped)}.values())
         generators = (getattr(holder, "generator", None) for holder in self._holders)
         checks = [known.is_private_generator for known in registry.data_loaders()]
         self._seeds: dict[Any, int] = {
             own: own.initial_seed() for own in generators if own and any(f(own) for f in checks)
         }
+
+    @property
+    def seeds(self) -> list[int]:
+        """The first seeds of the private generators. A loader may have drawn them at random."""
+        return list(self._seeds.values())
+
+    @seeds.setter
+    def seeds(self, seeds: list[int]) -> None:
+        self._seeds.update(zip(list(self._seeds), seeds, strict=False))
 
     def begin(self, epoch: int) -> None:
         """Call it before the loader is opened."""
