@@ -12,26 +12,20 @@ from typing import Any, Literal
 from shardkeep import Best, InvalidError
 from shardkeep._base.arguments import PathLike, path_of, refuse_url, whole_number
 from shardkeep._trainers import folders
-from shardkeep._trainers.lightning import pl
-from shardkeep._trainers.lightning.patches import Patches
+from shardkeep._trainers.lightning.packages import CheckpointBase, require_release
+from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.lightning.run import Run, load_for_evaluation
+from shardkeep._trainers.lightning.support import check_supported
 from shardkeep._trainers.resume_policy import ResumeRequest
 from shardkeep._trainers.session import TrainingSession
 
 __all__ = ["ModelCheckpoint"]
 
-_REFUSED = {
-    "DeepSpeedStrategy": "; for sharding, use ModelParallelStrategy",
-    "FSDPStrategy": "; for sharding, use ModelParallelStrategy",
-    "XLAStrategy": "",
-    "SingleDeviceXLAStrategy": "",
-    "StochasticWeightAveraging": "; use WeightAveraging",
-    "ModelPruning": "",
-}
 
-
-class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
+class ModelCheckpoint(CheckpointBase):  # type: ignore[misc]
     """Takes the place of Lightning's `ModelCheckpoint`, and makes `fit` resume by itself.
+
+    It serves a Trainer of `lightning` and one of `pytorch_lightning` alike.
 
     Args:
         dirpath: The run's folder. By default it is `<default_root_dir>/shardkeep`.
@@ -97,7 +91,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         self._run: Run | None = None
         self._ckpt_path: Path | None = None
         self._is_native = False  # Whether `_ckpt_path` is Shardkeep's, and not Lightning's file.
-        self._has_ckpt_path = False  # Whether Lightning has passed it yet.
+        self._load_own: Callable[[], None] | None = None  # Lightning's load, if it is put off.
         self._may_restore = False
         self._ended: tuple[int, Path] | None = None  # Where the last `fit` has ended cleanly.
         self._origin: str | None = None  # The checkpoint that the run of that `fit` began with.
@@ -117,21 +111,19 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
             self._scores = dict(state_dict["scores"])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for kind in (k for x in (trainer.strategy, *trainer.callbacks) for k in type(x).__mro__):
-            if (hint := _REFUSED.get(kind.__name__)) is not None and stage == "fit":
-                raise InvalidError(
-                    f"{kind.__name__} is not supported with Shardkeep's callback{hint}"
-                )
+        require_release(trainer)
+        if stage == "fit":
+            check_supported(trainer)
         if sum(isinstance(each, ModelCheckpoint) for each in trainer.callbacks) > 1:
             raise InvalidError("give the Trainer only one of Shardkeep's ModelCheckpoint")
         self.dirpath = trainer.strategy.broadcast(str(self._folder_for(trainer)))
-        self._ckpt_path, self._may_restore = None, stage != "fit"
-        self._has_ckpt_path = False
-        connector = trainer._checkpoint_connector
-        self._patches.around(
-            connector, "resume_start", functools.partial(self._resume_start, trainer)
-        )
-        self._patches.after(connector, "restore_training_state", lambda: self._restore(trainer))
+        self._ckpt_path, self._load_own, self._may_restore = None, None, stage != "fit"
+        for name, wrapper in (
+            ("_restore_modules_and_callbacks", self._restore_modules),
+            ("restore_training_state", self._restore),
+        ):
+            connector = trainer._checkpoint_connector
+            self._patches.around(connector, name, functools.partial(wrapper, trainer))
         if stage == "fit" and not trainer.fast_dev_run:
             self._run = Run(trainer, self._patches, functools.partial(self._pause, trainer))
 
@@ -153,7 +145,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
     def _path_of(self, step: int) -> Path:
         return folders.step_folder(self._folder, step)
 
-    def _resume_start(
+    def _restore_modules(
         self, trainer: Any, method: Callable[..., None], path: Any = None, *rest: Any, **how: Any
     ) -> None:
         """Notes `ckpt_path`, and lets Lightning load it only if it is Lightning's own file."""
@@ -162,14 +154,20 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
         is_native = given is not None and (given == self._folder or folders.is_native(given))
         if given is not None and self._options.get("node_local"):
             is_native = trainer.strategy.reduce_boolean_decision(is_native, all=False)
-        if not self._has_ckpt_path:  # Later calls come from a finder that undoes its trials.
-            self._ckpt_path, self._is_native, self._has_ckpt_path = given, is_native, True
-        method(None if is_native else path, *rest, **how)
+        self._ckpt_path, self._is_native = given, is_native
+        load = functools.partial(method, None if is_native else path, *rest, **how)
+        # A run that began with that checkpoint may have moved to ranks on which it does not load.
+        if self._run is not None and trainer.strategy.restore_checkpoint_after_setup:
+            self._load_own = load
+        else:
+            load()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._may_restore = True  # Lightning's finders have run by now.
 
-    def _restore(self, trainer: Any) -> None:
+    def _restore(self, trainer: Any, restore_own: Callable[[], None]) -> None:
+        """`restore_own` gives the loops and optimizers what Lightning itself has read, if any."""
+        restore_own()
         run, named = self._run, self._ckpt_path
         if not self._may_restore:
             return
@@ -188,7 +186,9 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
             session.guard.origin = self._origin
         else:
             self._scores = {}
-            run.resume(session)
+            if not run.resume(session) and self._load_own is not None:
+                self._load_own()
+                restore_own()
         session.begin(trainer.global_step)
         scores = self._scores
         if named not in (None, self._folder):  # They may be another run's, or have been deleted.
@@ -299,12 +299,12 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):  # type: ignore[misc]
             return
         has_diverged = session.has_diverged()
         session.close()
-        self._run = None
+        strategy, self._run = self._run.strategy, None
         if (last := self._path_of(session.saved_step)).exists():
             self._ended, self._origin = (session.saved_step, self._folder), session.guard.origin
             self.last_model_path = str(last)
         if not (has_diverged and self._scores):  # Otherwise the script gets a finite best step.
-            session.check_weights(trainer.lightning_module)
+            session.check_weights(strategy)
         if self.monitor is None:
             self.best_model_path = self.last_model_path
 

@@ -52,6 +52,13 @@ def accumulating():
         (1, (14,), {"callbacks": [thawing]}),
         (1, (4, 13), {"accumulate_grad_batches": 1, "callbacks": [accumulating]}),
         *((1, (6, 7, 4), {"data": data}) for data in ("weighted", "stream", "two", "stateful")),
+        # The last job has another seed, and begins before the second epoch.
+        (1, (6,), {"data": "stateful"}),
+        *(
+            (2, at, {"data": x, "size": 2})
+            for x in ("stateful", "seeded")
+            for at in ((6,), (6, 10))
+        ),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )

@@ -9,7 +9,7 @@ import torchmetrics
 from lightning.pytorch.strategies import ModelParallelStrategy
 from resuming import loss_of, small_net, tensors_of
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
 import shardkeep as sk
 from shardkeep.lightning import ModelCheckpoint
@@ -28,10 +28,12 @@ def loader_of(kind, length, size):
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         return StatefulDataLoader(samples, size, shuffle=True)
+    own = torch.Generator().manual_seed(torch.initial_seed())
     return {
         "shuffled": lambda: DataLoader(samples, size, shuffle=True),
         "ours": lambda: DataLoader(samples, size, sampler=sk.Sampler(length), num_workers=1),
         "weighted": lambda: DataLoader(samples, size, sampler=WeightedRandomSampler([1] * 9, 40)),
+        "seeded": lambda: DataLoader(samples, size, sampler=SubsetRandomSampler(samples, own)),
         "stream": lambda: DataLoader(Stream(), size),
         "two": lambda: [DataLoader(range(n), size, shuffle=True) for n in (length, length - 1)],
     }[kind]()
@@ -46,8 +48,16 @@ class Task(lightning.LightningModule):
         self.events = []
         self.mean, self.every = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
 
+    def pretrain(self, seed):
+        """Gives the first layer the same weights in every job, as a frozen one needs."""
+        generator = torch.Generator().manual_seed(seed)
+        for weight in self.net[0].parameters():
+            weight.data.uniform_(-0.5, 0.5, generator=generator)
+        return self.net[0]
+
     def configure_model(self):
-        if self._trainer and isinstance(self.trainer.strategy, ModelParallelStrategy):
+        is_due = self._trainer and isinstance(self.trainer.strategy, ModelParallelStrategy)
+        if is_due and not hasattr(self.net[0].weight, "placements"):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self):
@@ -96,7 +106,7 @@ class Task(lightning.LightningModule):
 
 class Thawing(lightning.pytorch.callbacks.BaseFinetuning):
     def freeze_before_training(self, task):
-        self.freeze(task.net[0])
+        self.freeze(task.pretrain(1))
 
     def finetune_function(self, task, epoch, optimizer):
         if epoch == 1:

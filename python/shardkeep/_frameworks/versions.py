@@ -14,6 +14,7 @@ OLDEST = {
     "deepspeed": "0.18.0",
     "lightning": "2.5.0",
 }
+_OTHER_NAMES = {"pytorch-lightning": "lightning"}
 
 
 def _release(version: str) -> tuple[int, ...] | None:
@@ -29,7 +30,7 @@ def require(distribution_name: str, version: str | None = None) -> None:
     may have no metadata. A framework that the program has not imported passes, and so does a build
     whose version names no release.
     """
-    needed = OLDEST[distribution_name]
+    needed = OLDEST[_OTHER_NAMES.get(distribution_name, distribution_name)]
     if version is None:
         version = str(getattr(sys.modules.get(distribution_name), "__version__", ""))
     found, oldest = _release(version), _release(needed)

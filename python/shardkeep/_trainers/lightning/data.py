@@ -18,7 +18,7 @@ from shardkeep import Batches, InvalidError, Sampler
 from shardkeep._data.epochs import Epochs, discard
 from shardkeep._state import rng
 
-from . import pl
+from .packages import package_of
 
 _ADVICE = "give fit the ckpt_path of a step at an epoch's end"
 
@@ -87,7 +87,7 @@ class Data:
         self._schedules = [
             each
             for each in trainer.callbacks
-            if isinstance(each, pl.callbacks.GradientAccumulationScheduler)
+            if isinstance(each, package_of(trainer).callbacks.GradientAccumulationScheduler)
         ]
 
     def request(self, method: Callable[[], Any]) -> Any:
@@ -142,6 +142,7 @@ class Data:
             "ranks": self._trainer.world_size,
             "layout": self._layout(),
             "start": self._start if within else None,
+            "seeds": [self._epochs_of(loader).seeds for loader in self._loaders],
             "state": None if stateful is None else stateful.state_dict(),
         }
 
@@ -161,7 +162,12 @@ class Data:
                     f"those, or {_ADVICE}"
                 )
         stateful, is_own = self._stateful(), record.get("ranks") == trainer.world_size
+        for loader, seeds in zip(self._loaders, record.get("seeds", ()), strict=False):
+            if is_own:
+                self._epochs_of(loader).seeds = seeds
         has_state = is_own and stateful is not None and record["state"] is not None
+        if has_state and within and self._epochs_of(stateful).has_wrapped_sampler:
+            has_state = False  # Lightning's wrapper hides the epoch's order from the state.
         if has_state:
             self._epochs_of(stateful).begin(trainer.current_epoch)
             stateful.load_state_dict(record["state"])

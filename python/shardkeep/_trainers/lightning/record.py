@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from . import pl
+from shardkeep import InvalidError
+
+from .packages import package_of
+from .strategies import strategy_of
 
 
 def _holders(trainer: Any) -> dict[str, Any]:
@@ -10,16 +13,20 @@ def _holders(trainer: Any) -> dict[str, Any]:
     return {type(each).__qualname__: each for each in found if each is not None}
 
 
-def _has_stopped_early(callback: Any) -> bool:
-    return isinstance(callback, pl.callbacks.EarlyStopping) and bool(
-        callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1)
-    )
+def _callbacks(trainer: Any, kind: str) -> list[Any]:
+    own = getattr(package_of(trainer).callbacks, kind, ())  # An older release may lack it.
+    return [each for each in trainer.callbacks if isinstance(each, own)]
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    stoppers = _callbacks(trainer, "EarlyStopping")
+    return any(x.stopped_epoch or x.wait_count >= max(x.patience, 1) for x in stoppers)
 
 
 def dump(trainer: Any) -> dict[str, Any]:
     """Does what Lightning's dump_checkpoint does, hooks included, but gathers no tensors."""
-    module, call, loop = trainer.lightning_module, pl.trainer.call, trainer.fit_loop
-    weights = module.state_dict()
+    pl, loop = package_of(trainer), trainer.fit_loop
+    call, weights = pl.trainer.call, strategy_of(trainer).state_dict()
     loops = loop.state_dict()
     loops["state_dict"].pop("combined_loader", None)  # Each rank keeps its own.
     record = {
@@ -29,7 +36,7 @@ def dump(trainer: Any) -> dict[str, Any]:
         "state_dict": dict(weights),
         "loops": {"fit_loop": loops},
         "callbacks": call._call_callbacks_state_dict(trainer),
-        "stopped_early": trainer.should_stop and any(map(_has_stopped_early, trainer.callbacks)),
+        "stopped_early": trainer.should_stop and _has_stopped_early(trainer),
         "loaders_of_epoch": loop._last_train_dl_reload_epoch,
     }
     record |= {key: state for key, x in _holders(trainer).items() if (state := x.state_dict())}
@@ -44,9 +51,15 @@ def dump(trainer: Any) -> dict[str, Any]:
 
 def take(trainer: Any, record: dict[str, Any]) -> None:
     """Gives Lightning what `dump` returned. Call it once the model is loaded."""
-    module, call = trainer.lightning_module, pl.trainer.call
+    module, call = trainer.lightning_module, package_of(trainer).trainer.call
     fitting, own = trainer.state.fn == "fit", record["state_dict"]
-    record["state_dict"] = module.state_dict() | own
+    strategy = strategy_of(trainer)
+    if own and not fitting and strategy.hides_weights:
+        raise InvalidError(
+            f"a hook has put weights of its own into the checkpoint, such as {next(iter(own))!r}, "
+            "which cannot be loaded under FSDPStrategy or ZeRO 3. Evaluate under another strategy"
+        )
+    record["state_dict"] = strategy.state_dict() | own
     call._call_lightning_module_hook(trainer, "on_load_checkpoint", record)
     if own and not fitting:
         module.load_state_dict(record["state_dict"], strict=module.strict_loading)
@@ -61,13 +74,9 @@ def take(trainer: Any, record: dict[str, Any]) -> None:
         trainer.should_stop = record["stopped_early"]
 
 
-def _finetuners(trainer: Any) -> list[Any]:
-    return [each for each in trainer.callbacks if isinstance(each, pl.callbacks.BaseFinetuning)]
-
-
 def structure_of(trainer: Any) -> Any:
     """What fine-tuning has unfrozen so far. `rebuild` puts that in place before a load."""
-    if not (callbacks := _finetuners(trainer)):
+    if not (callbacks := _callbacks(trainer, "BaseFinetuning")):
         return None
     module = trainer.lightning_module
     return {
@@ -81,7 +90,9 @@ def rebuild(trainer: Any, structure: Any) -> None:
     if structure is None:
         return
     module, trained = trainer.lightning_module, set(structure["trained"])
-    for callback, state in zip(_finetuners(trainer), structure["groups"], strict=False):
+    for callback, state in zip(
+        _callbacks(trainer, "BaseFinetuning"), structure["groups"], strict=False
+    ):
         callback.load_state_dict(state)
         callback.on_fit_start(trainer, module)
     for name, weight in module.named_parameters():
@@ -91,7 +102,7 @@ def rebuild(trainer: Any, structure: Any) -> None:
 
 
 def settings_of(trainer: Any) -> dict[str, Any]:
-    found = {f"lr{n or ''}": x.defaults.get("lr") for n, x in enumerate(trainer.optimizers)}
+    found = strategy_of(trainer).learning_rates()
     found.update(trainer.lightning_module.hparams)
     # The size of a batch changes with the number of ranks.
     kept = (key for key in found if "batch" not in key and "workers" not in key)
@@ -100,6 +111,5 @@ def settings_of(trainer: Any) -> dict[str, Any]:
 
 def end_averaging(trainer: Any) -> None:
     """A `fit` with nothing left to do does not run the hook that puts the average in the model."""
-    for callback in trainer.callbacks:
-        if any(kind.__name__ == "WeightAveraging" for kind in type(callback).__mro__):
-            callback.on_train_end(trainer, trainer.lightning_module)
+    for callback in _callbacks(trainer, "WeightAveraging"):
+        callback.on_train_end(trainer, trainer.lightning_module)

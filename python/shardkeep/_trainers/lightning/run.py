@@ -14,14 +14,16 @@ from shardkeep._trainers.rank_local import RankLocal
 from shardkeep._trainers.resume_policy import ResumeGuard, ResumeRequest
 from shardkeep._trainers.session import Contents, TrainingSession, load_checkpoint
 
-from . import pl, record
+from . import record
 from .data import Data
-from .patches import Patches
+from .packages import package_of
+from shardkeep._trainers.patches import Patches
+from .strategies import numbered, strategy_of
 from .sums import Sums
 
 
 def load_for_evaluation(trainer: Any, source: Path, options: Mapping[str, Any]) -> None:
-    state: dict[str, Any] = {"model": trainer.lightning_module, "lightning": None}
+    state = strategy_of(trainer).model() | {"lightning": None}
     load_checkpoint(source, state, options)
     with collectively_by(options, "Lightning's load"):
         record.take(trainer, state["lightning"])
@@ -40,6 +42,7 @@ class Run:
         self._trainer = trainer
         self._pause = pause
         self.data = Data(trainer)
+        self.strategy = strategy_of(trainer)
         self._resumed: dict[str, Any] | None = None
         self._keeps_counts = False
         self._is_cut_short = False
@@ -50,6 +53,7 @@ class Run:
     def _take_over_loops(self) -> None:
         """Call it only after Lightning's finders, which run the loops for their trials."""
         loop, patches = self._trainer.fit_loop, self._patches
+        self.strategy.take_over_steps(patches)
         patches.around(loop, "reset", self._reset_fit)
         patches.after(loop, "on_run_start", self._begin)
         patches.after(loop, "on_advance_end", self._after_epoch)
@@ -58,12 +62,9 @@ class Run:
         patches.after(loop.epoch_loop, "on_advance_end", self._after_batch)
 
     def _objects(self) -> dict[str, Any]:
-        trainer = self._trainer
-        objects = {"model": trainer.lightning_module, "rng": RNG()}
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for key, found in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
-            objects |= {f"{key}{n or ''}": each for n, each in enumerate(found)}
-        return objects
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        objects = self.strategy.model() | {"rng": RNG()} | self.strategy.optimizers()
+        return objects | numbered("scheduler", schedulers)
 
     def open(
         self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int
@@ -91,13 +92,14 @@ class Run:
         self._take_over_loops()
         return self.session
 
-    def resume(self, session: TrainingSession) -> None:
+    def resume(self, session: TrainingSession) -> bool:
+        """Returns whether it has loaded a checkpoint, which Lightning's own is not."""
         trainer = self._trainer
         state = self._objects()
         state.update(lightning=None, own=RankLocal(distributed="sums"))
         start = session.resume(state)
         if start is None or not start.is_loaded:
-            return
+            return False
         generators = rng.capture(trainer.global_rank)
         with session.collectively("resume"):
             record.take(trainer, state["lightning"])
@@ -109,6 +111,7 @@ class Run:
         trainer.fit_loop.epoch_loop.val_loop._restarting = True  # So no sanity check is run.
         if self.is_stopping():
             record.end_averaging(trainer)
+        return True
 
     def _reset_fit(self, method: Callable[[], None]) -> None:
         loop = self._trainer.fit_loop
@@ -121,7 +124,8 @@ class Run:
         inner.manual_optimization.on_iteration_done()
         method()
         if self._resumed["within"]:  # The hooks of the epoch's start have run before the save.
-            loop._restart_stage = pl.loops.fit_loop.RestartStage.RESTARTED_MID_EPOCH
+            stages = package_of(self._trainer).loops.fit_loop.RestartStage
+            loop._restart_stage = stages.RESTARTED_MID_EPOCH
             self._keeps_counts = True
 
     def _begin(self) -> None:

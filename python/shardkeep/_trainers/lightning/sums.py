@@ -11,6 +11,8 @@ from torchmetrics.utilities import data as reductions
 
 from shardkeep._base.errors import InvalidError
 
+from .strategies import plain_name
+
 _OF_RESULT = ("value", "cumulated_batch_size")
 _JOINS: dict[Any, Callable[[Any, Any], Any]] = {
     reductions.dim_zero_sum: torch.add,
@@ -48,7 +50,7 @@ class Sums:
 
     def _metrics(self) -> dict[str, Any]:
         modules = self._trainer.lightning_module.named_modules()
-        return {name: module for name, module in modules if isinstance(module, Metric)}
+        return {plain_name(name): each for name, each in modules if isinstance(each, Metric)}
 
     def record(self, *, within: bool) -> dict[str, Any]:
         logged = {
@@ -81,8 +83,9 @@ class Sums:
             for name, held in sums.items():
                 parts = self._pending.setdefault(key, {}).setdefault(name, [])
                 parts += held if isinstance(held, list) else [held]
+        saved = [{plain_name(k): x for k, x in share["metrics"].items()} for share in shares]
         for name, metric in self._metrics().items():
-            states = [share["metrics"][name] for share in shares if name in share["metrics"]]
+            states = [own[name] for own in saved if name in own]
             if record["ranks"] == self._trainer.world_size:
                 self._put(vars(metric), states[0] if states else {})
             elif states:
