@@ -25,7 +25,9 @@ from .devices import RUNTIMES, Devices
 
 def _dtensor_module() -> Any:
     """Does not import it, which is slow. A program that has DTensors has done so."""
-    return sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get("torch.distributed.tensor")
+    # PyTorch 2.4 has it under a private name.
+    return module if hasattr(module, "DTensor") else sys.modules.get("torch.distributed._tensor")
 
 
 def is_dtensor_class(kind: type) -> bool:
