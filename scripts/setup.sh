@@ -3,7 +3,7 @@
 # `setup.sh paddlenlp` for PaddleNLP's environment; `setup.sh s3` for an S3 server;
 # `setup.sh lint` for clang-format and clang-tidy; `setup.sh clang` for the sanitizers and libFuzzer;
 # `setup.sh aarch64` for a cross compiler, its libraries and qemu; `setup.sh python3.12` for the
-# Python that builds the GPU kit's wheel.
+# Python that builds the GPU kit's wheel; `setup.sh oldest NAME` for a framework's oldest release.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -50,6 +50,46 @@ install_other_releases() {
     tokenizers==0.22.1
   # The index has torchvision only for CUDA, and transformers would fail on importing that.
   "${install[@]}" .venv/timm timm==1.0.32 torchvision==0.28.0
+}
+
+# The oldest release of a framework that Shardkeep accepts, as a requirement.
+oldest() {
+  .venv/bin/python -c "from shardkeep._frameworks.versions import OLDEST; print('$1==' + OLDEST['$1'])"
+}
+
+# The pinned frameworks need a newer PyTorch, so this one gets an environment of its own, with links
+# to the build. It has Lightning only under its other name.
+make_oldest_torch_environment() {
+  local own=$1 python site
+  command -v micromamba >/dev/null ||
+    { echo "The oldest PyTorch comes from conda-forge: install micromamba" >&2 && exit 1; }
+  python=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+  site=lib/python$python/site-packages
+  micromamba create -q -y -p "$own" --override-channels -c conda-forge "python=$python" pip \
+    "py$(oldest torch)=cpu_generic*" >/dev/null
+  "$own/bin/python" -m pip install -qq --no-compile "$(oldest transformers)" "$(oldest accelerate)" \
+    "pytorch-$(oldest lightning)" $(grep -E '^(hypothesis|ml_dtypes|pytest|xxhash)==' requirements-dev.txt)
+  ln -s "$PWD/.venv/$site"/*shardkeep* "$own/$site"
+  ln -s "$PWD/.venv/bin/shardkeep" "$own/bin"
+}
+
+# Every other framework goes into a folder that comes first on the path.
+install_oldest() {
+  local own=$PWD/.venv/oldest/$1 packages
+  rm -rf "$own"
+  packages=("$(oldest "$1")")
+  case $1 in
+  torch)
+    make_oldest_torch_environment "$own"
+    return
+    ;;
+  lightning) packages+=("pytorch-$(oldest lightning)") ;;
+  transformers | peft)
+    packages=("$(oldest transformers)" "$(oldest peft)" huggingface_hub==0.36.0 tokenizers==0.22.1)
+    ;;
+  esac
+  DS_ACCELERATOR=cpu .venv/bin/pip install -qq --no-compile --no-deps --no-build-isolation \
+    --target "$own" "${packages[@]}"
 }
 
 install_s3_server() {
@@ -105,6 +145,7 @@ build)
   make_environment
   ;;
 releases) install_other_releases ;;
+oldest) install_oldest "$2" ;;
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
 python3.12) make_python_312_environment ;;
@@ -115,7 +156,7 @@ aarch64)
   unpack_aarch64_libraries
   ;;
 *)
-  echo "usage: $0 build|releases|paddlenlp|s3|python3.12|lint|clang|aarch64" >&2
+  echo "usage: $0 build|releases|oldest NAME|paddlenlp|s3|python3.12|lint|clang|aarch64" >&2
   exit 2
   ;;
 esac

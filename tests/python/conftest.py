@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import hypothesis
+import older_torch
 import pytest
 
 # `make test` runs the tests that are neither slow nor heavy. `make test-all` runs them all.
@@ -68,6 +69,7 @@ def pytest_collection(session):
     try:
         for module in USED_BY_RANKS:
             importlib.import_module(module)
+        older_torch.add_public_names()
         # A forked rank would wait for threads that it does not have.
         sys.modules["torch"].set_num_threads(1)
         return (yield)

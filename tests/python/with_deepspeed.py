@@ -1,5 +1,6 @@
 """Trains with the real DeepSpeed on CPU ranks, saves, and takes the truth from the live engine."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -10,7 +11,6 @@ import types
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer  # Takes seconds, which each rank would spend.
 import torch
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
@@ -22,6 +22,9 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_st
 from foreign import Net, groups_of
 from helpers import bits, run_ranks
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+with contextlib.suppress(ModuleNotFoundError):  # The oldest release has no Muon.
+    import deepspeed.runtime.zero.muon.muon_optimizer  # Takes seconds, which each rank would spend.
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would have to be compiled.
 # PyTorch computes in fp16 on any processor, if slowly.

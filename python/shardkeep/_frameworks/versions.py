@@ -7,11 +7,11 @@ from shardkeep.adapters import InvalidError
 
 # docs/install.md has the same table, and `make test-oldest` runs these releases.
 OLDEST = {
-    "torch": "2.6.0",
-    "transformers": "4.57.1",
-    "accelerate": "1.10.0",
+    "torch": "2.4.0",
+    "transformers": "4.57.0",
+    "accelerate": "1.1.0",
     "peft": "0.17.0",
-    "deepspeed": "0.18.0",
+    "deepspeed": "0.16.0",
     "lightning": "2.5.0",
 }
 _OTHER_NAMES = {"pytorch-lightning": "lightning"}
