@@ -10,6 +10,7 @@ import accelerate
 
 from shardkeep import RNG, InvalidError, NotFoundError, PerRank, load, save
 from shardkeep._distributed.ranks import collectively_by
+from shardkeep._frameworks.versions import require
 from shardkeep._trainers import folders
 from shardkeep._trainers.accelerate.tracking import PREPARED, Tracker, track, tracker_if_any
 
@@ -42,6 +43,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
+        require("torch")
+        require("accelerate")
         super().__init__(*arguments, **options)
         self._training: set[int] = set()  # The loaders, by id, in whose loops `backward` has run.
 

@@ -1,5 +1,6 @@
 """A small GPT-2 for the real Trainer."""
 
+import contextlib
 import os
 
 import accelerate
@@ -10,6 +11,7 @@ import transformers
 from helpers import bits
 from resuming import tensors_of
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from shardkeep.transformers import Checkpointing
 
@@ -63,6 +65,7 @@ def shard_on_the_cpu():
             accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
 
     state.__init__ = as_on_a_gpu
+    FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()  # It frees what is there already.
     os.environ.update(ACCELERATE_USE_FSDP="true", ACCELERATE_TORCH_DEVICE="cpu")
 
 

@@ -38,6 +38,8 @@ class Registration:
         try:
             found = pkgutil.resolve_name(self.adapter)
             adapter = found() if isinstance(found, type) else found
+        except InvalidError:  # The adapter refuses to work, and says why.
+            raise
         except Exception as error:
             raise InvalidError(
                 f"{what} cannot be loaded: {type(error).__name__}: {error}"

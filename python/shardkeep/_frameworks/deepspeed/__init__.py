@@ -1,5 +1,6 @@
 """The adapter for DeepSpeed's engine. It is imported only once the program has imported that."""
 
+from shardkeep._frameworks.versions import require
 from shardkeep.adapters import Framework, Handler
 
 from . import engine
@@ -7,4 +8,7 @@ from . import engine
 
 class DeepSpeed(Framework):
     def handler_for(self, cls: type) -> Handler | None:
-        return engine.EngineHandler() if engine.is_engine_class(cls) else None
+        if not engine.is_engine_class(cls):
+            return None
+        require("deepspeed")
+        return engine.EngineHandler()

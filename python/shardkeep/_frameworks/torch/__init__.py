@@ -8,9 +8,12 @@ import torch
 
 from shardkeep import adapters
 from shardkeep._frameworks.optimizer_dicts import OptimizerDict
+from shardkeep._frameworks.versions import require
 from shardkeep.adapters import Finish, LoadContext, Mode, Scope, StoredEntry
 
-from . import (
+require("torch")  # First, since the imports below may fail on an older one.
+
+from . import (  # noqa: E402
     deferrable,
     flattening,
     generators,

@@ -3,6 +3,7 @@
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
+from shardkeep._frameworks.versions import require
 from shardkeep.adapters import DataLoaders, Framework, Handler
 
 from . import loaders, wrappers
@@ -11,6 +12,8 @@ from .position import Position
 
 class Accelerate(Framework):
     def handler_for(self, cls: type) -> Handler | None:
+        if issubclass(cls, (AcceleratedOptimizer, AcceleratedScheduler, *loaders.PREPARED)):
+            require("accelerate")
         if issubclass(cls, AcceleratedOptimizer):
             return wrappers.OptimizerHandler()
         if issubclass(cls, AcceleratedScheduler):

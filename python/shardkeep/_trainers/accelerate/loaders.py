@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 
 from shardkeep._data.sampler import Sampler
 from shardkeep._frameworks.torch.loaders import TorchLoaders
+from shardkeep._frameworks.versions import require
 from shardkeep.adapters import (
     DataLoaders,
     Finish,
@@ -121,6 +122,7 @@ class PreparedLoaders(DataLoaders):
     def position_in(self, loader: Any) -> Position | None:
         if not isinstance(loader, PREPARED):
             return None
+        require("accelerate")
         tracker = tracker_if_any(loader)
         return Position(loader, ADVICE) if tracker is None else tracker.position
 

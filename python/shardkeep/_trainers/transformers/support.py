@@ -1,13 +1,22 @@
-"""Refuses the options of the Trainer that Checkpointing does not support."""
+"""Refuses the releases, and the options of the Trainer, that Checkpointing does not support."""
 
 from typing import Any
 
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from shardkeep import InvalidError
+from shardkeep._frameworks.versions import require
+
+from .objects import adapts
 
 
 def check_supported(trainer: Any) -> None:
+    for name in ("torch", "transformers", "accelerate"):
+        require(name)
+    if adapts(trainer):
+        require("peft")
+    if trainer.is_deepspeed_enabled:
+        require("deepspeed")
     args, parallel = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
     refused = {
         "sequence parallelism under DeepSpeed": (
