@@ -21,7 +21,7 @@ PYTEST_IN_PARALLEL := pytest -q --numprocesses $(WORKERS) --dist loadfile
 run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_INDEX={} \
 	$(1)/shardkeep_tests --gtest_brief=1
 
-.PHONY: build dist test test-cpp test-python test-frameworks test-all test-gpu gpu-kit \
+.PHONY: build dist test test-cpp test-python test-frameworks test-all test-oldest test-gpu gpu-kit \
 	test-aarch64 test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format \
 	soak fuzz demo bench bench-kernels clean always
 
@@ -96,6 +96,25 @@ test-all: test-cpp .venv/ready-with-paddlenlp
 	pytest -q -m heavy
 	$(MAKE) test-aarch64-kernels sanitize
 	$(MAKE) sanitize SANITIZE=thread
+
+# Each framework's tests under the oldest release that _frameworks/versions.py accepts.
+OLDEST_torch := test_state test_sharding test_fsdp1 test_own_modules test_data test_transformers \
+	test_lightning
+OLDEST_transformers := test_transformers test_trainer_strategies
+OLDEST_accelerate := test_accelerate test_transformers
+OLDEST_peft := test_trainer_strategies
+OLDEST_deepspeed := test_deepspeed_engine test_trainer_strategies
+OLDEST_lightning := test_lightning test_lightning_strategies
+test-oldest: $(addprefix test-oldest-,torch transformers accelerate peft deepspeed lightning)
+
+.PRECIOUS: .venv/oldest/%/ready
+.venv/oldest/%/ready: python/shardkeep/_frameworks/versions.py | build .venv/ready-with-frameworks
+	scripts/setup.sh oldest $*
+	@touch $@
+
+test-oldest-%: .venv/oldest/%/ready build
+	PATH=$(CURDIR)/$(<D)/bin:$$PATH PYTHONPATH=$(CURDIR)/$(<D) python -m pytest -q \
+		$(OLDEST_$*:%=tests/python/%.py) $(if $(filter peft,$*),-k lora) $(ARGS)
 
 # A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
 GPU_TESTS := tests/python/test_devices.py tests/python/test_gpu_training.py

@@ -74,7 +74,9 @@ nav:
   - Frameworks:
       - huggingface.md
       - Trainers: trainers.md
+      - Accelerate: accelerate.md
       - DeepSpeed: deepspeed.md
+      - Tensor subclasses and torchao: subclasses.md
       - PaddlePaddle: paddle.md
       - Your own types and frameworks: adapters.md
       - C++: cpp.md
@@ -95,6 +97,7 @@ nav:
       - shardkeep: api/shardkeep.md
       - shardkeep.adapters: api/adapters.md
       - shardkeep.transformers: api/transformers.md
+      - shardkeep.accelerate: api/accelerate.md
       - shardkeep.lightning: api/lightning.md
       - shardkeep.paddlenlp: api/paddlenlp.md
       - shardkeep.dcp: api/dcp.md
