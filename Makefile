@@ -98,8 +98,8 @@ test-all: test-cpp .venv/ready-with-paddlenlp
 	$(MAKE) sanitize SANITIZE=thread
 
 # Each framework's tests under the oldest release that _frameworks/versions.py accepts.
-OLDEST_torch := test_state test_sharding test_fsdp1 test_own_modules test_data test_transformers \
-	test_lightning
+OLDEST_torch := test_state test_sharding test_optimizers test_partitioned test_own_modules \
+	test_data test_transformers test_lightning
 OLDEST_transformers := test_transformers test_trainer_strategies
 OLDEST_accelerate := test_accelerate test_transformers
 OLDEST_peft := test_trainer_strategies

@@ -1,5 +1,7 @@
 """What the real Accelerate prepares, in a state and under shardkeep.accelerate."""
 
+import functools
+
 import pytest
 import torch
 from resuming import by_step, check_follows, check_handed_over, check_resumed, launch
@@ -41,6 +43,7 @@ def words(value):
         (2, (4, 6), {"collate_fn": noisy}),
         (2, (4, 8), {"strategy": "fsdp2", "per_step": 2}),
         (2, (4, 8), {"strategy": "zero2", "per_step": 2}),
+        (2, (4, 6), {"strategy": "zero1"}),
         (2, (4, 6), {"strategy": "zero3"}),
         (2, (7, 2, 2), {"length": 22}),  # At the last batch of an epoch, and at the first.
         (2, (4, 6), {"config": {"dispatch_batches": True}, "length": 23}),
@@ -92,7 +95,7 @@ def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_see
         return launch(ranks, real.train, tmp_path / name, 1, strategy, **options, **more)
 
     jobs = [job(2, "ddp", fatal=4), job(3, "zero3", fatal=4), job(1, "ddp", fatal=2)]
-    jobs += [job(2, "fsdp2", fatal=4), job(3, "zero1")]
+    jobs += [job(2, "fsdp2", fatal=4), job(3, "zero2", fatal=3), job(2, "zero1")]
     check_handed_over(jobs)
     unbroken = job(2, "ddp", "unbroken")
     check_follows(unbroken, jobs, 48, 2)
@@ -124,15 +127,22 @@ def test_save_state_and_load_state_resume_bit_equal(real, tmp_path, strategy, sk
     assert kept == ["checkpoint_4", "checkpoint_5"]
 
 
-def test_load_state_goes_to_other_ranks_and_takes_over_accelerates_own(real, tmp_path):
-    def job(ranks, name, strategy="ddp", **options):
-        options |= {"size": 6 // ranks, "length": 48, "dropout": 0}
-        return launch(ranks, real.train_with_save_state, tmp_path / name, 1, strategy, **options)
+def job_with_save_state(real, folder, ranks, strategy, **options):
+    options |= {"size": 6 // ranks, "length": 48, "dropout": 0}
+    return launch(ranks, real.train_with_save_state, folder, 1, strategy, **options)
 
-    unbroken = job(2, "unbroken")
-    check_follows(unbroken, [job(2, "run", "zero2", fatal=4), job(3, "run", "fsdp2")], 48, 2)
-    own = job(2, "own", kind=real.accelerate.Accelerator, fatal=4)
-    check_follows(unbroken, [own, job(2, "own")], 48, 2)
+
+def test_load_state_goes_to_other_ranks(real, tmp_path):
+    job = functools.partial(job_with_save_state, real, tmp_path / "run")
+    unbroken = job_with_save_state(real, tmp_path / "unbroken", 2, "ddp")
+    check_follows(unbroken, [job(2, "zero2", fatal=4), job(3, "fsdp2")], 48, 2)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero1", "zero2", "zero3"])
+def test_load_state_takes_over_accelerates_own(real, tmp_path, strategy):
+    job = functools.partial(job_with_save_state, real, tmp_path / "run", 2, strategy)
+    unbroken = job_with_save_state(real, tmp_path / "unbroken", 2, strategy)
+    check_follows(unbroken, [job(kind=real.accelerate.Accelerator, fatal=4), job()], 48, 2)
 
 
 def test_the_hooks_of_save_state_run_and_its_folder_is_replaced_whole(real, path):

@@ -1,8 +1,7 @@
-"""shardkeep.transformers under DeepSpeed and FSDP, and with TRL."""
+"""shardkeep.transformers under DeepSpeed and FSDP."""
 
 import pytest
-import transformers
-from helpers import bits, differing, steps_of
+from helpers import steps_of
 from resuming import check_follows, check_handed_over, check_resumed, launch
 
 import shardkeep as sk
@@ -19,11 +18,8 @@ STRATEGIES = {
     "zero2-offload": {"zero": 2, "offload": True},
     "zero3-offload": {"zero": 3, "offload": True},
 }
-ADAPTED = {
-    f"{name}-lora": STRATEGIES[name] | {"lora": True}
-    for name in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
-}
-ALL = STRATEGIES | ADAPTED
+ALL = STRATEGIES | {f"{name}-lora": own | {"lora": True} for name, own in STRATEGIES.items()}
+MOST = [*STRATEGIES, "ddp-lora", "fsdp1-lora", "fsdp2-lora", "zero2-lora", "zero3-lora"]
 SMALL = {"per_device_train_batch_size": 2}
 
 
@@ -33,15 +29,6 @@ def real():
     import with_transformers
 
     return with_transformers
-
-
-def check_final(real, folder, expected, lora):
-    if lora:
-        final = real.peft.PeftModel.from_pretrained(real.model_of(0), folder)
-    else:
-        final = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    weights = {name: bits(weight) for name, weight in final.named_parameters()}
-    assert differing(weights, {name: expected[name] for name in weights}) == []
 
 
 @pytest.mark.parametrize("strategy", ALL)
@@ -58,7 +45,7 @@ def test_a_run_that_is_killed_in_each_epoch_ends_bit_equal_to_the_plain_trainers
     assert second[0].notes == unbroken[0].notes[4:13]
     resumed = launch(2, real.train, tmp_path / "run", 3, **options)
     check_resumed(resumed, unbroken, (6, 10))
-    check_final(real, tmp_path / "run/final", unbroken[0].tensors, options.get("lora"))
+    real.check_final(tmp_path / "run/final", unbroken[0].tensors, options.get("lora"))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +74,7 @@ def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_see
     )
 
 
-@pytest.mark.parametrize("strategy", ALL)
+@pytest.mark.parametrize("strategy", MOST)
 def test_it_takes_over_the_trainers_own_checkpoint(real, path, strategy):
     options = ALL[strategy] | SMALL | {"by_name": True, "logging_steps": 2}
     unbroken = launch(2, real.train, path / "own", 1, kind=real.Watched, **options)
@@ -107,14 +94,14 @@ def test_deepspeeds_own_checkpoint_goes_to_another_size_and_stage(real, path):
     check_follows(job(1, "unbroken"), jobs, 120, 2)
 
 
-@pytest.mark.parametrize("strategy", ALL)
+@pytest.mark.parametrize("strategy", MOST)
 def test_the_best_model_is_from_before_a_restart(real, path, strategy):
     options = ALL[strategy] | SMALL | {"by_name": True, "scores": [5, 2, 9, 2, 8]}
     options |= {"load_best_model_at_end": True, "save_total_limit": 1}
     first, _ = launch(2, real.train, path, 1, fatal=10, **options)
     launch(2, real.train, path, 2, **options)
     assert steps_of(path / "shardkeep") == [4, 10]
-    check_final(real, path / "final", first.states[-1], options.get("lora"))
+    real.check_final(path / "final", first.states[-1], options.get("lora"))
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2", "zero3-lora"])
@@ -126,7 +113,7 @@ def test_save_model_writes_beside_the_run_with_no_gather(real, path, strategy):
         return real.state_of(trainer.model_wrapped, trainer.optimizer)
 
     first, _ = launch(2, work)
-    check_final(real, path, first.tensors, "lora" in strategy)
+    real.check_final(path, first.tensors, "lora" in strategy)
     assert steps_of(path / "shardkeep") == [2]
     assert (path / "final/config.json").exists() != ("lora" in strategy)
 

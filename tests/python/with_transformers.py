@@ -8,7 +8,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from helpers import bits
+from helpers import bits, differing
 from resuming import tensors_of
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -113,6 +113,15 @@ def state_of(model, optimizer):
         for name, own in moments.items():
             found |= {f"{name}/{key}": own[key] for key in own if key != "step"}
     return {name: _whole(x) for name, x in found.items()} | {"rate": groups[0]["lr"]}
+
+
+def check_final(folder, expected, lora):
+    if lora:
+        final = peft.PeftModel.from_pretrained(model_of(0), folder)
+    else:
+        final = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    weights = {name: bits(weight) for name, weight in final.named_parameters()}
+    assert differing(weights, {name: expected[name] for name in weights}) == []
 
 
 class Watched(transformers.Trainer):
