@@ -78,7 +78,9 @@ def pauses_of(kind: Any, stage: int | None, folder: Path, rounds: int) -> list[f
 
 def compare(strategy: str, folder: Path, rounds: int) -> None:
     title = f"ZeRO {STAGES[strategy]}" if STAGES[strategy] else "DDP"
-    print(f"\nTrainer, with GPT-2 small and AdamW under {title}: 1,493 MB. Seconds for each checkpoint.\n")
+    print(
+        f"\nTrainer, with GPT-2 small and AdamW under {title}: 1,493 MB. Seconds for each checkpoint.\n"
+    )
     medians = []
     kinds = {"its own saving": transformers.Trainer, "Shardkeep": shardkeep.transformers.Trainer}
     for name, kind in kinds.items():

@@ -13,9 +13,9 @@ from shardkeep import Best, InvalidError
 from shardkeep._base.arguments import PathLike, path_of, refuse_url, whole_number
 from shardkeep._trainers import folders
 from shardkeep._trainers.lightning.packages import CheckpointBase, require_release
-from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.lightning.run import Run, load_for_evaluation
 from shardkeep._trainers.lightning.support import check_supported
+from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.resume_policy import ResumeRequest
 from shardkeep._trainers.session import TrainingSession
 

@@ -61,7 +61,8 @@ std::string tagged_literal(const std::string& tag, const OrderedJson& content) {
   if (tag == "$dict") return "{" + members_of(content, true) + "}";
   if (tag == "$ordered") return "OrderedDict({" + members_of(content, true) + "})";
   if (tag == "$counter") return "Counter({" + members_of(content, true) + "})";
-  if (tag == "$complex" || tag == "$range" || tag == "$timedelta") return tag.substr(1) + "(" + members_of(content) + ")";
+  if (tag == "$complex" || tag == "$range" || tag == "$timedelta")
+    return tag.substr(1) + "(" + members_of(content) + ")";
   if (tag == "$path") return "Path(" + literal_of(content) + ")";
   if (tag == "$datetime" || tag == "$date" || tag == "$time")
     return fmt::format("{}.fromisoformat({})", tag.substr(1), literal_of(content));

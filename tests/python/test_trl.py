@@ -28,18 +28,26 @@ def train():
         def compute_loss(self, model, inputs, *arguments, **options):
             self.watch.batch()
             loss = super().compute_loss(model, inputs, *arguments, **options)
-            self.watch.note(self.state.global_step, inputs["input_ids"][:, 0].sub(1).tolist(), loss.item())
+            self.watch.note(
+                self.state.global_step, inputs["input_ids"][:, 0].sub(1).tolist(), loss.item()
+            )
             return loss
 
     class Ours(Checkpointing, Watched):
         pass
 
     def work(watch, path, seed, ours=True, zero=None, lora=False, size=2, dropout=0.2):
-        options = {"per_device_train_batch_size": size, "num_train_epochs": 2, "learning_rate": 0.01}
+        options = {
+            "per_device_train_batch_size": size,
+            "num_train_epochs": 2,
+            "learning_rate": 0.01,
+        }
         options |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
         options |= {"deepspeed": zero and real.zero_config(zero, False), "save_steps": 4}
         data = datasets.Dataset.from_dict({"text": [f"{n} {n % 2} 7" for n in range(24)]})
-        adapter = real.peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        adapter = real.peft.LoraConfig(
+            target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM"
+        )
         model = real.model_of(0 if lora else seed, dropout)
         transformers.set_seed(seed)
         trainer = (Ours if ours else Watched)(
@@ -57,7 +65,9 @@ def train():
     return work
 
 
-@pytest.mark.parametrize("options", [{}, {"zero": 2}, {"zero": 3}, {"zero": 3, "lora": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"zero": 2}, {"zero": 3}, {"zero": 3, "lora": True}], ids=str
+)
 def test_a_run_that_is_killed_in_each_epoch_ends_bit_equal_to_trls_own(train, tmp_path, options):
     from with_transformers import check_final
 

@@ -25,7 +25,9 @@ def test_the_manuals_table_has_the_releases_that_the_tests_run():
 @pytest.mark.parametrize("version", ["2.4.0", "2.4.0a0+07cecf4.nv24.05", "2.10", "3.0.0", "main"])
 def test_builds_of_later_releases_pass(version):
     require("torch", version)
-    with pytest.raises(sk.InvalidError, match=r"torch 2\.3\.1\+cu121 is too old.* 2\.4\.0 or later"):
+    with pytest.raises(
+        sk.InvalidError, match=r"torch 2\.3\.1\+cu121 is too old.* 2\.4\.0 or later"
+    ):
         require("torch", "2.3.1+cu121")
 
 

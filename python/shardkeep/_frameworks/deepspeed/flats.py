@@ -47,7 +47,9 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
     return inner if is_real else None
 
 
-def _partition(wrapper: Any, master: Any, group: int, parameters: Any, offsets: Any, rank: int) -> Flat:
+def _partition(
+    wrapper: Any, master: Any, group: int, parameters: Any, offsets: Any, rank: int
+) -> Flat:
     """Rank `rank`'s part of parameters that lie end to end, or at `offsets`, and are cut evenly."""
     offsets = offsets or itertools.accumulate((p.numel() for p in parameters), initial=0)
     first, slices = rank * master.numel(), []
@@ -55,7 +57,9 @@ def _partition(wrapper: Any, master: Any, group: int, parameters: Any, offsets: 
         begin, end = max(offset, first), min(offset + parameter.numel(), first + master.numel())
         place = (begin - first, end - begin, begin - offset) if end > begin else (0, 0, 0)
         slices.append(Slice(parameter, *place))
-    is_muon = hasattr(wrapper, "params_in_partition") and wrapper.optimizer.param_groups[group].get("use_muon")
+    is_muon = hasattr(wrapper, "params_in_partition") and wrapper.optimizer.param_groups[group].get(
+        "use_muon"
+    )
     return Flat(master, group, slices, bool(is_muon) and not wrapper.cpu_offload)
 
 

@@ -41,7 +41,9 @@ def _unsplit(flat: Flat, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
     return {id(p): part.view(p.shape) for p, part in zip(touched, parts, strict=True)}
 
 
-def _save_unsplit(context: SaveContext, flat: Flat, buffer: Any, named: Named, scope: Scope) -> None:
+def _save_unsplit(
+    context: SaveContext, flat: Flat, buffer: Any, named: Named, scope: Scope
+) -> None:
     whole = _unsplit(flat, buffer)
     for own, name in named:
         if own.count:

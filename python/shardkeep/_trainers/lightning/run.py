@@ -10,6 +10,7 @@ from shardkeep._data.epochs import has_workers, start_workers
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._state import rng
 from shardkeep._state.classes import refuse_unbuildable
+from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.rank_local import RankLocal
 from shardkeep._trainers.resume_policy import ResumeGuard, ResumeRequest
 from shardkeep._trainers.session import Contents, TrainingSession, load_checkpoint
@@ -17,7 +18,6 @@ from shardkeep._trainers.session import Contents, TrainingSession, load_checkpoi
 from . import record
 from .data import Data
 from .packages import package_of
-from shardkeep._trainers.patches import Patches
 from .strategies import numbered, strategy_of
 from .sums import Sums
 

@@ -8,9 +8,9 @@ import torch
 from shardkeep import InvalidError
 from shardkeep._frameworks.torch import fsdp1
 from shardkeep._frameworks.torch.wrappers import WRAPPED, prefixed_modules
+from shardkeep._trainers.patches import Patches
 
 from .packages import package_of
-from shardkeep._trainers.patches import Patches
 
 
 def plain_name(name: str) -> str:
