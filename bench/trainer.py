@@ -66,7 +66,7 @@ def pauses_of(kind: Any, stage: int | None, folder: Path, rounds: int) -> list[f
             ddp_find_unused_parameters=False,
             disable_tqdm=True,
             report_to=[],
-            deepspeed=stage and deepspeed_config(stage),
+            deepspeed=deepspeed_config(stage) if stage else None,
         )
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
         trainer = kind(model, arguments, train_dataset=samples, callbacks=[watch])
@@ -78,9 +78,7 @@ def pauses_of(kind: Any, stage: int | None, folder: Path, rounds: int) -> list[f
 
 def compare(strategy: str, folder: Path, rounds: int) -> None:
     title = f"ZeRO {STAGES[strategy]}" if STAGES[strategy] else "DDP"
-    print(
-        f"\nTrainer, with GPT-2 small and AdamW under {title}: 1,493 MB. Seconds for each checkpoint.\n"
-    )
+    print(f"\nTrainer, GPT-2 small and AdamW under {title}: 1,493 MB. Seconds for a checkpoint.\n")
     medians = []
     kinds = {"its own saving": transformers.Trainer, "Shardkeep": shardkeep.transformers.Trainer}
     for name, kind in kinds.items():

@@ -193,7 +193,8 @@ def report(device: str, samples: dict[tuple[str, str], list[float]]) -> None:
     for key, loop in LOOPS.items() if device != "cpu" else ():
         lost = 1 - median[NOTHING, key] / median[OVERLAP, key]
         steps = [
-            f"{median[name, key]:.4f} ({min(samples[name, key]):.4f} to {max(samples[name, key]):.4f})"
+            f"{median[name, key]:.4f} "
+            f"({min(samples[name, key]):.4f} to {max(samples[name, key]):.4f})"
             for name in (OVERLAP, NOTHING)
         ]
         verdict = "met" if lost < 0.01 else "MISSED"

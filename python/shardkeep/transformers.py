@@ -169,7 +169,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             ) from error
 
 
-class Trainer(Checkpointing, transformers.Trainer):  # type: ignore[misc]
+class Trainer(Checkpointing, transformers.Trainer):
     """`transformers.Trainer` with `Checkpointing`, whose arguments it takes.
 
     Examples:
@@ -187,7 +187,7 @@ class Trainer(Checkpointing, transformers.Trainer):  # type: ignore[misc]
     """
 
 
-class Seq2SeqTrainer(Checkpointing, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+class Seq2SeqTrainer(Checkpointing, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer` with `Checkpointing`, whose arguments it takes.
 
     Examples:

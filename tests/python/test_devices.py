@@ -348,7 +348,7 @@ class Nested(torch.optim.Optimizer):
             own["norm"] += p.grad.norm()
             own["step"] += 1
             group.setdefault("steps", torch.zeros(1, device=p.device)).add_(1)
-            p -= p.grad / own["roots"]["left"][0][:, None] / own["norm"] / group["steps"]
+            p.sub_(p.grad / own["roots"]["left"][0][:, None] / own["norm"] / group["steps"])
 
 
 @needs_gpu

@@ -86,11 +86,13 @@ def train(state, steps):
 
 def check_resume(path, make):
     with sk.Checkpointer(path) as ckpt:
-        assert ckpt.restore(state := make(1)) is None
+        state = make(1)
+        assert ckpt.restore(state) is None
         train(state, range(2))
         ckpt.save(2, state)
     with sk.Checkpointer(path) as ckpt:
-        assert ckpt.restore(state := make(2)) == 2
+        state = make(2)
+        assert ckpt.restore(state) == 2
         assert train(state, range(2, 5)) == train(make(1), range(5))
 
 
@@ -142,7 +144,7 @@ class Nested(torch.optim.Optimizer):
         for p in self.param_groups[0]["params"]:
             own = self.state[p].setdefault("own", {"past": [torch.zeros_like(p)], "count": 0})
             own["past"], own["count"] = [p.grad.clone(), own["past"][0]], own["count"] + 1
-            p -= (own["past"][0] + own["past"][1]) / (10 * own["count"])
+            p.sub_((own["past"][0] + own["past"][1]) / (10 * own["count"]))
 
 
 @pytest.mark.parametrize("kind", [Nested, Masters])
@@ -203,9 +205,10 @@ def test_megatrons_distributed_optimizer_is_refused_and_its_other_is_saved_whole
             return {"model": model, "optimizer": real.trained_optimizer(model, distributed)}
 
         with sk.Checkpointer(path) as ckpt:
-            with pytest.raises(sk.InvalidError, match="a DistributedOptimizer.*nor its moments"):
+            with pytest.raises(sk.InvalidError, match=r"a DistributedOptimizer.*nor its moments"):
                 ckpt.restore(make(True))
-            assert ckpt.restore(state := make(False)) is None
+            state = make(False)
+            assert ckpt.restore(state) is None
             ckpt.save(1, state)
         return sum(p.numel() for p in state["model"].parameters())
 

@@ -76,7 +76,8 @@ def contents(state):
 def check_resume(path, make, after=lambda _: None, **options):
     expected = train(make(1), range(4), after)
     with sk.Checkpointer(path, **options) as ckpt:
-        assert ckpt.restore(state := make(1)) is None
+        state = make(1)
+        assert ckpt.restore(state) is None
         train(state, range(2), after)
         ckpt.save(2, state)
         train(state, [7], after)
@@ -200,7 +201,7 @@ def test_fsdp1_with_a_low_bit_optimizer_is_refused_at_the_start(ao, path):
         state = {"model": model, "optimizer": ao.optim.AdamW8bit(model.parameters())}
         with (
             sk.Checkpointer(path) as ckpt,
-            pytest.raises(sk.InvalidError, match="AdamW8bit.*FSDP1"),
+            pytest.raises(sk.InvalidError, match=r"AdamW8bit.*FSDP1"),
         ):
             ckpt.restore(state)
 
@@ -215,7 +216,7 @@ def test_deepspeed_with_a_low_bit_optimizer_is_refused_at_the_start(ao, path):
         model, config = model_of(1), real.config_for(2, zero_allow_untested_optimizer=True)
         optimizer = ao.optim.AdamW8bit(model.parameters())
         engine = real.deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        refusal = pytest.raises(sk.InvalidError, match="AdamW8bit.*DeepSpeed")
+        refusal = pytest.raises(sk.InvalidError, match=r"AdamW8bit.*DeepSpeed")
         with sk.Checkpointer(path) as ckpt, refusal:
             ckpt.restore({"engine": engine})
 
@@ -225,7 +226,7 @@ def test_deepspeed_with_a_low_bit_optimizer_is_refused_at_the_start(ao, path):
 def test_a_guides_model_parallelism_is_refused_at_the_start(ao, path):
     def work(rank):
         place = {"guide": sk.Guide().split("*"), "coordinates": sk.Coordinates(tp=(rank, 2))}
-        refusal = pytest.raises(sk.InvalidError, match="OptimState8bit.*guide cannot place")
+        refusal = pytest.raises(sk.InvalidError, match=r"OptimState8bit.*guide cannot place")
         with sk.Checkpointer(path, **place) as ckpt, refusal:
             ckpt.restore(state_of(1, ao.optim.AdamW8bit))
 

@@ -1,5 +1,7 @@
 """shardkeep.transformers under DeepSpeed and FSDP."""
 
+import contextlib
+
 import pytest
 from helpers import steps_of
 from resuming import check_follows, check_handed_over, check_resumed, launch
@@ -124,9 +126,7 @@ def test_other_frozen_weights_or_another_adapter_are_another_job(real, path, str
         trainer = real.trainer_of(path, max_steps=2 + bool(message), **ALL[strategy])
         vars(trainer.model.peft_config["default"]).update(adapter)
         trainer.model.transformer.ln_f.bias.data[-1] += base
-        if message is None:
-            return trainer.train().global_step
-        with pytest.raises(sk.InvalidError, match=message):
+        with pytest.raises(sk.InvalidError, match=message) if message else contextlib.nullcontext():
             trainer.train()
 
     launch(2, work, None)

@@ -1,4 +1,4 @@
-"""Releases that are too old are refused at the start, and the manual's table of versions is true."""
+"""Releases that are too old are refused early, and the manual's table of versions is true."""
 
 import re
 import sys

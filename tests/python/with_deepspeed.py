@@ -82,7 +82,7 @@ def train(engine, steps):
 
 
 def gathered(engine):
-    """The master weights and the moments, or else the frozen weights, by DeepSpeed's own getters."""
+    """The master weights and the moments, or else the frozen weights, by DeepSpeed's getters."""
     link_all_groups(engine)
     found = {}
     for name, weight in engine.module.named_parameters():

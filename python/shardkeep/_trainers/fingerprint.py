@@ -35,7 +35,8 @@ def _part_of(node: Any) -> _Part:
     if not isinstance(node, FlatShard):
         return _Part(getattr(node, "_local_tensor", node).detach(), node.numel())
     whole = math.prod(node.global_shape)
-    return _Part(node.local.detach()[: max(whole - node._start, 0)], whole)  # Without padding.
+    unpadded = max(whole - (node._start or 0), 0)
+    return _Part(node.local.detach()[:unpadded], whole)
 
 
 def _sum_of_bits(tensor: Any) -> int:

@@ -39,7 +39,7 @@ def defined_class(name: str) -> Any:
 
 def attributes_of(tensor: Any) -> dict[str, Any]:
     slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
-    return vars(tensor) | {key: getattr(tensor, key) for key in slots if hasattr(tensor, key)}
+    return dict(vars(tensor)) | {key: getattr(tensor, key) for key in slots if hasattr(tensor, key)}
 
 
 def described(value: Any, depth: int = 0) -> Any:
@@ -61,7 +61,8 @@ def described(value: Any, depth: int = 0) -> Any:
     reduced = value.__reduce_ex__(2)
     if isinstance(reduced, str):
         return reduced
-    maker, arguments, state = (*reduced, None)[:3]
+    parts: list[Any] = [*reduced, None]
+    maker, arguments, state = parts[:3]
     if maker.__name__ == "__newobj__":
         maker, arguments = arguments[0], arguments[1:]
     members = state if isinstance(state, dict) else {} if state is None else {"__state__": state}

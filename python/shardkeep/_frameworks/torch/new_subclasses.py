@@ -41,7 +41,7 @@ def new_local(context: LoadContext, record: Record, device: torch.device) -> Any
         raise UnbuildableError(record, f"the program has not defined {fields['class']}")
     if "arguments" not in fields and not fields.get("is_plain"):
         raise UnbuildableError(record, "its metadata has objects")
-    inner = {unescape(part): _new_inner(context, record, part, device) for part in record.keys()}
+    inner = {unescape(part): _new_inner(context, record, part, device) for part in record.parts()}
     shape = torch.Size(record.local_shape)
     strides = torch.empty(shape, device="meta").stride()
     try:

@@ -99,7 +99,7 @@ def _is_counter(key: str, *, plain: bool) -> bool:
 
 
 def _moved(item: Any, device: torch.device, group: dict[str, Any], key: Any = None) -> Any:
-    """Puts the tensors in new lists and dicts on the parameter's device, as load_state_dict does."""
+    """Moves nested tensors to the parameter's device, as load_state_dict does."""
     if isinstance(item, torch.Tensor):
         return item if key == "step" and not _counts_on_device(group) else item.to(device)
     if isinstance(item, dict):

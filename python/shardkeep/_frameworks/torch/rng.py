@@ -21,12 +21,13 @@ def _gpus_in_use() -> list[int | None]:
     if not torch.cuda.is_initialized():  # Asking earlier would create a context on device 0.
         return []
     current = torch.cuda.current_device()
-    used = [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    used = [n for n in range(torch.cuda.device_count()) if has_context(n)]
     return [None] * (current in used or not used) + [n for n in used if n != current]
 
 
 def _gpu(number: int | None) -> torch.device:
-    return torch.device("cuda", number)
+    return torch.device("cuda" if number is None else f"cuda:{number}")
 
 
 def capture() -> dict[str, Any]:

@@ -88,7 +88,7 @@ class Record:
         self.shape = tuple(self.fields["shape"])
         self.local_shape = tuple(self.fields["local_shape"])
 
-    def keys(self) -> list[str]:
+    def parts(self) -> list[str]:
         """The escaped names of its inner tensors."""
         return [part for part in self._stored.children(self.name) if part != RECORD]
 

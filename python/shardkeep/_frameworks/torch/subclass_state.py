@@ -27,7 +27,7 @@ from .tensors import is_dtensor_class, local_of
 from .trial_step import first_state
 
 # The state that a load has given one class on all ranks, whatever the sizes of its shards.
-_uniform = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_uniform = WeakIdKeyDictionary()
 
 
 def note_uniform(state: torch.Tensor) -> None:

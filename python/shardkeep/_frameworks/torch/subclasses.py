@@ -125,7 +125,7 @@ def load_into(
 
 
 def _match_keys(record: Record, flat: Flattened) -> None:
-    stored = list(map(unescape, record.keys()))
+    stored = list(map(unescape, record.parts()))
     for key in flat.inner.keys() - stored:
         raise record.lacks(key)
     for key in (key for key in stored if key not in flat.inner):

@@ -8,17 +8,18 @@ from shardkeep.adapters import DataLoaders, Framework, Handler
 
 from . import loaders, wrappers
 from .position import Position
+from .tracking import PREPARED
 
 
 class Accelerate(Framework):
     def handler_for(self, cls: type) -> Handler | None:
-        if issubclass(cls, (AcceleratedOptimizer, AcceleratedScheduler, *loaders.PREPARED)):
+        if issubclass(cls, (AcceleratedOptimizer, AcceleratedScheduler, *PREPARED)):
             require("accelerate")
         if issubclass(cls, AcceleratedOptimizer):
             return wrappers.OptimizerHandler()
         if issubclass(cls, AcceleratedScheduler):
             return wrappers.SchedulerHandler()
-        if issubclass(cls, loaders.PREPARED):
+        if issubclass(cls, PREPARED):
             return loaders.LoaderHandler()
         return loaders.PositionHandler() if cls is Position else None
 

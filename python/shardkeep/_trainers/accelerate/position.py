@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class Position:
         size = getattr(self._batches, "batch_size", None)
         dispatched = isinstance(loader, DataLoaderDispatcher)
         if sizes is None:
-            cutter = next((x for x in (outer, dataset) if hasattr(x, "num_processes")), job)
+            cutter: Any = next((x for x in (outer, dataset) if hasattr(x, "num_processes")), job)
             is_split = getattr(loader if dispatched else outer, "split_batches", False)
             sizes = size or 1, (size or 1) * (1 if is_split else cutter.num_processes)
         self.layout = {
@@ -169,7 +169,7 @@ class Position:
             first = list(itertools.islice(batches, 1))
         return itertools.chain(first, batches) if first else None
 
-    def _iter(self, loader: Any) -> Iterator[Any]:
+    def _iter(self, loader: Iterable[Any]) -> Iterator[Any]:
         self.is_opening = True
         try:
             return iter(loader)
@@ -184,7 +184,7 @@ class Position:
         again = min(self._given, 2)
         with generators_at(self._random["start"]):
             if isinstance(self._loader, DataLoaderDispatcher):
-                # Accelerate would skip batches where it is given rounds, and pad with other samples.
+                # Accelerate would skip batches where it is given rounds, and pad differently.
                 rest = self._skip(self._loader, 0)
                 rest.skip_batches = self._given - again
             else:

@@ -1,4 +1,4 @@
-"""Makes a plain `for` over a prepared loader count its batches, and go on where a load has put it."""
+"""Makes a plain `for` over a prepared loader count its batches, and go on after a load."""
 
 import functools
 import weakref

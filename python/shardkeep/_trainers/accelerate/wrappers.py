@@ -69,7 +69,8 @@ class OptimizerHandler(Handler):
         self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode
     ) -> Finish | None:
         if isinstance(node, DeepSpeedOptimizerWrapper):
-            return _leave_to_engine(context, name, node)
+            _leave_to_engine(context, name, node)
+            return None
         steps = [context.visit(name, unwrapped_optimizer(node), scope, mode)]
         if context.stored.has(_SCALER) and (scaler := _new_scaler(context, node)) is not None:
             steps.append(context.visit(_SCALER, scaler, Scope.BUFFER, mode))
@@ -94,7 +95,7 @@ def _follow_ranks(wrapper: Any, saved_ranks: int) -> None:
 
     def distance(count: int) -> float:
         groups = zip(scheduler.base_lrs, scheduler.lr_lambdas, scheduler.get_last_lr(), strict=True)
-        return float(sum(abs(base * factor(count) - rate) for base, factor, rate in groups))
+        return sum(abs(float(base * factor(count) - rate)) for base, factor, rate in groups)
 
     count = scheduler.last_epoch
     scheduler.last_epoch = min(count, count * ranks // saved_ranks, key=distance)

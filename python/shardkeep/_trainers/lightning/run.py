@@ -23,7 +23,7 @@ from .sums import Sums
 
 
 def load_for_evaluation(trainer: Any, source: Path, options: Mapping[str, Any]) -> None:
-    state = strategy_of(trainer).model() | {"lightning": None}
+    state: dict[str, Any] = {**strategy_of(trainer).model(), "lightning": None}
     load_checkpoint(source, state, options)
     with collectively_by(options, "Lightning's load"):
         record.take(trainer, state["lightning"])

@@ -63,7 +63,15 @@ def _export(trainer: Any, folder: str) -> None:
     try:
         may_lack = is_only_the_bases if adapts(trainer) else None
         save(scratch / "model", {"model": model_of(trainer, alone=True, may_lack=may_lack)})
-        command = [PROGRAM, "convert", scratch / "model", folder, "--to", "hf", "--force"]
+        command: list[Any] = [
+            PROGRAM,
+            "convert",
+            scratch / "model",
+            folder,
+            "--to",
+            "hf",
+            "--force",
+        ]
         command += ["--split", "--meet", scratch]
         place = {"RANK": str(args.process_index), "WORLD_SIZE": str(args.world_size)}
         with trainer._collectively("export"):

@@ -146,7 +146,7 @@ class Run(TrainerCallback):
             rng.restore(generators)
 
     def take_unlogged(self, loss: torch.Tensor) -> None:
-        """Notes the Trainer's sum of losses, and adds those that the restored step had not logged."""
+        """Notes the Trainer's sum of losses, and adds those that were restored unlogged."""
         trainer, self._loss = self._trainer, loss
         unlogged, self._unlogged = self._unlogged, None
         if unlogged is not None:
