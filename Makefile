@@ -105,14 +105,16 @@ OLDEST_accelerate := test_accelerate test_transformers
 OLDEST_peft := test_trainer_strategies
 OLDEST_deepspeed := test_deepspeed_engine test_trainer_strategies
 OLDEST_lightning := test_lightning test_lightning_strategies
-test-oldest: $(addprefix test-oldest-,torch transformers accelerate peft deepspeed lightning)
+OLDEST_TESTS := test-oldest-torch test-oldest-transformers test-oldest-accelerate \
+	test-oldest-peft test-oldest-deepspeed test-oldest-lightning
+test-oldest: $(OLDEST_TESTS)
 
 .PRECIOUS: .venv/oldest/%/ready
 .venv/oldest/%/ready: python/shardkeep/_frameworks/versions.py | build .venv/ready-with-frameworks
 	scripts/setup.sh oldest $*
 	@touch $@
 
-test-oldest-%: .venv/oldest/%/ready build
+$(OLDEST_TESTS): test-oldest-%: .venv/oldest/%/ready build
 	PATH=$(CURDIR)/$(<D)/bin:$$PATH PYTHONPATH=$(CURDIR)/$(<D) python -m pytest -q \
 		$(OLDEST_$*:%=tests/python/%.py) $(if $(filter peft,$*),-k lora) $(ARGS)
 

@@ -79,6 +79,9 @@ def test_the_forecast_disturbs_nothing_and_may_be_wrong(path):
     class Loader:
         asked = 0
 
+        def __iter__(self):
+            return iter(())
+
         def state_dict(self):
             self.asked += 1
             return {"buffer": np.ones(4 << 20)}

@@ -74,6 +74,9 @@ class Tracking(torch.nn.Linear):
     def get_extra_state(self):
         return {"least": torch.tensor(INF)}
 
+    def set_extra_state(self, _):
+        pass
+
 
 @pytest.mark.parametrize("wrap", [lambda net: net, sk.PerRank])
 def test_only_parameters_count_under_any_key(path, caplog, wrap):

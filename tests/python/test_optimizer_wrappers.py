@@ -29,7 +29,8 @@ class Masters:
         for weight, master in zip(self.weights, self.masters, strict=True):
             master.grad = weight.grad.double()
         self.inner.step()
-        torch._foreach_copy_(self.weights, self.masters)
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            weight.copy_(master)
 
     def state_dict(self):
         both = {"inner": self.inner.state_dict(), "masters": self.masters}

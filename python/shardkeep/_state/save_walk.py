@@ -88,7 +88,7 @@ class SaveWalk(Builder, SaveContext):
         elif kind is Node.VALUE:
             text, own = values.encode(name, handler.capture(node)), max(scope, Scope.BUFFER)
             self._add_plain([name], Kind.VALUE, own, text, value_objects.type_of(node))
-        elif kind is Node.STRUCT:
+        elif kind is Node.STRUCT and not values.has_codec(node):
             self._struct(name, node, scope)
         elif kind is Node.PER_RANK:
             self.visit(name, node.value, Scope.PER_RANK)

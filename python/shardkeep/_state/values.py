@@ -75,6 +75,11 @@ def _tag_object(value: Any) -> Any:
     return None
 
 
+def has_codec(value: Any) -> bool:
+    codecs = (framework.value_codec() for framework in registry.frameworks().values())
+    return any(codec and codec.encode(value) is not None for codec in codecs)
+
+
 def _tag_or_none(value: Any) -> Any:
     return _tag(value) if can_hold(value) else None
 

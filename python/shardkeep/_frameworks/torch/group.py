@@ -208,7 +208,7 @@ def side_group(group: Any) -> SideGroup:
             raise InvalidError(
                 "the process group has the MPI backend, which lacks the key-value store in which "
                 'Shardkeep\'s ranks meet. Call init_process_group with "nccl" or "gloo"; mpirun '
-                "can still start the ranks, if they set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+                "can still start ranks that set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
             )
         _side_groups[group] = SideGroup(group)
     return _side_groups[group]
