@@ -40,7 +40,8 @@ class Masters:
     def load_state_dict(self, contents):
         self.inner.load_state_dict(contents["inner"])
         if "masters" in contents:
-            torch._foreach_copy_(self.masters, contents["masters"])
+            for own, given in zip(self.masters, contents["masters"], strict=True):
+                own.copy_(given)
 
 
 class Lookahead(torch.optim.SGD):
