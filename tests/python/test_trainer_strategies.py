@@ -76,9 +76,13 @@ def test_on_other_ranks_and_strategies_the_state_is_equal_and_each_sample_is_see
     )
 
 
-@pytest.mark.parametrize("strategy", MOST)
-def test_it_takes_over_the_trainers_own_checkpoint(real, path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "in_parts"),
+    [*((name, False) for name in MOST), *((name, True) for name in MOST if "fsdp" in name)],
+)
+def test_it_takes_over_the_trainers_own_checkpoint(real, path, strategy, in_parts):
     options = ALL[strategy] | SMALL | {"by_name": True, "logging_steps": 2}
+    options |= {"in_parts": True} if in_parts else {}
     unbroken = launch(2, real.train, path / "own", 1, kind=real.Watched, **options)
     resumed = launch(
         2, real.train, path / "run", 2, resume=str(path / "own/checkpoint-4"), **options

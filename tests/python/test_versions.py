@@ -49,11 +49,18 @@ def test_the_trainer_refuses_an_old_release_as_it_is_made(path, name):
     import with_transformers
     from resuming import launch
 
+    import shardkeep.transformers
+
     def work(_):
-        trainer = with_transformers.trainer_of(path, lora=True, zero=1)
-        sys.modules[name].__version__ = "0.9.9"
+        check = shardkeep.transformers.check_supported
+
+        def as_if_old(trainer):  # The frameworks check each other's versions before that.
+            sys.modules[name].__version__ = "0.9.9"
+            check(trainer)
+
+        shardkeep.transformers.check_supported = as_if_old
         with pytest.raises(sk.InvalidError, match=rf"{name} 0\.9\.9 is too old"):
-            type(trainer)(trainer.model, trainer.args)
+            with_transformers.trainer_of(path, lora=True, zero=1)
 
     launch(2, work)
 

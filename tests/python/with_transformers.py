@@ -10,7 +10,7 @@ import torch.distributed as dist
 import transformers
 from helpers import bits, differing
 from resuming import tensors_of
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, _optim_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from shardkeep.transformers import Checkpointing
@@ -65,7 +65,10 @@ def shard_on_the_cpu():
             accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
 
     state.__init__ = as_on_a_gpu
-    FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()  # It frees what is there already.
+    # FSDP1 counts on a move to the CPU to make a copy.
+    FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *given: unflatten(*given[:-1], False)
     os.environ.update(ACCELERATE_USE_FSDP="true", ACCELERATE_TORCH_DEVICE="cpu")
 
 
@@ -105,7 +108,9 @@ def state_of(model, optimizer):
                 model.state_dict(),
                 FullyShardedDataParallel.optim_state_dict(model, inner)["state"],
             )
-            weights = {name: weights[name] for name in weights if name != "lm_head.weight"}
+            weights = {
+                name: weights[name] for name in weights if not name.endswith("lm_head.weight")
+            }
         else:
             weights = dict(model.named_parameters())
             moments = {name: inner.state.get(weight, {}) for name, weight in weights.items()}
@@ -153,6 +158,8 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
     on_cpu = options.pop("device", "cpu") == "cpu"
     if version := options.pop("sharded", False):
         config = {"version": version, "cpu_ram_efficient_loading": False}
+        if options.pop("in_parts", False):
+            config["state_dict_type"] = "SHARDED_STATE_DICT"
         if version == 1:
             config |= {"sync_module_states": not on_cpu, "use_orig_params": True}
         options |= {"fsdp": "full_shard auto_wrap" if IS_OLDER else True, "fsdp_config": config}

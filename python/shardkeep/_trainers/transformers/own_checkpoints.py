@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from shardkeep import InvalidError
 from shardkeep._trainers.session import load_checkpoint
@@ -11,6 +12,8 @@ from shardkeep._trainers.session import load_checkpoint
 from .objects import adapts, model_of, optimizer_of, scheduler_of
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
+_FSDP_FILES = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
+_FSDP_MOMENTS = "optimizer_0"
 
 
 def is_trainers_own(checkpoint: Path) -> bool:
@@ -26,25 +29,43 @@ def _is_frozen(_name: str, parameter: Any) -> bool:
     return not parameter.requires_grad
 
 
+def _load(trainer: Any, source: Path, others: dict[str, Any] | None = None) -> None:
+    """Loads the model, and with `others` what DeepSpeed's engine has besides.
+
+    Of an adapter's base, DeepSpeed saves only placeholders under the second names of tied weights.
+    """
+    options, may_lack = trainer._checkpointer_options, None
+    if adapts(trainer) and trainer.is_deepspeed_enabled:
+        every = trainer.model.named_parameters(remove_duplicate=False)
+        first = dict(trainer.model.named_parameters())
+        tied = [f"!model/{k}" for k, x in every if k not in first and not x.requires_grad]
+        options, may_lack = options | ({"only": tied} if tied else {}), _is_frozen
+    model = model_of(trainer, alone=others is None, may_lack=may_lack)
+    load_checkpoint(source, {"model": model} | (others or {}), options)
+
+
+def _weights_in(trainer: Any, checkpoint: Path) -> Path | None:
+    names = [name + end for name in _FILES for end in ("", ".index.json")]
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if trainer.is_deepspeed_enabled:
+        if (partitions := _partitions_in(checkpoint)) is not None:  # They have the master weights.
+            return partitions
+    elif isinstance(trainer.model, FullyShardedDataParallel) and adapts(trainer):
+        names = list(_FSDP_FILES)
+    elif not isinstance(model, transformers.PreTrainedModel):
+        return None
+    return next((checkpoint / name for name in names if (checkpoint / name).exists()), None)
+
+
 def load_own_weights(trainer: Any, checkpoint: Path) -> bool:
-    """Collective. Returns False if they are an adapter's or FSDP's, which the Trainer loads itself.
+    """Collective. Returns False if the Trainer is to load them itself.
 
     The Trainer would take the names in the files for those of the state_dict, and so would silently
-    leave out all that transformers renames, such as experts.
+    leave out all that transformers renames, such as experts, and all of an adapter under FSDP1.
     """
-    files = (checkpoint / (name + end) for name in _FILES for end in ("", ".index.json"))
-    source = next((file for file in files if file.is_file()), None)
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    if trainer.is_deepspeed_enabled:  # Its partitions have the master weights.
-        source = _partitions_in(checkpoint) or source
-    elif not isinstance(model, transformers.PreTrainedModel):
-        return False
-    if source is None:
-        return False
-    if trainer.is_deepspeed_enabled:
-        model = model_of(trainer, alone=True, may_lack=_is_frozen if adapts(trainer) else None)
-    load_checkpoint(source, {"model": model}, trainer._checkpointer_options)
-    return True
+    if (source := _weights_in(trainer, checkpoint)) is not None:
+        _load(trainer, source)
+    return source is not None
 
 
 def load_own_checkpoint(trainer: Any, checkpoint: Path) -> None:
@@ -66,11 +87,7 @@ def load_own_checkpoint(trainer: Any, checkpoint: Path) -> None:
     if partitions is None:
         has_weights = load_own_weights(trainer, checkpoint)
     else:
-        state = {"model": model_of(trainer, may_lack=_is_frozen if adapts(trainer) else None)}
-        state |= optimizer_of(trainer)
-        if not has_scheduler:
-            state["scheduler"] = scheduler_of(trainer)
-        load_checkpoint(partitions, state, trainer._checkpointer_options)
+        _load(trainer, partitions, {} if has_scheduler else {"scheduler": scheduler_of(trainer)})
         has_weights = True
     with trainer._collectively("load of its own checkpoint"):
         if not has_weights:
@@ -78,3 +95,11 @@ def load_own_checkpoint(trainer: Any, checkpoint: Path) -> None:
         if has_scheduler:
             trainer._load_optimizer_and_scheduler(path)
         trainer._load_scaler(path)
+    if (
+        isinstance(trainer.model, FullyShardedDataParallel)
+        and (checkpoint / _FSDP_MOMENTS).is_dir()
+    ):
+        # Accelerate reads only the state that the optimizer has, and a new one has none.
+        state = {"model": trainer.model, **optimizer_of(trainer)}
+        options = trainer._checkpointer_options | {"only": "optimizer"}
+        load_checkpoint(checkpoint / _FSDP_MOMENTS, state, options)
