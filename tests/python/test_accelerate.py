@@ -180,6 +180,21 @@ def test_an_engine_alone_keeps_the_scheduler_that_accelerate_steps(real, tmp_pat
     assert rates == [[0.02 * (1 - n / 40)] for n in (1, 2)]
 
 
+def test_a_scheduler_that_the_checkpoint_lacks_catches_up(real, path):
+    def work(watch, steps):
+        accelerator = real.accelerator_for("zero2")
+        *objects, data = real.prepared(accelerator, 1)
+        if path.exists():
+            sk.load(path, {"engine": objects[0]})
+        for step, batch in zip(range(steps), data, strict=False):
+            real.learn(watch, accelerator, objects, step, batch)
+        objects[0].save_checkpoint(path)
+        return objects[2].get_last_lr()
+
+    rates = [launch(2, work, steps)[0].tensors for steps in (3, 2)]
+    assert rates == [[0.02 * (1 - n / 40)] for n in (3, 5)]
+
+
 def test_the_loss_scale_goes_with_the_optimizer(real, path):
     def work(_):
         real.accelerator_for("ddp")

@@ -11,7 +11,6 @@ from helpers import bits, cli, data_files, run_ranks
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep as sk
 
@@ -119,6 +118,8 @@ def test_any_tiling_loads_under_any_other(path, seed, savers, loaders):
 
 
 def test_every_placement_on_a_mesh_agrees_with_pytorch(path):
+    from torch.distributed.tensor.placement_types import _StridedShard  # Not in PyTorch 2.4.
+
     choices = [Replicate(), Shard(0), Shard(1)]
     placements = list(itertools.product(choices, choices))
     shapes = [(7, 5), (3, 1), (1, 8), (12, 12)]

@@ -2,8 +2,13 @@
 
 import gc
 import sys
+import warnings
 import weakref
 from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from shardkeep._frameworks.common import logger
 
 # By engine. The references are weak, since a scheduler leads back to its engine.
 _found: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
@@ -22,3 +27,33 @@ def scheduler_beside(engine: Any) -> Any:
             and any(getattr(x, "optimizer", x) is engine.optimizer for x in scheduler.optimizers)
         ]
     return _found[engine][0]() if _found[engine] else None
+
+
+def catch_up(engine: Any, ranks: int) -> None:
+    """Brings a new scheduler to the engine's step, after a load that had none for it.
+
+    DeepSpeed's own files lack that scheduler, and so do the checkpoints of Shardkeep 0.1.0.
+    """
+    wrapper = scheduler_beside(engine)
+    if wrapper is None or not engine.global_steps:
+        return
+    scheduler, groups = wrapper.scheduler, wrapper.scheduler.optimizer.param_groups
+    saved = [group["lr"] for group in groups]
+    counts_steps = wrapper.step_with_optimizer and not isinstance(scheduler, ReduceLROnPlateau)
+    if counts_steps and isinstance(scheduler, LRScheduler) and not scheduler.last_epoch:
+        for group, rate in zip(groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+        steps = engine.global_steps - engine.skipped_steps
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of steps that no step of the optimizer precedes.
+            for _ in range(steps * (1 if wrapper.split_batches else ranks)):
+                scheduler.step()
+        if [group["lr"] for group in groups] == saved:
+            return
+        for group, rate in zip(groups, saved, strict=True):
+            group["lr"] = rate
+    logger.warning(
+        "the checkpoint has no state for the %s that Accelerate steps, and the engine's step does "
+        "not lead to the saved learning rate; check where its schedule goes on",
+        type(scheduler).__name__,
+    )

@@ -29,7 +29,7 @@ from shardkeep.adapters import (
 )
 
 from . import optimizer_state, progress
-from .accelerated import scheduler_beside
+from .accelerated import catch_up, scheduler_beside
 from .flats import Flat, flats_of, inner_optimizer, slice_of, update_weights
 from .names import OWN_KEY, Member, members_of
 
@@ -128,6 +128,14 @@ class _Parts:
     def keys(self) -> list[str]:
         present = {"model": self, "optimizer": self.inner, "scheduler": self.scheduler}
         return [key for key, part in present.items() if part is not None]
+
+    def lacks_scheduler(self, context: LoadContext) -> bool:
+        """Whether a load fills the optimizer, and neither it nor the state sees to a scheduler."""
+        is_seen_to = self._view.engine.lr_scheduler is not None or "scheduler" in context.top_level
+        if self.inner is None or is_seen_to or context.stored.has(self.prefix + "scheduler"):
+            return False
+        found = context.stored.find(self.prefix + "optimizer")
+        return found is not None and found.loadable
 
     def may_lack(self, member: Member) -> bool:
         picks, node = self._view.may_lack, member.node
@@ -248,6 +256,8 @@ class EngineHandler(Handler):
         if not view.has_only_model:
             steps.append(progress.load(context, f"{parts.prefix}{OWN_KEY}/", engine, scope, step))
         context.on_success(lambda: update_weights(engine, parts.flats))
+        if parts.lacks_scheduler(context):
+            context.on_success(lambda: catch_up(engine, context.group.size))
 
         def finish() -> Any:
             for key, fix in extras.items():
