@@ -58,7 +58,7 @@ oldest() {
 }
 
 # The pinned frameworks need a newer PyTorch, so this one gets an environment of its own, with links
-# to the build. It has Lightning only under its other name.
+# to the build.
 make_oldest_torch_environment() {
   local own=$1 python site
   command -v micromamba >/dev/null ||
@@ -68,7 +68,8 @@ make_oldest_torch_environment() {
   micromamba create -q -y -p "$own" --override-channels -c conda-forge "python=$python" pip \
     "py$(oldest torch)=cpu_generic*" >/dev/null
   "$own/bin/python" -m pip install -qq --no-compile "$(oldest transformers)" "$(oldest accelerate)" \
-    "pytorch-$(oldest lightning)" $(grep -E '^(hypothesis|ml_dtypes|pytest|xxhash)==' requirements-dev.txt)
+    "$(oldest peft)" "$(oldest lightning)" \
+    $(grep -E '^(hypothesis|ml_dtypes|pytest|xxhash)==' requirements-dev.txt)
   ln -s "$PWD/.venv/$site"/*shardkeep* "$own/$site"
   ln -s "$PWD/.venv/bin/shardkeep" "$own/bin"
 }

@@ -81,6 +81,7 @@ def test_lightning_and_accelerate_refuse_an_old_release(path):
         for start in (Accelerator, lambda: sk.save(path, {"data": loader})):
             with pytest.raises(sk.InvalidError, match=r"accelerate 0\.9\.9 is too old"):
                 start()
+        sk.save(path, {"model": torch.nn.Linear(1, 1), "data": sk.Batches([1, 2])})
         trainer = pl.Trainer(callbacks=[ModelCheckpoint(path)], logger=False)
         with pytest.raises(sk.InvalidError, match=r"lightning 0\.9\.9 is too old"):
             trainer.validate(BoringModel())

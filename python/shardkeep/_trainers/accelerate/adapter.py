@@ -1,27 +1,47 @@
-"""The adapter for Accelerate. It is imported only once the program has imported that."""
+"""The adapter for Accelerate.
 
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.scheduler import AcceleratedScheduler
+Many programs only import Accelerate, through transformers. So its release matters, and the rest of
+the adapter is imported, only once a state has something that it has prepared.
+"""
+
+from typing import Any
 
 from shardkeep._frameworks.versions import require
 from shardkeep.adapters import DataLoaders, Framework, Handler
 
-from . import loaders, wrappers
-from .position import Position
-from .tracking import PREPARED
+_MODULES = {"accelerate.data_loader", "accelerate.optimizer", "accelerate.scheduler"}
+
+
+def _is_prepared(cls: type) -> bool:
+    if _MODULES.isdisjoint(base.__module__ for base in cls.__mro__):
+        return False
+    require("accelerate")
+    return True
+
+
+class _Loaders(DataLoaders):
+    def position_in(self, loader: Any) -> Any:
+        if not _is_prepared(type(loader)):
+            return None
+        from . import loaders
+
+        return loaders.position_in(loader)
+
+    def with_indices(self, loader: Any, sampler: Any, indices: Any) -> Any:
+        if not _is_prepared(type(loader)):
+            return None
+        from . import loaders
+
+        return loaders.with_indices(loader, sampler, indices)
 
 
 class Accelerate(Framework):
     def handler_for(self, cls: type) -> Handler | None:
-        if issubclass(cls, (AcceleratedOptimizer, AcceleratedScheduler, *PREPARED)):
-            require("accelerate")
-        if issubclass(cls, AcceleratedOptimizer):
-            return wrappers.OptimizerHandler()
-        if issubclass(cls, AcceleratedScheduler):
-            return wrappers.SchedulerHandler()
-        if issubclass(cls, PREPARED):
-            return loaders.LoaderHandler()
-        return loaders.PositionHandler() if cls is Position else None
+        if not _is_prepared(cls):
+            return None
+        from . import loaders, wrappers
+
+        return wrappers.handler_for(cls) or loaders.handler_for(cls)
 
     def data_loaders(self) -> DataLoaders:
-        return loaders.PreparedLoaders()
+        return _Loaders()

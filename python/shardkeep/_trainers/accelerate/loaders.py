@@ -11,9 +11,7 @@ from accelerate.utils import send_to_device
 
 from shardkeep._data.sampler import Sampler
 from shardkeep._frameworks.torch.loaders import TorchLoaders
-from shardkeep._frameworks.versions import require
 from shardkeep.adapters import (
-    DataLoaders,
     Finish,
     Handler,
     InvalidError,
@@ -21,6 +19,7 @@ from shardkeep.adapters import (
     Mode,
     SaveContext,
     Scope,
+    register_handler,
 )
 
 from .position import Position
@@ -118,23 +117,29 @@ class _OnDevice:
             prepared.end()
 
 
-class PreparedLoaders(DataLoaders):
-    def position_in(self, loader: Any) -> Position | None:
-        if not isinstance(loader, PREPARED):
-            return None
-        require("accelerate")
-        tracker = tracker_if_any(loader)
-        return Position(loader, ADVICE) if tracker is None else tracker.position
+def position_in(loader: Any) -> Position | None:
+    if not isinstance(loader, PREPARED):
+        return None
+    tracker = tracker_if_any(loader)
+    return Position(loader, ADVICE) if tracker is None else tracker.position
 
-    def with_indices(self, loader: Any, sampler: Any, indices: Any) -> Any:
-        """The Sampler distributes the samples, so Accelerate's own distribution is taken out."""
-        if not isinstance(loader, PREPARED):
-            return None
-        base = copy.copy(loader.base_dataloader)
-        if any(getattr(x, "split_batches", False) for x in (loader, base.batch_sampler)):
-            raise InvalidError(
-                "a Sampler gives each rank whole batches, so it does not go with split_batches"
-            )
-        if isinstance(base.batch_sampler, BatchSamplerShard):
-            vars(base)["batch_sampler"] = base.batch_sampler.batch_sampler
-        return _OnDevice(loader, TorchLoaders().with_indices(base, sampler, indices))
+
+def with_indices(loader: Any, sampler: Any, indices: Any) -> Any:
+    """The Sampler distributes the samples, so Accelerate's own distribution is taken out."""
+    if not isinstance(loader, PREPARED):
+        return None
+    base = copy.copy(loader.base_dataloader)
+    if any(getattr(x, "split_batches", False) for x in (loader, base.batch_sampler)):
+        raise InvalidError(
+            "a Sampler gives each rank whole batches, so it does not go with split_batches"
+        )
+    if isinstance(base.batch_sampler, BatchSamplerShard):
+        vars(base)["batch_sampler"] = base.batch_sampler.batch_sampler
+    return _OnDevice(loader, TorchLoaders().with_indices(base, sampler, indices))
+
+
+def handler_for(cls: type) -> Handler | None:
+    return LoaderHandler() if issubclass(cls, PREPARED) else None
+
+
+register_handler(Position, PositionHandler())

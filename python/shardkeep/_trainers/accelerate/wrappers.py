@@ -6,7 +6,7 @@ import torch
 from accelerate import PartialState
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 
 from shardkeep._frameworks.deepspeed.engine import engines_seen
 from shardkeep.adapters import (
@@ -118,3 +118,9 @@ class SchedulerHandler(Handler):
                 _follow_ranks(node, stored.world_size)
 
         return finish
+
+
+def handler_for(cls: type) -> Handler | None:
+    if issubclass(cls, AcceleratedOptimizer):
+        return OptimizerHandler()
+    return SchedulerHandler() if issubclass(cls, AcceleratedScheduler) else None
