@@ -98,16 +98,6 @@ test-all: test-cpp .venv/ready-with-paddlenlp
 	$(MAKE) sanitize SANITIZE=thread
 
 # Each framework's tests under the oldest release that _frameworks/versions.py accepts.
-OLDEST_torch := test_state test_sharding test_optimizers test_partitioned test_own_modules \
-	test_data test_transformers test_lightning
-OLDEST_transformers := test_transformers test_trainer_strategies
-OLDEST_accelerate := test_accelerate test_transformers
-OLDEST_peft := test_trainer_strategies
-OLDEST_deepspeed := test_deepspeed_engine test_trainer_strategies
-OLDEST_lightning := test_lightning test_lightning_strategies
-# These leave out what that release cannot do itself.
-CASES_peft := lora
-CASES_lightning := not (fatal3 or a_longer_run or zero1-data or fsdp_root-frozen)
 OLDEST_TESTS := test-oldest-torch test-oldest-transformers test-oldest-accelerate \
 	test-oldest-peft test-oldest-deepspeed test-oldest-lightning
 test-oldest: $(OLDEST_TESTS)
@@ -118,8 +108,7 @@ test-oldest: $(OLDEST_TESTS)
 	@touch $@
 
 $(OLDEST_TESTS): test-oldest-%: .venv/oldest/%/ready build
-	PATH=$(CURDIR)/$(<D)/bin:$$PATH PYTHONPATH=$(CURDIR)/$(<D) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		python -m pytest -q $(OLDEST_$*:%=tests/python/%.py) -k '$(CASES_$*)' $(ARGS)
+	scripts/test_oldest.sh $* $(ARGS)
 
 # A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
 GPU_TESTS := tests/python/test_devices.py tests/python/test_gpu_training.py

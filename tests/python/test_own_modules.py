@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile
 
 import shardkeep as sk
+from shardkeep._frameworks.torch import borrowing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -37,6 +38,12 @@ def join(_module, state_dict, prefix, *_):
     if prefix + "top" in state_dict:
         parts = [state_dict.pop(prefix + key) for key in ("top", "bottom")]
         state_dict[prefix + "a.weight"] = torch.cat(parts)
+
+
+@pytest.fixture(params=["this PyTorch's", "an older PyTorch's"])
+def lender(request, monkeypatch):
+    if "older" in request.param:
+        monkeypatch.setattr(borrowing, "_CAN_SWAP", False)
 
 
 class Pair(nn.Module):
@@ -245,8 +252,11 @@ def with_root_hook(model):
         (lambda: nn.Sequential(*(Pair(fuse, unfuse, 256) for _ in range(4))), 8.1),
     ],
 )
+@pytest.mark.usefixtures("lender")
 def test_a_load_hook_costs_no_copy_of_the_model(path, make, layers):
     saved, loaded = make(), make()
+    if isinstance(saved[0], Resetting) and not borrowing._CAN_SWAP:
+        layers = 8.1  # What the hook overwrites stays copied until the load ends.
     with sk.Checkpointer(path) as ckpt:
         ckpt.save(1, {"model": saved})
     places = [(id(x), x.data_ptr()) for x in loaded.parameters() if x.ndim == 2]
@@ -280,6 +290,7 @@ def reset(module, *_):
 
 
 @pytest.mark.parametrize("hook", [swap, transpose, double, keep, reset])
+@pytest.mark.usefixtures("lender")
 def test_a_hook_has_the_effect_that_it_has_in_pytorch(path, hook):
     saved, ours, theirs = Pair(), Pair(on_load=hook), Pair(on_load=hook)
     sk.save(path, {"model": saved})

@@ -9,7 +9,7 @@ from shardkeep.adapters import InvalidError
 OLDEST = {
     "torch": "2.4.0",
     "transformers": "4.57.0",
-    "accelerate": "1.1.0",
+    "accelerate": "1.3.0",
     "peft": "0.17.0",
     "deepspeed": "0.16.0",
     "lightning": "2.5.0",

@@ -4,6 +4,7 @@ A load fills the model in place, and its load hooks must still get tensors of th
 reset a weight before it reads the stored one, or keep that.
 """
 
+import abc
 import collections
 import contextlib
 import copy
@@ -15,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .storages import Intercepting, Operation, dense_in, is_dense, span_of
 
-CAN_BORROW = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # From PyTorch 2.12 on.
 
 
 def _bytes_in(storage: Any) -> torch.Tensor:
@@ -49,7 +50,7 @@ class _Loan:
         """Gives it memory of its own if anything still refers to it."""
         watched = StorageWeakRef(self.storage)
         del self.storage
-        if (kept := torch.UntypedStorage._new_with_weak_ptr(watched.cdata)) is not None:
+        if (kept := _if_kept(watched)) is not None:
             self.storage = kept
             self.separate()
         del self._source
@@ -60,10 +61,28 @@ def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     return len(set(forms)) == 1
 
 
-class _Loans:
+def are_same(first: Any, second: Any) -> bool:
+    """Whether both are dense, and have the same bits in the same layout."""
+    if not (is_dense(first) and is_dense(second) and _are_alike(first, second)):
+        return False
+    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    if first.device != second.device or first.element_size() not in words or first.is_conj():
+        return False
+    return torch.equal(*(x.detach().view(words[x.element_size()]) for x in (first, second)))
+
+
+def _over(storage: Any, offset: int, like: torch.Tensor) -> torch.Tensor:
+    made, empty = like.detach(), torch.empty(0, dtype=like.dtype, device=like.device)
+    made.data = empty.set_(storage, offset, like.shape, like.stride())
+    return made
+
+
+def _if_kept(watched: StorageWeakRef) -> Any:
+    return torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
+
+
+class _Lender(abc.ABC):
     def __init__(self) -> None:
-        self._by_source: dict[int, list[_Loan]] = collections.defaultdict(list)
-        self._by_storage: dict[int, _Loan] = {}
         self._copies: dict[int, Any] = {}  # By the original's id, so that ties stay.
 
     def borrow(self, node: Any) -> Any:
@@ -81,12 +100,31 @@ class _Loans:
             return node
         if node.is_conj() or node.is_neg() or not node.numel():
             return node.detach().clone()
+        return self._lend(node)
+
+    @abc.abstractmethod
+    def _lend(self, node: torch.Tensor) -> torch.Tensor: ...
+
+    @abc.abstractmethod
+    def handle(self, operation: Operation) -> Any: ...
+
+    def end(self) -> None:
+        self._copies.clear()
+
+
+class _Loans(_Lender):
+    """They work for any memory, also that of a mapped file, and for each tensor by itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_source: dict[int, list[_Loan]] = collections.defaultdict(list)
+        self._by_storage: dict[int, _Loan] = {}
+
+    def _lend(self, node: torch.Tensor) -> torch.Tensor:
         loan = _Loan(node)
         self._by_source[loan.span.storage].append(loan)
         self._by_storage[loan.storage._cdata] = loan
-        made, empty = node.detach(), torch.empty(0, dtype=node.dtype, device=node.device)
-        made.data = empty.set_(loan.storage, 0, node.shape, node.stride())
-        return made
+        return _over(loan.storage, 0, node)
 
     def _changes_nothing(self, target: Any, source: Any) -> bool:
         """Whether a copy is of a loan's bytes onto themselves."""
@@ -114,15 +152,53 @@ class _Loans:
         return result
 
     def end(self) -> None:
-        self._copies.clear()
+        super().end()
         for loan in self._by_storage.values():
             loan.end()
+
+
+class _LazyClones(_Lender):
+    """PyTorch's own copy-on-write, which is for whole storages of its own allocators.
+
+    Asking for a storage's address counts as a write. The clone is asked first, so that it is the
+    one that moves.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._clones: dict[int, tuple[Any, torch.Tensor]] = {}  # By the original's storage.
+
+    def _lend(self, node: torch.Tensor) -> torch.Tensor:
+        key = span_of(node).storage
+        if key not in self._clones:
+            try:
+                self._clones[key] = node.untyped_storage(), torch._lazy_clone(node.detach())
+            except RuntimeError:
+                return node.detach().clone()
+        return _over(self._clones[key][1].untyped_storage(), int(node.storage_offset()), node)
+
+    def handle(self, operation: Operation) -> Any:
+        if operation.function is torch.ops.aten.copy_.default and are_same(*operation.args[:2]):
+            return operation.args[0]
+        for span in map(span_of, dense_in(operation.targets())):
+            if span.storage in self._clones:
+                self._clones[span.storage][1].data_ptr()
+        return operation.run()
+
+    def end(self) -> None:
+        super().end()
+        pairs = [(own, StorageWeakRef(x.untyped_storage())) for own, x in self._clones.values()]
+        self._clones.clear()
+        for original, watched in pairs:
+            for storage in (_if_kept(watched), original):
+                if storage is not None:
+                    _bytes_in(storage).data_ptr()
 
 
 @contextlib.contextmanager
 def borrowed(state_dict: Any, is_lent: Callable[[str], bool]) -> Iterator[Any]:
     """Gives a state_dict with such copies of the chosen entries, and empties it afterwards."""
-    loans, given = _Loans(), copy.copy(state_dict)
+    loans, given = _Loans() if _CAN_SWAP else _LazyClones(), copy.copy(state_dict)
     try:
         given.update({key: loans.borrow(state_dict[key]) for key in filter(is_lent, state_dict)})
         with Intercepting(loans.handle):

@@ -9,7 +9,7 @@ import torch
 
 from shardkeep.adapters import InvalidError
 
-from .borrowing import CAN_BORROW, borrowed
+from .borrowing import are_same, borrowed
 from .rehearsal import rehearsal
 from .storages import is_dense
 from .survey import Survey, standard_entries, state_dict_of
@@ -80,7 +80,7 @@ class Hooks:
         places = [(m._parameters, *item) for m in self._modules for item in m._parameters.items()]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._judging(state_dict, needed))
-            if self.prefixes and CAN_BORROW:
+            if self.prefixes:
                 state_dict = stack.enter_context(borrowed(state_dict, is_in_place))
             self._root.load_state_dict(state_dict)
             for place in places:
@@ -102,7 +102,6 @@ def _keep_parameter(holder: dict[str, Any], key: str, old: Any) -> None:
     if new is old or not (is_dense(old) and is_dense(new) and old.requires_grad):
         return
     if type(new) is type(old) and new.device == old.device:
-        forms = {(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in (old, new)}
-        if len(forms) > 1:
+        if not are_same(old, new):
             old.data, old.grad = new.data, None
         holder[key] = old

@@ -28,7 +28,6 @@ from shardkeep.adapters import (
 
 from . import fsdp1
 from .adapting import Adaptation
-from .borrowing import CAN_BORROW
 from .completeness import check_complete, check_loadable
 from .deferrable import deferrable_in
 from .hooks import Hooks
@@ -358,7 +357,7 @@ class _Load:
             return context.visit(entry, node, scope, Mode.COPY)
         is_small = id(node) in self._contents.buffers and node.numel() <= _SMALL
         is_view = unwrapped(self._root, key) in self._hooks.survey.views if is_hooked else False
-        if is_hooked and not is_view and (is_small or not CAN_BORROW):
+        if is_hooked and not is_view and is_small:
             self._copied.add(key)
             return context.fill_copy(entry, node, scope)
         return load_tensor(context, entry, node, scope)
