@@ -86,7 +86,8 @@ install_oldest() {
     ;;
   lightning) packages+=("pytorch-$(oldest lightning)") ;;
   transformers | peft)
-    packages=("$(oldest transformers)" "$(oldest peft)" huggingface_hub==0.36.0 tokenizers==0.22.1)
+    packages=("$(oldest transformers)" "$(oldest peft)" huggingface_hub==0.36.0 tokenizers==0.22.1
+      datasets==4.1.1)
     ;;
   esac
   DS_ACCELERATOR=cpu .venv/bin/pip install -qq --no-compile --no-deps --no-build-isolation \

@@ -1,6 +1,7 @@
 """Dataclasses, enums, namespaces, times and generators come back without any pickle."""
 
 import argparse
+import collections
 import dataclasses
 import datetime
 import enum
@@ -255,3 +256,11 @@ def test_generators_on_any_ranks(path, saved_by):
     assert count(saved + loaded, "own") == {saved_by + 3}
     assert count(loaded, "pairs") == {2} and loaded[0]["pairs"] == loaded[1]["pairs"]
     assert count(loaded, "blank") == {1 if saved_by == 1 else 3}
+
+
+def test_flags_with_no_name_and_a_deque_that_has_filled_up(path):
+    flags = enum.IntFlag("Flags", "A B")
+    sk.save(path, {"flags": flags(9), "recent": collections.deque([torch.ones(2)], 3)})
+    state = {"flags": flags.A, "recent": (recent := collections.deque(maxlen=3))}
+    sk.load(path, state)
+    assert state["flags"] is flags(9) and [x.tolist() for x in recent] == [[1, 1]]

@@ -283,3 +283,24 @@ def test_a_state_dict_from_before_the_loop_is_refused_at_its_second_step(path, p
         with pytest.raises(sk.InvalidError, match=r"'optimizer.*step 2 had.*themselves"):
             ckpt.save(3, once)
     assert sk.open(path).step == 2
+
+
+def test_a_group_that_was_added_after_the_scheduler_resumes(path):
+    def make():
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([model.weight], 1.0)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        optimizer.add_param_group({"params": [model.bias], "lr": 8.0})
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def rates_after(state, steps):
+        for _ in range(steps):
+            state["optimizer"].step()
+            state["scheduler"].step()
+        return state["scheduler"].get_last_lr()
+
+    saved, loaded = make(), make()
+    rates_after(saved, 3)
+    sk.save(path, saved)
+    sk.load(path, loaded)
+    assert rates_after(loaded, 1) == [0.25, 2.0]

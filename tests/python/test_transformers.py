@@ -1,5 +1,7 @@
 """shardkeep.transformers under the real Trainer, Accelerate and PEFT."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -219,6 +221,36 @@ def test_another_base_model_or_lora_alpha_is_another_run(real, path):
             with pytest.raises(sk.Error, match=rf"other settings \({changed}"):
                 trainer_of(base, alpha, 2).train()
         assert trainer_of("/disk2/small", 8, 2).train().global_step == 2
+
+    alone(work)
+
+
+def test_another_optimizer_config_or_pretrained_weights_are_another_run(real, path, tmp_path):
+    def trainer_of(steps, rate=0.01, config=(), **options):
+        trainer = real.trainer_of(path, max_steps=steps, **options)
+        model = type(trainer.model).from_pretrained(tmp_path / "base", **dict(config))
+        optimizer = torch.optim.AdamW(model.parameters(), rate)
+        given = {"train_dataset": trainer.train_dataset, "optimizers": (optimizer, None)}
+        return real.Ours(model, trainer.args, **given)
+
+    def work():
+        real.model_of(1).save_pretrained(tmp_path / "base")
+        trainer = trainer_of(1, lr_scheduler_type="constant")
+        trainer.train()
+        trainer.args.max_steps = 2  # The same objects go on, though they are trained by now.
+        assert trainer.train().global_step == 2
+        longer = functools.partial(trainer_of, 3, lr_scheduler_type="constant")
+        for change, message in (
+            ({"rate": 0.5}, "optimizer.lr=0.01"),
+            ({"warmup_steps": 2}, "warmup_steps=None"),
+            ({"config": {"activation_function": "relu"}}, "config.activation_function='gelu_new'"),
+        ):
+            with pytest.raises(sk.InvalidError, match=rf"other settings \({message}\)"):
+                longer(**change).train()
+        assert longer(gradient_checkpointing=True).train().global_step == 3
+        real.model_of(2).save_pretrained(tmp_path / "base")
+        with pytest.raises(sk.InvalidError, match="began with another model"):
+            trainer_of(4, lr_scheduler_type="constant").train()
 
     alone(work)
 

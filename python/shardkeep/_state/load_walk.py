@@ -421,7 +421,8 @@ class LoadWalk(Builder, LoadContext):
         return lambda: or_else(finish, node)
 
     def _takes_anything(self, name: str, node: Any, mode: Mode) -> bool:
-        if mode is not Mode.EXACT or node is None or (isinstance(node, list | tuple) and not node):
+        is_empty = isinstance(node, list | tuple | collections.deque) and not node
+        if mode is not Mode.EXACT or node is None or is_empty:
             return True
         if not isinstance(node, Mapping):
             # An object that cannot be built is then refused, whatever `strict` says.

@@ -53,6 +53,7 @@ class ResumeGuard:
     rebuild: Callable[[Any], None] | None = None  # Gets the record's `structure` before the load.
     origin: str | None = None  # The checkpoint that the run began with.
     base_path: str | None = None  # Where the pretrained model is from. It may be moved.
+    is_pretrained: bool = False  # Otherwise its weights may be random, under the same path.
     fingerprint: dict[str, Any] | None = None  # Of the weights, as the script has made them.
 
     def record(self, step: int, *, is_finished: bool, structure: Any = None) -> dict[str, Any]:
@@ -74,6 +75,8 @@ class ResumeGuard:
                 "that one"
             )
         self.origin = record["origin"]
+        if self.fingerprint and record.get("fingerprint") and not self.is_pretrained:
+            self.fingerprint["probes"] = record["fingerprint"]["probes"]  # Ours may be trained.
         if self.rebuild:
             self.rebuild(record["own"])
 
@@ -92,7 +95,8 @@ class ResumeGuard:
             if not has_same_frozen(weights, self.fingerprint):
                 return "which began with other frozen weights (random ones need a seed)"
             base = record["base_path"]
-            if base != self.base_path and not has_same_base(weights, self.fingerprint):
+            is_in_doubt = self.is_pretrained or base != self.base_path
+            if is_in_doubt and not has_same_base(weights, self.fingerprint):
                 return f"which began with another model ({base!r})"
         was_restarted = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
         if record["ended_at"] == self.limits and not was_restarted:

@@ -15,6 +15,7 @@ from .session import TrainingSession
 
 DATA_ADVICE = "set ignore_data_skip=True to begin the epoch again"
 _SETTINGS = ("learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed", "data_seed")
+_SCHEDULE = ("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
 
 # These keys of an adapter's config say how it was made or loaded, and not what it computes.
 _NOT_THE_ADAPTERS = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"}
@@ -22,6 +23,11 @@ _NOT_THE_ADAPTERS = {"auto_mapping", "base_model_name_or_path", "inference_mode"
 
 def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else type(value).__name__
+
+
+def as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as values that compare equal in the next job."""
+    return dict(json.loads(json.dumps(settings, default=_plain), parse_constant=str))
 
 
 def best_rule(args: Any) -> Best | None:
@@ -61,6 +67,7 @@ def _guard(trainer: Any, request: ResumeRequest, samples: int | None) -> ResumeG
     args, model = trainer.args, trainer.model
     values = {name: getattr(args, name, None) for name in _SETTINGS}
     settings = {name: getattr(value, "value", value) for name, value in values.items()}
+    settings |= as_json({name: getattr(args, name, None) or None for name in _SCHEDULE})
     settings["samples"] = samples
     # A resume would put the stored base model in the place of another one of the same shape.
     base = str(getattr(getattr(model, "config", None), "name_or_path", None) or "")
@@ -69,7 +76,7 @@ def _guard(trainer: Any, request: ResumeRequest, samples: int | None) -> ResumeG
     settings["lora_alpha"] = [getattr(config, "lora_alpha", None) for config in adapters.values()]
     settings["adapters"] = list(adapters)
     for adapter, config in adapters.items():
-        own = json.loads(json.dumps(config.to_dict(), default=_plain))
+        own = as_json(config.to_dict())
         settings |= {f"{adapter}.{key}": own[key] for key in own if key not in _NOT_THE_ADAPTERS}
     limits = (args.max_steps, args.num_train_epochs)
     folder = run_folder(args.output_dir)

@@ -46,6 +46,8 @@ def _check_order(name: str, scheduler: Any) -> None:
         return
     saved = [float(rate) for rate in scheduler.base_lrs]
     now = [float(group.get("initial_lr", -1)) for group in scheduler.optimizer.param_groups]
+    while len(now) > len(saved) and now[-1] == -1:  # It was added after the scheduler was made.
+        now.pop()
     if len(saved) != len(now) or (saved != now and sorted(saved) == sorted(now)):
         raise InvalidError(
             f"{name!r} was saved for groups with the rates {saved}, but its optimizer's have "

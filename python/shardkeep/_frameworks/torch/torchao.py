@@ -26,7 +26,9 @@ def drop_cache(wrapper: Any) -> None:
 
 
 def is_low_bit(optimizer: Any) -> bool:
-    return hasattr(type(optimizer), "_subclass_zeros") and hasattr(optimizer, "block_size")
+    """Its AdamW with plain state has an infinite block size."""
+    has_blocks = isinstance(getattr(optimizer, "block_size", None), int)
+    return hasattr(type(optimizer), "_subclass_zeros") and has_blocks
 
 
 def quantized_zeros(optimizer: Any, local: torch.Tensor, key: str) -> Any:

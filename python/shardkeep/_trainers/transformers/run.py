@@ -22,6 +22,7 @@ from .final_model import attach_processor
 from .objects import model_of, optimizer_of, scheduler_of
 from .own_checkpoints import load_own_checkpoint
 from .progress import Progress
+from .settings import begins_pretrained, settings_of
 
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
@@ -55,6 +56,8 @@ class Run(TrainerCallback):
         with session.collectively("resume"):
             state = self._objects() | {"data": Position.blank()}
             attach_processor(trainer)
+            session.guard.settings |= settings_of(trainer)
+            session.guard.is_pretrained = begins_pretrained(trainer)
         state |= {"trainer": None, "unlogged": RankLocal()}
         try:
             start = session.resume(state)
