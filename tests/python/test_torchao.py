@@ -397,3 +397,7 @@ def test_zero_redundancy_saves_the_low_bit_optimizer_that_it_wraps(ao, path):
 
     run_ranks(2, lambda _: check_resume(path, lambda seed: state_of(seed, kind, "ddp")))
     assert "optimizer/0.weight/exp_avg/codes" in stored(path)
+
+
+def test_its_adamw_with_plain_state_resumes_bit_equal(ao, path):
+    check_resume(path, lambda seed: state_of(seed, ao.optim._AdamW))

@@ -255,6 +255,24 @@ def test_another_optimizer_config_or_pretrained_weights_are_another_run(real, pa
     alone(work)
 
 
+def test_a_random_head_on_frozen_pretrained_weights_is_the_same_run(real, path, tmp_path):
+    def train(seed):
+        trainer = real.trainer_of(path, max_steps=seed)
+        model = type(trainer.model).from_pretrained(tmp_path / "base").requires_grad_(False)
+        torch.manual_seed(seed)
+        model.lm_head = torch.nn.Linear(12, 130)
+        return real.Ours(model, trainer.args, train_dataset=trainer.train_dataset).train()
+
+    def work():
+        real.model_of(1).save_pretrained(tmp_path / "base")
+        train(1)
+        before = sk.open(path / "shardkeep")["optimizer/lm_head.bias/step"][...]
+        train(2)
+        assert (before, sk.open(path / "shardkeep")["optimizer/lm_head.bias/step"][...]) == (1, 2)
+
+    alone(work)
+
+
 def test_a_failure_on_one_rank_reaches_all(real, path):
     class Logging(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):

@@ -14,7 +14,7 @@ from shardkeep._protocols.shards import FlatShard
 from shardkeep._state.save_walk import SaveWalk
 
 _AT_ONCE = 1 << 22  # Elements.
-_PROBES = 8  # The trainable tensors that tell one pretrained model from another.
+_PROBES = 8  # The largest tensors, which tell one pretrained model from another.
 
 
 class _Walk(SaveWalk):
@@ -83,8 +83,9 @@ def fingerprint_of(state: Mapping[str, Any], options: Mapping[str, Any]) -> dict
             (name, _part_of(node), is_frozen) for name, node, is_frozen in _weights_in(walk)
         )
         frozen = {name: part for name, part, is_frozen in found if is_frozen}
-        trained = [(name, part) for name, part, is_frozen in found if not is_frozen]
-        parts = frozen | dict(sorted(trained, key=lambda pair: -pair[1].whole)[:_PROBES])
+        largest = sorted(found, key=lambda entry: -entry[1].whole)[:_PROBES]
+        probes = {name: part for name, part, _ in largest}
+        parts = frozen | probes
         own = np.array([_sums(part) for part in parts.values()], np.int64).reshape(-1, 3)
 
     def summed(words: Any) -> Any:
@@ -106,7 +107,7 @@ def fingerprint_of(state: Mapping[str, Any], options: Mapping[str, Any]) -> dict
         "dtypes": _digest([str(part.local.dtype) for part in frozen.values()]),
         "frozen": _digest([(name, exact[name]) for name in frozen]),
         "rounded": _digest([(name, rounded[name]) for name in frozen]),
-        "probes": [_digest((name, rounded[name])) for name in parts if name not in frozen],
+        "probes": [_digest((name, rounded[name])) for name in probes if rounded[name]],
     }
 
 
@@ -117,5 +118,8 @@ def has_same_frozen(saved: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def has_same_base(saved: dict[str, Any], now: dict[str, Any]) -> bool:
-    """One equal tensor is enough, since a new head or a grown vocabulary is random."""
+    """One equal tensor is enough, since a new head or a grown vocabulary is random.
+
+    Tensors of zeros are not among them.
+    """
     return not saved["probes"] or not set(saved["probes"]).isdisjoint(now["probes"])
