@@ -68,7 +68,7 @@ make_oldest_torch_environment() {
   micromamba create -q -y -p "$own" --override-channels -c conda-forge "python=$python" pip \
     "py$(oldest torch)=cpu_generic*" >/dev/null
   "$own/bin/python" -m pip install -qq --no-compile "$(oldest transformers)" "$(oldest accelerate)" \
-    "$(oldest peft)" "$(oldest lightning)" \
+    "$(oldest peft)" "$(oldest lightning)" torchdata \
     $(grep -E '^(hypothesis|ml_dtypes|pytest|xxhash)==' requirements-dev.txt)
   ln -s "$PWD/.venv/$site"/*shardkeep* "$own/$site"
   ln -s "$PWD/.venv/bin/shardkeep" "$own/bin"
@@ -87,7 +87,7 @@ install_oldest() {
   lightning) packages+=("pytorch-$(oldest lightning)") ;;
   transformers | peft)
     packages=("$(oldest transformers)" "$(oldest peft)" huggingface_hub==0.36.0 tokenizers==0.22.1
-      datasets==4.1.1)
+      datasets==4.1.1 torchao==0.13.0)
     ;;
   esac
   DS_ACCELERATOR=cpu .venv/bin/pip install -qq --no-compile --no-deps --no-build-isolation \

@@ -12,7 +12,13 @@ from shardkeep import RNG, InvalidError, NotFoundError, PerRank, load, save
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._frameworks.versions import require
 from shardkeep._trainers import folders
-from shardkeep._trainers.accelerate.tracking import PREPARED, Tracker, track, tracker_if_any
+from shardkeep._trainers.accelerate.tracking import (
+    PREPARED,
+    Tracker,
+    has_own_position,
+    track,
+    tracker_if_any,
+)
 
 __all__ = ["Accelerator"]
 
@@ -51,8 +57,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_data_loader(self, *arguments: Any, **options: Any) -> Any:
         """Prepares a loader as Accelerate does, and counts its batches from then on."""
         loader = super().prepare_data_loader(*arguments, **options)
-        if isinstance(loader, PREPARED) and not loader.use_stateful_dataloader:
-            track(loader)
+        if isinstance(loader, PREPARED) and not has_own_position(loader):
+            track(loader).skips_empty_rest = True
         return loader
 
     def _trackers(self) -> list[Tracker]:
@@ -64,7 +70,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().backward(*arguments, **options)
 
     def _state(self) -> dict[str, Any]:
-        loaders = [x if tracker_if_any(x) else PerRank(x) for x in self._dataloaders]
+        loaders = [x if isinstance(x, PREPARED) else PerRank(x) for x in self._dataloaders]
         return {
             **_numbered("model", self._models),
             **_numbered("optimizer", self._optimizers),

@@ -49,6 +49,7 @@ def words(value):
         (2, (4, 6), {"config": {"dispatch_batches": True}, "length": 23}),
         (2, (4, 12), {"config": {"split_batches": True, "use_seedable_sampler": True}}),
         (1, (7, 10), {"collate_fn": noisy, "per_step": 5}),
+        (1, (4, 12), {"length": 0, "config": {"use_stateful_dataloader": True}, "epochs": 4}),
         (1, (4, 12), PERSISTENT),
         (1, (4, 12), {"generator": torch.Generator().manual_seed(3), **PERSISTENT}),
     ],
@@ -61,6 +62,14 @@ def test_a_run_that_is_killed_ends_bit_equal_to_one_without_shardkeep(
     for seed, batch in enumerate(fatal, 1):
         launch(size, real.train, path, seed, fatal=batch, **options)
     check_resumed(launch(size, real.train, path, 9, **options), unbroken, fatal)
+
+
+def test_a_stateful_loader_over_a_plain_data_set_goes_on_in_any_epoch(real, tmp_path):
+    job = functools.partial(launch, 2, real.train, config={"use_stateful_dataloader": True})
+    unbroken = job(tmp_path / "unbroken", 1)
+    for seed, batch in enumerate(fatal := (3, 5, 3), 1):
+        job(tmp_path / "run", seed, fatal=batch)
+    check_resumed(job(tmp_path / "run", 9), unbroken, fatal)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +134,14 @@ def test_save_state_and_load_state_resume_bit_equal(real, tmp_path, strategy, sk
     check_resumed(job("run", 3), unbroken, (4, 8))
     kept = sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
     assert kept == ["checkpoint_4", "checkpoint_5"]
+
+
+@pytest.mark.parametrize("skips", [True, False, "to the end"])
+def test_load_state_goes_on_after_an_epochs_last_batch(real, tmp_path, skips):
+    job = functools.partial(launch, 2, real.train_with_save_state, skips=skips)
+    unbroken = job(tmp_path / "unbroken", 1)
+    job(tmp_path / "run", 1, fatal=7)
+    check_resumed(job(tmp_path / "run", 2), unbroken, (12,))
 
 
 def job_with_save_state(real, folder, ranks, strategy, **options):

@@ -262,6 +262,23 @@ def test_a_run_that_may_not_be_meant_is_not_resumed(real, tmp_path):
     assert (trainer.global_step, steps_of(tmp_path / "new/shardkeep")) == (6, [6])
 
 
+def test_hparams_and_the_optimizers_settings_tell_another_job(real, path):
+    def fit_to(epochs, activation=torch.nn.ReLU, decay=0.1):
+        task = real.Task()
+        task.hparams.update(activation=activation, limit=float("nan"), log={"id": epochs})
+        task.configure_optimizers = lambda: torch.optim.AdamW(task.parameters(), weight_decay=decay)
+        trainer = real.trainer_of(path, real.ModelCheckpoint(), max_epochs=epochs)
+        trainer.fit(task, DataLoader(range(8), 4), DataLoader([0]))
+
+    fit_to(1)
+    with pytest.raises(sk.InvalidError, match=r"settings \(activation='ReLU'\)"):
+        fit_to(2, activation=torch.nn.GELU)
+    with pytest.raises(sk.InvalidError, match=r"settings \(optimizer.weight_decay=0.1\)"):
+        fit_to(2, decay=0)
+    fit_to(2)
+    assert steps_of(path / "shardkeep") == [4]
+
+
 def test_a_finder_and_then_two_fits_of_one_trainer(real, path):
     trainer, task = real.trainer_of(path, real.ModelCheckpoint(save_top_k=-1)), real.Task()
     task.configure_optimizers = lambda: torch.optim.SGD(task.parameters(), 0.0)

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from helpers import steps_of
+from helpers import bits, steps_of
 from resuming import check_follows, check_handed_over, check_resumed, launch
 
 import shardkeep as sk
@@ -88,6 +88,24 @@ def test_it_takes_over_the_trainers_own_checkpoint(real, path, strategy, in_part
         2, real.train, path / "run", 2, resume=str(path / "own/checkpoint-4"), **options
     )
     check_resumed(resumed, unbroken, (16,))
+
+
+def test_adafactor_on_partitions_resumes_bit_equal_and_on_other_ranks(real, tmp_path):
+    def job(name, ranks=2, **options):
+        options |= {"zero": 2, "optim": "adafactor", "per_device_train_batch_size": 6 // ranks}
+        return launch(ranks, work, tmp_path / name, **options)
+
+    def work(watch, path, **options):
+        trainer = real.trainer_of(path, length=36, **options)
+        trainer.watch = watch
+        trainer.train()
+        return {name: bits(x) for name, x in trainer.model.state_dict().items()}
+
+    unbroken = job("own", kind=real.Watched)
+    for name in ("run", "moved"):
+        job(name, fatal=5)
+    check_resumed(job("run"), unbroken, (8,))
+    assert job("moved", 3)[0].notes[0][0] == 2
 
 
 def test_deepspeeds_own_checkpoint_goes_to_another_size_and_stage(real, path):

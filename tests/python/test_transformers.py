@@ -186,7 +186,7 @@ def test_a_run_that_may_not_be_meant_is_not_resumed(real, path):
         real.trainer_of(path).train()
         for resume, options, message in [
             (None, {}, "which is finished"),
-            (None, {"learning_rate": 0.5}, r"other settings \(learning_rate=0.01\)"),
+            (None, {"learning_rate": 0.5}, r"other settings \(learning_rate=0.01"),
             (False, {}, "asks not to resume"),
         ]:
             trainer = real.trainer_of(path, **options)
@@ -248,6 +248,8 @@ def test_another_optimizer_config_or_pretrained_weights_are_another_run(real, pa
             with pytest.raises(sk.InvalidError, match=rf"other settings \({message}\)"):
                 longer(**change).train()
         assert longer(gradient_checkpointing=True).train().global_step == 3
+        if real.IS_OLDER:  # It leaves no mark on a model that it has loaded.
+            return
         real.model_of(2).save_pretrained(tmp_path / "base")
         with pytest.raises(sk.InvalidError, match="began with another model"):
             trainer_of(4, lr_scheduler_type="constant").train()

@@ -40,16 +40,20 @@ def noisy(samples):
     return torch.tensor(samples) + torch.rand(len(samples)) / 2
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(12))
+
+
 def prepared(accelerator, seed, length=24, size=2, dropout=0.2, sampler=False, **loader):
     torch.manual_seed(seed)
     net = small_net(dropout)
     optimizer = torch.optim.AdamW(net.parameters(), 0.02)
     horizon = 40 * accelerator.num_processes  # Accelerate steps it once for each rank.
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / horizon)
-    order = {"sampler": sk.Sampler(length)} if sampler else {"shuffle": True}
-    return accelerator.prepare(
-        net, optimizer, scheduler, DataLoader(range(length), size, **order, **loader)
-    )
+    order = {"sampler": sk.Sampler(length)} if sampler else {"shuffle": bool(length)}
+    data = DataLoader(range(length) if length else Stream(), size, **order, **loader)
+    return accelerator.prepare(net, optimizer, scheduler, data)
 
 
 def learn(watch, accelerator, objects, step, batch):
@@ -87,6 +91,7 @@ def train(watch, path, seed, strategy="ddp", per_step=1, batches=False, epochs=2
                     if ckpt:
                         ckpt.save(step, state, persist=False)
                     watch.note_state(state_of(*objects[:2]))
+            torch.rand(1)  # What ends an epoch, such as an evaluation, must not be left out.
     return state_of(*objects[:2]) | {"next random number": torch.rand(()).item()}
 
 
@@ -116,6 +121,8 @@ def train_with_save_state(
     if (path / "checkpoints").exists():
         accelerator.load_state()
     first, skipped = divmod(2 * steps.done, len(data))
+    if skips == "to the end" and first and not skipped:  # As a script that counts epochs itself.
+        first, skipped = first - 1, len(data)
     for epoch in range(first, 2):
         is_skipping = skips and epoch == first
         for batch in accelerator.skip_first_batches(data, skipped) if is_skipping else data:

@@ -158,6 +158,7 @@ def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **op
     on_cpu = options.pop("device", "cpu") == "cpu"
     if version := options.pop("sharded", False):
         config = {"version": version, "cpu_ram_efficient_loading": False}
+        os.environ["FSDP_VERSION"] = str(version)  # transformers 4 has no other way to say it.
         if options.pop("in_parts", False):
             config["state_dict_type"] = "SHARDED_STATE_DICT"
         if version == 1:

@@ -20,7 +20,6 @@ def member_of(kind: type[enum.Enum], name: str | None, value: Any) -> enum.Enum 
         return None
     flags: list[Any] = list(kind.__members__.values())
     parts = [flag for flag in flags if flag.value & value == flag.value]
+    parts += [value] * issubclass(kind, int)  # An IntFlag may have bits with no name.
     joined: enum.Enum = functools.reduce(operator.or_, parts, flags[0] ^ flags[0])
-    if isinstance(joined, int):  # An IntFlag may have bits with no name.
-        joined |= value
     return joined if joined.value == value else None

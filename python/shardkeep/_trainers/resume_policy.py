@@ -88,8 +88,8 @@ class ResumeGuard:
             return f"which did not begin with {str(request.source)!r}"
         if request.resume:
             return None
-        saved = record["settings"].items()
-        if changed := [f"{k}={v!r}" for k, v in saved if self.settings.get(k, v) != v]:
+        pairs = ((k, v, self.settings.get(k, v)) for k, v in record["settings"].items())
+        if changed := [f"{k}={v!r}" for k, v, now in pairs if now != v and repr(now) != repr(v)]:
             return f"with other settings ({', '.join(changed)})"
         if (weights := record.get("fingerprint")) and self.fingerprint:
             if not has_same_frozen(weights, self.fingerprint):

@@ -1,6 +1,5 @@
 """Reads the arguments that Hugging Face's Trainer and PaddleNLP's have in common."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from shardkeep._base.arguments import refuse_url
 from .folders import run_folder
 from .resume_policy import ResumeGuard, ResumeRequest
 from .session import TrainingSession
+from .settings import as_json
 
 DATA_ADVICE = "set ignore_data_skip=True to begin the epoch again"
 _SETTINGS = ("learning_rate", "lr_scheduler_type", "optim", "weight_decay", "seed", "data_seed")
@@ -19,15 +19,6 @@ _SCHEDULE = ("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
 
 # These keys of an adapter's config say how it was made or loaded, and not what it computes.
 _NOT_THE_ADAPTERS = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"}
-
-
-def _plain(value: Any) -> Any:
-    return sorted(value) if isinstance(value, set) else type(value).__name__
-
-
-def as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings as values that compare equal in the next job."""
-    return dict(json.loads(json.dumps(settings, default=_plain), parse_constant=str))
 
 
 def best_rule(args: Any) -> Best | None:

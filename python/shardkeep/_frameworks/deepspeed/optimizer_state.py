@@ -32,6 +32,7 @@ Named = list[tuple[Slice, str]]
 
 
 _MOMENTUM = "momentum_buffer"
+_RECOMPUTED = "RMS"  # Adafactor works it out from its partition at each step, before it is used.
 
 
 def _unsplit(flat: Flat, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
@@ -89,7 +90,7 @@ def save(context: SaveContext, inner: Any, flat: Flat, named: Named, scope: Scop
     deferrable = deferrable_in(context)
     for key, item in state.items():
         names = [f"{name}/{escape(key, name)}" for _, name in named]
-        if not names:
+        if not names or key == _RECOMPUTED:
             continue
         if not isinstance(item, torch.Tensor):
             context.value(names, item, scope)
@@ -102,7 +103,7 @@ def save(context: SaveContext, inner: Any, flat: Flat, named: Named, scope: Scop
                 deferrable.add_optimizer(names)
         elif item.numel() == 1:  # Untied, since other layouts count for each parameter.
             copies = item.detach().reshape(1).cpu().repeat(len(names)).unbind()
-            context.visit_all(names, copies, scope)
+            context.visit_all(names, copies, scope if key == "step" else Scope.COPIES)
         else:
             raise InvalidError(
                 f"{names[0]!r} is not laid out as the master weights are, so "
@@ -148,7 +149,8 @@ def load(
                 context.tensor(f"{name}/{part}", own.of(tensors[key]), scope)
         else:
             names = [f"{name}/{part}" for _, name in named if stored.has(f"{name}/{part}")]
-            scalars[key] = {name: context.build(name, scope, framework="torch") for name in names}
+            own_scope = scope if key == "step" else Scope.COPIES
+            scalars[key] = {x: context.build(x, own_scope, framework="torch") for x in names}
     groups = [f"{name}/{GROUP}" for _, name in named]
     for name in groups:
         context.request_value(name, scope)

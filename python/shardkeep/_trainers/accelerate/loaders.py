@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher
 from accelerate.state import GradientState
 from accelerate.utils import send_to_device
@@ -23,14 +24,7 @@ from shardkeep.adapters import (
 )
 
 from .position import Position
-from .tracking import ADVICE, PREPARED, Tracker, track, tracker_if_any
-
-
-def _rewind(position: Position, record: dict[str, Any]) -> None:
-    """After an epoch's last batch comes the next epoch, and not an empty rest."""
-    position.resume(record)
-    if position.exhausted:
-        position.next_epoch()
+from .tracking import ADVICE, PREPARED, Tracker, has_own_position, track, tracker_if_any
 
 
 def _load(
@@ -45,7 +39,7 @@ def _load(
 
     def finish() -> None:
         if fill is not None and fill()["position"] is not None:
-            resume(functools.partial(_rewind, position, record))
+            resume(functools.partial(position.resume, record))
 
     return finish
 
@@ -76,12 +70,28 @@ def _checked_tracker(name: str, loader: Any) -> Tracker:
     return tracker
 
 
-class LoaderHandler(Handler):
-    """A loader with `use_stateful_dataloader` keeps its position itself."""
+class _Stateful:
+    """A loader that keeps its position itself, though not its count of epochs."""
 
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> dict[str, Any]:
+        own, loader = self._loader.state_dict(), self._loader
+        is_ending = own.get("_iterator_finished") and loader.gradient_state.in_dataloader
+        return {**own, "epochs": loader.iteration + bool(is_ending)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loader.iteration = state.pop("epochs")
+        self._loader.load_state_dict(state)
+        with torch.random.fork_rng([]):  # This begins its iteration, which draws a seed.
+            self._loader.base_dataloader.state_dict()
+
+
+class LoaderHandler(Handler):
     def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
-        if node.use_stateful_dataloader:
-            return context.stateful(name, node, scope)
+        if has_own_position(node):
+            return context.stateful(name, _Stateful(node), Scope.PER_RANK)
         tracker = _checked_tracker(name, node)
         if tracker.position.is_open and not GradientState().sync_gradients:
             raise InvalidError(
@@ -91,8 +101,9 @@ class LoaderHandler(Handler):
         return context.visit(name, tracker.position, scope)
 
     def load(self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode) -> Finish:
-        if node.use_stateful_dataloader:
-            return context.stateful(name, node, scope)
+        if has_own_position(node):
+            fill = context.stateful(name, _Stateful(node), Scope.PER_RANK)
+            return lambda: fill() and node
         tracker = _checked_tracker(name, node)
         return _load(context, name, tracker.position, scope, tracker.resume)
 

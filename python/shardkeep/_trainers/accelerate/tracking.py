@@ -26,21 +26,35 @@ class Tracker:
         # Puts the position where the load has left it. It stays until a second batch is taken,
         # since a script may look at one batch before its loop.
         self._rewind: Callable[[], None] | None = None
+        self._resumed_epoch = 0
+        self.skips_empty_rest = False  # As scripts for Accelerate's own `load_state` expect.
+        if loader.use_stateful_dataloader:  # It has begun an iteration, to have a state to show.
+            vars(loader.base_dataloader).update(_iterator=None, _initial_iter_for_state_dict=False)
 
     def resume(self, rewind: Callable[[], None]) -> None:
         rewind()
-        self._rewind, self.loader.iteration = rewind, self.position.epoch
+        self._rewind = rewind
+        self.loader.iteration = self._resumed_epoch = self.position.epoch
 
-    def batches(self, skipped: int = 0) -> Iterator[Any]:
+    def _goes_on_to_next(self, skipped: int | None) -> bool:
+        """After a save at an epoch's last batch, whether the script now means the next epoch."""
+        if not self.position.exhausted:
+            return False
+        return self.skips_empty_rest if skipped is None else skipped < len(self.loader)
+
+    def batches(self, skipped: int | None) -> Iterator[Any]:
+        """`skipped` is what the script has given to `skip_first_batches`, if it has called that."""
         position = self.position
-        if self._rewind is not None and self.loader.iteration == position.epoch:
+        if self._rewind is not None and self.loader.iteration == self._resumed_epoch:
             self._rewind()
+            if self._goes_on_to_next(skipped):
+                position.next_epoch()
         else:
             position.move_to(self.loader.iteration, 0)
-        position.skip_to(skipped)
+        position.skip_to(skipped or 0)
         for batch in position.open() or ():
             yield batch
-            self._rewind = None
+            self._rewind, self.loader.iteration = None, position.epoch
         position.next_epoch()
         self._rewind, self.loader.iteration = None, position.epoch
 
@@ -59,6 +73,12 @@ class Tracker:
         return skipping is not None and any(skipping.batch_sampler is x for x in own)
 
 
+def has_own_position(loader: Any) -> bool:
+    """Whether it is a stateful loader over data that only its own state can bring back."""
+    has_state = isinstance(loader.dataset, IterableDataset) or hasattr(loader.dataset, "state_dict")
+    return bool(loader.use_stateful_dataloader) and has_state
+
+
 def _skipping_sampler(loader: Any) -> Any:
     samplers = (loader.sampler, loader.batch_sampler)
     return next((x for x in samplers if isinstance(x, SkipBatchSampler)), None)
@@ -73,7 +93,7 @@ def _tracked(iterate: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
             return iterate(loader)
         skipping = _skipping_sampler(loader)
         return tracker.batches(
-            0 if own else (loader if skipping is None else skipping).skip_batches
+            None if own else (loader if skipping is None else skipping).skip_batches
         )
 
     return tracked

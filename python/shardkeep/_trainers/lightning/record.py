@@ -1,11 +1,13 @@
 """What a Lightning checkpoint has beside the model, the optimizers and the schedulers."""
 
+import enum
 from typing import Any
 
 from shardkeep import InvalidError
+from shardkeep._trainers.settings import optimizer_settings
 
 from .packages import package_of
-from .strategies import strategy_of
+from .strategies import numbered, strategy_of
 
 
 def _holders(trainer: Any) -> dict[str, Any]:
@@ -101,12 +103,24 @@ def rebuild(trainer: Any, structure: Any) -> None:
         module.get_submodule(name).track_running_stats = True
 
 
+def _setting(value: Any) -> Any:
+    """None for dicts and lists, which often have what differs at each start, such as a path."""
+    if isinstance(value, type):
+        return value.__qualname__
+    if isinstance(value, enum.Enum) or type(value).__name__ == "dtype":
+        return str(value)
+    return value if type(value) in (bool, int, float, str) else None
+
+
 def settings_of(trainer: Any) -> dict[str, Any]:
     found = strategy_of(trainer).learning_rates()
     found.update(trainer.lightning_module.hparams)
     # The size of a batch changes with the number of ranks.
     kept = (key for key in found if "batch" not in key and "workers" not in key)
-    return {key: found[key] for key in kept if type(found[key]) in (bool, int, float, str)}
+    settings = {key: own for key in kept if (own := _setting(found[key])) is not None}
+    for name, optimizer in numbered("optimizer", trainer.optimizers).items():
+        settings |= optimizer_settings(name, optimizer)
+    return settings
 
 
 def end_averaging(trainer: Any) -> None:

@@ -1,6 +1,5 @@
 """What tells one job of the Trainer from another, besides its arguments and its weights."""
 
-import numbers
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import transformers
 
 from shardkeep._frameworks.torch.pretrained.kinds import base_of
-from shardkeep._trainers.training_arguments import as_json
+from shardkeep._trainers.settings import as_json, optimizer_settings
 
-_OF_THE_OPTIMIZER = ("betas", "eps", "momentum", "decoupled_weight_decay")
 # The Trainer or a load sets these itself, or they do not change what the model learns.
 _NOT_THE_MODELS = {"use_cache", "torch_dtype", "gradient_checkpointing"}
 _trained: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -41,28 +39,9 @@ def _model_settings(prefix: str, config: dict[str, Any], common: set[str]) -> It
             yield prefix + key, value
 
 
-def _optimizer_settings(optimizer: Any) -> dict[str, Any]:
-    """As the script has made it. Schedulers change the groups, and strategies regroup them."""
-    every = optimizer.param_groups  # Under ZeRO 3, all are empty between steps.
-    groups = [group for group in every if group["params"]] or every
-    found = {key: optimizer.defaults[key] for key in _OF_THE_OPTIMIZER if key in optimizer.defaults}
-    for key, values in (
-        ("lr", [group.get("initial_lr", optimizer.defaults.get("lr")) for group in groups]),
-        ("weight_decay", [group.get("weight_decay") for group in groups]),
-    ):
-        if known := [float(x) for x in values if isinstance(x, numbers.Real) or hasattr(x, "item")]:
-            found[key] = max(known)
-    return {f"optimizer.{key}": value for key, value in as_json(found).items()}
-
-
 def settings_of(trainer: Any) -> dict[str, Any]:
     """A resume would bring back the saved optimizer's settings, and keep this model's config."""
-    settings = {}
-    optimizer = trainer.optimizer
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    if hasattr(optimizer, "defaults"):
-        settings |= _optimizer_settings(optimizer)
+    settings = optimizer_settings("optimizer", trainer.optimizer)
     if isinstance(config := getattr(_base(trainer), "config", None), transformers.PretrainedConfig):
         common = transformers.PretrainedConfig().to_dict().keys() - {"model_type"}
         settings |= _model_settings("config.", as_json(config.to_dict()), common | _NOT_THE_MODELS)
