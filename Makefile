@@ -103,7 +103,8 @@ OLDEST_TESTS := test-oldest-torch test-oldest-transformers test-oldest-accelerat
 test-oldest: $(OLDEST_TESTS)
 
 .PRECIOUS: .venv/oldest/%/ready
-.venv/oldest/%/ready: python/shardkeep/_frameworks/versions.py | build .venv/ready-with-frameworks
+.venv/oldest/%/ready: python/shardkeep/_frameworks/versions.py scripts/setup.sh \
+		| build .venv/ready-with-frameworks
 	scripts/setup.sh oldest $*
 	@touch $@
 

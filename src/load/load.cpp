@@ -39,7 +39,8 @@ void refuse_choice(const Checkpoint& checkpoint, const LoadOptions& options) {
 void refuse_unused(const Checkpoint& checkpoint, const Loaded& loaded) {
   if (loaded.unused.empty()) return;
   fail(Fault::kInvalid,
-       "the checkpoint {} has {}, which no rank asks for. To load the rest, pass strict=False",
+       "the checkpoint {} has {}, which no rank asks for. To get all that a dict has gained, put "
+       "None in the dict's place. To load only the rest, pass strict=False",
        quote(checkpoint.path), quote_some(loaded.unused));
 }
 

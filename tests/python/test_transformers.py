@@ -169,6 +169,14 @@ def test_it_goes_on_from_the_trainers_own_checkpoint(real, tmp_path):
     assert differing(resumed.tensors, unbroken.tensors) == ["log"]
 
 
+def test_it_goes_on_from_the_trainers_own_checkpoint_in_a_streams_second_pass(real, tmp_path):
+    options = {"length": 0, "max_steps": 12, "dropout": 0}
+    (unbroken,) = launch(1, real.train, tmp_path / "own", 1, kind=real.Watched, **options)
+    start = str(tmp_path / "own/checkpoint-8")
+    (resumed,) = launch(1, real.train, tmp_path / "run", 2, resume=start, **options)
+    assert resumed.notes == unbroken.notes[16:]
+
+
 def test_a_rollback_and_a_longer_run(real, path):
     options = {"lr_scheduler_type": "constant"}
     (unbroken,) = launch(1, real.train, path / "unbroken", 1, **options)

@@ -63,7 +63,8 @@ class Progress:
             record | {"log_history": history, "best_model_checkpoint": best and str(run / best)}
         )
 
-    def resume_from_own(self, checkpoint: Path) -> None:
+    def resume_from_own(self, checkpoint: Path) -> int:
+        """Returns the `max_steps` of the job that has saved it."""
         record = json.loads((checkpoint / "trainer_state.json").read_text())
         record["stateful_callbacks"] = {
             name: states if isinstance(states, list) else [states]
@@ -71,6 +72,7 @@ class Progress:
             if name != "TrainerControl"
         }
         self._take(record)
+        return int(record["max_steps"])
 
     def _take(self, record: dict[str, Any]) -> None:
         for field in (*_FIELDS, "log_history", "stateful_callbacks"):

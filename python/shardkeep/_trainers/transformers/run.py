@@ -116,13 +116,16 @@ class Run(TrainerCallback):
     def _take_own(self, checkpoint: Path) -> None:
         """Goes on at the step of a checkpoint that the Trainer wrote without Shardkeep."""
         trainer, path = self._trainer, str(checkpoint)
-        self._progress.resume_from_own(checkpoint)
+        max_steps = self._progress.resume_from_own(checkpoint)
         trainer._load_rng_state(path)
         state, batches = trainer.state, self.data.batches_left()
         per_epoch = math.ceil((batches or 0) / trainer.args.gradient_accumulation_steps)
         epoch, steps = divmod(state.global_step, per_epoch or state.max_steps)
         if trainer.args.ignore_data_skip:
             epoch, steps = int(state.epoch), 0
+        elif batches is None and state.epoch * max_steps >= state.global_step + 1:
+            epoch = int(state.epoch)  # A stream has ended. Each pass counts as `max_steps` long.
+            steps = round((state.epoch - epoch) * max_steps)
         elif per_epoch and abs(state.epoch * per_epoch - state.global_step) >= 1:
             raise InvalidError(
                 f"{path!r} was saved with another global batch or dataset, and does not say which "
