@@ -76,6 +76,8 @@ def zero_config(stage, offload):
     import with_deepspeed
 
     with_deepspeed.join()
+    if IS_OLDER:  # DeepSpeed drops empty groups under its scheduler, which older PyTorch allows.
+        torch.optim.lr_scheduler.zip = lambda *sequences, **_: zip(*sequences, strict=False)
     places = ("offload_optimizer", "offload_param")[: offload * (stage - 1)]
     zero = {place: {"device": "cpu"} for place in places} | {
         "stage3_param_persistence_threshold": 20

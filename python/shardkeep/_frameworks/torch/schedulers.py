@@ -48,6 +48,8 @@ def _check_order(name: str, scheduler: Any) -> None:
     now = [float(group.get("initial_lr", -1)) for group in scheduler.optimizer.param_groups]
     while len(now) > len(saved) and now[-1] == -1:  # It was added after the scheduler was made.
         now.pop()
+    if len(saved) > len(now) and len({*saved, *now}) == 1:
+        return  # Under transformers 4, DeepSpeed drops empty groups after the scheduler is made.
     if len(saved) != len(now) or (saved != now and sorted(saved) == sorted(now)):
         raise InvalidError(
             f"{name!r} was saved for groups with the rates {saved}, but its optimizer's have "
