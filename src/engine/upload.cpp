@@ -137,16 +137,17 @@ class PinnedStaging : public ReadStaging {
       }
       loads_.emplace_back();
     }
-    Load* const load = staged.empty() ? nullptr : &loads_.back();
     for (const Staged& part : staged) {
-      Staged* const before = load->staged.empty() ? nullptr : &load->staged.back();
+      std::vector<Staged>& all = loads_.back().staged;
+      Staged* const before = all.empty() ? nullptr : &all.back();
       if (before != nullptr && before->copy == part.copy && before->last == part.first) {
         before->last = part.last;
       } else {
-        load->staged.push_back(part);
+        all.push_back(part);
       }
       largest_ = std::max(largest_, part.end());
     }
+    Load* const load = staged.empty() ? nullptr : &loads_.back();
     if (load != nullptr) ++load->tasks_left;
     shares_.push_back({load, std::move(staged)});
     arranged.push_back(std::move(task));
