@@ -24,6 +24,8 @@ from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torchao.optim.subclass_8bit import OptimState8bit
 
 import shardkeep as sk
 
@@ -53,6 +55,7 @@ def states():
     yield [model, np.arange(6).reshape(2, 3), np.float32(1), argparse.Namespace(w=base)]
     yield {1: {2**70, b"\xff"}, "x": (1j, range(3), collections.deque([1]), pathlib.Path("a"))}
     yield {"y": [base.shape, base.device, base.dtype, collections.Counter("a"), bytearray(2)]}
+    yield {"blocks": OptimState8bit.zeros((2, 4), block_size=4)}
 
 
 def native(folder):
@@ -88,6 +91,8 @@ def save_dtensors(rank, folder):
     optimizer.step()
     weights = model.state_dict()
     weights["sharded"] = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 3)
+    blocks = OptimState8bit.zeros((2, 4), block_size=4)
+    weights["blocks"] = DTensor.from_local(blocks, mesh, [Shard(0)])
     extra = {"lr_scheduler": {"last_epoch": 1}, "rng": torch.tensor([rank])}
     states = {"model": weights, "optim": optimizer.state_dict(), "extra_state": extra}
     for kind, state in states.items():
