@@ -47,7 +47,7 @@ make_paddlenlp_environment() {
 install_other_releases() {
   local install=(.venv/bin/pip install -qq --no-compile --no-deps --upgrade --target)
   "${install[@]}" .venv/older transformers==4.57.6 peft==0.17.1 huggingface_hub==0.36.0 \
-    tokenizers==0.22.1
+    tokenizers==0.22.1 datasets==4.1.1 torchao==0.13.0
   # The index has torchvision only for CUDA, and transformers would fail on importing that.
   "${install[@]}" .venv/timm timm==1.0.32 torchvision==0.28.0
 }

@@ -1,6 +1,7 @@
 """Walks a state that is to be saved."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -145,7 +146,9 @@ class SaveWalk(Builder, SaveContext):
             self.visit(name, contents, scope)
 
     def preallocate(self, name: str, like: Any, scope: Scope) -> None:
-        if self.options.dry_run:
+        if not self.options.dry_run:
+            return
+        with contextlib.suppress(InvalidError):  # A guess must not stop a run.
             self._add_tensor(name, like, scope)
             self._state.mark_last_as_future()
 
