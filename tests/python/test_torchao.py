@@ -360,7 +360,7 @@ def test_the_adapter_of_a_quantized_base_exports_and_the_base_does_not(ao, tmp_p
     cli(*merge, "--base", tmp_path / "base1")
 
 
-@pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "sharded"), [(1, 0), (2, 0), (2, 2)])
 def test_the_trainer_resumes_adamw_torch_8bit_bit_equal(tmp_path, ranks, sharded):
     import with_transformers as real
     from resuming import launch
