@@ -10,6 +10,7 @@ from pages import ROOT
 
 import shardkeep as sk
 from shardkeep._frameworks.versions import OLDEST, require
+from shardkeep._state.nodes import dispatch
 
 
 def test_the_manuals_table_has_the_releases_that_the_tests_run():
@@ -78,6 +79,7 @@ def test_lightning_and_accelerate_refuse_an_old_release(path):
         torch.distributed.destroy_process_group()
         loader = accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(4)))
         accelerate.__version__ = pl.__version__ = "0.9.9"
+        dispatch.clear()  # An earlier test may have had such a loader.
         for start in (Accelerator, lambda: sk.save(path, {"data": loader})):
             with pytest.raises(sk.InvalidError, match=r"accelerate 0\.9\.9 is too old"):
                 start()
