@@ -94,7 +94,7 @@ class Adaptation:
         except Exception:
             return False
         if not absent and any(unwrapped(self._root, key) not in shapes for key in others):
-            return False  # They are only passed over.
+            return False  # The hooks only ignore them.
         self.taken |= weights | others
         self.dropped = absent
         self._show_shapes(shapes)
