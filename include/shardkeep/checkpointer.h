@@ -30,6 +30,9 @@ struct CheckpointerOptions {
   // A job may not save a top-level key that the run has and that it has not restored. These are
   // the keys that it starts anew on purpose.
   std::vector<std::string> fresh = {};
+  // The share of the time that saves may take, such as 0.01. Saves with Persist::kNo that would
+  // exceed it are skipped, on all ranks alike. By default none is.
+  std::optional<double> max_overhead = {};
 };
 
 enum class Persist : uint8_t {
@@ -57,8 +60,8 @@ class SHARDKEEP_EXPORT Checkpointer {
   std::optional<int64_t> restore(const State& state);
 
   // Collective. Returns once the state has been copied, and may be changed again. A step that is
-  // committed cannot be saved again.
-  void save(int64_t step, const State& state, Persist persist = Persist::kYes);
+  // committed cannot be saved again. The result is false if `max_overhead` has skipped the save.
+  bool save(int64_t step, const State& state, Persist persist = Persist::kYes);
 
   // Not collective. Returns once every persistent save so far is committed.
   void wait();

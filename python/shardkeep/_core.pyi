@@ -182,6 +182,8 @@ class Saved:
     done: bool
     persist_seconds: float | None
     commit_seconds: float | None
+    @staticmethod
+    def of_skipped(step: int, /) -> Saved: ...
 
 class Completion(enum.Enum):
     DONE = 0
@@ -227,6 +229,7 @@ class Checkpointer:
         write_rate: int,
         fresh: list[str] | None,
         copies: list[tuple[str, int]],
+        max_overhead: float | None,
     ) -> None: ...
     def restore(
         self,
@@ -249,6 +252,9 @@ class Checkpointer:
         metrics: dict[str, float],
         changed: Callable[[], str | None] | None,
     ) -> Saved: ...
+    def is_due(
+        self, step: int, *, is_required: bool, stop: bool, may_stop: bool, warns: bool
+    ) -> bool: ...
     def vouch_for(self, step: int | None) -> None: ...
     def has_turned_non_finite(self) -> bool: ...
     def agree_to_stop(self, asked: bool, /) -> bool: ...

@@ -17,7 +17,7 @@ from shardkeep._trainers.lightning.run import Run, load_for_evaluation
 from shardkeep._trainers.lightning.support import check_supported
 from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.resume_policy import ResumeRequest
-from shardkeep._trainers.session import TrainingSession
+from shardkeep._trainers.session import TrainingSession, checked_interval
 
 __all__ = ["ModelCheckpoint"]
 
@@ -38,7 +38,8 @@ class ModelCheckpoint(CheckpointBase):  # type: ignore[misc]
         every_n_epochs: Saves to storage every so many epochs, and after the validations in those
             epochs. The default is 1 if neither of the other two intervals is given.
         train_time_interval: Saves to storage whenever so much time has passed.
-        snapshot_steps: How often a step is saved to memory; 0 for never.
+        snapshot_steps: Saves to memory every so many steps; 0 for never. By default it does so as
+            often as saves take no more than 1% of the time.
         checkpointer: Options for the `Checkpointer`. They override those that follow from the
             arguments above.
 
@@ -65,7 +66,7 @@ class ModelCheckpoint(CheckpointBase):  # type: ignore[misc]
         every_n_train_steps: int | None = None,
         every_n_epochs: int | None = None,
         train_time_interval: datetime.timedelta | None = None,
-        snapshot_steps: int = 1,
+        snapshot_steps: int | None = None,
         checkpointer: Mapping[str, Any] | None = None,
     ) -> None:
         if mode not in ("min", "max"):
@@ -79,7 +80,7 @@ class ModelCheckpoint(CheckpointBase):  # type: ignore[misc]
         self._every_steps = whole_number("every_n_train_steps", every_n_train_steps or 0, 0)
         self._every_epochs = whole_number("every_n_epochs", every_n_epochs, 0)
         self._interval = train_time_interval
-        self._snapshot_steps = whole_number("snapshot_steps", snapshot_steps, 0)
+        self._snapshot_steps = checked_interval(snapshot_steps)
         self._options: dict[str, Any] = {"keep": self._count}
         if monitor is not None and self._count is not None:
             self._options = {"keep": 1, "keep_best": Best(monitor, self._count, mode)}

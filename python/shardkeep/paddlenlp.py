@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from shardkeep import Batches, InvalidError
-from shardkeep._base.arguments import whole_number
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.folders import is_native
 from shardkeep._trainers.paddlenlp import Run, parallelism_options
+from shardkeep._trainers.session import checked_interval
 from shardkeep._trainers.training_arguments import DATA_ADVICE, open_session, resume_request
 
 __all__ = ["Checkpointing"]
@@ -27,8 +27,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     Args:
         *arguments: The Trainer's own.
-        snapshot_steps: How often a step is saved to memory; 0 for never. The default is 1, or 0
-            with `save_strategy="no"`.
+        snapshot_steps: Saves to memory every so many steps; 0 for never. By default it does so as
+            often as saves take no more than 1% of the time, and never with `save_strategy="no"`.
         checkpointer: Options for the `Checkpointer`. They override those that follow from the
             Trainer's arguments.
         **options: The Trainer's own.
@@ -50,9 +50,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         checkpointer: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if snapshot_steps is not None:
-            snapshot_steps = whole_number("snapshot_steps", snapshot_steps, 0)
-        self._snapshot_steps = snapshot_steps
+        self._snapshot_steps = checked_interval(snapshot_steps)
         self._checkpointer_options = dict(checkpointer or {})
         super().__init__(*arguments, **options)
         for option in ("enable_auto_parallel", "load_best_model_at_end"):

@@ -10,9 +10,8 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardkeep import Error, InvalidError
-from shardkeep._base.arguments import whole_number
 from shardkeep._distributed.ranks import collectively_by
-from shardkeep._trainers.session import load_checkpoint
+from shardkeep._trainers.session import checked_interval, load_checkpoint
 from shardkeep._trainers.training_arguments import open_session, resume_request
 from shardkeep._trainers.transformers.data import position_in
 from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
@@ -39,8 +38,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     Args:
         *arguments: The Trainer's own.
-        snapshot_steps: How often a step is saved to memory; 0 for never. The default is 1, or 0
-            with `save_strategy="no"` or `save_only_model`.
+        snapshot_steps: Saves to memory every so many steps; 0 for never. By default it does so as
+            often as saves take no more than 1% of the time, and never with `save_strategy="no"` or
+            `save_only_model`.
         checkpointer: Options for the `Checkpointer`. They override those that follow from the
             Trainer's arguments.
         **options: The Trainer's own.
@@ -62,9 +62,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         checkpointer: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if snapshot_steps is not None:
-            snapshot_steps = whole_number("snapshot_steps", snapshot_steps, 0)
-        self._snapshot_steps = snapshot_steps
+        self._snapshot_steps = checked_interval(snapshot_steps)
         self._checkpointer_options = dict(checkpointer or {})
         super().__init__(*arguments, **options)
         check_supported(self)

@@ -41,6 +41,9 @@ core::CheckpointerOptions options_for(const std::string& folder, const Checkpoin
       given.program.empty() ? own_program() : absolute_path(given.program, "program");
   options.start_agent = std::bind_front(start_agent, Launcher{{program}, ""});
   options.fresh.keys = {given.fresh.begin(), given.fresh.end()};
+  if (given.max_overhead && !(*given.max_overhead > 0 && *given.max_overhead < 1))
+    fail(Fault::kInvalid, "max_overhead must be between 0 and 1, not {}", *given.max_overhead);
+  options.max_overhead = given.max_overhead;
   options.log = to_core(given.warn);
   return options;
 }
@@ -89,11 +92,13 @@ std::optional<int64_t> Checkpointer::restore(const State& state) {
   return restored ? restored->loaded.step : std::nullopt;
 }
 
-void Checkpointer::save(int64_t step, const State& state, Persist persist) {
-  Described described(state, impl_->rank);
+bool Checkpointer::save(int64_t step, const State& state, Persist persist) {
   core::SaveOptions options;
   options.persist = persist == Persist::kYes;
+  if (!guarded([&] { return impl_->run->is_due({step, options.persist}); })) return false;
+  Described described(state, impl_->rank);
   guarded([&] { impl_->run->save(step, described.source(), options); });
+  return true;
 }
 
 void Checkpointer::wait() {

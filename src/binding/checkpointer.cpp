@@ -42,6 +42,7 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("step", [](const Restored& restored) { return restored.loaded.step; })
       .def_ro("source", &Restored::source);
   nb::class_<Saved>(module, "Saved")
+      .def_static("of_skipped", [](int64_t step) { return Saved{.step = step, .skipped = true}; })
       .def_ro("step", &Saved::step)
       .def_ro("skipped", &Saved::skipped)
       .def_ro("stop", &Saved::stop)
@@ -67,7 +68,7 @@ std::shared_ptr<Checkpointer> construct(
     const nb::bytes& program_input, const std::string& guide,
     const std::optional<Coordinates>& coordinates, bool node_local, int replicas,
     int64_t write_rate, const std::optional<std::vector<std::string>>& fresh,
-    const CopyChoices& copies) {
+    const CopyChoices& copies, std::optional<double> max_overhead) {
   const auto group = std::make_shared<PythonGroup>(process_group, timeout);
   CheckpointerOptions options{path_from(folder),
                               {{keep, keep_every}, Seconds(timeout), Seconds(linger), write_rate}};
@@ -75,6 +76,7 @@ std::shared_ptr<Checkpointer> construct(
   options.io = python_io_options(threads, std::nullopt);
   options.shared_memory = path_from(shared_memory);
   options.slots = slots;
+  options.max_overhead = max_overhead;
   Launcher launcher{{}, path_from(program_input)};
   for (const nb::bytes& word : program) launcher.command.push_back(path_from(word));
   options.start_agent = std::bind_front(start_agent, launcher);
@@ -104,7 +106,7 @@ void bind_checkpointer(nb::module_& module) {
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
-           arg("replicas"), arg("write_rate"), arg("fresh").none(), arg("copies"))
+           arg("replicas"), arg("write_rate"), arg("fresh").none(), arg("copies"), arg("max_overhead").none())
       .def(
           "restore",
           [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle expected_state,
@@ -124,6 +126,15 @@ void bind_checkpointer(nb::module_& module) {
           },
           arg("step"), arg("describe"), nb::kw_only(), arg("persist"), arg("overwrite"),
           arg("skip_if_busy"), arg("stop"), arg("metrics"), arg("changed").none(), WithoutGil())
+      .def(
+          "is_due",
+          [](Checkpointer& self, int64_t step, bool is_required, bool stop, bool may_stop,
+             bool warns) {
+            return self.is_due(
+                {step, is_required, stop, may_stop, warns ? Level::kWarning : Level::kInfo});
+          },
+          arg("step"), nb::kw_only(), arg("is_required"), arg("stop"), arg("may_stop"),
+          arg("warns"), WithoutGil())
       .def("vouch_for", &Checkpointer::vouch_for, arg("step").none())
       .def("has_turned_non_finite", &Checkpointer::has_turned_non_finite, WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())

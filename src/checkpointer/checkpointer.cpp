@@ -61,6 +61,7 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
   const RetryScope attended(job_.options.io.poll, job_.options.log);
   drain_all_ranks(phase);
   tracker_.restore_begun();
+  budget_.reset();
   checked_plan_ = nullptr;
   pool_.take_in(replicator_.hand_over());
   Device::Pinner pin;
@@ -77,6 +78,15 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
   return restored;
 }
 
+bool Checkpointer::is_due(Budget::Request request) {
+  if (!job_.options.max_overhead) return true;
+  check_open();
+  request.is_urgent = request.is_urgent || pending_.review() || snapshotter_.has_failure() ||
+                      commit_->has_failed();
+  request.is_busy = [this] { return replicator_.is_copying() || !pool_.has_room(); };
+  return budget_.is_due(request);
+}
+
 Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOptions& given) {
   check_open();
   const auto start = Clock::now();
@@ -85,7 +95,10 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
   const Phase phase = save_phase(step, options);
   Saved saved{.step = step};
   SavePlanner::Result agreed;
+  budget_.begin_save();
   try {
+    pool_.end_preallocation(false, job_.options.io);
+    saved.setup_seconds = seconds_since(start);
     snapshotter_.end_background(true, job_.options.io);
     SaveProposal own{.fingerprint = fingerprint()};
     own.problem = capture_error([&] {
@@ -121,6 +134,7 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
   }
   saved.stall_seconds = seconds_since(start);
   reporter_.report(saved, options);
+  budget_.charge(saved);
   return saved;
 }
 
@@ -333,6 +347,7 @@ void Checkpointer::close() {
     abandon();  // What is in the slots may yet be rescued.
     throw;
   }
+  budget_.report_end();
   if (is_unsaved || (tracker_.has_inheritance() && !tracker_.newest())) {
     abandon();
   } else {

@@ -1,6 +1,7 @@
 // The life of a run, as one rank sees it: restore, then save without stopping.
 #pragma once
 
+#include "checkpointer/budget.h"
 #include "checkpointer/snapshotter.h"
 #include "recovery/restore.h"
 
@@ -26,6 +27,10 @@ class Checkpointer {
   // that could not be saved, and preallocates the slots in the background.
   std::optional<Restored> restore(const Receiver& receiver, const RestoreOptions& options = {},
                                   const StateSource& expected_state = {});
+
+  // Call it before each save. If it returns false, on all ranks, the save is to be skipped, as it
+  // would exceed `max_overhead`. `request.is_urgent` is whether this rank has been asked to stop.
+  bool is_due(Budget::Request request);
 
   // Returns once the state is copied, or with `overlap` all but its deferrable tensors. It fails
   // without saving if an earlier save has failed, and that has not been raised yet.
@@ -93,6 +98,7 @@ class Checkpointer {
   Continuity continuity_{job_};
   SavePlanner planner_;
   Reporter reporter_{job_};
+  Budget budget_{job_};
   Snapshotter snapshotter_{job_, *commit_, pool_, replicator_, pending_, tracker_};
 
   std::shared_ptr<const LocalSavePlan> checked_plan_;  // The last that was found fit to be saved.

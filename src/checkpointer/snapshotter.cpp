@@ -31,7 +31,7 @@ std::shared_ptr<Overlap> finish_in_background(Background& background, const Slot
     if (failure) fail(failure->fault(), "step {} was not saved: {}", copy->step(), failure->what());
   };
   try {
-    return std::make_shared<Overlap>(background.run(finish));
+    return std::make_shared<Overlap>(background, finish, !copy->uses_device());
   } catch (const std::system_error&) {
     copy->finish(threads);
     return nullptr;
@@ -80,9 +80,12 @@ void Snapshotter::take(const SavePlanner::Result& agreed, const SaveAttempt& tar
     header.weights = weights_;
     const auto copy =
         std::make_shared<Snapshot>(agreed.local_plan, *agreed.state, std::move(header));
-    const auto slot =
-        pool_.take(copy->slot_size(), saved.wait_seconds, device ? device->pinner() : nullptr);
+    const auto asked = Clock::now();
+    double waited = 0;
+    const auto slot = pool_.take(copy->slot_size(), waited, device ? device->pinner() : nullptr);
     const auto begun = Clock::now();
+    saved.wait_seconds += waited;
+    saved.setup_seconds += Seconds(begun - asked).count() - waited;
     const SlotView view = copy->begin(
         slot, options.persist ? std::optional(PersistFlags{.awaited = true}) : std::nullopt);
     has_slot = true;

@@ -53,6 +53,8 @@ class Snapshotter {
   void raise_failure();
   // Whether a persistent save's copy has failed. The agent may not have reported that yet.
   bool has_torn_save() const { return torn_ && !torn_->is_raised(); }
+  // Whether either kind of failure is yet to be raised.
+  bool has_failure() const { return failure_ || has_torn_save(); }
 
  private:
   void give_up(const SaveAttempt& target, bool persist, bool has_slot, std::string_view cause);

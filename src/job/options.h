@@ -24,6 +24,8 @@ struct CheckpointerOptions {
   std::string shared_memory = "/dev/shm";
   // The most slots of a rank. If unset: two, and a third if saves would wait and there is room.
   std::optional<int> slots;
+  // The share of the time that saves may take. Saves to memory that would exceed it are skipped.
+  std::optional<double> max_overhead;
   // Starts the agent for a run's canonical path. If unset, slots are the process's own.
   std::function<void(const std::string& run, const std::string& shared_memory)> start_agent;
   Log log;

@@ -4,6 +4,13 @@
 
 namespace shardkeep {
 
+Overlap::Overlap(Background& background, std::function<void()> copy, bool shares_cores)
+    : copy_(background.run([copy = std::move(copy), shares_cores, seconds = shared_seconds_] {
+        const auto start = Clock::now();
+        copy();
+        if (shares_cores) *seconds = seconds_since(start);
+      })) {}
+
 bool Overlap::is_over() const { return copy_.wait_for(Seconds(0)) == std::future_status::ready; }
 
 std::optional<Error> Overlap::await(const IoOptions& io) const {

@@ -15,6 +15,7 @@ class Snapshot {
   Snapshot(std::shared_ptr<const LocalSavePlan> local_plan, const State& state, SlotHeader header);
 
   int64_t step() const { return view_.header.target.step; }
+  bool uses_device() const { return state_.device() != nullptr; }
   int64_t slot_size() const { return Slot::size_for(view_.header); }
 
   // Writes the header into an empty slot. With `flags` it is persisted once it is complete.

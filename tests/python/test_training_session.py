@@ -1,6 +1,7 @@
 """The policy that all trainers share, driven by a loop that stands for a trainer."""
 
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -124,3 +125,29 @@ def test_an_error_gives_advice_that_a_trainers_user_can_follow(path):
     assert "strict" not in str(caught.value)
     with pytest.raises(sk.InvalidError, match=r"checkpointer= .*'kep'"):
         Job(path, kep=2)
+
+
+def saved_steps(job):
+    """Runs a job whose saves take far longer than its steps."""
+    saved, contents = [], job.contents
+    job.contents = lambda: (saved.append(int(job.weight[0])), time.sleep(0.05), contents())[-1]
+    job.run()
+    return saved
+
+
+def test_by_default_only_the_snapshots_within_the_budget_are_taken_and_the_last(path, caplog):
+    assert saved_steps(Job(path, limit=30, snapshot_steps=None)) == [1, 30]
+    assert (steps_of(path), sk.open(path)["model"][0]) == ([30], 30)
+    (record,) = caplog.records
+    assert "within 1% of the time, the interval between snapshots is about" in record.message
+
+
+def test_a_fixed_interval_has_no_budget(path):
+    assert saved_steps(Job(path, limit=7, snapshot_steps=2)) == [2, 4, 6, 7]
+
+
+def test_the_budget_does_not_delay_a_preemption(path):
+    job = Job(path, limit=30, snapshot_steps=None, preempt=True)
+    with pytest.raises(sk.Preempted):
+        job.run(lambda step: step == 9 and signal.raise_signal(signal.SIGTERM))
+    assert steps_of(path) == [9]

@@ -148,7 +148,8 @@ def fit(watch, path, seed, data="shuffled", length=40, size=4, dropout=0.3, **op
         options.setdefault("accumulate_grad_batches", 2)
     named, workers = options.pop("ckpt_path", None), options.pop("workers", 0)
     checks = DataLoader(range(4), num_workers=workers, persistent_workers=bool(workers))
-    trainer = trainer_of(path, ModelCheckpoint(**options.pop("saving", {})), *callbacks, **options)
+    saving = {"snapshot_steps": 1} | options.pop("saving", {})
+    trainer = trainer_of(path, ModelCheckpoint(**saving), *callbacks, **options)
     trainer.fit(task, loader_of(data, length, size), checks, ckpt_path=named)
     found = tensors_of(task, *trainer.optimizers)
     for callback in callbacks:

@@ -152,6 +152,8 @@ class Ours(Checkpointing, Watched):
 def trainer_of(path, seed=1, kind=Ours, length=38, dropout=0.2, lora=False, **options):
     keys = ("data_collator", "callbacks", "snapshot_steps", "checkpointer")
     own = {key: options.pop(key) for key in keys if key in options}
+    if issubclass(kind, Checkpointing) and options.get("save_strategy") != "no":
+        own.setdefault("snapshot_steps", None if options.get("save_only_model") else 1)
     scores = options.pop("scores", None)
     if scores:
         own["compute_metrics"] = lambda _: {"score": scores[trainer.state.global_step // 2 - 1]}

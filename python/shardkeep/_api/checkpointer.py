@@ -45,6 +45,10 @@ def _finalize(*owned: Any) -> None:
         threading.Thread(target=_abandon, args=owned, daemon=False).start()
 
 
+def _as_problem(error: Exception) -> Error:
+    return error if isinstance(error, Error) else as_error("save", error)
+
+
 class Checkpointer:
     """Saves the steps of a training run without stopping it, and restores the newest.
 
@@ -69,6 +73,9 @@ class Checkpointer:
         overlap: Lets `save` return before PyTorch's parameters and optimizer state are copied. The
             next optimizer step waits for the copy, and nothing else may change them until then.
             It shortens the stall on a GPU. By default `save` copies everything before it returns.
+        max_overhead: The share of the time that saves may take, such as 0.01. Saves with
+            `persist=False` that would exceed it are skipped, on all ranks alike, so a crash loses
+            the steps since the last that was made. By default none is skipped.
         max_write_rate: The most bytes that a machine writes in a second, as in "200MB". A cap
             leaves bandwidth to the data loader, and delays commits. By default there is none.
         guide: How the ranks' plain tensors fit together under model parallelism. It is stored with
@@ -124,6 +131,7 @@ class Checkpointer:
         fresh: bool | str | Iterable[str | int] = False,
         preempt: bool | int | Iterable[int] = False,
         overlap: bool = False,
+        max_overhead: float | None = None,
         max_write_rate: int | str | None = None,
         guide: GuideLike | None = None,
         coordinates: Coordinates | None = None,
@@ -151,6 +159,7 @@ class Checkpointer:
             self._options = CallOptions(
                 masters_only=bool(masters_only), timeout=arguments.seconds(timeout)
             )
+            self._max_overhead = arguments.share_or_none("max_overhead", max_overhead)
             run = self._run = arguments.place_of(path)
             client = client_for(run, storage_options, self._options.timeout, node_local)
             program, program_input = launcher_for(run, client)
@@ -176,6 +185,7 @@ class Checkpointer:
                 write_rate=arguments.rate_or_zero(max_write_rate),
                 fresh=retention.fresh_keys(fresh),
                 copies=arguments.copy_choices(copies),
+                max_overhead=self._max_overhead,
             )
         with in_step(self._ranks):
             self._core = start()
@@ -269,7 +279,7 @@ class Checkpointer:
             step: The step's number. One below the run's newest is refused.
             state: A dict, list or tuple of models, optimizers, tensors and plain values.
             persist: Whether the step goes to storage. If False, it is written only if it is still
-                the newest at a crash or at `close`, which is cheap enough for every step.
+                the newest at a crash or at `close`, and `max_overhead` may skip it.
             overwrite: Replaces a step that is already committed. By default that is refused.
             skip_if_busy: Makes all ranks skip a save with `persist=False` if any has no free slot.
                 By default they wait for one.
@@ -290,15 +300,20 @@ class Checkpointer:
             >>> sk.open("run")["w"][:]
             array([5, 5])
         """
+        # A problem is raised inside the collective, so that every rank hears of it.
         problem, numbers = None, {}
         try:
-            step = arguments.whole_number("step", step, 0)
+            step, persist = arguments.whole_number("step", step, 0), bool(persist)
+        except Exception as error:
+            step, persist, problem = 0, False, _as_problem(error)
+        if problem is None and not self._is_due(step, is_required=persist):
+            return SaveHandle(self._core, _core.Saved.of_skipped(step))
+        try:
             numbers = retention.numbers_of(metrics)
             self._stale.check(step, state)
-            persist, overwrite, skip_if_busy = bool(persist), bool(overwrite), bool(skip_if_busy)
-        except Exception as error:  # Raised inside the collective, so that every rank hears of it.
-            step, problem = 0, error if isinstance(error, Error) else as_error("save", error)
-            persist = overwrite = skip_if_busy = False
+            overwrite, skip_if_busy = bool(overwrite), bool(skip_if_busy)
+        except Exception as error:
+            overwrite, skip_if_busy, problem = False, False, problem or _as_problem(error)
         options = self._options._replace(step=step, overlaps=self._overlaps)
         with (
             self._turn(),
@@ -330,6 +345,22 @@ class Checkpointer:
                 logger.warning("%s", preempted)
             raise preempted
         return SaveHandle(self._core, saved)
+
+    def _is_due(self, step: int, *, is_required: bool, warns: bool = False) -> bool:
+        """Whether `max_overhead` lets the step be saved. All ranks call it, and hear the same.
+
+        The save's cost counts from here. With `warns`, the interval is logged as a warning.
+        """
+        if self._max_overhead is None:
+            return True
+        with self._turn():
+            return self._core.is_due(
+                step,
+                is_required=is_required,
+                stop=self._asked_to_stop(),
+                may_stop=self._preemption.is_armed,
+                warns=warns,
+            )
 
     def wait_for_snapshot(self) -> None:
         """With `overlap`, waits until the last save is copied, so that any tensor may change.

@@ -27,7 +27,7 @@ class SaveHandle:
 
     @property
     def skipped(self) -> bool:
-        """Whether nothing was saved, on any rank, because of `skip_if_busy`."""
+        """Whether nothing was saved, on any rank, because of `max_overhead` or `skip_if_busy`."""
         return self._saved.skipped
 
     @property

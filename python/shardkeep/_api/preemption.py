@@ -73,6 +73,7 @@ class Preemption:
     def __init__(self, preempt: Any) -> None:
         self.received: signal.Signals | None = None
         self._signals = _signals_of(preempt)
+        self.is_armed = bool(self._signals)
         self._previous: dict[signal.Signals, Any] = {}
         self._process: int | None = None
         self._stopped = False

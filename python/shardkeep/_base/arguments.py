@@ -70,6 +70,14 @@ def seconds(timeout: Any, what: str = "timeout", *, may_be_zero: bool = False) -
     return min(number, 365 * 86400.0)
 
 
+def share_or_none(what: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise InvalidError(
+            f"{what} must be a share between 0 and 1, such as 0.01 for 1%, not {value!r:.80}"
+        )
+    return None if value is None else float(value)
+
+
 def count_or_none(what: str, value: Any, most: int = 2**63 - 1) -> int | None:
     return None if value is None else whole_number(what, value, 1, most)
 

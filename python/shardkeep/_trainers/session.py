@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardkeep import Checkpointer, InvalidError, NotFoundError, load
+from shardkeep._base.arguments import whole_number
 from shardkeep._base.errors import logger
 from shardkeep._distributed.ranks import Phase, collectively_by
 from shardkeep.adapters import Handler, SaveContext, Scope, register_handler
@@ -21,6 +22,7 @@ from .rank_local import RankLocal
 from .resume_policy import ResumeGuard, ResumeRequest
 
 _GUARD_KEY = "intent"
+_MAX_OVERHEAD = 0.01
 # From the sentence that advises strict=False to the end of its line.
 _STRICT_ADVICE = re.compile(r"(?<=[.?]) [^.?\n]*strict=False.*")
 
@@ -72,6 +74,10 @@ def _advice_for_trainers() -> Iterator[None]:
         ) from error.__cause__
 
 
+def checked_interval(snapshot_steps: int | None) -> int | None:
+    return None if snapshot_steps is None else whole_number("snapshot_steps", snapshot_steps, 0)
+
+
 def load_checkpoint(path: Path, state: dict[str, Any], options: Mapping[str, Any]) -> int | None:
     """Loads `path` with those of a Checkpointer's `options` that apply, and returns its step."""
     accepted = inspect.signature(load).parameters
@@ -93,11 +99,16 @@ class TrainingSession:
         options: Mapping[str, Any],
         *,
         trainer_name: str,
-        snapshot_steps: int,
+        snapshot_steps: int | None,
         is_main_rank: bool,
         saves_last_step: bool = True,
     ) -> None:
-        """`options` are for the Checkpointer, and `trainer_name` is for messages."""
+        """`options` are for the Checkpointer, and `trainer_name` is for messages.
+
+        Without `snapshot_steps`, any step is saved to memory that the budget allows.
+        """
+        if snapshot_steps is None:
+            snapshot_steps, options = 1, {"max_overhead": _MAX_OVERHEAD, **options}
         self.guard = guard
         self.step = 0  # Of the last pause.
         self.saved_step = 0
@@ -182,13 +193,17 @@ class TrainingSession:
         no longer what the previous pause had, though the step may be the same.
         """
         if step == self.saved_step:
-            is_due = has_changed and not self._is_persisted
+            is_required, is_wanted = has_changed and not self._is_persisted, False
         else:
-            is_due = self.has_passed(self._snapshot_steps, step)
-            is_due |= is_last and self._saves_last_step
+            is_required = is_last and self._saves_last_step
+            is_wanted = self.has_passed(self._snapshot_steps, step)
         self.step = step
-        if is_due or self._is_preempted():
+        if is_required or (self._is_due(step) if is_wanted else self._is_preempted()):
             self.save(step, contents, persist=False)
+
+    def _is_due(self, step: int, *, is_required: bool = False) -> bool:
+        """It is also due if the job has been preempted. The budget counts the time from here."""
+        return self._checkpointer._is_due(step, is_required=is_required, warns=True)
 
     def save(
         self,
@@ -205,6 +220,7 @@ class TrainingSession:
         """
         overwrite = step == self.saved_step and self._is_persisted
         persist = persist or overwrite
+        self._is_due(step, is_required=True)
         state, metrics = self._collect(step, contents)
         self._checkpointer.save(step, state, persist, overwrite=overwrite, metrics=metrics)
         self.saved_step, self._is_persisted = step, persist

@@ -87,8 +87,8 @@ def open_session(
     """`options` are for the Checkpointer. `samples` is the training data's length, if known."""
     args = trainer.args
     wants_to_resume = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
-    if snapshot_steps is None:
-        snapshot_steps = int(wants_to_resume)
+    if snapshot_steps is None and not wants_to_resume:
+        snapshot_steps = 0
     if (args.save_total_limit or 0) > 0:
         options = {"keep": args.save_total_limit, "keep_best": best_rule(args)} | options
     return TrainingSession(
@@ -97,5 +97,5 @@ def open_session(
         trainer_name="the Trainer",
         snapshot_steps=snapshot_steps,
         is_main_rank=trainer.is_world_process_zero(),
-        saves_last_step=wants_to_resume or snapshot_steps > 0,
+        saves_last_step=wants_to_resume or snapshot_steps != 0,
     )

@@ -67,7 +67,7 @@ class Run:
         return objects | numbered("scheduler", schedulers)
 
     def open(
-        self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int
+        self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int | None
     ) -> TrainingSession:
         trainer = self._trainer
         with collectively_by(options, "the start of fit"):

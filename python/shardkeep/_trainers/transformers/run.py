@@ -181,7 +181,7 @@ class Run(TrainerCallback):
             self.data.next_epoch()
 
     def end_pause(self, *, has_evaluated: bool) -> None:
-        step, is_last = self._trainer.state.global_step, self._is_stopping()
+        step, is_last = self._trainer.state.global_step, self._is_stopping() or self.is_finished()
         self.session.pause(step, self._contents, is_last=is_last, has_changed=has_evaluated)
 
     def _is_stopping(self) -> bool:

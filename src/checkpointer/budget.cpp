@@ -1,0 +1,145 @@
+#include "checkpointer/budget.h"
+
+#include <cmath>
+
+#include "base/text.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr size_t kRememberedCosts = 3;
+// One slow save, such as a job's first, delays the next by at most this many intervals.
+constexpr double kMostDebt = 3;
+constexpr double kComparisonsInInterval = 4;
+constexpr double kShareForComparisons = 0.1;
+
+}  // namespace
+
+double Budget::expected_cost() const {
+  std::vector<double> costs(history_.costs.begin(), history_.costs.end());
+  std::ranges::sort(costs);
+  return costs.empty() ? 0 : costs[(costs.size() - 1) / 2];
+}
+
+void Budget::pay(double seconds) {
+  history_.balance = std::max(history_.balance - seconds, -kMostDebt * expected_cost());
+}
+
+// Nothing is put by beyond the cost of one save, so no burst of saves follows a pause.
+void Budget::settle(Clock::time_point now) {
+  History& own = history_;
+  if (const auto& saved = own.unpaid; saved && (!saved->overlap || saved->overlap->is_over())) {
+    const double cost = saved->stall_seconds + (saved->overlap ? saved->overlap->cost() : 0);
+    own.costs.push_back(cost - saved->setup_seconds - saved->wait_seconds);
+    if (own.costs.size() > kRememberedCosts) own.costs.pop_front();
+    pay(std::max(cost, own.balance));
+    own.unpaid.reset();
+  }
+  if (own.unpaid) return;
+  const Seconds passed = now - std::exchange(own.earned_until, now);
+  own.balance = std::min(own.balance + (share() * passed.count()), expected_cost());
+}
+
+// How many steps the ranks may leave until they compare again, if a save is due in `seconds`. Steps
+// may become slower, so their pace is trusted for only twice as many as it was measured over.
+uint64_t Budget::steps_within(double seconds, const Point& now) const {
+  const std::optional<Point>& last = history_.compared;
+  if (!last || now.step <= last->step || job_.group.size() == 1) return 0;
+  const double horizon =
+      std::max(expected_cost() / kComparisonsInInterval, comparison_seconds_ / kShareForComparisons);
+  const double spans = std::min(seconds, horizon / share()) / Seconds(now.time - last->time).count();
+  constexpr double kMostSteps = 1e9;
+  return static_cast<uint64_t>(
+      std::min(static_cast<double>(now.step - last->step) * std::min(2.0, spans), kMostSteps));
+}
+
+bool Budget::compare(const Request& request) {
+  History& own = history_;
+  const Point now{request.step, Clock::now()};
+  settle(now.time);
+  log_interval(now, request.level);
+  const double interval = expected_cost() / share();
+  const double missing = interval - (own.balance / share());
+  const bool is_required = request.is_required || !own.saved_step || now.step < *own.saved_step;
+  const bool objects = !is_required && (own.unpaid || missing > 0 || request.is_busy());
+  struct Votes {
+    Vote objects, is_urgent, may_stop, steps_if_skipped, steps_if_saved;
+  };
+  Votes all{.objects = objects,
+            .is_urgent = request.is_urgent,
+            .may_stop = request.may_stop,
+            .steps_if_skipped = objects ? steps_within(missing > 0 ? missing : interval, now) : 0,
+            .steps_if_saved = steps_within(interval, now)};
+  if (job_.group.size() > 1) {
+    const Phase phase(fmt::format("budget {} {}", now.step, request.is_required),
+                      fmt::format("the save of step {}{}", now.step,
+                                  request.is_required ? "" : " (persist=False)"));
+    all = agree(job_.group, phase, {}, all);
+    const double seconds = seconds_since(now.time);
+    if (comparison_seconds_ == 0 || seconds < comparison_seconds_) comparison_seconds_ = seconds;
+    if (!all.may_stop) pay(comparison_seconds_);
+  }
+  const bool is_due = !all.objects || all.is_urgent;
+  const uint64_t steps = is_due ? all.steps_if_saved.sum / static_cast<uint64_t>(job_.group.size())
+                                : all.steps_if_skipped.sum / all.objects.sum;
+  own.next_comparison = now.step + std::min(static_cast<int64_t>(steps), INT64_MAX - now.step);
+  own.may_stop = static_cast<bool>(all.may_stop);
+  own.compared = {now.step, Clock::now()};
+  return is_due;
+}
+
+bool Budget::is_due(const Request& request) {
+  if (!job_.options.max_overhead || due_step_ == request.step) return true;
+  History& own = history_;
+  const bool is_settled = !request.is_required && !own.may_stop && own.saved_step && own.compared &&
+                          own.compared->step <= request.step && request.step < own.next_comparison;
+  if (is_settled || !compare(request)) {
+    if (request.step != own.saved_step) own.skipped_step = request.step;
+    return false;
+  }
+  due_step_ = request.step;
+  return true;
+}
+
+void Budget::charge(const Saved& saved) {
+  History& own = history_;
+  if (!own.compared) return;
+  const auto begun = std::exchange(own.compared->time, Clock::now());
+  settle(begun);
+  const double seconds = seconds_since(begun);
+  if (saved.skipped) return pay(seconds);
+  if (!own.saved_step) own.earned_until = begun;
+  own.saved_step = saved.step;
+  own.skipped_step.reset();
+  own.unpaid = saved;
+  own.unpaid->stall_seconds = seconds;
+  own.unpaid->future = nullptr;
+}
+
+void Budget::log_interval(const Point& now, Level level) {
+  History& own = history_;
+  const double interval = expected_cost() / share();
+  if (job_.group.rank() != 0 || !own.compared || now.step <= own.compared->step ||
+      (interval <= 2 * own.logged_interval && own.logged_interval <= 2 * interval))
+    return;
+  own.logged_interval = interval;
+  const double pace = Seconds(now.time - own.compared->time).count() /
+                      static_cast<double>(now.step - own.compared->step);
+  const auto steps = static_cast<int64_t>(std::clamp(std::ceil(interval / pace), 1.0, 1e15));
+  job_.options.log(
+      steps > 1 ? level : Level::kInfo,
+      fmt::format("a save takes {:.3g} s, so to stay within {:g}% of the time, the interval between "
+                  "snapshots is about {} ({:.3g} s)",
+                  expected_cost(), 100 * share(), count_of(steps, "step"),
+                  std::max(interval, pace)));
+}
+
+void Budget::report_end() const {
+  if (!history_.skipped_step || !history_.saved_step) return;
+  job_.warn(fmt::format(
+      "the run ends at step {}, since max_overhead has skipped the saves up to step {}. Save the "
+      "last step with persist=True",
+      *history_.saved_step, *history_.skipped_step));
+}
+
+}  // namespace shardkeep
