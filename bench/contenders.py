@@ -7,14 +7,10 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
-from torch.distributed.checkpoint.state_dict_saver import async_save as dcp_async_save
-from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from workloads import State
 
 import shardkeep as sk
@@ -26,6 +22,7 @@ class Contender:
     loads = False
     reshards = False
     recovers = False  # From memory.
+    slow_on_small = False  # Whether a round of the small tensors takes it about a minute.
 
     def __init__(self, folder: Path, state: State) -> None:
         self.folder = folder / type(self).__name__
@@ -191,33 +188,6 @@ class ShardkeepSync(Contender):
         sk.save(self.folder, self.state.tensors, group=self.state.group)
 
 
-class Dcp(Contender):
-    name = "DCP save"
-    loads = reshards = True
-
-    def save(self) -> None:
-        dcp_save(dict(self.state.tensors), checkpoint_id=self.folder)
-
-    def load(self, target: State) -> None:
-        dcp_load(dict(target.tensors), checkpoint_id=self.folder)
-
-
-class DcpAsync(Contender):
-    """In a thread. Its other mode, in a process, listens on every network interface."""
-
-    name = "DCP async_save"
-
-    def __init__(self, folder: Path, state: State) -> None:
-        super().__init__(folder, state)
-        self._group: Any = dist.new_group(backend="gloo")
-
-    def save(self) -> Callable[[], object]:
-        future: Any = dcp_async_save(
-            dict(self.state.tensors), checkpoint_id=self.folder, process_group=self._group
-        )
-        return lambda: future.result()  # noqa: PLW0108
-
-
 class Safetensors(Contender):
     """One file for each rank. It is given the local tensors, and so spared the DTensors."""
 
@@ -231,18 +201,3 @@ class Safetensors(Contender):
     def load(self, target: State) -> None:
         for name, tensor in safetensors.torch.load_file(self.file).items():
             target.locals[name].copy_(tensor)
-
-
-CONTENDERS = [
-    PlainCopy,
-    RawFile,
-    RawDirectFile,
-    Shardkeep,
-    ShardkeepMemory,
-    ShardkeepSync,
-    Dcp,
-    DcpAsync,
-    Safetensors,
-]
-# For the variants of the first workload. The largest leaves no memory for more.
-FEW_CONTENDERS = [PlainCopy, RawFile, Shardkeep, Safetensors]

@@ -9,9 +9,20 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, FEW_CONTENDERS, Contender, Dcp, DcpAsync, Shardkeep
+from contenders import (
+    Contender,
+    PlainCopy,
+    RawDirectFile,
+    RawFile,
+    Safetensors,
+    Shardkeep,
+    ShardkeepMemory,
+    ShardkeepSync,
+)
+from dcp_contenders import Dcp, DcpAsync
 from dlrover_contender import DlRover
 from torch.distributed.device_mesh import init_device_mesh
+from torch_checkpointing_contender import TorchCheckpointing
 from workloads import WORKLOADS, State
 
 # By contender and column: one figure for each round.
@@ -27,6 +38,25 @@ BLOCKED, DURABLE, WARM, COLD, RESHARD, RECOVER = COLUMNS = (
 )
 WARM_UP = 2
 
+CONTENDERS = [
+    DlRover,
+    PlainCopy,
+    RawFile,
+    RawDirectFile,
+    Shardkeep,
+    ShardkeepMemory,
+    ShardkeepSync,
+    Dcp,
+    DcpAsync,
+    TorchCheckpointing,
+    Safetensors,
+]
+# For the variants of the first workload. The largest leaves no memory for more.
+FEW_CONTENDERS: dict[str, list[type[Contender]]] = {
+    "large": [PlainCopy, RawFile, Shardkeep, Safetensors],
+    "many": [PlainCopy, RawFile, Shardkeep, DcpAsync, TorchCheckpointing, Safetensors],
+}
+
 
 def largest(figure: float) -> float:
     tensor = torch.tensor(figure, dtype=torch.float64)
@@ -39,21 +69,37 @@ def _start() -> float:
     return time.perf_counter()
 
 
+def _files_in(folder: Path) -> list[Path]:
+    return [file for file in folder.rglob("*") if file.is_file()]
+
+
+def _evict(folder: Path) -> None:
+    dist.barrier()
+    for file in _files_in(folder):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _drop_cache(folder: Path) -> None:
     """Reads the files first, so that every contender's load finds as much memory just freed.
 
     A virtual machine's host takes idle memory back, and is slow to give it again.
     """
     dist.barrier()
-    files = [file for file in folder.rglob("*") if file.is_file()]
-    for file in files:
+    for file in _files_in(folder):
         with file.open("rb", buffering=0) as stream:
             while stream.read(1 << 20):
                 pass
+    _evict(folder)
+
+
+def _fill_caches(contender: Contender) -> None:
+    """One save that is not timed, for its plans and buffers."""
+    contender.prepare()
     dist.barrier()
-    for file in files:
-        with file.open("rb") as stream:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if wait := contender.save():
+        wait()
+    dist.barrier()
 
 
 def _one_round(contender: Contender, other: State, version: int) -> dict[str, float]:
@@ -83,6 +129,7 @@ def _one_round(contender: Contender, other: State, version: int) -> dict[str, fl
         (contender.recover if column == RECOVER else contender.load)(target)
         figures[column] = largest(time.perf_counter() - start)
         target.check(version)
+    _evict(contender.folder)  # All contenders' files and buffers would not fit in memory.
     dist.barrier()
     return figures
 
@@ -97,10 +144,10 @@ def _set_up(workload: str) -> tuple[State, State, Sequence[type[Contender]]]:
         state, other = (paddle_contenders.PaddleState(shapes, group, dim) for dim in (0, 1))
         return state, other, paddle_contenders.CONTENDERS
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    if workload in ("large", "many"):
+    if workload in FEW_CONTENDERS:
         only = State(shapes, mesh, 0)
-        return only, only, FEW_CONTENDERS
-    return State(shapes, mesh, 0), State(shapes, mesh, 1), (DlRover, *CONTENDERS)
+        return only, only, FEW_CONTENDERS[workload]
+    return State(shapes, mesh, 0), State(shapes, mesh, 1), CONTENDERS
 
 
 def times(workload: str, folder: Path, rounds: int, wanted: Callable[[str], bool]) -> Samples:
@@ -111,8 +158,10 @@ def times(workload: str, folder: Path, rounds: int, wanted: Callable[[str], bool
     version = 0
     for number in range(-WARM_UP, rounds):
         for contender in contenders:
-            if workload == "small" and isinstance(contender, Dcp | DcpAsync) and number != 0:
-                continue  # It takes a minute a round.
+            if workload == "small" and contender.slow_on_small and number != 0:
+                if number == -1:
+                    _fill_caches(contender)
+                continue
             version += 1
             for column, seconds in _one_round(contender, other, version).items():
                 if number >= 0:

@@ -1,4 +1,4 @@
-"""Shardkeep beside a plain copy, raw files, DCP, DLRover, safetensors and Paddle, on two ranks."""
+"""Shardkeep beside a plain copy, raw files and other checkpoint libraries, on two ranks."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ TARGETS = [
         Target(workload, *rest)
         for workload in ("gpt2", "large", "many")
         for rest in (
-            (BLOCKED, "plain copy", 0.85),
+            (BLOCKED, "plain copy", 0.75),
             (DURABLE, "raw file", 1.1),
             (COLD, "raw file", 1.1),
             (WARM, "safetensors", 1.0),
@@ -55,6 +55,26 @@ TARGETS = [
     ),
 ]
 MEMORY_BOUND = 256 << 20
+NOT_PEERS = ("Shardkeep", "plain copy", "raw file")
+
+
+def _print_verdict(column: str, found: str, rounds: list[float], wanted: str, met: bool) -> None:
+    spread = f"rounds {min(rounds):.2f} to {max(rounds):.2f}" if rounds else ""
+    print(f"{column:12} {found:40} {spread:23} {wanted:19} {'met' if met else 'MISSED'}")
+
+
+def _report_best_peers(samples: Samples, median: dict[tuple[str, str], float]) -> None:
+    for column in COLUMNS:
+        ours = ("Shardkeep, to memory" if column == RECOVER else "Shardkeep", column)
+        peers = [key for key in samples if key[1] == column and not key[0].startswith(NOT_PEERS)]
+        if ours not in samples or not peers:
+            continue
+        best = min(peers, key=median.__getitem__)
+        ratio = median[ours] / median[best]
+        # A slow peer may have run only the first round.
+        each = [a / b for a, b in zip(samples[ours], samples[best], strict=False)]
+        found = f"{ratio:.2f}x the time of {best[0]}"
+        _print_verdict(column, found, each, "ahead of every peer", ratio < 1)
 
 
 def report(workload: str, samples: Samples, memory: float) -> None:
@@ -72,17 +92,16 @@ def report(workload: str, samples: Samples, memory: float) -> None:
         if not ours or not theirs:
             continue
         ratio = statistics.median(ours) / statistics.median(theirs)
-        each = sorted(a / b if bound > 0.5 else b / a for a, b in zip(ours, theirs, strict=True))
+        each = [a / b if bound > 0.5 else b / a for a, b in zip(ours, theirs, strict=True)]
         if bound > 0.5:
             found, wanted = f"{ratio:.2f}x the time of {peer}", f"at most {bound:g}x"
         else:
             found, wanted = f"{1 / ratio:.1f}x faster than {peer}", f"at least {1 / bound:g}x"
-        verdict = "met" if ratio <= bound else "MISSED"
-        spread = f"rounds {each[0]:.2f} to {each[-1]:.2f}"
-        print(f"{column:12} {found:40} {spread:23} {wanted:14} {verdict}")
-    verdict = "met" if memory < MEMORY_BOUND else "MISSED"
+        _print_verdict(column, found, each, wanted, ratio <= bound)
     found = f"{memory / 2**20:.0f} MiB a rank beyond the slots"
-    print(f"{'memory':12} {found:64} {'under 256 MiB':14} {verdict}", flush=True)
+    _print_verdict("memory", found, [], "under 256 MiB", memory < MEMORY_BOUND)
+    _report_best_peers(samples, median)
+    sys.stdout.flush()
 
 
 def _move_to_own_network() -> None:
