@@ -112,7 +112,7 @@ $(OLDEST_TESTS): test-oldest-%: .venv/oldest/%/ready build
 	scripts/test_oldest.sh $* $(ARGS)
 
 # A process that has trained on the CPU beside a GPU can no longer fork ranks that use it.
-GPU_TESTS := tests/python/test_devices.py tests/python/test_gpu_training.py
+GPU_TESTS := $(addprefix tests/python/,test_devices.py test_device_checks.py test_gpu_training.py)
 test-gpu: build .venv/ready-with-frameworks
 	pytest -q $(GPU_TESTS)
 

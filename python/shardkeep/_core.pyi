@@ -19,6 +19,7 @@ rounded_suffix: str
 device_addresses: int
 staging_bytes: int
 pinned_chunk: int
+digest_weights: bytes
 
 class Kind(enum.IntEnum):
     """What a name of a checkpoint stands for.

@@ -76,7 +76,7 @@ class Agent {
 
   // Returns whether the agent's work is over.
   bool tick() {
-    node_.remove_unfinished();
+    node_.remove_leftovers();
     const Slots slots = node_.slots();
     if (slots.empty()) {
       orphaned_.reset();

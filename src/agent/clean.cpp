@@ -80,7 +80,7 @@ Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptio
   const Slots slots = node.slots();
   const auto loss = what_would_be_lost(look_at(slots));
   if (options.dry_run && loss && loss->status.outcome == Outcome::kFailed) state = Rescue::kFailed;
-  for (const std::shared_ptr<Slot>& slot : slots) cleaning.bytes += slot->memory().size();
+  for (const int64_t size : memory_sizes(slots)) cleaning.bytes += size;
   const std::string replica = needed_replica(*store, slots);
   if (!all_orphaned(slots)) {
     cleaning.result = Result::kInUse;
@@ -105,7 +105,6 @@ Cleaning clean(const std::shared_ptr<Store>& store, Node& node, const CleanOptio
                       options.dry_run ? "would be" : "is", loss->slot->report().message);
     }
     if (options.dry_run) return cleaning;
-    node.remove_unfinished();
     cleaning.bytes = node.remove_orphans(slots);
     if (!node.dissolve() && slots.empty()) cleaning.result = Result::kInUse;
   }

@@ -39,10 +39,11 @@ NodeStatus status_of(Store& store, Node& node) {
   NodeStatus found{node.path(), node.run()};
   if (const auto connection = node.connect()) found.agent = connection->peer_process();
   const Slots slots = node.slots();
+  const std::vector<int64_t> sizes = memory_sizes(slots);
   for (const std::shared_ptr<Slot>& slot : slots) {
     const SlotStatus status = slot->status();
     const bool orphaned = slot->file()->if_unowned();
-    SlotSummary summary{slot->memory().size(), orphaned, state_of(status, orphaned)};
+    SlotSummary summary{sizes[found.slots.size()], orphaned, state_of(status, orphaned)};
     if (status.outcome == Outcome::kFailed) summary.problem = slot->report().message;
     if (const auto header = slot->header(status)) {
       if (header->is_replica && status.copy == CopyState::kComplete) summary.state = "replica";

@@ -106,7 +106,8 @@ void bind_checkpointer(nb::module_& module) {
            arg("keep").none(), arg("keep_every").none(), arg("best").none(), arg("timeout"),
            arg("linger"), arg("threads"), arg("slots").none(), arg("shared_memory"), arg("program"),
            arg("program_input"), arg("guide"), arg("coordinates").none(), arg("node_local"),
-           arg("replicas"), arg("write_rate"), arg("fresh").none(), arg("copies"), arg("max_overhead").none())
+           arg("replicas"), arg("write_rate"), arg("fresh").none(), arg("copies"),
+           arg("max_overhead").none())
       .def(
           "restore",
           [](Checkpointer& self, nb::handle request, nb::handle accept, nb::handle expected_state,

@@ -32,7 +32,8 @@ class PythonDevice : public Device {
 
   Landing start(Way way, std::span<const Batch> batches) override {
     const auto landing = call_python(Fault::kIo, [&] {
-      return share(device_->attr("start")(way == Way::kUp, list_of(batches)));
+      return share(way == Way::kDigest ? device_->attr("digest")(list_of(batches))
+                                       : device_->attr("start")(way == Way::kUp, list_of(batches)));
     });
     return [landing] { call_python(Fault::kIo, [&] { (*landing)(); }); };
   }
@@ -57,6 +58,15 @@ class PythonDevice : public Device {
       });
       return [pinning] { call_python(Fault::kIo, [&] { (*pinning)(); }); };
     };
+  }
+
+  int numa_node() override {
+    return call_python(Fault::kIo, [&] { return nb::cast<int>(device_->attr("numa_node")()); });
+  }
+
+  bool must_repeat_uploads() override {
+    return call_python(Fault::kIo,
+                       [&] { return nb::cast<bool>(device_->attr("must_repeat_uploads")()); });
   }
 
  private:

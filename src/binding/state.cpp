@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "binding/binding.h"
+#include "engine/digest.h"
 #include "load/match.h"
 
 namespace shardkeep::binding {
@@ -91,6 +92,7 @@ void bind_state(nb::module_& module) {
   module.attr("device_addresses") = kDeviceAddresses;
   module.attr("staging_bytes") = Device::kStagingBytes;
   module.attr("pinned_chunk") = Device::kPinnedChunk;
+  module.attr("digest_weights") = nb::bytes(digest_weights().data(), digest_weights().size_bytes());
   bind_shardings(module);
   nb::class_<State>(module, "State")
       .def(nb::init<int>())

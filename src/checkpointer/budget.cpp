@@ -30,7 +30,7 @@ void Budget::settle(Clock::time_point now) {
   History& own = history_;
   if (const auto& saved = own.unpaid; saved && (!saved->overlap || saved->overlap->is_over())) {
     const double cost = saved->stall_seconds + (saved->overlap ? saved->overlap->cost() : 0);
-    own.costs.push_back(cost - saved->setup_seconds - saved->wait_seconds);
+    own.costs.push_back(std::max(cost - saved->setup_seconds - saved->wait_seconds, 0.0));
     if (own.costs.size() > kRememberedCosts) own.costs.pop_front();
     pay(std::max(cost, own.balance));
     own.unpaid.reset();
@@ -45,9 +45,10 @@ void Budget::settle(Clock::time_point now) {
 uint64_t Budget::steps_within(double seconds, const Point& now) const {
   const std::optional<Point>& last = history_.compared;
   if (!last || now.step <= last->step || job_.group.size() == 1) return 0;
-  const double horizon =
-      std::max(expected_cost() / kComparisonsInInterval, comparison_seconds_ / kShareForComparisons);
-  const double spans = std::min(seconds, horizon / share()) / Seconds(now.time - last->time).count();
+  const double horizon = std::max(expected_cost() / kComparisonsInInterval,
+                                  comparison_seconds_ / kShareForComparisons);
+  const double spans =
+      std::min(seconds, horizon / share()) / Seconds(now.time - last->time).count();
   constexpr double kMostSteps = 1e9;
   return static_cast<uint64_t>(
       std::min(static_cast<double>(now.step - last->step) * std::min(2.0, spans), kMostSteps));
@@ -128,10 +129,10 @@ void Budget::log_interval(const Point& now, Level level) {
   const auto steps = static_cast<int64_t>(std::clamp(std::ceil(interval / pace), 1.0, 1e15));
   job_.options.log(
       steps > 1 ? level : Level::kInfo,
-      fmt::format("a save takes {:.3g} s, so to stay within {:g}% of the time, the interval between "
-                  "snapshots is about {} ({:.3g} s)",
-                  expected_cost(), 100 * share(), count_of(steps, "step"),
-                  std::max(interval, pace)));
+      fmt::format(
+          "a save takes {:.3g} s, so to stay within {:g}% of the time, the interval between "
+          "snapshots is about {} ({:.3g} s)",
+          expected_cost(), 100 * share(), count_of(steps, "step"), std::max(interval, pace)));
 }
 
 void Budget::report_end() const {

@@ -64,25 +64,24 @@ std::optional<Restored> Checkpointer::restore(const Receiver& receiver,
   budget_.reset();
   checked_plan_ = nullptr;
   pool_.take_in(replicator_.hand_over());
-  Device::Pinner pin;
   const auto request = [&](const Checkpoint& checkpoint) {
     Request asked = receiver.request(checkpoint);
-    if (const auto& device = asked.state->device()) pin = device->pinner();
+    if (const auto& device = asked.state->device()) pool_.use_device(*device);
     return asked;
   };
   auto restored = Restorer(job_, *commit_, lease_, tracker_, persister_, recovery_, steps_,
                            continuity_, options, phase)
                       .run({request, receiver.accept});
   tracker_.restore_finished(restored && restored->is_finite);
-  if (expected_state) snapshotter_.prepare(expected_state, !restored, std::move(pin), phase);
+  if (expected_state) snapshotter_.prepare(expected_state, !restored, phase);
   return restored;
 }
 
 bool Checkpointer::is_due(Budget::Request request) {
   if (!job_.options.max_overhead) return true;
   check_open();
-  request.is_urgent = request.is_urgent || pending_.review() || snapshotter_.has_failure() ||
-                      commit_->has_failed();
+  request.is_urgent =
+      request.is_urgent || pending_.review() || snapshotter_.has_failure() || commit_->has_failed();
   request.is_busy = [this] { return replicator_.is_copying() || !pool_.has_room(); };
   return budget_.is_due(request);
 }
@@ -105,11 +104,14 @@ Saved Checkpointer::save(int64_t step, const StateSource& source, const SaveOpti
       own.flags = prepare_save(step, options, saved);
       own.state = &source();
     });
+    const auto described = Clock::now();
     agreed = planner_.agree_on(own, job_.group, phase, job_.options.io);
+    const bool is_first_plan = !checked_plan_;
     attend_to_earlier_saves(agreed, phase, saved);
     saved.stop = options.stop = static_cast<bool>(agreed.flags.stops);
     options.persist = options.persist || saved.stop;
     saved.skipped = !agreed.local_plan || !admit(agreed, step, options, phase);
+    if (is_first_plan) saved.setup_seconds += seconds_since(described);
   } catch (const Error&) {
     throw;
   } catch (...) {

@@ -15,7 +15,7 @@ struct Saved {
   int64_t bytes = 0;                      // That this rank copied.
   double stall_seconds = 0;               // The whole call.
   double wait_seconds = 0;                // Of that, for a free slot.
-  double setup_seconds = 0;  // For what later saves need not do again.
+  double setup_seconds = 0;               // For what later saves need not do again.
   double snapshot_seconds = 0;            // And for the copy.
   std::shared_ptr<PersistFuture> future;  // Null for a save to memory only.
   std::shared_ptr<Overlap> overlap;       // Null unless the copy goes on after the call.

@@ -8,17 +8,19 @@ namespace {
 
 // With room for what the expected state leaves out: values, objects' state, and buffers that come
 // to differ.
-int64_t expected_size(const Descriptions& descriptions, int world_size, int rank) {
+Needs expected_needs(const Descriptions& descriptions, int world_size, int rank) {
   const Index index = plan_writes(descriptions, {}, world_size, rank).index;
   const native::RankLayout layout = native::layout_of(index, native::Offsets(index), rank);
   SlotHeader header;
   for (const auto& [number, image] : layout.files) header.files.push_back({number, image.size()});
   header.index = native::TextRecord::of(native::encode_index(index));
-  const int64_t size = Slot::size_for(header);
+  Needs needs = Needs::of(header);
+  const int64_t size = needs.slot;
   constexpr int64_t kBytesForName = 256;
-  return round_up(size + (size / 32) + (kBytesForName * std::ssize(index.names)) +
-                      std::clamp(size, 256 * kKiB, 4 * kMiB),
-                  kBlockSize);
+  needs.slot = round_up(size + (size / 32) + (kBytesForName * std::ssize(index.names)) +
+                            std::clamp(size, 256 * kKiB, 4 * kMiB),
+                        kBlockSize);
+  return needs;
 }
 
 // Null if no thread can be had. The copy is then finished at once.
@@ -40,27 +42,26 @@ std::shared_ptr<Overlap> finish_in_background(Background& background, const Slot
 
 }  // namespace
 
-void Snapshotter::prepare(const StateSource& expected_state, bool is_new_run, Device::Pinner pin,
-                          const Phase& phase) {
+void Snapshotter::prepare(const StateSource& expected_state, bool is_new_run, const Phase& phase) {
   Group& group = job_.group;
   // Before the collective, and so before any neighbour has taken its share.
-  const int64_t room = pool_.room();
+  const int64_t room = pool_.room_to_preallocate();
   const std::optional<int64_t> known = pool_.fitting_size();
-  std::function<int64_t()> size = [known] { return known.value_or(0); };
+  std::function<Needs()> needs = [known] { return Needs{known.value_or(0)}; };
   if (on_any_rank(group, phase, !known || is_new_run)) {
     const State* state = nullptr;
     run_collectively(group, phase, [&] { state = &expected_state(); });
     Descriptions descriptions = gather_descriptions(group, describe(*state), phase);
-    std::function<int64_t()> planned =
-        std::bind_front(expected_size, std::move(descriptions), group.size(), group.rank());
+    std::function<Needs()> planned =
+        std::bind_front(expected_needs, std::move(descriptions), group.size(), group.rank());
     // Only here must the ranks' shards fit together: a job that resumes may just read a part.
     if (is_new_run)
-      run_collectively(group, phase, [&] { planned = [bytes = planned()] { return bytes; }; });
-    if (!known) size = std::move(planned);
-    if (state->device()) pin = state->device()->pinner();
+      run_collectively(group, phase, [&] { planned = [found = planned()] { return found; }; });
+    if (!known) needs = std::move(planned);
+    if (state->device()) pool_.use_device(*state->device());
   }
   try {
-    pool_.preallocate(background_, room, std::move(size), std::move(pin));
+    pool_.preallocate(background_, room, std::move(needs));
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): out of threads.
   }
 }
@@ -80,30 +81,31 @@ void Snapshotter::take(const SavePlanner::Result& agreed, const SaveAttempt& tar
     header.weights = weights_;
     const auto copy =
         std::make_shared<Snapshot>(agreed.local_plan, *agreed.state, std::move(header));
-    const auto asked = Clock::now();
-    double waited = 0;
-    const auto slot = pool_.take(copy->slot_size(), waited, device ? device->pinner() : nullptr);
+    if (device) pool_.use_device(*device);
+    const bool overlaps = options.overlap && !options.stop;
     const auto begun = Clock::now();
-    saved.wait_seconds += waited;
-    saved.setup_seconds += Seconds(begun - asked).count() - waited;
+    Snapshot::Delays delays;
     const SlotView view = copy->begin(
-        slot, options.persist ? std::optional(PersistFlags{.awaited = true}) : std::nullopt);
+        pool_, options.persist ? std::optional(PersistFlags{.awaited = true}) : std::nullopt,
+        overlaps, threads, delays);
     has_slot = true;
-    if (options.overlap && !options.stop && copy->copy_undeferrable(threads)) {
+    if (overlaps && copy->copy_undeferrable(threads)) {
       saved.overlap = finish_in_background(background_, pool_, copy, threads, options.overlap);
       const MutexLock lock(mutex_);
       last_overlap_ = saved.overlap;
     } else {
       copy->finish(threads);
     }
-    saved.snapshot_seconds = seconds_since(begun);
+    saved.wait_seconds += delays.wait;
+    saved.setup_seconds += delays.setup;
+    saved.snapshot_seconds = seconds_since(begun) - delays.wait - delays.setup;
     if (options.persist) {
       saved.future = pool_.track(view, start);
       pending_.add(saved.future);
       commit_.track(saved.future);
     }
     if (saved.overlap) overlapped_ = saved;
-    saved.bytes = slot->payload(view.header).bytes();
+    saved.bytes = view.header.bytes();
     divergence_.start(background_, view);
     replicator_.start(view, pool_.node());
   } catch (const Error& error) {

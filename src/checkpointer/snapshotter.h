@@ -28,10 +28,8 @@ class Snapshotter {
   // Fails on all ranks if the state could not be saved. It then allocates the slots while the job
   // trains its first steps, so that its first save is as fast as any. `expected_state` gives the
   // state as it will be saved, and is called on a new run, or if some rank has no slot whose size
-  // it can go by. If it turns out wrong, the first save allocates the slots instead. `pin` is that
-  // of the device of a state which has been restored, if any.
-  void prepare(const StateSource& expected_state, bool is_new_run, Device::Pinner pin,
-               const Phase& phase);
+  // it can go by. If it turns out wrong, the first save allocates the slots instead.
+  void prepare(const StateSource& expected_state, bool is_new_run, const Phase& phase);
   // For each new layout, before its first snapshot.
   void set_layout(const SavePlanner::Result& agreed);
   // Copies the state into a slot, and hands that to the agent and the replicator. `start` is when

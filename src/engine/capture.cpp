@@ -41,7 +41,7 @@ Capture::Capture(std::vector<File> files, Device* device)
   for (const File& file : files_) left_.push_back({&file, 0, file.fill.size()});
 }
 
-bool Capture::copy_undeferrable(int threads) {
+void Capture::find_samples() {
   for (File& file : files_) {
     for (const LiveFill::Segment& segment : file.fill.segments()) {
       if (!segment.is_deferrable) continue;
@@ -49,10 +49,43 @@ bool Capture::copy_undeferrable(int threads) {
       add_samples(segment, file.fill.view_of(segment), samples_);
     }
   }
+}
+
+// From now on, the `stashed` segments are read from a copy that comes with the samples.
+void Capture::take_samples(const std::vector<Located>& stashed) {
+  std::vector<StridedView> views;
+  if (!stashed.empty()) views = samples_;
+  for (const auto& [file, segment] : stashed) views.push_back(file->fill.view_of(*segment));
+  const Gathered& taken = taken_.emplace(device_, stashed.empty() ? samples_ : views);
+  for (size_t i = 0; i < stashed.size(); ++i)
+    stashed[i].file->fill.redirect(*stashed[i].segment, taken[samples_.size() + i].data());
+}
+
+bool Capture::defer_all() {
+  File& file = files_.at(0);
+  std::vector<Located> stashed;
+  int64_t bytes = 0;
+  for (const LiveFill::Segment& segment : std::span(file.fill.segments()).subspan(1)) {
+    if (segment.is_deferrable) continue;
+    stashed.push_back({&file, &segment});
+    bytes += segment.end - segment.begin;
+  }
+  if (bytes > kMostStashedBytes || stashed.size() + 1 == file.fill.segments().size()) return false;
+  find_samples();
+  take_samples(stashed);
+  return true;
+}
+
+void Capture::aim(std::byte* to, uint64_t* checksums) {
+  files_.at(0).to = to;
+  files_.at(0).checksums = checksums;
+}
+
+bool Capture::copy_undeferrable(int threads) {
+  find_samples();
   // Small tensors on a device come in one copy with the samples, and wait on the host. In their
   // places, each would take a copy of its own.
   std::vector<Located> stashed;
-  std::vector<StridedView> views = samples_;
   int64_t room = sampled_.empty() ? 0 : kMostStashedBytes;
   std::vector<Range> now;
   left_.clear();
@@ -64,7 +97,6 @@ bool Capture::copy_undeferrable(int threads) {
       if (const int64_t bytes = segment.end - segment.begin;
           is_on_device(segment.data) && bytes < std::min(room, kBlockSize)) {
         stashed.push_back({&file, &segment});
-        views.push_back(file.fill.view_of(segment));
         room -= bytes;
         continue;
       }
@@ -75,11 +107,7 @@ bool Capture::copy_undeferrable(int threads) {
     }
     if (done < size) left_.push_back({&file, done, size});
   }
-  if (!left_.empty()) {
-    const Gathered& taken = taken_.emplace(device_, views);
-    for (size_t i = 0; i < stashed.size(); ++i)
-      stashed[i].file->fill.redirect(*stashed[i].segment, taken[samples_.size() + i].data());
-  }
+  if (!left_.empty()) take_samples(stashed);
   copy(now, threads);
   return !left_.empty();
 }

@@ -18,6 +18,12 @@ class Capture {
   // Copies all that is not deferrable, and takes samples of the deferrable tensors. Returns whether
   // any block is left.
   bool copy_undeferrable(int threads);
+  // These three are for a single file, whose place may be found later. The first takes the samples
+  // and keeps a copy of all that is not deferrable, unless that is much, and returns whether it
+  // has.
+  bool defer_all();
+  const LiveFill& fill() const { return files_.at(0).fill; }
+  void aim(std::byte* to, uint64_t* checksums);
   // Copies all that is left.
   void copy_rest(int threads);
   // Call it after both copies. Returns the id of a box whose samples have changed, in the slot or
@@ -41,6 +47,9 @@ class Capture {
     File* file;
     const LiveFill::Segment* segment;
   };
+  void find_samples();
+  void take_samples(const std::vector<Located>& stashed);
+
   std::vector<Located> sampled_;
   std::vector<StridedView> samples_;  // Where they are in live memory.
   std::optional<Gathered> taken_;     // At the start: the samples, and then small tensors.

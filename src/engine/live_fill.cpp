@@ -145,4 +145,20 @@ void LiveFill::snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* c
   }
 }
 
+bool LiveFill::has_checksums(int64_t offset, int64_t size, const uint64_t* checksums) const {
+  std::unique_ptr<std::byte[]> assembly;
+  for (const int64_t end = offset + size; offset < end; offset += kBlockSize, ++checksums) {
+    const int64_t block = std::min(kBlockSize, end - offset);
+    const Segment& segment = *segment_at(offset);
+    const std::byte* bytes = segment.data + (offset - segment.begin);
+    if (!segment.is_dense() || offset + block > segment.end) {
+      if (!assembly) assembly.reset(new std::byte[kBlockSize]);
+      copy_from_host(offset, block, assembly.get());
+      bytes = assembly.get();
+    }
+    if (kernels().checksum(bytes, block) != *checksums) return false;
+  }
+  return true;
+}
+
 }  // namespace shardkeep

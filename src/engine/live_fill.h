@@ -33,6 +33,8 @@ class LiveFill {
   const std::vector<Segment>& segments() const { return segments_; }
   StridedView view_of(const Segment& segment) const;
   int64_t size() const { return segments_.back().end; }
+  Device* device() const { return device_; }
+  bool uses_device() const { return uses_device_; }
 
   // From now on `segment` is read from `copy`, which has its bytes on the host. Not thread-safe.
   void redirect(const Segment& segment, const std::byte* copy);
@@ -45,6 +47,9 @@ class LiveFill {
   // stores each block's checksum. There, `offset` starts a block, and `to` is aligned to a page.
   void download(int64_t offset, int64_t size, std::byte* to, Transfer& transfer) const;
   void snapshot(int64_t offset, int64_t size, std::byte* to, uint64_t* checksums) const;
+
+  // Whether the blocks from `offset` on have those checksums. None of them may be on a device.
+  bool has_checksums(int64_t offset, int64_t size, const uint64_t* checksums) const;
 
  private:
   struct Layout {

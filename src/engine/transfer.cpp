@@ -100,6 +100,12 @@ void Transfer::finish(const std::function<void(const std::byte*)>& landed) {
   started_ = 0;
 }
 
+std::shared_ptr<std::byte> host_buffer(Device* device, int64_t size) {
+  if (device != nullptr) return device->allocate(size);
+  const std::shared_ptr<std::byte[]> owner(new std::byte[static_cast<size_t>(size)]);
+  return {owner, owner.get()};
+}
+
 Gathered::Gathered(Device* device, std::span<const StridedView> views) {
   int64_t size = 0;
   bool needs_device = false;
@@ -107,12 +113,7 @@ Gathered::Gathered(Device* device, std::span<const StridedView> views) {
     size = round_up(size, view.item) + view.bytes();
     needs_device = needs_device || is_on_device(view.data);
   }
-  if (needs_device) {
-    memory_ = device->allocate(size);
-  } else {
-    const std::shared_ptr<std::byte[]> owner(new std::byte[static_cast<size_t>(size)]);
-    memory_ = {owner, owner.get()};
-  }
+  memory_ = host_buffer(needs_device ? device : nullptr, size);
   Transfer transfer(device, Device::Way::kDown);
   parts_.reserve(views.size());
   int64_t at = 0;

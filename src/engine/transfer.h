@@ -41,6 +41,9 @@ class Transfer {
   std::deque<Flight> flights_;
 };
 
+// Memory on the host, which is pinned unless `device` is null.
+std::shared_ptr<std::byte> host_buffer(Device* device, int64_t size);
+
 // Views of the host or of a device, copied end to end into the host's memory.
 class Gathered {
  public:

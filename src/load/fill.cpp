@@ -159,6 +159,8 @@ void fill(const Sources& sources, const State& state, const Match& match, const 
       copies.clear();
     }
   }
+  if (uploader && state.device()->must_repeat_uploads())
+    return fill(sources, state, match, io, portions);
   const std::vector<bool> overlapping = find_overlapping(state, match);
   for (size_t id = 0; id < overlapping.size(); ++id) {
     if (overlapping[id]) check_survived(sources, state, match.tensors[id], io);

@@ -42,12 +42,6 @@ std::optional<std::string> link_data(const std::string& path, const Payload::Fil
 
 }  // namespace
 
-int64_t Payload::bytes() const {
-  int64_t total = std::ssize(values);
-  for (const File& file : files) total += file.size;
-  return total;
-}
-
 RankRecord write_rank(Store& store, const std::string& folder, const Attempt& attempt,
                       const Payload& payload, const IoOptions& io, const Linker& link) {
   RankRecord record{payload.rank, {}, TextRecord::of(payload.values), {}};

@@ -13,6 +13,7 @@ namespace shardkeep::native {
 struct InMemory {
   const std::byte* data = nullptr;
   std::span<const uint64_t> checksums;
+  std::shared_ptr<const void> owner;  // If it is set, it keeps `data` mapped.
 };
 
 // A file that is already durable under its name.
@@ -32,8 +33,6 @@ struct Payload {
   std::vector<File> files;
   std::string_view values;
   std::string_view index;  // Only rank 0 writes it.
-
-  int64_t bytes() const;
 };
 
 // May make `path` a link to a file that has `content`, and says whether it did.

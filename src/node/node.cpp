@@ -41,12 +41,12 @@ std::vector<std::string> Node::all_paths(const std::string& shared_memory) {
 
 bool Node::dissolve() const { return folder_->dissolve(is_slot); }
 
-std::shared_ptr<Slot> Node::create(int place, int64_t size) const {
+std::shared_ptr<Slot> Node::create(int place, int64_t size, const Backing& backing) const {
   const std::string name =
       fmt::format("{}{}-{:012x}", kSlotPrefix, place, native::Attempt::first().job);
-  auto file = folder_->create(name, size);
+  auto file = folder_->create(name, size, backing);
   try {
-    return std::make_shared<Slot>(std::move(file));
+    return std::make_shared<Slot>(std::move(file), frozen_);
   } catch (const Error&) {
     folder_->remove(name);
     throw;
@@ -57,7 +57,7 @@ std::shared_ptr<Slot> Node::create(int place, int64_t size) const {
 std::shared_ptr<Slot> Node::open_slot(const std::string& name) const {
   auto file = folder_->open_file(name);
   try {
-    return file ? std::make_shared<Slot>(std::move(file)) : nullptr;
+    return file ? std::make_shared<Slot>(std::move(file), frozen_) : nullptr;
   } catch (const Error& error) {
     if (error.fault() != Fault::kDamaged) throw;
     folder_->remove(name);
@@ -67,19 +67,25 @@ std::shared_ptr<Slot> Node::open_slot(const std::string& name) const {
 
 Slots Node::adopt(int place, int places, const Slots& own, Seconds timeout) const {
   Slots adopted;
+  const auto take = [&](const SharedFile& file) {
+    if (retry_for(timeout, [&] { return file.try_own(); })) return;
+    fail(Fault::kInvalid,
+         "the run is in use by another live job: a process on this machine still has the slot "
+         "{}. End that job, or use another folder",
+         quote(join_path(path(), file.name())));
+  };
   for (const std::string& name : folder_->list()) {
     if (!name.starts_with(kSlotPrefix) || place_in(name) % places != place) continue;
     const auto slot = open_slot(name);
     if (!slot || is_among(*slot->file(), own)) continue;
-    if (!retry_for(timeout, [&] { return slot->file()->try_own(); })) {
-      fail(Fault::kInvalid,
-           "the run is in use by another live job: a process on this machine still has the slot "
-           "{}. End that job, or use another folder",
-           quote(join_path(path(), name)));
-    }
+    take(*slot->file());
     if (!is_slot(name)) folder_->remove(name);
     if (slot->file()->is_removed()) continue;
     slot->orphan();
+    for (const std::shared_ptr<FrozenFile>& frozen : slot->frozen_files()) take(*frozen->file());
+    for (const SlotView& view : look_at({slot}, Replicas::kYes)) {
+      if (view.is_complete()) passes([&] { view.files(); });
+    }
     adopted.push_back(slot);
   }
   return adopted;
@@ -90,25 +96,29 @@ void Node::remove(const Slot& slot) const {
   slot.file()->disown();
 }
 
-int64_t Node::remove_orphans(const Slots& slots) const {
+int64_t Node::remove_orphans(const Slots& slots) {
+  const std::vector<int64_t> sizes = memory_sizes(slots);
   int64_t freed = 0;
-  for (const std::shared_ptr<Slot>& slot : slots) {
-    slot->file()->if_unowned([&] {
-      if (!slot->try_clear()) return;
-      folder_->remove(slot->file()->name());
-      freed += slot->memory().size();
+  for (size_t i = 0; i < slots.size(); ++i) {
+    slots[i]->file()->if_unowned([&] {
+      if (!slots[i]->try_clear()) return;
+      folder_->remove(slots[i]->file()->name());
+      freed += sizes[i];
     });
   }
+  remove_leftovers();
   return freed;
 }
 
-void Node::remove_unfinished() const {
-  for (const std::string& name : folder_->list()) {
+void Node::remove_leftovers() {
+  const std::vector<std::string> names = folder_->list();
+  for (const std::string& name : names) {
     if (!name.ends_with(SharedFolder::kUnfinished)) continue;
-    // A slot is locked by its owner before it gets its size.
+    // A file is locked by its owner before it gets its size.
     const auto file = folder_->open_file(name);
     if (file && file->size() > 0) file->if_unowned([&] { folder_->remove(name); });
   }
+  frozen_->sweep(names, [&] { return frozen_ids_in(slots()); });
 }
 
 Slots Node::slots() {

@@ -17,7 +17,8 @@ class Node {
   // The folders of all of the user's runs.
   static std::vector<std::string> all_paths(const std::string& shared_memory);
 
-  explicit Node(std::unique_ptr<SharedFolder> folder) : folder_(std::move(folder)) {}
+  explicit Node(std::unique_ptr<SharedFolder> folder)
+      : folder_(std::move(folder)), frozen_(std::make_shared<FrozenFiles>(folder_)) {}
 
   const std::string& path() const { return folder_->path(); }
   bool is_removed() const { return folder_->is_removed(); }
@@ -26,16 +27,18 @@ class Node {
   bool dissolve() const;
 
   // A new slot, which the caller owns. `place` is its rank's number among those of the machine.
-  std::shared_ptr<Slot> create(int place, int64_t size) const;
-  // Takes over this place's share of the slots that are there, apart from `own`. Fails if a live
-  // job has any of them.
+  std::shared_ptr<Slot> create(int place, int64_t size, const Backing& backing = {}) const;
+  FrozenFiles& frozen() const { return *frozen_; }
+  // Takes over this place's share of the slots that are there, apart from `own`, and their frozen
+  // files. Fails if a live job has any of them.
   Slots adopt(int place, int places, const Slots& own, Seconds timeout) const;
   // Only the slot's owner may call it.
   void remove(const Slot& slot) const;
   // Removes the slots that have no owner and are not pending. Returns their size.
-  int64_t remove_orphans(const Slots& slots) const;
-  // Removes what a trainer that died while it was making a slot has left.
-  void remove_unfinished() const;
+  int64_t remove_orphans(const Slots& slots);
+  // Removes the files of dead trainers that are unfinished, or that no slot refers to. The caller
+  // must own none.
+  void remove_leftovers();
 
   // The slots that are there now, whoever owns them. Each stays mapped from one call to the
   // next. One that was removed behind its owner's back is listed for as long as it has that owner.
@@ -52,7 +55,8 @@ class Node {
  private:
   std::shared_ptr<Slot> open_slot(const std::string& name) const;
 
-  std::unique_ptr<SharedFolder> folder_;
+  std::shared_ptr<SharedFolder> folder_;
+  std::shared_ptr<FrozenFiles> frozen_;
   Mutex mutex_;
   std::map<std::string, std::shared_ptr<Slot>> mapped_ SK_GUARDED_BY(mutex_);
 };

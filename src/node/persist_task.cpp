@@ -147,8 +147,8 @@ void PersistTask::write(Part& part) {
   const int64_t tasks = view.slot->file() != nullptr ? 1 : header_.local_ranks;
   if (header_.policy.write_rate > 0) io.pace = [=, this](int64_t bytes) { pace(bytes * tasks); };
   const auto before_receipt = [&] {
-    // It has lain in memory for a while, and the commit is what the next job will rely on.
-    if (rescue) verify_slot(view, io);
+    // These have lain in memory for a while, and the commit is what the next job will rely on.
+    verify_slot(view, io, rescue ? Verified::kAll : Verified::kFrozenFiles);
     check_weights(view);
     guard();
     return non_finite_weight(view);
@@ -160,8 +160,8 @@ void PersistTask::write(Part& part) {
       void_attempt(*store_, view.header.target, view.header.rank, cause);
       fail(Fault::kIo, "{}", cause);
     }
-    write_with_receipt(*store_, view.header.target, header_.policy.retention,
-                       view.slot->payload(view.header), rescue, io, before_receipt);
+    write_with_receipt(*store_, view.header.target, header_.policy.retention, view.payload(),
+                       rescue, io, before_receipt);
   });
   const MutexLock lock(mutex_);
   note_progress();

@@ -8,8 +8,8 @@
 namespace shardkeep {
 namespace {
 
-// So that the files' blocks are counted from the start of the slot.
-constexpr int64_t kControlSize = kBlockSize;
+constexpr int64_t kControlSize = SlotMap::kContent;
+constexpr size_t kMostFiles = 4096;
 
 int64_t ticks_of(Clock::time_point time) { return time.time_since_epoch().count(); }
 Clock::time_point time_of(int64_t ticks) { return Clock::time_point(Clock::duration(ticks)); }
@@ -28,23 +28,28 @@ struct Slot::Control {
   std::atomic<int64_t> decided;
   std::atomic<Fault> fault;
   std::array<std::atomic<char>, 2048> message;
+  std::atomic<size_t> file_count;
+  std::array<std::atomic<uint64_t>, kMostFiles> frozen_ids;  // By position; 0 for none.
 
   static_assert(std::atomic<SlotStatus>::is_always_lock_free && sizeof(SlotStatus) == 8);
 };
 
 SlotMap::SlotMap(const SlotHeader& described) {
   int64_t at = kControlSize;
+  int64_t blocks = 0;
   for (const native::DataRecord& file : described.files) {
     files.push_back(at);
-    at += round_up(file.size, kBlockSize);
+    if (!is_held_apart(file)) at += round_up(file.size, kBlockSize);
+    blocks += ceil_div(file.size, kBlockSize);
   }
   checksums = at;
-  values = checksums + ((at - kControlSize) / kBlockSize * int64_t{sizeof(uint64_t)});
+  values = checksums + (blocks * int64_t{sizeof(uint64_t)});
   index = values + described.values.size;
   header = index + described.index.size;
 }
 
-Slot::Slot(std::unique_ptr<SharedFile> file) : file_(std::move(file)), memory_(file_->map()) {
+Slot::Slot(std::unique_ptr<SharedFile> file, std::shared_ptr<FrozenFiles> frozen)
+    : file_(std::move(file)), memory_(file_->map()), frozen_(std::move(frozen)) {
   if (memory_.size() < kControlSize) fail(Fault::kDamaged, "{} is no slot", quote(file_->name()));
 }
 
@@ -133,6 +138,8 @@ void Slot::begin(const SlotHeader& header, std::string_view values, std::string_
   place(map.index, index);
   place(map.header, bytes);
   set_message("");
+  for (size_t i = 0; i < header.files.size(); ++i) control().frozen_ids.at(i) = 0;
+  control().file_count = header.files.size();
   control().header_offset = map.header;
   control().header_size = std::ssize(bytes);
   control().header_digest = checksum(bytes);
@@ -141,6 +148,10 @@ void Slot::begin(const SlotHeader& header, std::string_view values, std::string_
               Outcome::kNone, flags.value_or(PersistFlags())};
     return true;
   });
+}
+
+void Slot::refer_to(size_t position, const FrozenFile& frozen) {
+  control().frozen_ids.at(position) = frozen.id();
 }
 
 void Slot::set_copy_state(uint32_t serial, CopyState from, CopyState to) {
@@ -214,23 +225,90 @@ void Slot::set_stage(Stage stage, Outcome outcome, const Report& report) {
   });
 }
 
-native::Payload Slot::payload(const SlotHeader& header) const {
+std::vector<uint64_t> Slot::frozen_ids() const {
+  std::vector<uint64_t> ids;
+  const size_t count = status().copy == CopyState::kNone ? 0 : control().file_count.load();
+  for (const uint64_t id : std::span(control().frozen_ids).first(std::min(count, kMostFiles))) {
+    if (id != 0) ids.push_back(id);
+  }
+  return ids;
+}
+
+std::vector<std::shared_ptr<FrozenFile>> Slot::frozen_files() const {
+  std::vector<std::shared_ptr<FrozenFile>> found;
+  for (const uint64_t id : frozen_ids()) {
+    if (auto frozen = frozen_->find(id)) found.push_back(std::move(frozen));
+  }
+  return found;
+}
+
+std::string_view Slot::values(const SlotHeader& header) const {
+  return {reinterpret_cast<const char*>(memory_.data() + SlotMap(header).values),
+          static_cast<size_t>(header.values.size)};
+}
+
+std::string_view Slot::index(const SlotHeader& header) const {
+  return {reinterpret_cast<const char*>(memory_.data() + SlotMap(header).index),
+          static_cast<size_t>(header.index.size)};
+}
+
+std::span<uint64_t> Slot::checksums(const SlotHeader& header, size_t position) const {
+  auto* first = reinterpret_cast<uint64_t*>(memory_.data() + SlotMap(header).checksums);
+  for (size_t i = 0; i < position; ++i) first += ceil_div(header.files[i].size, kBlockSize);
+  return {first, static_cast<size_t>(ceil_div(header.files.at(position).size, kBlockSize))};
+}
+
+std::shared_ptr<FrozenFile> Slot::frozen_file(size_t position) const {
+  return frozen_->find(control().frozen_ids.at(position));
+}
+
+std::vector<HeldFile> SlotView::files() const {
   const SlotMap map(header);
-  const auto text = [&](int64_t offset, int64_t size) {
-    return std::string_view(reinterpret_cast<const char*>(memory_.data() + offset),
-                            static_cast<size_t>(size));
-  };
-  native::Payload payload{
-      header.rank, {}, text(map.values, header.values.size), text(map.index, header.index.size)};
-  const auto* checksums = reinterpret_cast<const uint64_t*>(memory_.data() + map.checksums);
+  std::vector<HeldFile> held;
   for (size_t i = 0; i < header.files.size(); ++i) {
-    const native::DataRecord& file = header.files[i];
-    const auto blocks = static_cast<size_t>(ceil_div(file.size, kBlockSize));
-    const native::InMemory in_memory{memory_.data() + map.files[i], {checksums, blocks}};
-    payload.files.push_back({file.number, file.size, file.header_size, in_memory});
-    checksums += blocks;
+    HeldFile& file = held.emplace_back(HeldFile{nullptr, &slot->memory(), map.files[i],
+                                                header.files[i].size, slot->checksums(header, i)});
+    if (!is_held_apart(header.files[i])) continue;
+    file.frozen = slot->frozen_file(i);
+    if (!file.frozen || !file.frozen->holds(file.size)) {
+      slot->set_copy_state(status.serial, CopyState::kComplete, CopyState::kDamaged);
+      fail(Fault::kDamaged, "the frozen weights of step {} in memory are gone or damaged",
+           header.target.step);
+    }
+    file.memory = &file.frozen->memory();
+    file.offset = FrozenFile::kDataOffset;
+  }
+  return held;
+}
+
+native::Payload SlotView::payload() const {
+  native::Payload payload{header.rank, {}, slot->values(header), slot->index(header)};
+  for (const HeldFile& held : files()) {
+    const native::DataRecord& file = header.files[payload.files.size()];
+    payload.files.push_back({file.number, file.size, file.header_size,
+                             native::InMemory{held.data().data(), held.checksums, held.frozen}});
   }
   return payload;
+}
+
+std::set<uint64_t> frozen_ids_in(const Slots& slots) {
+  std::set<uint64_t> ids;
+  for (const std::shared_ptr<Slot>& slot : slots) {
+    for (const uint64_t id : slot->frozen_ids()) ids.insert(id);
+  }
+  return ids;
+}
+
+std::vector<int64_t> memory_sizes(const Slots& slots) {
+  std::set<uint64_t> counted;
+  std::vector<int64_t> sizes;
+  for (const std::shared_ptr<Slot>& slot : slots) {
+    sizes.push_back(slot->memory().size());
+    for (const std::shared_ptr<FrozenFile>& frozen : slot->frozen_files()) {
+      if (counted.insert(frozen->id()).second) sizes.back() += frozen->memory().size();
+    }
+  }
+  return sizes;
 }
 
 std::vector<SlotView> look_at(const Slots& slots, Replicas replicas) {

@@ -2,8 +2,8 @@
 // is all that its trainer and the agent tell each other, so either may die at any instant.
 #pragma once
 
+#include "node/frozen_file.h"
 #include "node/slot_header.h"
-#include "store/shared.h"
 
 namespace shardkeep {
 
@@ -84,23 +84,36 @@ struct Report {
 struct SlotMap {
   explicit SlotMap(const SlotHeader& header);
 
-  std::vector<int64_t> files;  // Each starts a block.
+  static constexpr int64_t kContent = kBlockSize;  // So that blocks count from the slot's start.
+  std::vector<int64_t> files;  // Each starts a block. One that is held apart takes no room.
   int64_t checksums = 0;       // These and the values are the image of the meta file.
   int64_t values = 0;
   int64_t index = 0;
   int64_t header = 0;
 };
 
+// Where a data file of a snapshot lies.
+struct HeldFile {
+  std::shared_ptr<FrozenFile> frozen;  // Null if it is in the slot itself.
+  const Memory* memory = nullptr;
+  int64_t offset = 0;
+  int64_t size = 0;
+  std::span<uint64_t> checksums;  // As the slot has them.
+
+  std::span<std::byte> data() const { return memory->span(offset, size); }
+};
+
 // Thread-safe, and safe among processes that have each mapped the file.
 class Slot {
  public:
   // A slot in this process's own memory.
-  explicit Slot(int64_t size) : memory_(Memory::allocate(size)) {}
+  Slot(Memory memory, std::shared_ptr<FrozenFiles> frozen)
+      : memory_(std::move(memory)), frozen_(std::move(frozen)) {}
   // Fails if the file is too small to be a slot.
-  explicit Slot(std::unique_ptr<SharedFile> file);
+  Slot(std::unique_ptr<SharedFile> file, std::shared_ptr<FrozenFiles> frozen);
 
   // Changes with the layout of a slot. Versions that differ in it do not see each other's slots.
-  static constexpr int kLayoutVersion = 2;
+  static constexpr int kLayoutVersion = 3;
   static int64_t size_for(const SlotHeader& header);
 
   const SharedFile* file() const { return file_.get(); }  // Null unless it is shared.
@@ -124,6 +137,8 @@ class Slot {
   // Starts a snapshot in an empty slot. With `flags`, it is persisted once it is complete.
   void begin(const SlotHeader& header, std::string_view values, std::string_view index,
              std::optional<PersistFlags> flags);
+  // Makes `frozen`, which is complete, the file at `position` of the snapshot that has been begun.
+  void refer_to(size_t position, const FrozenFile& frozen);
   // Changes the state from `from` to `to`, if the snapshot is still the one with that `serial`.
   void set_copy_state(uint32_t serial, CopyState from, CopyState to);
   // Marks the copy as failed. Until the slot has an outcome, its report has the `cause`.
@@ -141,8 +156,17 @@ class Slot {
   // The persister calls these two, on a pending slot.
   void set_writing();
   void set_stage(Stage stage, Outcome outcome, const Report& report);
-  // The files to write. The result points into the slot's memory.
-  native::Payload payload(const SlotHeader& header) const;
+
+  // The frozen files that its snapshot refers to, as far as they are there.
+  std::vector<std::shared_ptr<FrozenFile>> frozen_files() const;
+  // The one at `position`, or null if it has gone.
+  std::shared_ptr<FrozenFile> frozen_file(size_t position) const;
+  // These point into the slot's memory.
+  std::string_view values(const SlotHeader& header) const;
+  std::string_view index(const SlotHeader& header) const;
+  std::span<uint64_t> checksums(const SlotHeader& header, size_t position) const;
+  // The ids of the frozen files that its snapshot refers to.
+  std::vector<uint64_t> frozen_ids() const;
 
  private:
   struct Control;
@@ -153,6 +177,7 @@ class Slot {
 
   std::unique_ptr<SharedFile> file_;
   Memory memory_;
+  std::shared_ptr<FrozenFiles> frozen_;
 };
 
 // A slot as it was at one moment.
@@ -169,6 +194,9 @@ struct SlotView {
            (status.outcome == Outcome::kNeedless && slot->report().fault == Fault::kDisplaced);
   }
   Finding finding() const { return slot->finding(status.serial); }
+  // Of a complete snapshot. If a frozen file is gone or damaged, they mark the snapshot and fail.
+  std::vector<HeldFile> files() const;
+  native::Payload payload() const;
 };
 
 using Slots = std::vector<std::shared_ptr<Slot>>;
@@ -177,6 +205,11 @@ enum class Replicas : uint8_t { kNo, kYes };
 
 // Views of the slots that have a snapshot with a valid header, newest first.
 std::vector<SlotView> look_at(const Slots& slots, Replicas replicas = Replicas::kNo);
+
+// The ids of the frozen files that any of them refers to.
+std::set<uint64_t> frozen_ids_in(const Slots& slots);
+// The memory of each, with that of the frozen files which none before it refers to.
+std::vector<int64_t> memory_sizes(const Slots& slots);
 
 // Whether one of `slots` is that file.
 bool is_among(const SharedFile& file, const Slots& slots);

@@ -64,6 +64,12 @@ PersistPolicy get_policy(WireReader& in) {
 
 }  // namespace
 
+int64_t SlotHeader::bytes() const {
+  int64_t total = values.size;
+  for (const native::DataRecord& file : files) total += file.size;
+  return total;
+}
+
 void put_attempt(WireWriter& out, const native::Attempt& attempt) {
   out.put(static_cast<int64_t>(attempt.job));
   out.put(attempt.serial);

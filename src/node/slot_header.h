@@ -36,6 +36,9 @@ struct SlotHeader {
   native::TextRecord index;
   bool is_replica = false;  // Of a rank on another machine. It is there only to be restored from.
   std::vector<WeightRange> weights;
+
+  // Of the data files and the values.
+  int64_t bytes() const;
 };
 
 void put_attempt(WireWriter& out, const native::Attempt& attempt);

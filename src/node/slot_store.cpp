@@ -13,7 +13,7 @@ using native::Role;
 
 // Where a file's bytes lie in a slot.
 struct SlotRange {
-  std::shared_ptr<const Slot> slot;
+  std::shared_ptr<const Memory> memory;
   int64_t start = 0;
   int64_t size = 0;
   bool is_data = false;
@@ -32,15 +32,15 @@ class MemoryFile : public ReadFile {
 
   std::shared_ptr<const std::byte> view(int64_t offset, int64_t size) const override {
     const std::byte* const bytes = at(offset, size);
-    range_.slot->memory().prefault_for_reading(range_.start + offset, size);
-    return {range_.slot, bytes};
+    range_.memory->prefault_for_reading(range_.start + offset, size);
+    return {range_.memory, bytes};
   }
 
  private:
   const std::byte* at(int64_t offset, int64_t size) const {
     if (offset + size > range_.size) fail(Fault::kDamaged, "a read goes past the end of a slot");
     if (range_.is_data) count_ += size;
-    return range_.slot->memory().data() + range_.start + offset;
+    return range_.memory->data() + range_.start + offset;
   }
 
   SlotRange range_;
@@ -76,16 +76,23 @@ class SlotFiles : public Files {
   SlotFiles(std::shared_ptr<Store> storage, const std::vector<SlotView>& slots,
             std::shared_ptr<Traffic> traffic)
       : storage_(std::move(storage)), traffic_(std::move(traffic)) {
-    for (const auto& [slot, status, header] : slots) {
+    for (const SlotView& view : slots) {
+      const std::shared_ptr<Slot>& slot = view.slot;
+      const SlotHeader& header = view.header;
       const SlotMap map(header);
       const native::Attempt attempt = header.target.attempt;
-      for (size_t i = 0; i < header.files.size(); ++i) {
+      std::vector<HeldFile> held;
+      if (!passes([&] { held = view.files(); })) continue;
+      const std::shared_ptr<const Memory> own(slot, &slot->memory());
+      for (size_t i = 0; i < held.size(); ++i) {
         const FileName name{Role::kData, header.rank, attempt, header.files[i].number};
-        files_[name.text()] = {slot, map.files[i], header.files[i].size, true};
+        const HeldFile& file = held[i];
+        const auto memory = file.frozen ? decltype(own)(file.frozen, file.memory) : own;
+        files_[name.text()] = {memory, file.offset, file.size, true};
       }
-      files_[FileName{Role::kMeta, header.rank, attempt}.text()] = {slot, map.checksums,
+      files_[FileName{Role::kMeta, header.rank, attempt}.text()] = {own, map.checksums,
                                                                     map.index - map.checksums};
-      files_[FileName{Role::kIndex, 0, attempt}.text()] = {slot, map.index, header.index.size};
+      files_[FileName{Role::kIndex, 0, attempt}.text()] = {own, map.index, header.index.size};
     }
   }
 
@@ -119,29 +126,25 @@ std::shared_ptr<Files> files_in(const std::vector<SlotView>& slots, std::shared_
 native::RankRecord record_of(const SlotView& view) {
   const SlotHeader& header = view.header;
   native::RankRecord record{header.rank, header.files, header.values, header.index};
-  const native::Payload payload = view.slot->payload(header);
-  for (size_t i = 0; i < record.data.size(); ++i) {
-    const auto& in_memory = std::get<native::InMemory>(payload.files[i].content);
-    record.data[i].digest = checksum(std::as_bytes(in_memory.checksums));
-  }
+  for (size_t i = 0; i < record.data.size(); ++i)
+    record.data[i].digest = checksum(std::as_bytes(view.slot->checksums(header, i)));
   return record;
 }
 
-void verify_slot(const SlotView& view, const IoOptions& io) {
+void verify_slot(const SlotView& view, const IoOptions& io, Verified what) {
   const SlotHeader& header = view.header;
-  const native::Payload payload = view.slot->payload(header);
-  bool is_valid = checksum(payload.values) == header.values.digest &&
-                  checksum(payload.index) == header.index.digest;
-  for (const native::Payload::File& file : payload.files) {
-    const auto& in_memory = std::get<native::InMemory>(file.content);
-    for (int64_t at = 0; is_valid && at < file.size; at += kBlockSize) {
-      const int64_t size = std::min(kBlockSize, file.size - at);
-      is_valid = checksum({in_memory.data + at, static_cast<size_t>(size)}) ==
-                 in_memory.checksums[static_cast<size_t>(at / kBlockSize)];
-      io.advance(size);
-    }
-  }
-  if (is_valid) return;
+  const auto is_valid = [&](const HeldFile& file) {
+    if (!file.frozen)
+      return what == Verified::kFrozenFiles || has_checksums(file.data(), file.checksums, io);
+    return std::ranges::equal(file.checksums, file.frozen->checksums()) &&
+           (what == Verified::kSlot || file.frozen->verify(io));
+  };
+  std::vector<HeldFile> files;
+  if (passes([&] { files = view.files(); }) &&
+      checksum(view.slot->values(header)) == header.values.digest &&
+      checksum(view.slot->index(header)) == header.index.digest &&
+      std::ranges::all_of(files, is_valid))
+    return;
   view.slot->set_copy_state(view.status.serial, CopyState::kComplete, CopyState::kDamaged);
   fail(Fault::kIo, "its snapshot in memory fails its checksums");
 }

@@ -19,7 +19,9 @@ std::shared_ptr<Files> files_in(const std::vector<SlotView>& slots, std::shared_
 // What persisting a complete slot would record.
 native::RankRecord record_of(const SlotView& view);
 
-// Checks every byte. Marks the slot, and fails, if it is damaged.
-void verify_slot(const SlotView& view, const IoOptions& io);
+enum class Verified : uint8_t { kAll, kSlot, kFrozenFiles };
+
+// Checks every byte of `what`. Marks the slot, and fails, if it is damaged.
+void verify_slot(const SlotView& view, const IoOptions& io, Verified what = Verified::kAll);
 
 }  // namespace shardkeep

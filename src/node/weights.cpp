@@ -8,7 +8,7 @@ namespace shardkeep {
 namespace {
 
 Index index_in(const SlotView& view) {
-  return native::decode_index(view.slot->payload(view.header).index, view.header.target.world_size,
+  return native::decode_index(view.slot->index(view.header), view.header.target.world_size,
                               "the index in a slot");
 }
 
@@ -48,18 +48,26 @@ void WeightScan::work() {
   if (const SlotStatus now = slot.status();
       now.serial != serial || now.copy != CopyState::kComplete)
     return;
-  const SlotMap map(view_.header);
+  std::vector<HeldFile> files;
+  if (!ignore_errors([&] { files = view_.files(); })) return;  // Verifying reports that.
   while (slot.finding(serial).weights == Weights::kUnchecked) {
     const size_t next = begun_++;
     if (next >= chunks_.size()) break;
     const WeightRange& chunk = chunks_[next];
-    const std::byte* const file = slot.memory().data() + map.files.at(chunk.file);
-    if (has_non_finite(chunk.dtype, {file + chunk.offset, static_cast<size_t>(chunk.size)},
+    const HeldFile& held = files.at(chunk.file);
+    const std::byte* const file = held.data().data();
+    if (!(held.frozen && held.frozen->is_finite()) &&
+        has_non_finite(chunk.dtype, {file + chunk.offset, static_cast<size_t>(chunk.size)},
                        chunk.may_be_mask))
       note_non_finite(chunk, file);
     ++ended_;
   }
-  if (ended_ == chunks_.size()) slot.set_finding(serial, {Weights::kFinite});
+  if (ended_ != chunks_.size()) return;
+  slot.set_finding(serial, {Weights::kFinite});
+  if (slot.finding(serial).weights != Weights::kFinite) return;
+  for (const HeldFile& held : files) {
+    if (held.frozen) held.frozen->set_finite();
+  }
 }
 
 void WeightScan::work(int threads) {

@@ -100,7 +100,7 @@ void SnapshotPersister::persist_by_ranks(const SaveAttempt& target, Purpose purp
       verify_slot(slot, {});
       anew.metrics = slot.header.target.metrics;
       anew.guide = slot.header.target.guide;
-      const native::Payload payload = slot.slot->payload(slot.header);
+      const native::Payload payload = slot.payload();
       const native::RankRecord record =
           native::write_rank(store, commit.folder, anew.attempt, payload, job_.options.io);
       check_weights(slot);

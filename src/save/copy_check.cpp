@@ -1,7 +1,7 @@
 #include "save/copy_check.h"
 
+#include "engine/digest.h"
 #include "engine/source.h"
-#include "engine/transfer.h"
 #include "kernels/checksum.h"
 #include "kernels/strided.h"
 #include "save/first_save.h"
@@ -47,29 +47,24 @@ struct Probe {
   uint64_t digest = 0;
 };
 
-// The regions that are on a device are copied to the host in one batch.
-void take_digests(const State& state, std::span<Probe> probes) {
+// For a job with a device. Each tensor is digested where it is.
+void take_digests_anywhere(const State& state, std::vector<Probe>& probes, int threads) {
   std::vector<StridedView> views;
-  std::vector<std::pair<Probe*, size_t>> distant;  // Each with its first view.
+  std::vector<Probe*> owners;
   for (Probe& probe : probes) {
-    if (!is_on_device(probe.entry->data)) {
+    if (state.layout_of(*probe.entry).spec.kind == Kind::kValue) {
       probe.digest = digest_of(state, *probe.entry, probe.region);
       continue;
     }
-    distant.emplace_back(&probe, views.size());
     const LocalRegion& local = state.local_region_with(*probe.entry, probe.region);
-    for_each_box(probe.region,
-                 [&](const Box& box) { views.push_back(state.view_of(*probe.entry, local, box)); });
+    for_each_box(probe.region, [&](const Box& box) {
+      views.push_back(state.view_of(*probe.entry, local, box));
+      owners.push_back(&probe);
+    });
   }
-  if (distant.empty()) return;
-  const Gathered gathered(state.device().get(), views);
-  for (const auto& [probe, first] : distant) {
-    const int64_t size = probe->region.size() * views[first].item;
-    for (int64_t at = 0; at < size; at += kBlockSize) {
-      probe->digest = mix(probe->digest, kernels().checksum(gathered[first].data() + at,
-                                                            std::min(kBlockSize, size - at)));
-    }
-  }
+  const std::vector<uint64_t> digests = digests_of(state.device().get(), views, threads);
+  for (size_t i = 0; i < digests.size(); ++i)
+    owners[i]->digest = mix(owners[i]->digest, digests[i]);
 }
 
 // The positions in the region's box that a sample compares.
@@ -94,8 +89,9 @@ std::vector<uint64_t> terms_of(const BoundPlan& bound, const State& state, Sampl
     const auto window = sampling.full ? all : window_of(replica.region, item, sampling.round);
     for (const uint32_t id : replica.members) {
       const auto [begin, end] = bound.plan.always_compared[id] ? all : window;
-      for (int64_t at = begin; at < end; at += kTaskBytes / item) {
-        const Region region{replica.region.box, at, std::min(at + (kTaskBytes / item), end)};
+      const int64_t most = bound.has_device ? end - begin : kTaskBytes / item;
+      for (int64_t at = begin; at < end; at += most) {
+        const Region region{replica.region.box, at, std::min(at + most, end)};
         bytes += region.size() * item;
         if (bytes > kTaskBytes) {
           starts.push_back(probes.size());
@@ -106,11 +102,15 @@ std::vector<uint64_t> terms_of(const BoundPlan& bound, const State& state, Sampl
     }
   }
   starts.push_back(probes.size());
-  run_tasks(io, std::ssize(starts) - 1, io.threads, [&](int64_t index, int) {
-    const size_t first = starts[static_cast<size_t>(index)];
-    take_digests(state,
-                 std::span(probes).subspan(first, starts[static_cast<size_t>(index) + 1] - first));
-  });
+  if (bound.has_device) {
+    take_digests_anywhere(state, probes, io.threads);
+  } else {
+    run_tasks(io, std::ssize(starts) - 1, io.threads, [&](int64_t index, int) {
+      const auto task = static_cast<size_t>(index);
+      for (size_t i = starts[task]; i < starts[task + 1]; ++i)
+        probes[i].digest = digest_of(state, *probes[i].entry, probes[i].region);
+    });
+  }
 
   std::vector<uint64_t> terms(bound.entry_of.size());
   for (const Probe& probe : probes) {

@@ -12,6 +12,8 @@ struct BoundPlan {
   static constexpr uint32_t kAbsent = UINT32_MAX;
   WritePlan plan;
   std::vector<uint32_t> entry_of;  // By position in the index.
+  // Some rank has a device, so all take the digest that a device can, and not the faster checksum.
+  bool has_device = false;
 };
 
 // How much of the replicated tensors is compared. Values, small tensors and the plan's

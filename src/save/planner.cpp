@@ -69,7 +69,8 @@ SavePlanner::Result SavePlanner::agree_on(const SaveProposal& own, Group& group,
   bool changed = true;
   const auto problem = own.problem ? own.problem : capture_error([&] {
     description = describe(*own.state);
-    changed = !local_plan_ || description != description_;
+    changed = !local_plan_ || description != description_ ||
+              (own.state->device() && !local_plan_->bound.has_device);
     const Sampling sampling{.full = static_cast<bool>(own.flags.persists), .round = round_};
     if (!changed) terms = copy_terms(local_plan_->bound, *own.state, sampling, io);
   });
@@ -131,7 +132,12 @@ std::shared_ptr<const LocalSavePlan> SavePlanner::plan(Group& group, const Phase
   // After a collective that failed on only some ranks, they may remember different things.
   std::string remembered;
   for (const std::string& name : differing_) remembered += name + '\0';
-  if (gather_distinct(group, remembered, phase).size() > 1) differing_.clear();
+  struct Votes {
+    Vote memories_differ, has_device;
+  };
+  const Votes any =
+      agree(group, phase, {}, Votes{difference_vote(group, remembered), state.device() != nullptr});
+  if (any.memories_differ) differing_.clear();
 
   const Descriptions descriptions = gather_descriptions(group, description, phase);
   while (true) {
@@ -140,6 +146,7 @@ std::shared_ptr<const LocalSavePlan> SavePlanner::plan(Group& group, const Phase
     const auto problem = capture_error([&] {
       local_plan->bound =
           bind(plan_writes(descriptions, differing_, group.size(), group.rank()), state);
+      local_plan->bound.has_device = static_cast<bool>(any.has_device);
       const Index& index = local_plan->bound.plan.index;
       local_plan->layout = native::layout_of(index, native::Offsets(index), group.rank());
       local_plan->index = native::encode_index(index);

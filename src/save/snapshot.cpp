@@ -16,24 +16,39 @@ Snapshot::Snapshot(std::shared_ptr<const LocalSavePlan> local_plan, const State&
   view_.header = std::move(header);
 }
 
-const SlotView& Snapshot::begin(const std::shared_ptr<Slot>& slot,
-                                std::optional<PersistFlags> flags) {
-  slot->begin(view_.header, values_, local_plan_->index, flags);
-  view_.slot = slot;
-  view_.status = slot->status();
+const SlotView& Snapshot::begin(SlotPool& pool, std::optional<PersistFlags> flags, bool overlaps,
+                                int threads, Delays& delays) {
+  const SlotHeader& header = view_.header;
+  for (size_t i = 0; i < header.files.size(); ++i) {
+    if (!is_held_apart(header.files[i])) continue;
+    frozen_.emplace_back(i, header.files[i],
+                         local_plan_->fill_of(local_plan_->layout.files[i].image, state_),
+                         state_.device().get(), pool.frozen());
+    if (overlaps) frozen_.back().try_to_defer();
+  }
+  const auto start = Clock::now();
+  double comparing = 0;
+  view_.slot = pool.take(Needs::of(header), delays.wait, [&] {
+    const auto begun = Clock::now();
+    for (FrozenCapture& frozen : frozen_) comparing -= frozen.prepare(threads);
+    comparing += seconds_since(begun);
+  });
+  delays.setup = seconds_since(start) - delays.wait - comparing;
+  view_.slot->begin(header, values_, local_plan_->index, flags);
+  view_.status = view_.slot->status();
   return view_;
 }
 
 Capture& Snapshot::capture() {
   if (capture_) return *capture_;
-  const SlotMap map(view_.header);
-  std::byte* const slot = view_.slot->memory().data();
-  auto* checksums = reinterpret_cast<uint64_t*>(slot + map.checksums);
+  const SlotHeader& header = view_.header;
+  const SlotMap map(header);
   std::vector<Capture::File> files;
-  for (size_t i = 0; i < map.files.size(); ++i) {
-    const Image& image = local_plan_->layout.files[i].image;
-    files.push_back({local_plan_->fill_of(image, state_), slot + map.files[i], checksums});
-    checksums += ceil_div(image.size(), kBlockSize);
+  for (size_t i = 0; i < header.files.size(); ++i) {
+    if (is_held_apart(header.files[i])) continue;
+    files.push_back({local_plan_->fill_of(local_plan_->layout.files[i].image, state_),
+                     view_.slot->memory().data() + map.files[i],
+                     view_.slot->checksums(header, i).data()});
   }
   return capture_.emplace(std::move(files), state_.device().get());
 }
@@ -52,16 +67,24 @@ void Snapshot::or_tear(const std::function<void()>& work) const {
 
 bool Snapshot::copy_undeferrable(int threads) {
   bool is_left = false;
-  or_tear([&] { is_left = capture().copy_undeferrable(threads); });
+  or_tear([&] {
+    is_left = capture().copy_undeferrable(threads);
+    for (FrozenCapture& frozen : frozen_) {
+      if (!frozen.is_deferred()) frozen.finish(view_, threads);
+      is_left = is_left || frozen.is_deferred();
+    }
+  });
   return is_left;
 }
 
 void Snapshot::finish(int threads, const Watch& watch) {
   or_tear([&] {
     capture().copy_rest(threads);
+    for (FrozenCapture& frozen : frozen_) frozen.finish(view_, threads);
     auto changed = watch ? watch() : std::nullopt;
-    if (const auto id = capture().find_changed(); id && !changed)
-      changed = local_plan_->bound.plan.index.names[*id];
+    auto id = capture().find_changed();
+    for (const FrozenCapture& frozen : frozen_) id = id ? id : frozen.find_changed();
+    if (id && !changed) changed = local_plan_->bound.plan.index.names[*id];
     if (!changed) return;
     fail(Fault::kInvalid,
          "{} was changed while it was being copied. With overlap=True, nothing but an optimizer's "

@@ -1,10 +1,10 @@
 // Copies a rank's state into a slot.
 #pragma once
 
-#include "engine/capture.h"
 #include "job/options.h"
-#include "node/slot.h"
+#include "save/frozen_capture.h"
 #include "save/planner.h"
+#include "staging/slot_pool.h"
 
 namespace shardkeep {
 
@@ -16,10 +16,16 @@ class Snapshot {
 
   int64_t step() const { return view_.header.target.step; }
   bool uses_device() const { return state_.device() != nullptr; }
-  int64_t slot_size() const { return Slot::size_for(view_.header); }
 
-  // Writes the header into an empty slot. With `flags` it is persisted once it is complete.
-  const SlotView& begin(const std::shared_ptr<Slot>& slot, std::optional<PersistFlags> flags);
+  // The seconds that `begin` has spent on waiting for storage, and on allocating.
+  struct Delays {
+    double wait = 0;
+    double setup = 0;
+  };
+  // Takes a slot, and writes the header into it. With `flags` it is persisted once it is complete.
+  // It `overlaps` if `copy_undeferrable` is to follow. `pool` must outlive the snapshot.
+  const SlotView& begin(SlotPool& pool, std::optional<PersistFlags> flags, bool overlaps,
+                        int threads, Delays& delays);
   // Copies all but the deferrable tensors, and returns whether any are left.
   bool copy_undeferrable(int threads);
   // Copies what is left, and fails if that is seen to have changed meanwhile. Afterwards the slot
@@ -35,6 +41,7 @@ class Snapshot {
   std::string values_;
   SlotView view_;
   std::optional<Capture> capture_;
+  std::list<FrozenCapture> frozen_;
 };
 
 }  // namespace shardkeep

@@ -37,7 +37,7 @@ void await_slots(const Slots& slots, const std::function<bool()>& done,
 
 PersistFuture::PersistFuture(const SlotView& slot, Clock::time_point asked)
     : step_(slot.header.target.step),
-      bytes_(slot.slot->payload(slot.header).bytes()),
+      bytes_(slot.header.bytes()),
       serial_(slot.status.serial),
       asked_(asked),
       slot_(slot.slot) {}

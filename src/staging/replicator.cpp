@@ -1,6 +1,7 @@
 #include "staging/replicator.h"
 
 #include "base/text.h"
+#include "kernels/checksum.h"
 #include "node/slot_store.h"
 #include "store/machine.h"
 
@@ -14,14 +15,26 @@ std::span<std::byte> bytes_in(Number& number) {
   return std::as_writable_bytes(std::span(&number, 1));
 }
 
-// Adds all of a slot but its status and its header. The timeout is for each buffer.
-void add_content(std::vector<PeerBuffer>& peer_buffers, int peer, const SlotView& slot) {
-  constexpr int64_t kBufferSize = 64 * kMiB;
-  const SlotMap map(slot.header);
-  for (int64_t at = map.files.empty() ? map.checksums : map.files[0]; at < map.header;
-       at += kBufferSize)
-    peer_buffers.push_back(
-        {peer, slot.slot->memory().span(at, std::min(kBufferSize, map.header - at))});
+// The timeout is for each buffer.
+void add_bytes(std::vector<PeerBuffer>& peer_buffers, int peer, std::span<std::byte> bytes) {
+  constexpr size_t kBufferSize = 64 * kMiB;
+  for (size_t at = 0; at < bytes.size(); at += kBufferSize)
+    peer_buffers.push_back({peer, bytes.subspan(at, std::min(kBufferSize, bytes.size() - at))});
+}
+
+// All of a slot but its status and its header.
+std::span<std::byte> content_of(const SlotView& view) {
+  return view.slot->memory().span(SlotMap::kContent,
+                                  SlotMap(view.header).header - SlotMap::kContent);
+}
+
+// Its header, and a digest of each file.
+std::string offer_of(const SlotView& view) {
+  WireWriter out;
+  out.put_text(encode_slot_header(view.header));
+  for (const native::DataRecord& file : record_of(view).data)
+    out.put(static_cast<int64_t>(file.digest));
+  return out.take();
 }
 
 // Nothing if it ends torn.
@@ -38,7 +51,10 @@ std::optional<SlotView> once_complete(const std::optional<SlotView>& view) {
 }  // namespace
 
 Replicator::Replicator(const JobContext& job)
-    : group_(job.group), options_(job.options), place_(job.neighbours.place) {
+    : group_(job.group),
+      options_(job.options),
+      place_(job.neighbours.place),
+      room_(options_.shared_memory, job.neighbours.count) {
   if (options_.replicas == 0) return;
   const Phase phase = start_phase(options_);
   const std::vector<Collapsed> machines =
@@ -62,9 +78,9 @@ Replicator::Replicator(const JobContext& job)
   if (count > 0) links_ = group_.twin(phase.text);
 }
 
-// Returns the header of each sender's snapshot, which is empty if that has none.
-std::vector<std::string> Replicator::exchange_headers(const std::optional<SlotView>& slot) {
-  std::string own = slot ? encode_slot_header(slot->header) : "";
+// Returns each sender's offer, which is empty if that has no snapshot.
+std::vector<std::string> Replicator::exchange_offers(const std::optional<SlotView>& slot) {
+  std::string own = slot ? offer_of(*slot) : "";
   size_t own_size = own.size();
   std::vector<size_t> sizes(shelves_.size());
   std::vector<PeerBuffer> sent;
@@ -76,21 +92,34 @@ std::vector<std::string> Replicator::exchange_headers(const std::optional<SlotVi
     received.push_back({shelves_[i].sender, bytes_in(sizes[i])});
   links_->exchange(sent, received, kCopying);
 
-  std::vector<std::string> headers(shelves_.size());
+  std::vector<std::string> offers(shelves_.size());
   for (PeerBuffer& peer_buffer : sent) peer_buffer.bytes = std::as_writable_bytes(std::span(own));
   for (size_t i = 0; i < shelves_.size(); ++i) {
-    headers[i].resize(sizes[i]);
-    received[i].bytes = std::as_writable_bytes(std::span(headers[i]));
+    offers[i].resize(sizes[i]);
+    received[i].bytes = std::as_writable_bytes(std::span(offers[i]));
   }
   for (std::vector<PeerBuffer>* peer_buffers : {&sent, &received})
     std::erase_if(*peer_buffers,
                   [](const PeerBuffer& peer_buffer) { return peer_buffer.bytes.empty(); });
   links_->exchange(sent, received, kCopying);
-  return headers;
+  return offers;
 }
 
-SlotView Replicator::make_room(Shelf& shelf, SlotHeader header) const {
+void Replicator::remove_unused_frozen(Shelf& shelf) const {
+  Slots slots(shelf.slots.begin(), shelf.slots.end());
+  std::erase(slots, nullptr);
+  const std::set<uint64_t> in_use = frozen_ids_in(slots);
+  std::erase_if(shelf.frozen, [&](const std::shared_ptr<FrozenFile>& frozen) {
+    if (in_use.contains(frozen->id())) return false;
+    node_->frozen().remove(*frozen);
+    return true;
+  });
+}
+
+Replicator::Arrival Replicator::make_room(Shelf& shelf, std::string_view offer) {
   if (!node_) fail(Fault::kIo, "this rank has no shared memory");
+  WireReader in(offer);
+  SlotHeader header = decode_slot_header(in.get_text());
   header.is_replica = true;
   header.taken = Clock::now();  // Each machine has a clock of its own.
   const int64_t size = Slot::size_for(header);
@@ -98,55 +127,90 @@ SlotView Replicator::make_room(Shelf& shelf, SlotHeader header) const {
   if (slot && (slot->memory().size() < size || slot->memory().size() > 2 * size))
     node_->remove(*std::exchange(slot, nullptr));
   if (!slot) {
-    slot = node_->create(place_, size + kBlockSize);  // Its values vary in length.
+    slot = node_->create(place_, size + kBlockSize, room_.backing());  // Its values vary in length.
     slot->memory().prefault(kBlockSize, size);
   }
   slot->try_clear();
   slot->begin(header, "", "", std::nullopt);
-  return {slot, slot->status(), std::move(header)};
+  Arrival arrival{{slot, slot->status(), header}, {header.files.size(), nullptr}};
+  for (size_t i = 0; i < header.files.size(); ++i) {
+    const native::DataRecord& file = header.files[i];
+    const auto digest = in.get<uint64_t>();
+    if (!is_held_apart(file)) continue;
+    auto found = std::ranges::find_if(shelf.frozen, [&](const std::shared_ptr<FrozenFile>& one) {
+      return one->holds(file.size) && checksum(std::as_bytes(one->checksums())) == digest;
+    });
+    if (found != shelf.frozen.end()) {
+      slot->refer_to(i, **found);
+    } else {
+      remove_unused_frozen(shelf);
+      const auto frozen = node_->frozen().create(FrozenFile::size_for(file.size), room_.backing());
+      shelf.frozen.push_back(arrival.frozen[i] = frozen);
+      frozen->begin(file.size);
+      slot->refer_to(i, *frozen);
+    }
+  }
+  remove_unused_frozen(shelf);
+  return arrival;
+}
+
+bool Replicator::accept(const Arrival& arrival) {
+  const SlotView& view = arrival.view;
+  for (const std::shared_ptr<FrozenFile>& frozen : arrival.frozen) {
+    if (frozen && frozen->verify({})) frozen->complete();
+  }
+  if (!ignore_errors([&] { verify_slot(view, {}, Verified::kSlot); })) {
+    trouble_ = fmt::format("the replica of rank {} has arrived damaged", view.header.rank);
+    return false;
+  }
+  view.slot->set_copy_state(view.status.serial, CopyState::kCopying, CopyState::kComplete);
+  return true;
 }
 
 void Replicator::copy(const std::optional<SlotView>& slot) {
-  const std::vector<std::string> headers = exchange_headers(slot);
-  std::vector<std::optional<SlotView>> arriving(shelves_.size());
-  std::vector<uint8_t> takes(shelves_.size());
-  std::vector<uint8_t> is_taken(receivers_.size());
+  const std::vector<HeldFile> files = slot ? slot->files() : std::vector<HeldFile>();
+  const std::vector<std::string> offers = exchange_offers(slot);
+  // Each answer has a byte for each file that is to come by itself, and one for the slot.
+  using Answer = std::vector<std::byte>;
+  std::vector<std::optional<Arrival>> arrivals(shelves_.size());
+  std::vector<Answer> own_answers(shelves_.size());
+  std::vector<Answer> answers(slot ? receivers_.size() : 0, Answer(files.size() + 1));
   std::vector<PeerBuffer> sent;
   std::vector<PeerBuffer> received;
+  std::vector<PeerBuffer> wanted;
   for (size_t i = 0; i < shelves_.size(); ++i) {
-    const auto problem = capture_error([&] {
-      if (!headers[i].empty()) arriving[i] = make_room(shelves_[i], decode_slot_header(headers[i]));
-    });
-    if (problem)
-      trouble_ =
-          fmt::format("no replica of rank {} can be kept: {}", shelves_[i].sender, problem->what());
-    takes[i] = arriving[i] ? 1 : 0;
-    sent.push_back({shelves_[i].sender, bytes_in(takes[i])});
+    if (offers[i].empty()) continue;
+    const int sender = shelves_[i].sender;
+    Answer& answer = own_answers[i];
+    answer.resize(decode_slot_header(WireReader(offers[i]).get_text()).files.size() + 1);
+    sent.push_back({sender, answer});
+    std::optional<Arrival>& arrival = arrivals[i];
+    if (const auto problem = capture_error([&] { arrival = make_room(shelves_[i], offers[i]); }))
+      trouble_ = fmt::format("no replica of rank {} can be kept: {}", sender, problem->what());
+    for (size_t k = 0; arrival && k < answer.size(); ++k) {
+      const bool is_file = k < arrival->frozen.size();
+      if (is_file && !arrival->frozen[k]) continue;
+      answer[k] = std::byte{1};
+      add_bytes(wanted, sender,
+                is_file ? arrival->frozen[k]->content() : content_of(arrival->view));
+    }
   }
-  received.reserve(receivers_.size());
-  for (size_t i = 0; i < receivers_.size(); ++i)
-    received.push_back({receivers_[i], bytes_in(is_taken[i])});
+  received.reserve(answers.size());
+  for (size_t i = 0; i < answers.size(); ++i) received.push_back({receivers_[i], answers[i]});
   links_->exchange(sent, received, kCopying);
 
   sent.clear();
-  received.clear();
-  for (size_t i = 0; i < receivers_.size(); ++i) {
-    if (slot && is_taken[i] != 0) add_content(sent, receivers_[i], *slot);
-  }
-  for (size_t i = 0; i < shelves_.size(); ++i) {
-    if (const auto& replica = arriving[i]) add_content(received, shelves_[i].sender, *replica);
-  }
-  links_->exchange(sent, received, kCopying);
-  for (size_t i = 0; i < shelves_.size(); ++i) {
-    const auto& replica = arriving[i];
-    if (!replica) continue;
-    if (!ignore_errors([&] { verify_slot(*replica, {}); })) {
-      trouble_ = fmt::format("the replica of rank {} has arrived damaged", shelves_[i].sender);
-      continue;
+  for (size_t i = 0; slot && i < answers.size(); ++i) {
+    for (size_t k = 0; k < answers[i].size(); ++k) {
+      if (answers[i][k] == std::byte{0}) continue;
+      add_bytes(sent, receivers_[i],
+                k < files.size() ? files[k].frozen->content() : content_of(*slot));
     }
-    replica->slot->set_copy_state(replica->status.serial, CopyState::kCopying,
-                                  CopyState::kComplete);
-    std::swap(shelves_[i].slots[0], shelves_[i].slots[1]);
+  }
+  links_->exchange(sent, wanted, kCopying);
+  for (size_t i = 0; i < shelves_.size(); ++i) {
+    if (const auto& arrival = arrivals[i]; arrival && accept(*arrival))
+      std::swap(shelves_[i].slots[0], shelves_[i].slots[1]);
   }
 }
 
@@ -216,6 +280,8 @@ void Replicator::sit_out() {
 Slots Replicator::hand_over() {
   Slots slots;
   for (Shelf& shelf : shelves_) {
+    remove_unused_frozen(shelf);
+    shelf.frozen.clear();
     for (std::shared_ptr<Slot>& slot : shelf.slots) {
       if (slot) slots.push_back(std::exchange(slot, nullptr));
     }
@@ -224,7 +290,10 @@ Slots Replicator::hand_over() {
 }
 
 void Replicator::free_all() {
-  for (const std::shared_ptr<Slot>& slot : hand_over()) node_->remove(*slot);
+  for (const std::shared_ptr<Slot>& slot : hand_over()) {
+    node_->remove(*slot);
+    for (const auto& frozen : slot->frozen_files()) node_->frozen().remove(*frozen);
+  }
   node_ = nullptr;
 }
 
@@ -236,6 +305,7 @@ void Replicator::disown() {
   for (const std::shared_ptr<Slot>& slot : hand_over()) {
     slot->orphan();
     slot->file()->disown();
+    for (const auto& frozen : slot->frozen_files()) frozen->file()->disown();
   }
   node_ = nullptr;
   links_ = nullptr;

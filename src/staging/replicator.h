@@ -6,6 +6,7 @@
 
 #include "job/context.h"
 #include "node/node.h"
+#include "node/room.h"
 
 namespace shardkeep {
 
@@ -45,15 +46,24 @@ class Replicator {
   struct Shelf {
     int sender = 0;
     std::array<std::shared_ptr<Slot>, 2> slots;  // The first is to be filled next.
+    std::vector<std::shared_ptr<FrozenFile>> frozen;
   };
-  std::vector<std::string> exchange_headers(const std::optional<SlotView>& slot);
-  SlotView make_room(Shelf& shelf, SlotHeader header) const;
+  // A replica that is being received. A frozen file comes only if the last replica lacks it.
+  struct Arrival {
+    SlotView view;
+    std::vector<std::shared_ptr<FrozenFile>> frozen;  // By position; null for all that do not come.
+  };
+  std::vector<std::string> exchange_offers(const std::optional<SlotView>& slot);
+  Arrival make_room(Shelf& shelf, std::string_view offer);
+  void remove_unused_frozen(Shelf& shelf) const;
+  bool accept(const Arrival& arrival);
   void copy(const std::optional<SlotView>& slot);
   bool try_sever() noexcept;
 
   Group& group_;
   const CheckpointerOptions& options_;
   int place_;
+  Room room_;
   std::vector<int> receivers_;
   std::shared_ptr<Group> links_;  // Null if there is nothing to do.
   std::future<void> work_;

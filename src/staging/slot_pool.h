@@ -2,9 +2,18 @@
 #pragma once
 
 #include "engine/background.h"
-#include "staging/slot_source.h"
+#include "staging/frozen_pool.h"
 
 namespace shardkeep {
+
+// The memory that one snapshot takes.
+struct Needs {
+  int64_t slot = 0;
+  std::vector<native::DataRecord> frozen;  // The files that are held apart.
+
+  static Needs of(const SlotHeader& header);
+  int64_t frozen_bytes() const;
+};
 
 // Never gives out a slot that is being persisted, or, unless there is to be only one, a slot of the
 // attempt that it has been told to keep.
@@ -36,17 +45,22 @@ class SlotPool {
   void await_room();
   // Waits until no slot is pending, apart from those that a write is stuck on.
   void await_idle();
-  // An empty slot of at least `size` bytes. `waited` grows by the time spent waiting for storage.
-  // With `pin`, it is being pinned for a device.
-  std::shared_ptr<Slot> take(int64_t size, double& waited, const Device::Pinner& pin);
+  // From now on, memory is near that device, and pinned for it.
+  void use_device(Device& device);
+  // Returns an empty slot. Before that it calls `take_frozen`, which takes what it needs of
+  // `frozen()`, and is called again if there was no room for that. `waited` grows by the time spent
+  // waiting for storage.
+  std::shared_ptr<Slot> take(const Needs& needs, double& waited,
+                             const std::function<void()>& take_frozen);
+  FrozenPool& frozen() { return frozen_; }
 
   // The size of one of its slots that suits the job's layout, if it has one.
   std::optional<int64_t> fitting_size() const;
-  int64_t room() const { return source_.room(); }
-  // Makes its slots ready for use, and adds those of `size()` that the first saves would, if they
-  // fit into `room`. Until `end_preallocation`, no other call may be made but `wait_options`.
-  void preallocate(Background& background, int64_t room, std::function<int64_t()> size,
-                   Device::Pinner pin);
+  // The bytes that this rank may preallocate. Training has yet to take its own.
+  int64_t room_to_preallocate();
+  // Makes its slots ready for use, and allocates what the first saves would, if that fits into
+  // `room`. Until `end_preallocation`, no other call may be made but `wait_options`.
+  void preallocate(Background& background, int64_t room, std::function<Needs()> needs);
   // Waits for the preallocation, or with `give_up` only for the slot that is under way.
   void end_preallocation(bool give_up, const IoOptions& io);
   void await_pinning() const;
@@ -73,7 +87,7 @@ class SlotPool {
     bool misfit = false;  // It is a replica or of another layout, and goes as soon as it is free.
     Device::Pinning pin;
   };
-  void make_ready(Place& place, const Device::Pinner& pin) const;
+  void make_ready(Place& place) const;
   static bool is_in_use(const Place& place);
   bool is_kept(const Place& place) const;
   bool is_free(const Place& place) const;
@@ -82,17 +96,24 @@ class SlotPool {
   bool may_grow() const;
   void release_if(const std::function<bool(const Place&)>& unwanted);
   Place* reuse(int64_t& size);
-  void grow(int64_t size);
-  void stop_sharing(int64_t size, const Error& cause);
+  std::shared_ptr<Slot> take_slot(const Needs& needs, double& waited);
+  void grow(int64_t size, const Needs& needs);
+  void make_do(const Needs& needs, const Error& cause);
+  void warn_of_shortage(const Needs& needs);
 
   const CheckpointerOptions& options_;
   int local_ranks_;
   SlotSource source_;
+  FrozenPool frozen_{source_};
+  Device::Pinner pin_;
   std::vector<Place> places_;
   std::optional<native::Attempt> kept_;
-  size_t limit_ = SIZE_MAX;  // Shared memory has refused more.
-  int64_t refused_ = 0;      // The size of the slot that shared memory last had no room for.
-  bool crowded_ = false;     // Slots of another layout may still be taking room on the node.
+  size_t limit_ = SIZE_MAX;    // Shared memory has refused more.
+  int64_t refused_ = 0;        // The size of the snapshot that shared memory last had no room for.
+  std::string shortage_;       // Why there are fewer slots, or none that are shared.
+  bool lacks_memory_ = false;  // The cause is the job's memory, and not the tmpfs.
+  std::set<std::string> warnings_;  // Their outcomes, as far as they have been given.
+  bool crowded_ = false;            // Slots of another layout may still be taking room on the node.
   std::future<void> preallocation_;
   std::atomic<bool> gives_up_ = false;
 };

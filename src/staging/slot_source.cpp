@@ -4,6 +4,7 @@
 #include "run/events.h"
 #include "store/machine.h"
 #include "store/retrying.h"
+#include "store/url.h"
 
 namespace shardkeep {
 namespace {
@@ -27,7 +28,8 @@ SlotSource::SlotSource(std::shared_ptr<Store> store, const CheckpointerOptions& 
       options_(options),
       neighbours_(neighbours),
       path_(Node::path_for(options.shared_memory, options.folder)),
-      shared_(static_cast<bool>(options.start_agent)) {}
+      shared_(static_cast<bool>(options.start_agent)),
+      room_(options.shared_memory, neighbours.count) {}
 
 bool SlotSource::has_joined() const {
   const MutexLock lock(mutex_);
@@ -74,36 +76,71 @@ Slots SlotSource::others(const Slots& own) const {
   return slots;
 }
 
-std::shared_ptr<Slot> SlotSource::allocate(int64_t size) {
-  std::shared_ptr<Slot> slot;
-  if (shared_) {
-    if (!posix_store()->status(options_.shared_memory))
-      fail(Fault::kIo, "{} does not exist", quote(options_.shared_memory));
-    const int64_t room = free_shared_memory(options_.shared_memory);
-    if (room < size) {
-      fail(Fault::kIo, "{} has {} free", quote(options_.shared_memory), format_bytes(room));
+void SlotSource::prepare_to_share(int64_t size) {
+  if (!posix_store()->status(options_.shared_memory))
+    fail(Fault::kIo, "{} does not exist", quote(options_.shared_memory));
+  room_.check_shared(size);
+  join();
+}
+
+// The machine's other ranks may be allocating too, so this one takes no more than its share.
+Memory SlotSource::own_memory(int64_t size) {
+  if (size <= room_.memory() / neighbours_.count) {
+    Memory memory = Memory::allocate(size);
+    memory.prefer_node(room_.numa_node());
+    fault_in(memory, true);
+    return memory;
+  }
+  std::string causes;
+  for (const std::string& folder : {options_.folder, temporary_folder(), std::string("/var/tmp")}) {
+    if (is_url(folder)) continue;
+    Memory memory;
+    const auto problem = capture_error([&] { memory = Memory::on_disk(folder, size); });
+    if (problem) {
+      causes += fmt::format("; {}", problem->what());
+      continue;
     }
-    join();
-    slot = node_->create(neighbours_.place, size);
-  } else {
-    slot = std::make_shared<Slot>(size);
-  }
-  fault_in(*slot, true);
-  if (!shared_) {
-    const auto list = [this] {
-      const MutexLock lock(mutex_);
-      return own_;
-    };
-    if (!persister_) persister_.emplace(store_, list);
     const MutexLock lock(mutex_);
-    own_.push_back(slot);
+    disk_ = folder;
+    return memory;
   }
+  fail(Fault::kIo, "a snapshot of {} fits neither into the job's memory nor on a disk{}",
+       format_bytes(size), causes);
+}
+
+std::string SlotSource::disk_in_use() const {
+  const MutexLock lock(mutex_);
+  return disk_;
+}
+
+std::shared_ptr<Slot> SlotSource::allocate(int64_t size) {
+  if (shared_) {
+    prepare_to_share(size);
+    const auto slot = node_->create(neighbours_.place, size, room_.backing());
+    fault_in(slot->memory(), true);
+    return slot;
+  }
+  const auto slot = std::make_shared<Slot>(own_memory(size), own_frozen_);
+  const auto list = [this] {
+    const MutexLock lock(mutex_);
+    return own_;
+  };
+  if (!persister_) persister_.emplace(store_, list);
+  const MutexLock lock(mutex_);
+  own_.push_back(slot);
   return slot;
 }
 
-void SlotSource::fault_in(const Slot& slot, bool fresh) const {
+std::shared_ptr<FrozenFile> SlotSource::allocate_frozen(int64_t size) {
+  if (!shared_) return own_frozen_->add(own_memory(size));
+  prepare_to_share(size);
+  const auto frozen = node_->frozen().create(size, room_.backing());
+  fault_in(frozen->memory(), true);
+  return frozen;
+}
+
+void SlotSource::fault_in(const Memory& memory, bool fresh) const {
   constexpr int64_t kTaskBytes = 4 * kMiB;
-  const Memory& memory = slot.memory();
   // The first block has the status, which others may be using.
   run_tasks({}, ceil_div(memory.size() - kBlockSize, kTaskBytes), options_.io.threads,
             [&](int64_t index, int) {
@@ -113,10 +150,13 @@ void SlotSource::fault_in(const Slot& slot, bool fresh) const {
             });
 }
 
-int64_t SlotSource::room() const {
-  return std::min(available_memory(),
-                  shared_ ? free_shared_memory(options_.shared_memory) : INT64_MAX) /
-         neighbours_.count;
+int64_t SlotSource::share() const {
+  return std::min(room_.memory(), shared_ ? room_.shared_memory() : INT64_MAX) / neighbours_.count;
+}
+
+void SlotSource::release(const FrozenFile& frozen) {
+  (frozen.file() != nullptr ? node_->frozen() : *own_frozen_).remove(frozen);
+  poke();
 }
 
 void SlotSource::release(const std::shared_ptr<Slot>& slot) {

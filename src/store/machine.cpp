@@ -9,42 +9,74 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <filesystem>
 #include <memory>
 
 #include "base/numbers.h"
 #include "store/cgroup.h"
+#include "store/memory.h"
 
 namespace shardkeep {
 namespace {
 
-// The memory that a cgroup has left. Its usage includes cached files, which the kernel can drop.
-int64_t free_cgroup_memory(const std::string& folder, const char* limit_file,
-                           const char* usage_file, const char* cache_key) {
-  const auto limit = kernel_number(folder + limit_file);
-  const auto usage = limit ? kernel_number(folder + usage_file) : std::nullopt;
-  if (!limit || !usage) return INT64_MAX;
-  const int64_t cached = kernel_number(folder + "/memory.stat", cache_key).value_or(0);
-  return *limit - std::max<int64_t>(*usage - cached, 0);
-}
+// The names of a cgroup's files and counters.
+struct MemoryController {
+  const char* limit;
+  const char* usage;
+  std::array<const char*, 2> caches;  // Usage includes these, and the kernel can drop them.
+};
+constexpr std::array<MemoryController, 3> kMemoryControllers = {{
+    {"/memory.max", "/memory.current", {"inactive_file", "active_file"}},
+    {"/memory.high", "/memory.current", {"inactive_file", "active_file"}},
+    {"/memory.limit_in_bytes",
+     "/memory.usage_in_bytes",
+     {"total_inactive_file", "total_active_file"}},
+}};
 
 }  // namespace
 
-int64_t available_memory() {
-  int64_t room = kernel_number("/proc/meminfo", "MemAvailable:").value_or(0) * kKiB;
+Space memory_space() {
+  const auto bytes = [](const char* key) {
+    return kernel_number("/proc/meminfo", key).value_or(0) * kKiB;
+  };
+  const Space machine{bytes("MemTotal:"), bytes("MemAvailable:")};
+  Space space = machine;
   for (const std::string& folder : cgroup_folders("memory")) {
-    room = std::min({room,
-                     free_cgroup_memory(folder, "/memory.max", "/memory.current", "inactive_file"),
-                     free_cgroup_memory(folder, "/memory.limit_in_bytes", "/memory.usage_in_bytes",
-                                        "total_inactive_file")});
+    for (const MemoryController& names : kMemoryControllers) {
+      const auto limit = kernel_number(folder + names.limit);
+      if (!limit || *limit >= machine.total) continue;
+      int64_t usage = kernel_number(folder + names.usage).value_or(0);
+      for (const char* cache : names.caches)
+        usage -= kernel_number(folder + "/memory.stat", cache).value_or(0);
+      space.total = std::min(space.total, *limit);
+      space.free = std::min(space.free, *limit - std::clamp<int64_t>(usage, 0, *limit));
+    }
   }
-  return room;
+  return space;
 }
 
-int64_t free_shared_memory(const std::string& folder) {
+Space space_of(const std::string& folder) {
   struct statvfs status{};
-  if (::statvfs(folder.c_str(), &status) != 0) return 0;
-  if (status.f_blocks == 0) return INT64_MAX;  // Mounted with no limit.
-  return static_cast<int64_t>(status.f_bavail * status.f_frsize);
+  if (::statvfs(folder.c_str(), &status) != 0) return {};
+  if (status.f_blocks == 0) return {INT64_MAX, INT64_MAX};  // Mounted with no limit.
+  return {static_cast<int64_t>(status.f_blocks * status.f_frsize),
+          static_cast<int64_t>(status.f_bavail * status.f_frsize)};
+}
+
+int64_t memory_given_back() {
+  const auto bytes = [](const char* key) {
+    return kernel_number("/proc/self/status", key).value_or(0) * kKiB;
+  };
+  // The kernel's peak does not tell whether it had the slots in it. It had none at the first call.
+  static std::atomic<int64_t> peak;
+  const Memory::Usage& own = Memory::usage();
+  peak = std::max<int64_t>(peak, bytes("VmHWM:") - bytes("RssFile:") - own.most_mapped);
+  return std::max<int64_t>(peak - std::max<int64_t>(bytes("RssAnon:") - own.allocated, 0), 0);
+}
+
+std::string temporary_folder() {
+  std::error_code ignored;
+  return std::filesystem::temp_directory_path(ignored);
 }
 
 std::string host_name() {

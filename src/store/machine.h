@@ -6,11 +6,21 @@
 
 namespace shardkeep {
 
-// The bytes that could still be allocated, within the limit of the container if there is one.
-int64_t available_memory();
+// In bytes.
+struct Space {
+  int64_t total = 0;
+  int64_t free = 0;
+};
 
-// The free bytes of the tmpfs at `folder`; 0 if there is none.
-int64_t free_shared_memory(const std::string& folder);
+// This machine's memory, or the cgroup's if that has a limit. Cached files count as free.
+Space memory_space();
+// Those of the file system at `folder`; zeros if there is none.
+Space space_of(const std::string& folder);
+// By how much this process has once been larger than it is now, apart from any `Memory`.
+int64_t memory_given_back();
+
+// TMPDIR, or the system's folder.
+std::string temporary_folder();
 
 // Equal for all processes on one machine.
 std::string host_name();

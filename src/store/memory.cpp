@@ -1,7 +1,13 @@
 #include "store/memory.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
 
+#include <bitset>
 #include <system_error>
 
 #include "base/numbers.h"
@@ -24,11 +30,19 @@ void* map(void* at, int fd, int64_t size, int protection, int flags) {
   return data;
 }
 
+Memory::Usage& usage_so_far() {
+  static Memory::Usage usage;
+  return usage;
+}
+
 }  // namespace
 
-Memory::Memory(void* data, int64_t size)
-    : data_(static_cast<std::byte*>(data)), size_(size), process_(::getpid()) {
+Memory::Memory(void* data, int64_t size, Kind kind)
+    : data_(static_cast<std::byte*>(data)), size_(size), process_(::getpid()), kind_(kind) {
   advise();
+  Usage& all = usage_so_far();
+  all.most_mapped = std::max<int64_t>(all.mapped += size, all.most_mapped);
+  if (kind == Kind::kAllocated) all.allocated += size;
 }
 
 void Memory::advise() const {
@@ -37,12 +51,15 @@ void Memory::advise() const {
 }
 
 Memory::~Memory() {
+  usage_so_far().mapped -= size_;
+  if (kind_ == Kind::kAllocated) usage_so_far().allocated -= size_;
   // In a forked child, something else may have been mapped at this address.
   if (data_ != nullptr && process_ == ::getpid()) ::munmap(data_, static_cast<size_t>(size_));
 }
 
 Memory Memory::allocate(int64_t size) {
-  return size == 0 ? Memory() : Memory(map(nullptr, -1, size, kWritable, kOwn), size);
+  return size == 0 ? Memory()
+                   : Memory(map(nullptr, -1, size, kWritable, kOwn), size, Kind::kAllocated);
 }
 
 Memory Memory::map_shared(int fd, int64_t size) {
@@ -54,11 +71,41 @@ Memory Memory::map_shared(int fd, int64_t size) {
   const int64_t before = round_up(address, kHugePage) - address;
   if (before > 0) ::munmap(room, static_cast<size_t>(before));
   ::munmap(room + before + pages, static_cast<size_t>(kHugePage - before));
-  Memory memory(room + before, size);
+  Memory memory(room + before, size, Kind::kShared);
   const auto no_fork = hold_off_forks();  // A mapping keeps the lock of its file alive.
   map(memory.data_, fd, size, kWritable, MAP_SHARED | MAP_FIXED);
   memory.advise();
   return memory;
+}
+
+Memory Memory::on_disk(const std::string& folder, int64_t size) {
+  struct statfs system{};
+  if (::statfs(folder.c_str(), &system) != 0) fail_errno("examine", folder);
+  if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
+    fail(Fault::kIo, "{} is in memory too", quote(folder));
+  std::string path = join_path(folder, ".shardkeep-slot-XXXXXX");
+  const Descriptor fd(::mkostemp(path.data(), O_CLOEXEC));
+  if (!fd) fail_errno("create a file in", folder);
+  ::unlink(path.c_str());
+  do {
+    errno = ::posix_fallocate(fd.get(), 0, size);
+  } while (errno == EINTR);
+  if (errno != 0) fail_errno(fmt::format("reserve {} in", format_bytes(size)), folder);
+  Memory memory = map_shared(fd.get(), size);
+  memory.kind_ = Kind::kOnDisk;
+  return memory;
+}
+
+const Memory::Usage& Memory::usage() { return usage_so_far(); }
+
+void Memory::prefer_node(int node) const {
+  constexpr int kMostNodes = 1024;
+  int policy = MPOL_DEFAULT;
+  ::syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
+  if (node < 0 || node >= kMostNodes || policy != MPOL_DEFAULT) return;
+  std::bitset<kMostNodes> nodes;
+  nodes.set(static_cast<size_t>(node));
+  ::syscall(SYS_mbind, data_, size_, MPOL_PREFERRED, &nodes, kMostNodes + 1, 0);
 }
 
 bool Memory::make_huge(int64_t offset) const {

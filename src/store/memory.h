@@ -1,9 +1,11 @@
 // Page-aligned memory for slots and buffers.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <utility>
 
 namespace shardkeep {
@@ -24,6 +26,21 @@ class Memory {
   // Maps the first `size` bytes of an open file.
   static Memory map_shared(int fd, int64_t size);
 
+  // Maps a file with no name in `folder`, whose pages the kernel can write out and drop. Fails if
+  // that is no disk, or lacks the room.
+  static Memory on_disk(const std::string& folder, int64_t size);
+  bool is_on_disk() const { return kind_ == Kind::kOnDisk; }
+
+  // In bytes, over all such mappings of this process.
+  struct Usage {
+    std::atomic<int64_t> mapped, most_mapped, allocated;
+  };
+  static const Usage& usage();
+
+  // Has the pages that are yet to be allocated lie on a NUMA node, as far as that has room. It does
+  // nothing for a negative number, nor if the program has a policy of its own.
+  void prefer_node(int node) const;
+
   // Joins the pages from `offset`, a multiple of kHugePage, into one huge page, whatever options
   // the tmpfs was mounted with. At least one of them must exist. Returns whether the kernel could.
   bool make_huge(int64_t offset) const;
@@ -41,17 +58,20 @@ class Memory {
   }
 
  private:
-  Memory(void* data, int64_t size);
+  enum class Kind : uint8_t { kAllocated, kShared, kOnDisk };
+  Memory(void* data, int64_t size, Kind kind);
   void advise() const;
   void swap(Memory& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
     std::swap(process_, other.process_);
+    std::swap(kind_, other.kind_);
   }
 
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
   int process_ = 0;
+  Kind kind_ = Kind::kShared;
 };
 
 }  // namespace shardkeep

@@ -23,18 +23,26 @@ struct stat status_of(const Descriptor& fd) {
 
 bool try_flock(const Descriptor& fd, int kind) { return ::flock(fd.get(), kind | LOCK_NB) == 0; }
 
-// Mapping a file of small pages takes as long as copying it, in each process that does so.
-void try_huge_pages(const Descriptor& fd, int64_t size) {
+// Returns false, with errno set, if the tmpfs refuses.
+bool reserve(const Descriptor& fd, int64_t size, const Backing& backing) {
+  // In steps, because a signal undoes the whole of the call that it interrupts.
+  constexpr int64_t kStep = 16 * kMiB;
   constexpr int kMostFailures = 8;  // In a row: the kernel is too old, or memory too fragmented.
-  if (size < Memory::kHugePage || ::ftruncate(fd.get(), size) != 0) return;
-  ignore_errors([&] {
-    const Memory memory = Memory::map_shared(fd.get(), size);
-    int failures = 0;
-    for (int64_t at = 0; at + Memory::kHugePage <= size && failures < kMostFailures;
-         at += Memory::kHugePage) {
+  if (::ftruncate(fd.get(), size) != 0) return false;
+  const Memory memory = Memory::map_shared(fd.get(), size);
+  memory.prefer_node(backing.numa_node);
+  int failures = 0;
+  for (int64_t done = 0; done < size; done += kStep) {
+    if (backing.check_room) backing.check_room(size - done);
+    const int64_t end = std::min(done + kStep, size);
+    // Mapping a file of small pages takes as long as copying it, in each process that does so.
+    for (int64_t at = done; at + Memory::kHugePage <= end && failures < kMostFailures;
+         at += Memory::kHugePage)
       failures = ::fallocate(fd.get(), 0, at, 1) == 0 && memory.make_huge(at) ? 0 : failures + 1;
-    }
-  });
+    if (uninterrupted([&] { return ::fallocate(fd.get(), 0, done, end - done); }) != 0)
+      return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -128,24 +136,19 @@ std::unique_ptr<SharedFile> SharedFolder::touch(const std::string& name) const {
   return std::make_unique<SharedFile>(name, std::move(fd));
 }
 
-std::unique_ptr<SharedFile> SharedFolder::create(const std::string& name, int64_t size) const {
+std::unique_ptr<SharedFile> SharedFolder::create(const std::string& name, int64_t size,
+                                                 const Backing& backing) const {
   const std::string temporary = name + std::string(kUnfinished);
   Descriptor fd = open_at(temporary, O_CREAT | O_EXCL);
-  bool made = fd && try_flock(fd, LOCK_EX);
-  if (made) try_huge_pages(fd, size);
-  // In steps, because a signal undoes the whole of the call that it interrupts.
-  constexpr int64_t kStep = 16 * kMiB;
-  for (int64_t done = 0; made && done < size; done += kStep) {
-    const int64_t step = std::min(kStep, size - done);
-    made = uninterrupted([&] { return ::fallocate(fd.get(), 0, done, step); }) == 0;
+  try {
+    if (!fd || !try_flock(fd, LOCK_EX) || !reserve(fd, size, backing) ||
+        ::renameat(fd_.get(), temporary.c_str(), fd_.get(), name.c_str()) != 0)
+      fail_errno(fmt::format("reserve {} in", format_bytes(size)), path_);
+  } catch (...) {
+    remove(temporary);
+    throw;
   }
-  if (made && ::renameat(fd_.get(), temporary.c_str(), fd_.get(), name.c_str()) == 0) {
-    return std::make_unique<SharedFile>(name, std::move(fd));
-  }
-  const int cause = errno;
-  remove(temporary);
-  errno = cause;
-  fail_errno(fmt::format("reserve {} in", format_bytes(size)), path_);
+  return std::make_unique<SharedFile>(name, std::move(fd));
 }
 
 void SharedFolder::remove(const std::string& name) const { ::unlinkat(fd_.get(), name.c_str(), 0); }

@@ -37,6 +37,14 @@ class SharedFile {
   Descriptor fd_;
 };
 
+// How the pages of a new file are allocated.
+struct Backing {
+  int numa_node = -1;  // See Memory::prefer_node.
+  // Called before the first page and now and then, with the bytes that are yet to come. It may
+  // fail.
+  std::function<void(int64_t left)> check_room;
+};
+
 // Calls refer to the folder that was opened, even once another has taken its name.
 class SharedFolder {
  public:
@@ -57,7 +65,8 @@ class SharedFolder {
   std::unique_ptr<SharedFile> touch(const std::string& name) const;
   // Makes a file of zeros that the caller owns. Its memory is reserved, so that using it cannot end
   // in SIGBUS; until then its name ends in kUnfinished. Fails if there is not enough memory.
-  std::unique_ptr<SharedFile> create(const std::string& name, int64_t size) const;
+  std::unique_ptr<SharedFile> create(const std::string& name, int64_t size,
+                                     const Backing& backing = {}) const;
   static constexpr std::string_view kUnfinished = ".new";
   void remove(const std::string& name) const;
 

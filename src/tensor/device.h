@@ -49,7 +49,12 @@ struct StridedView {
 // that had been queued when the state was described.
 class Device {
  public:
-  enum class Way : uint8_t { kDown, kUp };
+  enum class Way : uint8_t {
+    kDown,
+    kUp,
+    kDigest,  // The host gets only a 64-bit sum for each row. See engine/digest.h.
+  };
+  static constexpr int64_t kDigestRow = int64_t{16} << 10U;
 
   // One copy between host and device. The views lie end to end at `host`, each aligned. Unless it
   // is a single view of bytes, it has at most kStagingBytes, and is packed on the device.
@@ -78,6 +83,11 @@ class Device {
   using Pinner = std::function<Pinning(std::span<std::byte> memory, std::shared_ptr<void> owner)>;
   // The result keeps no tensor alive.
   virtual Pinner pinner() = 0;
+  // The NUMA node that is nearest, or -1.
+  virtual int numa_node() { return -1; }
+  // Whether copies to the device have turned out wrong since the last call. It has then changed its
+  // way of copying, and they must all be made again.
+  virtual bool must_repeat_uploads() { return false; }
 };
 
 }  // namespace shardkeep

@@ -5,8 +5,11 @@
 
 #include <cstring>
 #include <fstream>
+#include <ranges>
 
 #include "engine/capture.h"
+#include "engine/digest.h"
+#include "engine/unchanged.h"
 #include "job.h"
 #include "job/setup.h"
 #include "kernels/checksum.h"
@@ -30,6 +33,10 @@ class SlowDevice : public Device {
       for (const Batch& batch : batches) {
         const bool is_direct = batch.views.size() == 1 && batch.views[0].is_dense();
         EXPECT_TRUE(is_direct || batch.bytes <= kStagingBytes);
+        if (way == Way::kDigest) {
+          digest(batch);
+          continue;
+        }
         const auto first = reinterpret_cast<intptr_t>(batch.host);
         EXPECT_EQ(first / kPinnedChunk, (first + batch.bytes - 1) / kPinnedChunk);
         std::byte* host = batch.host;
@@ -49,6 +56,18 @@ class SlowDevice : public Device {
   std::vector<std::byte> memory;
 
  private:
+  void digest(const Batch& batch) {
+    std::vector<int32_t> words(static_cast<size_t>(batch.bytes) / sizeof(int32_t));
+    auto* end = reinterpret_cast<std::byte*>(words.data());
+    for (const StridedView& strip : batch.views) end = move(Way::kDown, strip, end);
+    const std::span weights = digest_weights();
+    const std::span sums(reinterpret_cast<uint64_t*>(batch.host), words.size() / weights.size());
+    EXPECT_EQ(std::ssize(sums) * kDigestRow, batch.bytes);
+    std::ranges::fill(sums, 0);
+    for (size_t i = 0; i < words.size(); ++i)
+      sums[i / weights.size()] += static_cast<uint64_t>(words[i]) * weights[i % weights.size()];
+  }
+
   std::byte* move(Way way, const StridedView& strip, std::byte* host) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(host) % static_cast<uintptr_t>(strip.item), 0);
     const Box box = Box::whole(strip.shape);
@@ -148,6 +167,27 @@ TEST(Capture, SeesAWriteToADeferrableTensorEvenIfItIsUndone) {
     capture.copy_rest(1);
     scene.invert(largest);
     EXPECT_EQ(capture.find_changed(), largest);
+  }
+}
+
+TEST(Unchanged, AnyBitShowsOnTheHostAndOnADevice) {
+  Random random(4);
+  for (int round = 0; round < 3; ++round) {
+    Scene scene(random);
+    Capture capture = scene.capture();
+    capture.copy_rest(2);
+    KnownDigests known;
+    const auto is_same = [&] {
+      return is_unchanged(capture.fill(), scene.slot.span(0, scene.image.size()), scene.checksums,
+                          known, 2);
+    };
+    for (const Scene::Tensor& tensor : scene.tensors | std::views::take(6)) {
+      EXPECT_TRUE(is_same());
+      std::byte& byte = (tensor.is_distant ? scene.device.memory : scene.host)[tensor.start + 3];
+      byte ^= std::byte{0x80};
+      EXPECT_FALSE(is_same());
+      byte ^= std::byte{0x80};
+    }
   }
 }
 

@@ -24,8 +24,7 @@ class Rescues : public ::testing::Test {
 
   // As if the rank had died in the middle of a persistent save.
   static void relabel(const SlotView& view) {
-    const native::Payload payload = view.slot->payload(view.header);
-    const std::string index(payload.index);
+    const std::string index(view.slot->index(view.header));
     view.slot->try_clear();
     view.slot->begin(view.header, "", index, PersistFlags{.awaited = true});
   }

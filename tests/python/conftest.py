@@ -52,7 +52,7 @@ sys.dont_write_bytecode = False
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers", "pages", "resuming")
+pytest.register_assert_rewrite("helpers", "on_devices", "pages", "resuming")
 
 
 def pytest_configure(config):

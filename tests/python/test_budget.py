@@ -59,7 +59,7 @@ def test_saves_are_as_far_apart_as_the_budget_needs(path, caplog):
 
 def test_cheap_saves_are_all_made(path):
     with sk.Checkpointer(path, max_overhead=0.9) as ckpt:
-        ckpt.restore({"w": np.zeros(3), "slow": Slow(0)})
+        ckpt.restore({"w": np.zeros(3, int), "slow": Slow(0)})
         assert list(loop(ckpt, range(1, 4), Slow(0), 0.3)) == [1, 2, 3]
 
 
@@ -87,8 +87,8 @@ def test_all_ranks_skip_alike_and_mostly_without_a_collective(path, ranks):
 def test_waiting_for_a_late_rank_is_no_cost_of_the_save(path):
     def work(rank):
         with sk.Checkpointer(path, max_overhead=0.5) as ckpt:
-            ckpt.restore({"w": np.zeros(3), "slow": Slow(0)})
-            return list(loop(ckpt, range(1, 5), Slow(0), 0.4 * rank))
+            ckpt.restore({"w": np.zeros(3, int), "slow": Slow(0)})
+            return list(loop(ckpt, range(1, 5), Slow(0), 0.2 + 0.5 * rank))
 
     assert run_ranks(2, work) == [[1, 2, 3, 4]] * 2
 
@@ -144,7 +144,7 @@ def test_mistakes_are_not_skipped(path):
 def test_the_first_save_after_a_restore_is_made(path):
     with sk.Checkpointer(path, max_overhead=1e-6) as ckpt:
         assert list(loop(ckpt, range(1, 9), Slow(0), persists=[2, 8])) == [1, 2, 8]
-        assert ckpt.restore({"w": np.zeros(3), "slow": Slow(0)}, step=2) == 2
+        assert ckpt.restore({"w": np.zeros(3, int), "slow": Slow(0)}, step=2) == 2
         assert list(loop(ckpt, range(3, 9), Slow(0))) == [3]
 
 

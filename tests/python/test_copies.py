@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import bits, cli, data_files, run_ranks, steps_of
-from stand_in_gpu import Gpu
+from stand_in_gpu import NAME, Gpu
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -126,14 +126,13 @@ def test_another_layout_of_the_same_size_is_no_mixture(path):
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("how", ["persist", "stop", "device", "close", "crash"])
 def test_one_element_of_a_large_tensor_is_noticed(path, how):
-    def state_of(rank):
-        state = {"w": torch.zeros(LARGE)}
+    def state_of(rank, device="cpu"):
+        state = {"w": torch.zeros(LARGE, device=device)}
         state["w"][1000 + 4000 * rank, 5] = rank + 1
         return state
 
     def save(rank):
-        if how == "device":
-            Gpu()
+        device = NAME if how == "device" and Gpu() else "cpu"
         # A stop makes the save persistent, which only the rank that got the signal knows at first.
         others = {f"x{n}": torch.zeros(LARGE) for n in range(2 if how == "stop" else 0)}
         with (
@@ -146,7 +145,7 @@ def test_one_element_of_a_large_tensor_is_noticed(path, how):
                 if rank == 1:
                     signal.raise_signal(signal.SIGUSR1)
                 ckpt.save(2, others | {"w": torch.zeros(LARGE)}, persist=False)
-            ckpt.save(2, state_of(rank), persist=how in ("persist", "device"))
+            ckpt.save(2, state_of(rank, device), persist=how in ("persist", "device"))
             if how == "crash":
                 torch.distributed.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)

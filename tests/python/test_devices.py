@@ -1,4 +1,4 @@
-"""Tensors on a device. The same code runs on a GPU, and on CPU tensors that stand in for one."""
+"""Tensors on a device. The same code runs on a GPU, and on a stand-in for one."""
 
 import contextlib
 import logging
@@ -9,18 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import bits, cli, data_files, eventually, flip_bit, needs_gpu, run_ranks, steps_of
-from stand_in_gpu import Gpu
+from helpers import bits, cli, data_files, eventually, flip_bit, needs_gpu, steps_of
+from on_devices import anywhere, on
+from stand_in_gpu import NAME
 
 import shardkeep as sk
 
-anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 MIB = 1 << 20
-
-
-def on(device, work, ranks=1):
-    """Runs work(rank, gpu) in new processes; `gpu` is the stand-in, or None."""
-    return run_ranks(ranks, lambda rank: work(rank, Gpu() if device == "cpu" else None))
 
 
 def assortment(device, seed):
@@ -98,7 +93,7 @@ def test_copies_come_after_the_work_that_is_queued(path, device):
                 if not gpu:
                     torch.cuda._sleep(500_000_000)
                 tensor.fill_(value)
-            assert not gpu or tensor[0] != value
+            assert not gpu or gpu.training.queue
 
         w = torch.zeros(MIB, device=device)
         with sk.Checkpointer(path) as ckpt:
@@ -165,6 +160,7 @@ def test_a_guide_places_them_and_they_stay_steady(path, device):
             "coordinates": sk.Coordinates(tp=(rank, 2)),
         }
         with sk.Checkpointer(path, overlap=True, **guiding) as ckpt:
+            assert not ckpt.save(0, {"model": model})._saved.overlaps  # It checks itself.
             assert ckpt.save(1, {"model": model})._saved.overlaps
 
     on(device, work, 2)
@@ -175,12 +171,10 @@ def test_a_guide_places_them_and_they_stay_steady(path, device):
 def test_replicas_are_compared_wherever_they_lie(path, device):
     def work(rank, _):
         w = torch.arange(2 * MIB, dtype=torch.float32).view(-1, 64)
-        if rank:  # This one has it on the host.
-            sk._frameworks.torch.devices.RUNTIMES.pop("cpu", None)
-        own = w if rank else w.to(device).T.contiguous().T
+        own = w if rank else w.to(device).T.contiguous().T  # Rank 1 has it on the host.
         with sk.Checkpointer(path) as ckpt:
-            ckpt.save(1, {"w": own})
-            ckpt.save(2, {"w": own})
+            assert ckpt.save(1, {"w": own}).nbytes < 0.6 * w.nbytes
+            assert ckpt.save(2, {"w": own}).nbytes < 0.6 * w.nbytes
         own = w.to(device)
         own[-1, -1] += rank
         with pytest.raises(sk.Error, match="'w' differs between rank 0 and rank 1"):
@@ -219,7 +213,8 @@ def test_training_with_overlap(path, device):
                 live = {f"model/{key}": value for key, value in model.state_dict().items()}
                 live["optimizer/2.weight/exp_avg"] = optimizer.state[layers[2].weight]["exp_avg"]
                 expected[step] = {name: bits(tensor) for name, tensor in live.items()}
-                assert ckpt.save(step, {"model": model, "optimizer": optimizer})._saved.overlaps
+                handle = ckpt.save(step, {"model": model, "optimizer": optimizer})
+                assert handle._saved.overlaps == (step > 1)
         return expected
 
     for step, tensors in on(device, work)[0].items():
@@ -321,9 +316,9 @@ def test_on_a_gpu_the_side_stream_is_not_from_pytorchs_pools(path):
         state = {"w": torch.ones(MIB, device="cuda")}
         with sk.Checkpointer(path) as ckpt:
             ckpt.save(1, state)
-        (own,) = sk._frameworks.torch.devices._side_streams.values()
+        (link,) = sk._frameworks.torch.devices._links.values()
         pools = [torch.cuda.Stream(priority=-level) for level in range(6) for _ in range(32)]
-        assert own.stream.cuda_stream not in {stream.cuda_stream for stream in pools}
+        assert link.side.stream.cuda_stream not in {stream.cuda_stream for stream in pools}
 
     on("cuda", work)
 
@@ -351,11 +346,11 @@ class Nested(torch.optim.Optimizer):
             p.sub_(p.grad / own["roots"]["left"][0][:, None] / own["norm"] / group["steps"])
 
 
-@needs_gpu
-def test_on_a_gpu_optimizer_state_comes_back_to_where_it_was(path):
+@anywhere
+def test_optimizer_state_comes_back_to_where_it_was(path, device):
     def job(seed):
         torch.manual_seed(seed)
-        model = torch.nn.Linear(5, 4, bias=False, device="cuda")
+        model = torch.nn.Linear(5, 4, bias=False, device=device)
         return {"model": model, "optimizer": Nested(model.parameters())}
 
     def step(model, optimizer):
@@ -372,25 +367,25 @@ def test_on_a_gpu_optimizer_state_comes_back_to_where_it_was(path):
         sk.load(path, loaded)
         assert step(**loaded) == step(**saved)
 
-    on("cuda", work)
+    on(device, work)
 
 
 def test_small_tensors_travel_together_through_one_buffer(path):
     def work(_, gpu):
-        state = {str(i): torch.full((256,), float(i)) for i in range(2000)}
-        state["strided"] = torch.ones(3000, 3000).T
+        state = {str(i): torch.full((256,), float(i), device=NAME) for i in range(2000)}
+        state["strided"] = torch.ones(3000, 3000, device=NAME).T
         with sk.Checkpointer(path) as ckpt:
             ckpt.save(1, state)
             ckpt.restore(state)
         assert len(gpu.kernels) < 40
         assert gpu.allocated == [16 * MIB + 16]
 
-    on("cpu", work)
+    on(NAME, work)
 
 
 def test_slots_are_pinned_from_restore_on_and_until_they_are_freed(path):
     def work(_, gpu):
-        state = {"w": torch.ones(MIB)}
+        state = {"w": torch.ones(MIB, device=NAME)}
         with sk.Checkpointer(path) as ckpt:
             ckpt.restore(state)
             eventually(lambda: sum(gpu.pinned.values()) > 2 * 8 * MIB)
@@ -400,14 +395,14 @@ def test_slots_are_pinned_from_restore_on_and_until_they_are_freed(path):
                 ckpt.save(step, state).wait()
             assert gpu.pinned == before
             for step in range(3, 6):
-                ckpt.save(step, {"w": torch.ones(20 * MIB)}, persist=False)
+                ckpt.save(step, {"w": torch.ones(20 * MIB, device=NAME)}, persist=False)
             ckpt.wait_for_snapshot()
             assert 2 * 80 * MIB < sum(gpu.pinned.values()) < 2 * 86 * MIB
             chunk = sk.adapters.Device.PINNED_CHUNK
             assert all(at % chunk + size <= chunk for at, size in gpu.pinned.items())
         assert not gpu.pinned
 
-    on("cpu", work)
+    on(NAME, work)
 
 
 def test_neither_a_save_nor_the_end_waits_for_a_driver_that_is_stuck(path):
@@ -420,8 +415,8 @@ def test_neither_a_save_nor_the_end_waits_for_a_driver_that_is_stuck(path):
         sk._frameworks.torch.pinning._PATIENCE = 0.01
         gpu.driver.clear()
         with sk.Checkpointer(path) as ckpt:
-            ckpt.restore({"w": torch.zeros(MIB)})
-            ckpt.save(1, {"w": torch.ones(MIB)})
+            ckpt.restore({"w": torch.zeros(MIB, device=NAME)})
+            ckpt.save(1, {"w": torch.ones(MIB, device=NAME)})
             assert not gpu.pinned
             gpu.driver.set()
             ckpt.wait_for_snapshot()
@@ -431,7 +426,7 @@ def test_neither_a_save_nor_the_end_waits_for_a_driver_that_is_stuck(path):
         gpu.driver.set()
         eventually(lambda: not gpu.pinned and not any(map(is_mapped, addresses)))
 
-    on("cpu", work)
+    on(NAME, work)
     assert sk.open(path)["w"][...].all()
 
 
@@ -439,11 +434,11 @@ def test_a_slot_that_cannot_be_pinned_still_serves(path, caplog):
     def work(_, gpu):
         gpu.pin_error = 2
         with sk.Checkpointer(path) as ckpt:
-            ckpt.save(1, {"w": torch.ones(MIB)})
+            ckpt.save(1, {"w": torch.ones(MIB, device=NAME)})
             ckpt.wait_for_snapshot()
         assert "cannot be pinned" in caplog.text
 
-    on("cpu", work)
+    on(NAME, work)
     assert sk.open(path)["w"][...].all()
 
 
@@ -485,7 +480,7 @@ def test_the_generators_of_the_gpus_in_use_come_back(path, monkeypatch, before, 
 
 def test_a_device_that_fails_or_is_stuck_loses_only_that_save(path):
     def work(_, gpu):
-        state = {"a": torch.ones(MIB), "b": torch.ones(2 * MIB)}
+        state = {"a": torch.ones(MIB, device=NAME), "b": torch.ones(2 * MIB, device=NAME)}
         with sk.Checkpointer(path, timeout=0.5) as ckpt:
             ckpt.save(1, state).wait()
             gpu.fails_after = len(gpu.kernels) + 1
@@ -497,7 +492,7 @@ def test_a_device_that_fails_or_is_stuck_loses_only_that_save(path):
             gpu.is_stuck = False
             ckpt.save(4, state)
 
-    on("cpu", work)
+    on(NAME, work)
     assert steps_of(path) == [1, 4]
 
 
@@ -507,7 +502,7 @@ def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone
 
     def work(_, gpu):
         logging.disable()
-        model = torch.nn.Linear(1000, 1000)
+        model = torch.nn.Linear(1000, 1000, device=NAME)
         ckpt = sk.Checkpointer(path, overlap=True, threads=1)
         ckpt.save(1, {"model": model}).wait()
         gpu.bus.clear()
@@ -524,5 +519,5 @@ def test_a_write_that_pytorch_does_not_count_is_seen_in_the_samples(path, undone
         assert torch.equal(model.weight, before) == undone
         ckpt.close()
 
-    on("cpu", work)
+    on(NAME, work)
     assert steps_of(path) == [1]

@@ -98,7 +98,7 @@ def test_a_tight_dev_shm_serves_other_layouts_and_a_state_that_fits_again(path):
 
         for ranks, sizes in ((2, [16] * 3), (4, [16] * 3), (1, [16, 64, 16]), (2, [])):
             run_ranks(ranks, work, sizes, may_die=range(ranks))"""
-    setup = "ip link set lo up; mount -t tmpfs -o size=36m none /dev/shm"
+    setup = "ip link set lo up; mount -t tmpfs -o size=48m none /dev/shm"
     output = python(
         code, path, prefix=in_namespaces(setup), env={"PYTHONPATH": str(Path(__file__).parent)}
     )

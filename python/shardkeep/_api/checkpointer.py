@@ -314,7 +314,9 @@ class Checkpointer:
             overwrite, skip_if_busy = bool(overwrite), bool(skip_if_busy)
         except Exception as error:
             overwrite, skip_if_busy, problem = False, False, problem or _as_problem(error)
-        options = self._options._replace(step=step, overlaps=self._overlaps)
+        options = self._options._replace(
+            step=step, overlaps=self._overlaps, is_first_save=not self._has_saved
+        )
         with (
             self._turn(),
             StateCallbacks(state, self._ranks, options, problem, self._placement) as call,

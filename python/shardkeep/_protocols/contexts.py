@@ -56,6 +56,7 @@ class CallOptions(NamedTuple):
             what a save would, accept an object that training has yet to complete, and skip
             whatever has side effects or is slow.
         timeout: The call's timeout, in seconds.
+        is_first_save: Whether a Checkpointer has taken no snapshot since its start or its restore.
 
     Examples:
         >>> sk.adapters.CallOptions().dry_run
@@ -68,6 +69,7 @@ class CallOptions(NamedTuple):
     overlaps: bool = False
     dry_run: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    is_first_save: bool = False
 
 
 class Mode(enum.Enum):

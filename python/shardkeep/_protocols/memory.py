@@ -77,6 +77,8 @@ class Device(Protocol):
         STAGING_BYTES: The largest copy that has more than one view, or a view with gaps.
         PINNED_CHUNK: No copy crosses a multiple of this in the host's addresses, so a slot can be
             pinned in such chunks.
+        DIGEST_ROW: The bytes that `digest` makes one sum of.
+        DIGEST_WEIGHTS: One 64-bit weight for each 32-bit word of such a row.
 
     Examples:
         >>> sk.adapters.Device.FIRST_ADDRESS == 2**62
@@ -86,6 +88,8 @@ class Device(Protocol):
     FIRST_ADDRESS: ClassVar[int] = _core.device_addresses
     STAGING_BYTES: ClassVar[int] = _core.staging_bytes
     PINNED_CHUNK: ClassVar[int] = _core.pinned_chunk
+    DIGEST_ROW: ClassVar[int] = len(_core.digest_weights) // 2
+    DIGEST_WEIGHTS: ClassVar[bytes] = _core.digest_weights
 
     def mark_queued(self) -> None:
         """Notes the work that the program has queued so far, which all copies must wait for.
@@ -103,6 +107,27 @@ class Device(Protocol):
         Returns:
             A function that waits until the copies are done.
         """
+
+    def digest(self, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
+        """As `start` for copies to the host, but the host gets only 8 bytes for each row.
+
+        They are the sum of the row's signed 32-bit words, each times its weight, modulo 2^64.
+        """
+
+    def can_overlap(self) -> bool:
+        """Returns whether this call's copies may go on while the program trains."""
+        return True
+
+    def must_repeat_uploads(self) -> bool:
+        """Returns True, once, if it has found its copies to the device wrong, and has another way.
+
+        The load then reads and copies everything again.
+        """
+        return False
+
+    def numa_node(self) -> int:
+        """Returns the NUMA node that the slots should lie on, or -1 for any."""
+        return -1
 
     def allocate(self, size: int) -> tuple[object, int]:
         """Allocates `size` bytes of pinned memory on the host.

@@ -60,7 +60,8 @@ class SaveWalk(Builder, SaveContext):
             check_root(state)
             check_fillable("", state)
         self._state.freeze(self._frozen)
-        self._state.set_deferrable(self._deferrable)
+        if self._device is None or self._device.can_overlap():
+            self._state.set_deferrable(self._deferrable)
         return self._finished_state()
 
     def _items(self, prefix: str, mapping: Mapping[Any, Any], scope: Scope, *, inner: bool) -> None:

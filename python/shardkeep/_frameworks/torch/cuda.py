@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ _NON_BLOCKING = 1  # A stream that does not wait for the default one.
 _HIGHEST_PRIORITY = -100  # The driver takes the nearest that it has.
 _RELAXED = 2  # A thread whose calls leave another thread's capture of a graph alone.
 _FOR_EVERY_DEVICE = 1
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @functools.cache
@@ -48,7 +50,17 @@ class Cuda:
     def enter_thread(self, device: torch.device) -> None:
         """Prepares one of Shardkeep's own threads."""
         torch.cuda.set_device(device)
-        _function("ThreadExchangeStreamCaptureMode")(ctypes.byref(ctypes.c_int(_RELAXED)))
+        with contextlib.suppress(AttributeError):  # The side stream then reports the same lack.
+            _function("ThreadExchangeStreamCaptureMode")(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+    def numa_node(self, device: torch.device) -> int:
+        """The node of the GPU's bus, or -1. Older releases of PyTorch do not tell the bus."""
+        gpu = torch.cuda.get_device_properties(device)
+        try:
+            name = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+            return int((_PCI_DEVICES / name / "numa_node").read_text())
+        except (AttributeError, OSError):
+            return -1
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,29 +1,25 @@
-"""Tensors on a GPU: the copies that the core asks for, made on a stream of Shardkeep's own."""
+"""Tensors on a GPU: the copies that the core asks for, and the check that they are right."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from shardkeep.adapters import Device, DeviceCopy, DeviceView, StorageError, polls
+from shardkeep._frameworks.common import logger
+from shardkeep.adapters import CallOptions, Device, DeviceCopy, DeviceView, StorageError, polls
 
 from .cuda import Cuda
+from .ordinary import Ordinary
 from .pinning import Pinning
+from .side_stream import POINTER_BITS, SideStream
 
 # The runtime for each type of device. Tensors on other types are copied to the host as a whole.
 RUNTIMES: dict[str, Any] = {"cuda": Cuda()}
-
-_POINTER_BITS = 52  # An address is FIRST_ADDRESS, plus a device's number and a pointer of its own.
-_ORIGIN = 1 << 12  # The lowest pointer. PyTorch takes a storage at 0 for a missing one.
-_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_LARGEST_ITEM = max(_OF_SIZE)
-_HostMemory = ctypes.c_char * (1 << _POINTER_BITS)
-_MANY_VIEWS = 16
 
 
 @contextlib.contextmanager
@@ -34,171 +30,210 @@ def _as_errors() -> Iterator[None]:
         raise StorageError(f"a copy between the device and the host failed: {error}") from error
 
 
-class _Join(NamedTuple):
-    """Views that one kernel can join along their first dimension, and their place when joined."""
-
-    parts: list[torch.Tensor]
-    joined: torch.Tensor
-
-    def pack(self) -> None:
-        if len(self.parts) == 1:
-            self.joined.copy_(self.parts[0])
-        else:
-            torch.cat(self.parts, out=self.joined)
-
-    def unpack(self) -> None:
-        torch._foreach_copy_(self.parts, self.joined.split([len(part) for part in self.parts]))
-
-
-class _SideStream:
-    """A device's side stream, and the one buffer in which small and strided tensors are joined.
-
-    Its views are of a storage that spans all of the device's addresses and owns none. So they keep
-    no tensor alive, and serve again at the next save.
-    """
+class _Link:
+    """What the process has for one device, and knows of it."""
 
     def __init__(self, device: torch.device, runtime: Any, first_address: int) -> None:
         self.device, self.runtime, self.first_address = device, runtime, first_address
-        self.stream = runtime.new_stream(device)
         self.lock = threading.Lock()
-        everything = torch._C._construct_storage_from_data_pointer(
-            _ORIGIN, device, 1 << _POINTER_BITS
+        self.checked: set[str] = set()  # The ways in which the side stream has been found right.
+        self.side: SideStream | None = None  # None once it has been found wrong.
+        self.numa_node: int = runtime.numa_node(device)
+        try:
+            self.side = SideStream(device, runtime, first_address)
+        except Exception as error:
+            self.distrust(f"cannot be set up ({error})")
+
+    def distrust(self, why: str) -> None:
+        self.side = None
+        logger.warning(
+            "Shardkeep's own way of copying from and to %s %s. This process uses PyTorch's "
+            "ordinary copies instead, which are slower, and do not overlap with training",
+            self.device,
+            why,
         )
-        with torch.inference_mode(False):
-            self._flats = {
-                item: torch.empty(0, dtype=dtype, device=device).set_(everything)
-                for item, dtype in _OF_SIZE.items()
-            }
-            with runtime.on(self.stream):
-                size = Device.STAGING_BYTES + _LARGEST_ITEM
-                self._staging = torch.empty(size, dtype=torch.uint8, device=device)
-        self._known_joins = functools.lru_cache(maxsize=64)(self._joins)
 
-    def _view(self, view: DeviceView) -> torch.Tensor:
-        address, item, shape, strides = view
-        offset = address - self.first_address - _ORIGIN
-        return self._flats[item].as_strided(shape, strides, offset // item)
-
-    def _joins(self, at: int, views: tuple[DeviceView, ...]) -> list[_Join]:
-        joins = []
-        for (dtype, rest, _), alike in itertools.groupby(map(self._view, views), _kind_of):
-            parts = list(alike)
-            size = sum(part.nbytes for part in parts)
-            joins.append(_Join(parts, self._staging[at : at + size].view(dtype).view(-1, *rest)))
-            at += size
-        return joins
-
-    def copy(self, up: bool, address: int, size: int, views: Sequence[DeviceView]) -> None:
-        """Copies between `views` and the host's memory at `address`, where they lie end to end."""
-        host = torch.frombuffer(_HostMemory.from_address(address), dtype=torch.uint8, count=size)
-        if len(views) == 1 and views[0][1:] == (1, (size,), (1,)):
-            view = self._view(views[0])
-            (view.copy_(host, True) if up else host.copy_(view, True))
-            return
-        first = address % _LARGEST_ITEM  # Each view is aligned as it is on the host.
-        staged = self._staging[first : first + size]
-        is_worth_keeping = not up and len(views) >= _MANY_VIEWS
-        joins = (self._known_joins if is_worth_keeping else self._joins)(first, tuple(views))
-        if up:
-            staged.copy_(host, True)
-        for join in joins:
-            join.unpack() if up else join.pack()
-        if not up:
-            host.copy_(staged, True)
+    def queue(self, side: SideStream, way: str, copies: Sequence[DeviceCopy]) -> Any:
+        """Returns an event that follows the copies. If it fails, none of them is under way."""
+        with self.runtime.on(side.stream):
+            try:
+                for copy in copies:
+                    getattr(side, way)(copy)
+            except BaseException:
+                self.runtime.mark(side.stream).synchronize()
+                raise
+            return self.runtime.mark(side.stream)
 
 
-def _kind_of(view: torch.Tensor) -> tuple[torch.dtype, torch.Size, int]:
-    return view.dtype, view.shape[1:], id(view) if view.ndim > 2 else 0
-
-
-_side_streams: dict[int, _SideStream] = {}  # By the number of their device.
+_links: dict[int, _Link] = {}  # By the number of their device.
 _numbers = itertools.count()
 
 
 @functools.cache
-def _side_stream_of(device: torch.device, runtime: Any) -> _SideStream:
+def _link_to(device: torch.device, runtime: Any) -> _Link:
     number = next(_numbers)
-    first_address = Device.FIRST_ADDRESS + (number << _POINTER_BITS)
-    return _side_streams.setdefault(number, _SideStream(device, runtime, first_address))
+    first_address = Device.FIRST_ADDRESS + (number << POINTER_BITS)
+    return _links.setdefault(number, _Link(device, runtime, first_address))
 
 
-def _side_stream_at(view: DeviceView) -> _SideStream:
-    return _side_streams[(view[0] - Device.FIRST_ADDRESS) >> _POINTER_BITS]
+def _link_at(view: DeviceView) -> _Link:
+    return _links[(view[0] - Device.FIRST_ADDRESS) >> POINTER_BITS]
+
+
+class _Use:
+    """One call's use of one device."""
+
+    def __init__(self, link: _Link, options: CallOptions) -> None:
+        self.link, self._timeout = link, options.timeout
+        self.tensors: list[torch.Tensor] = []
+        self.must_repeat_uploads = False
+        self._trusted = set() if options.is_first_save else set(link.checked)
+        self._stream: Any = None  # The program's.
+        self._queued: Any = None  # An event that ends the work which the program has queued there.
+
+    def can_overlap(self) -> bool:
+        return self.link.side is not None and "download" in self._trusted
+
+    def mark_queued(self) -> None:
+        self._stream = self.link.runtime.current_stream(self.link.device)
+        self._queued = self.link.runtime.mark(self._stream)
+
+    def _await_training(self) -> None:
+        """Waits on the host, so that a stream which a dead rank blocks has no copy queued."""
+        event = self._queued
+        if event is not None and not any(event.query() for _ in polls(self._timeout, 1e-4)):
+            raise StorageError(
+                f"{self.link.device} has not finished the work that came before this call within "
+                f"{self._timeout:g} s; is it stuck in a collective?"
+            )
+        self._queued = None
+
+    @functools.cached_property
+    def _ordinary(self) -> Ordinary:
+        return Ordinary(self.tensors, self.link.first_address)
+
+    def _copy_plainly(self, way: str, copies: Sequence[DeviceCopy]) -> None:
+        with self.link.runtime.on(self._stream):
+            for copy in copies:
+                getattr(self._ordinary, way)(copy)
+
+    def _agrees(self, way: str, copies: Sequence[DeviceCopy]) -> bool:
+        stream = self._stream
+        if way == "digest" and self.link.side:  # It may overlap with training.
+            stream, copies = self.link.side.stream, [copies[0], copies[-1]][: len(copies)]
+        with self.link.runtime.on(stream):
+            return all(self._ordinary.agrees(way, copy) for copy in copies)
+
+    def _copy_and_check(self, side: SideStream, way: str, copies: Sequence[DeviceCopy]) -> None:
+        try:
+            self.link.queue(side, way, copies).synchronize()
+        except Exception as error:
+            why = f"has failed ({error})"
+        else:
+            if self._agrees(way, copies):
+                self.link.checked.add(way)
+                return
+            why = "gives other bytes than PyTorch's"
+        self._copy_plainly(way, copies)
+        # Otherwise tensors share memory, or something is writing to them.
+        if self._agrees(way, copies):
+            self.link.distrust(why)
+            self.must_repeat_uploads = way == "upload"  # It may have hit what had been checked.
+
+    def start(self, way: str, copies: Sequence[DeviceCopy]) -> Any:
+        """Returns an event that follows the copies, or None if they are done."""
+        self._await_training()
+        with self.link.lock:
+            if (side := self.link.side) is None:
+                self._copy_plainly(way, copies)
+            elif way in self._trusted:
+                return self.link.queue(side, way, copies)
+            else:
+                self._copy_and_check(side, way, copies)
+        return None
 
 
 class Devices(Device):
-    """The devices that hold one state's tensors."""
+    """The devices that hold one state's tensors.
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    A Checkpointer's first save is checked against PyTorch's ordinary copies, and so are the first
+    save and the first load of a process.
+    """
+
+    def __init__(self, options: CallOptions) -> None:
+        self._options = options
         self._thread = threading.get_ident()
-        self._sides: dict[torch.device, _SideStream] = {}
-        self._queued: dict[_SideStream, Any] = {}  # Events that end training's queued work.
+        self._uses: dict[torch.device, _Use] = {}
 
-    def first_address(self, device: torch.device) -> int:
-        """What to add to a pointer on `device`, to get its address for the core."""
-        if device not in self._sides:
-            self._sides[device] = _side_stream_of(device, RUNTIMES[device.type])
-        return self._sides[device].first_address
+    def add(self, device: torch.device, tensors: Sequence[torch.Tensor]) -> int:
+        """Returns what to add to the pointers of `tensors`, to get their addresses for the core."""
+        if device not in self._uses:
+            self._uses[device] = _Use(_link_to(device, RUNTIMES[device.type]), self._options)
+        self._uses[device].tensors += tensors
+        return self._uses[device].link.first_address
 
     @property
-    def _first(self) -> _SideStream:
-        return next(iter(self._sides.values()))
+    def _first(self) -> _Link:
+        return next(iter(self._uses.values())).link
 
     def mark_queued(self) -> None:
-        for side in self._sides.values():
-            self._queued[side] = side.runtime.mark(side.runtime.current_stream(side.device))
+        for use in self._uses.values():
+            use.mark_queued()
 
-    def _await_training(self, side: _SideStream) -> None:
-        """Waits on the host, so that a stream which a dead rank blocks has no copy queued."""
-        event = self._queued.get(side)
-        if event is not None and not any(event.query() for _ in polls(self._timeout, 1e-4)):
-            raise StorageError(
-                f"{side.device} has not finished the work that came before this call within "
-                f"{self._timeout:g} s; is it stuck in a collective?"
-            )
-        self._queued.pop(side, None)
+    def can_overlap(self) -> bool:
+        return all(use.can_overlap() for use in self._uses.values())
+
+    def must_repeat_uploads(self) -> bool:
+        must = any(use.must_repeat_uploads for use in self._uses.values())
+        for use in self._uses.values():
+            use.must_repeat_uploads = False
+        return must
+
+    def numa_node(self) -> int:
+        return self._first.numa_node
 
     def _enter(self) -> None:
         if threading.get_ident() != self._thread:
             self._first.runtime.enter_thread(self._first.device)
 
-    def _by_device(self, copies: Sequence[DeviceCopy]) -> dict[_SideStream, Sequence[DeviceCopy]]:
-        if len(self._sides) == 1:
-            return {self._first: copies}
-        work: dict[_SideStream, list[DeviceCopy]] = {}
+    def _by_device(
+        self, way: str, copies: Sequence[DeviceCopy]
+    ) -> dict[torch.device, Sequence[DeviceCopy]]:
+        if len(self._uses) == 1:
+            return {self._first.device: copies}
+        work: dict[torch.device, list[DeviceCopy]] = {}
         for address, _, views in copies:
             at = address
-            for side, found in itertools.groupby(views, _side_stream_at):
+            for link, found in itertools.groupby(views, _link_at):
                 own = list(found)
-                size = sum(item * torch.Size(shape).numel() for _, item, shape, _ in own)
-                work.setdefault(side, []).append((at, size, own))
-                at += size
+                size = sum(item * math.prod(shape) for _, item, shape, _ in own)
+                work.setdefault(link.device, []).append((at, size, own))
+                at += size // Device.DIGEST_ROW * 8 if way == "digest" else size
         return dict(work)
 
-    def start(self, up: bool, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
+    def _start(self, way: str, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
         events: list[Any] = []
 
         def wait() -> None:
             with _as_errors():
-                for event in events:
+                for event in filter(None, events):
                     event.synchronize()
 
-        with _as_errors():
+        with _as_errors(), torch.no_grad():
             self._enter()
             try:
-                for side, own in self._by_device(copies).items():
-                    self._await_training(side)
-                    with side.lock, side.runtime.on(side.stream):
-                        try:
-                            for copy in own:
-                                side.copy(up, *copy)
-                        finally:
-                            events.append(side.runtime.mark(side.stream))
+                for device, own in self._by_device(way, copies).items():
+                    events.append(self._uses[device].start(way, own))
             except BaseException:
                 wait()
                 raise
         return wait
+
+    def start(self, up: bool, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
+        return self._start("upload" if up else "download", copies)
+
+    def digest(self, copies: Sequence[DeviceCopy]) -> Callable[[], None]:
+        return self._start("digest", copies)
 
     def allocate(self, size: int) -> tuple[torch.Tensor, int]:
         with _as_errors():
@@ -207,4 +242,5 @@ class Devices(Device):
         return memory, memory.data_ptr()
 
     def pinner(self) -> Callable[[int, int, object], Callable[[], None]]:
-        return functools.partial(Pinning, self._first.runtime, self._first.device, self._timeout)
+        link = self._first
+        return functools.partial(Pinning, link.runtime, link.device, self._options.timeout)

@@ -116,7 +116,7 @@ def _stand_in(context: Context, name: str, tensor: torch.Tensor) -> torch.Tensor
 
 
 def _devices_of(context: Context) -> Devices:
-    devices = Devices(context.options.timeout)
+    devices = Devices(context.options)
     context.use_device(devices)
     return devices
 
@@ -147,11 +147,11 @@ def _locate(
 ) -> list[int]:
     """Their addresses for the core. Those that it cannot reach are replaced by copies."""
     addresses = _plain_addresses(tensors, has_complex) or [0] * len(tensors)
-    if min(addresses) >= _LOW and all(map(_is_cpu, tensors)) and "cpu" not in RUNTIMES:
+    if min(addresses) >= _LOW and all(map(_is_cpu, tensors)):
         return addresses
     device, *others = set(map(_device, tensors))
     if min(addresses) >= _LOW and not others and device.type in RUNTIMES:
-        first = context.shared(_devices_of).first_address(device)
+        first = context.shared(_devices_of).add(device, tensors)
         return [first + address for address in addresses]
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
         tensor, place = given, "cuda" if given.is_cuda else given.device.type
@@ -161,7 +161,7 @@ def _locate(
         if not tensor.numel():
             addresses[at] = id(given)
         elif place in RUNTIMES:
-            addresses[at] += context.shared(_devices_of).first_address(tensor.device)
+            addresses[at] += context.shared(_devices_of).add(tensor.device, [tensor])
     return addresses
 
 

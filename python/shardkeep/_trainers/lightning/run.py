@@ -67,7 +67,11 @@ class Run:
         return objects | numbered("scheduler", schedulers)
 
     def open(
-        self, folder: Path, request: ResumeRequest, options: dict[str, Any], snapshot_steps: int | None
+        self,
+        folder: Path,
+        request: ResumeRequest,
+        options: dict[str, Any],
+        snapshot_steps: int | None,
     ) -> TrainingSession:
         trainer = self._trainer
         with collectively_by(options, "the start of fit"):
