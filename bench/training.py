@@ -183,7 +183,7 @@ def report(device: str, samples: dict[tuple[str, str], list[float]]) -> None:
         print(f"{name:20}{figures}   {low:.3f} to {high:.3f}")
     print()
     copy = median[COPY, "stall"]
-    for name, bound in ((BLOCKING, 0.85 if device == "cpu" else 1 / 0.9), (OVERLAP, 0.1)):
+    for name, bound in ((BLOCKING, 0.75 if device == "cpu" else 1 / 0.9), (OVERLAP, 0.05)):
         ratio, each = median[name, "stall"] / copy, sorted(samples[name, "stall"])
         verdict = "met" if ratio <= bound else "MISSED"
         print(

@@ -107,6 +107,14 @@ void bind_state(nb::module_& module) {
           },
           arg("kind"), arg("scope"), arg("type"))
       .def("add_tensors", add_tensors, arg("names"), arg("layouts"), arg("addresses"))
+      .def("__len__", [](const State& state) { return state.entries().size(); })
+      .def("tensors_from",
+           [](const State& state, size_t first) {
+             State part(state.rank());
+             part.add_tensors_of(state, first);
+             return part;
+           })
+      .def("add_tensors_of", [](State& state, const State& other) { state.add_tensors_of(other); })
       .def("freeze", [](State& state, const Names& names) { state.freeze(names); })
       .def("set_deferrable", [](State& state, const Names& names) { state.set_deferrable(names); })
       .def("set_models", &State::set_models)

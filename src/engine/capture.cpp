@@ -17,7 +17,8 @@ void add_samples(const LiveFill::Segment& segment, const StridedView& view,
   const int64_t spots = std::clamp<int64_t>(bytes / (128 * kKiB), 8, 1024);
   if (segment.is_dense()) {
     const int64_t width = std::min<int64_t>(32, bytes);
-    samples.push_back({view.data, {spots, width}, {(bytes - width) / spots, 1}, 1});
+    const int64_t apart = (bytes - width) / spots;  // Whole cache lines, so that a spot takes one.
+    samples.push_back({view.data, {spots, width}, {apart < 64 ? apart : round_down(apart, 64), 1}, 1});
     samples.push_back({view.data + (bytes - width), {1, width}, {width, 1}, 1});
     return;
   }

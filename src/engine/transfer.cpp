@@ -1,5 +1,7 @@
 #include "engine/transfer.h"
 
+#include <cstring>
+
 #include "base/numbers.h"
 #include "kernels/strided.h"
 
@@ -14,6 +16,10 @@ constexpr size_t kFlightsInAir = 4;
 
 int64_t left_in_chunk(const std::byte* host) {
   return Device::kPinnedChunk - (reinterpret_cast<intptr_t>(host) % Device::kPinnedChunk);
+}
+
+bool is_short_rows(const StridedView& view) {
+  return view.item == 1 && view.shape.size() == 2 && view.strides[1] == 1 && view.shape[1] <= 64;
 }
 
 DType any_dtype_of_size(int64_t item) {
@@ -128,6 +134,18 @@ Gathered::Gathered(Device* device, std::span<const StridedView> views) {
 }
 
 void copy_densely(const StridedView& view, std::byte* to) {
+  if (is_short_rows(view)) {
+    // Each row is a miss of the cache and of the TLB, and those can be served side by side.
+    constexpr int64_t kAhead = 16;
+    const int64_t rows = view.shape[0];
+    for (int64_t row = -kAhead; row < rows; ++row) {
+      if (row + kAhead < rows) __builtin_prefetch(view.data + ((row + kAhead) * view.strides[0]));
+      if (row < 0) continue;
+      std::memcpy(to + (row * view.shape[1]), view.data + (row * view.strides[0]),
+                  static_cast<size_t>(view.shape[1]));
+    }
+    return;
+  }
   const DType dtype = any_dtype_of_size(view.item);
   const Walk walk(view.shape, dense_strides(view.shape, view.item), dtype, view.strides, dtype);
   walk.copy(to, view.data, 0, walk.size());

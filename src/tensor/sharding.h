@@ -11,13 +11,17 @@
 namespace shardkeep {
 
 // The rank holds all of the tensor.
-struct Whole {};
+struct Whole {
+  friend bool operator==(const Whole&, const Whole&) = default;
+};
 
 // What one axis of a device mesh does to a tensor, as in DTensor. Chunks are `torch.chunk`'s.
 struct Placement {
   static constexpr int kReplicate = -1;
   int dim = kReplicate;
   int64_t split_factor = 1;  // Above 1 for PyTorch's _StridedShard.
+
+  friend bool operator==(const Placement&, const Placement&) = default;
 };
 
 // An immutable, shared list of ranks. Thousands of layouts may have the same list, with every rank
@@ -32,6 +36,9 @@ class MeshRanks {
   const int* begin() const { return ranks_->data(); }
   const int* end() const { return begin() + size(); }
   const int& operator[](size_t position) const { return (*ranks_)[position]; }
+  friend bool operator==(const MeshRanks& a, const MeshRanks& b) {
+    return a.ranks_ == b.ranks_ || *a.ranks_ == *b.ranks_;
+  }
 
  private:
   std::shared_ptr<const std::vector<int>> ranks_;
@@ -42,6 +49,8 @@ struct OnMesh {
   Dims mesh_shape;
   MeshRanks ranks;  // In row-major order of the mesh; -1 for a rank outside the group.
   std::vector<Placement> placements;
+
+  friend bool operator==(const OnMesh&, const OnMesh&) = default;
 };
 
 // The rank's shard is `boxes`, joined along `join_dim`. With `flat_start`, the rank has only a
@@ -50,6 +59,8 @@ struct ByHand {
   std::vector<Box> boxes;
   int64_t join_dim = 0;
   std::optional<int64_t> flat_start;
+
+  friend bool operator==(const ByHand&, const ByHand&) = default;
 };
 
 using Sharding = std::variant<Whole, OnMesh, ByHand>;
@@ -60,6 +71,8 @@ struct LocalRegion {
   Region region;
   int64_t offset = 0;
   Dims strides;
+
+  friend bool operator==(const LocalRegion&, const LocalRegion&) = default;
 };
 
 // Returns the boxes of the rank at `position` in `mesh.ranks`. None is empty.

@@ -42,6 +42,18 @@ void State::add_tensor(std::string name, uint32_t layout, void* data, bool is_fr
                       static_cast<std::byte*>(data)});
 }
 
+void State::add_tensors_of(const State& other, size_t first) {
+  constexpr uint32_t kUnseen = UINT32_MAX;
+  std::vector<uint32_t> own_layouts(other.layouts_.size(), kUnseen);
+  const auto added = entries_.insert(
+      entries_.end(), other.entries_.begin() + static_cast<ptrdiff_t>(first), other.entries_.end());
+  for (LiveEntry& entry : std::span(added, entries_.end())) {
+    uint32_t& layout = own_layouts[entry.layout];
+    if (layout == kUnseen) layout = adopt_layout(other.layouts_[entry.layout]);
+    entry.layout = layout;
+  }
+}
+
 void State::mark(std::span<const std::string_view> names, bool LiveEntry::* flag) {
   if (names.empty()) return;
   IdTable table(names.size());
@@ -87,12 +99,14 @@ void State::finish() {
       fail(Fault::kInvalid, "two entries of the state have the name {}", quote(entry.name));
     }
     if (entry.data == nullptr) continue;
-    const uint32_t first = by_memory.insert(
-        mix(reinterpret_cast<uintptr_t>(entry.data), entry.layout), id, [&](uint32_t other) {
-          return entries_[other].data == entry.data && entries_[other].layout == entry.layout;
+    const uint32_t first =
+        by_memory.insert(mix(reinterpret_cast<uintptr_t>(entry.data), 0), id, [&](uint32_t other) {
+          return entries_[other].data == entry.data &&
+                 layout_of(entries_[other]) == layout_of(entry);
         });
     if (first == id) continue;
     entry.tied_to = static_cast<int32_t>(first);
+    entry.layout = entries_[first].layout;
     entry.is_frozen = entries_[first].is_frozen;
     entries_[first].is_deferrable = entries_[first].is_deferrable && entry.is_deferrable;
   }

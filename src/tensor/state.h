@@ -17,6 +17,8 @@ struct LocalLayout {
   Spec spec;
   Sharding sharding;
   std::vector<LocalRegion> local_regions;
+
+  friend bool operator==(const LocalLayout&, const LocalLayout&) = default;
 };
 
 struct LiveEntry {
@@ -45,10 +47,12 @@ class State {
   // Adds a layout whose `local_regions` the caller has worked out.
   uint32_t adopt_layout(LocalLayout layout);
 
-  // Entries with one layout and one `data` are tied. Where the rank holds no element, `data` is
+  // Entries with equal layouts and one `data` are tied. Where the rank holds no element, `data` is
   // never read, and should still be an address that only the same tensor has.
   void add_tensor(std::string name, uint32_t layout, void* data, bool is_frozen = false,
                   bool is_deferrable = false);
+  // Adds the entries of an unfinished state from number `first` on, which are all tensors.
+  void add_tensors_of(const State& other, size_t first = 0);
   // These two mark entries by name. A tied tensor is deferrable only if all of its names are.
   void freeze(std::span<const std::string_view> names);
   void set_deferrable(std::span<const std::string_view> names);

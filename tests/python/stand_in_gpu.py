@@ -139,7 +139,9 @@ class Gpu:
     def _written(op, args, kwargs):
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         return [
-            given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write
+            given.get(a.name)
+            for a in op._schema.arguments
+            if a.alias_info and a.alias_info.is_write
         ]
 
     @staticmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from shardkeep import _core
@@ -33,7 +33,9 @@ class StateCallbacks:
         options: CallOptions,
         problem: Error | None = None,
         placement: Placement | None = None,
+        memos: dict[Hashable, Any] | None = None,
     ) -> None:
+        self._memos = memos
         self._state = state
         self._ranks = ranks
         self._options = options
@@ -75,7 +77,7 @@ class StateCallbacks:
         return self._describe(options._replace(dry_run=True))
 
     def _describe(self, options: CallOptions) -> _core.State:
-        saver = self._saver = SaveWalk(self._ranks, options)
+        saver = self._saver = SaveWalk(self._ranks, options, self._memos)
         state = self._guarded("reading the state", lambda: saver.describe(self._state))
         if self._placement:
             state = self._placement.place(state, checks=not options.dry_run)

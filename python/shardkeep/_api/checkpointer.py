@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from shardkeep import _core
@@ -197,6 +197,7 @@ class Checkpointer:
         self._has_saved = False  # Since the start, or since the last restore.
         self._restored_from: str | None = None
         self._stale = StaleCheck()
+        self._memos: dict[Hashable, Any] = {}  # Of the handlers, from one save to the next.
         # A program that ends without closing still waits for its accepted saves to be written.
         self._finalizer = weakref.finalize(
             self, _finalize, self._core, self._process, self._preemption
@@ -319,7 +320,9 @@ class Checkpointer:
         )
         with (
             self._turn(),
-            StateCallbacks(state, self._ranks, options, problem, self._placement) as call,
+            StateCallbacks(
+                state, self._ranks, options, problem, self._placement, self._memos
+            ) as call,
         ):
             _overlap.pause(self._core)
             copy = _overlap.OverlappedSave(self._core, step) if self._overlaps else None
@@ -461,6 +464,7 @@ class Checkpointer:
                 self._abandon()
 
     def _abandon(self) -> None:
+        self._memos.clear()
         if self._finalizer.detach():
             _abandon(self._core, self._process, self._preemption)
 

@@ -57,6 +57,7 @@ class CallOptions(NamedTuple):
             whatever has side effects or is slow.
         timeout: The call's timeout, in seconds.
         is_first_save: Whether a Checkpointer has taken no snapshot since its start or its restore.
+        remembers: Whether the next save can `recall` what this one is given to `remember`.
 
     Examples:
         >>> sk.adapters.CallOptions().dry_run
@@ -70,6 +71,7 @@ class CallOptions(NamedTuple):
     dry_run: bool = False
     timeout: float = DEFAULT_TIMEOUT
     is_first_save: bool = False
+    remembers: bool = False
 
 
 class Mode(enum.Enum):
@@ -232,6 +234,27 @@ class SaveContext(Context, Protocol):
             prefix: What the names of the model's tensors begin with, such as "model/".
             files: The contents by name. They get no names in the open checkpoint.
         """
+
+    def remember(self, key: Hashable, memo: object) -> None:
+        """Keeps `memo` until the Checkpointer's next save has ended. It must hold no tensor.
+
+        Args:
+            key: It must hold something that no other adapter's has, such as a class.
+            memo: What the handler need not work out again, if it then finds nothing changed.
+        """
+
+    def recall(self, key: Hashable) -> Any:
+        """Returns what the previous save has remembered under `key`, or None."""
+
+    def record(self, work: Callable[[], None]) -> object:
+        """Runs `work`, which calls `add_memory` and `add_memory_batch` alone.
+
+        Returns:
+            The tensors that it has added, by their addresses, for `replay`.
+        """
+
+    def replay(self, recorded: object) -> None:
+        """Adds those tensors again. The handler must know that they lie just as they did."""
 
     def mark_frozen(self, names: Iterable[str]) -> None:
         """Says that these weights are not expected to change, so that steps can share files."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import struct
 from functools import partial
 from typing import Any
 
@@ -92,9 +93,11 @@ def _generators() -> list[Generators]:
 
 def capture(rank: int) -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    legacy = listed(np.random.get_state(legacy=False))  # noqa: NPY002
-    python = [version, np.array(words, "<u4").tobytes(), gauss]
-    state = {"rank": rank, "python": python, "numpy": legacy}
+    legacy: Any = np.random.get_state(legacy=False)  # noqa: NPY002
+    if legacy["bit_generator"] == "MT19937":  # As a list, its key would take longer than the rest.
+        legacy["state"]["key"] = legacy["state"]["key"].astype("<u4").tobytes()
+    python = [version, struct.pack(f"<{len(words)}I", *words), gauss]
+    state = {"rank": rank, "python": python, "numpy": listed(legacy)}
     for generators in _generators():
         own = generators.capture()
         if taken := own.keys() & state.keys():
@@ -106,6 +109,9 @@ def capture(rank: int) -> dict[str, Any]:
 def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
-    np.random.set_state(state["numpy"])  # noqa: NPY002
+    legacy = state["numpy"]
+    if isinstance(key := legacy["state"].get("key"), bytes):
+        legacy = legacy | {"state": legacy["state"] | {"key": np.frombuffer(key, "<u4")}}
+    np.random.set_state(legacy)  # noqa: NPY002
     for generators in _generators():
         generators.restore(state)

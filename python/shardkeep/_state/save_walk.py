@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,14 @@ class SaveWalk(Builder, SaveContext):
     which a load replaces whole. Elsewhere each of its items has a name, unless it has very many.
     """
 
-    def __init__(self, group: ProcessGroup, options: CallOptions) -> None:
-        super().__init__(group, options, loading=False)
+    def __init__(
+        self, group: ProcessGroup, options: CallOptions, memos: dict[Hashable, Any] | None = None
+    ) -> None:
+        """`memos` has what the previous save has remembered, and gets this one's in its place."""
+        super().__init__(group, options._replace(remembers=memos is not None), loading=False)
+        self._memos = {} if memos is None else memos
+        self._earlier_memos = self._memos.copy()
+        self._memos.clear()
         self.watches: list[Callable[[], str | None]] = []  # Over the deferrable tensors.
         self._frozen: list[str] = []
         self._deferrable: list[str] = []
@@ -156,9 +163,31 @@ class SaveWalk(Builder, SaveContext):
     def attach(self, prefix: str, files: Mapping[str, bytes]) -> None:
         for file, contents in files.items():
             name = _core.attachment_name(prefix, file)
-            self._add_tensor(name, np.frombuffer(contents, np.uint8), Scope.SHARED)
+            known = self.recall(key := (bytes, name))
+            if known and known[0].base is contents:
+                self.replay(known[1])
+            else:
+                array = np.frombuffer(contents, np.uint8)
+                known = array, self.record(partial(self._add_tensor, name, array, Scope.SHARED))
+            self._kept.append(known)
+            self.remember(key, known)
             if len(contents) >= _LARGE_FILE:
                 self._frozen.append(name)
+
+    def remember(self, key: Hashable, memo: object) -> None:
+        self._memos[key] = memo
+
+    def recall(self, key: Hashable) -> Any:
+        return self._earlier_memos.get(key)
+
+    def record(self, work: Callable[[], None]) -> object:
+        first = len(self._state)
+        work()
+        return self._state.tensors_from(first)
+
+    def replay(self, recorded: object) -> None:
+        assert isinstance(recorded, _core.State)
+        self._state.add_tensors_of(recorded)
 
     def mark_frozen(self, names: Iterable[str]) -> None:
         self._frozen += names

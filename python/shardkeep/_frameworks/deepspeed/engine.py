@@ -10,7 +10,8 @@ import torch
 from shardkeep._frameworks.torch.deferrable import deferrable_in
 from shardkeep._frameworks.torch.held_state import refuse_blocks
 from shardkeep._frameworks.torch.modules import load_extra_state, load_tensor, note_weights
-from shardkeep._frameworks.torch.optimizers import algorithm_of, check_algorithm
+from shardkeep._frameworks.torch.optimizer_saving import algorithm_of
+from shardkeep._frameworks.torch.optimizers import check_algorithm
 from shardkeep._frameworks.torch.pretrained.loading import prepare_load
 from shardkeep._frameworks.torch.pretrained.records import attach_records
 from shardkeep._frameworks.torch.quantized import Quantized

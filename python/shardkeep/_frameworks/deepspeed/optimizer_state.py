@@ -7,12 +7,8 @@ import torch
 
 from shardkeep._frameworks.optimizer_dicts import GROUP, settings_in, settings_of, state_keys_under
 from shardkeep._frameworks.torch.deferrable import deferrable_in
-from shardkeep._frameworks.torch.optimizers import (
-    IMPLEMENTATION,
-    SCALARS,
-    algorithm_of,
-    expected_tensors,
-)
+from shardkeep._frameworks.torch.optimizer_saving import algorithm_of, expected_tensors
+from shardkeep._frameworks.torch.optimizers import IMPLEMENTATION, SCALARS
 from shardkeep.adapters import (
     Finish,
     FlatShard,

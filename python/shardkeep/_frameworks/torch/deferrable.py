@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,15 @@ def deferrable_in(context: SaveContext) -> Deferrable | None:
     return context.shared(Deferrable) if context.options.overlaps else None
 
 
+def _plain_locals(names: Sequence[str], tensors: Sequence[Any]) -> list[Any]:
+    """None for a subclass whose inner tensors are copied in the call."""
+    locals_ = list(map(_local_of, tensors) if is_dtensor_class(type(tensors[0])) else tensors)
+    if kinds := set(filter(is_flattened, set(map(type, locals_)))):
+        pairs = zip(names, locals_, strict=True)
+        return [values_in(Flattened(name, x)) if type(x) in kinds else x for name, x in pairs]
+    return locals_
+
+
 def _mark(context: SaveContext, wanted: set[str]) -> None:
     names: list[str] = []
     tensors: list[Any] = []
@@ -69,16 +78,13 @@ def _mark(context: SaveContext, wanted: set[str]) -> None:
         own = [nodes[0].local] if isinstance(nodes[0], Part) else nodes
         if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
             continue
-        inner = map(_local_of, own) if is_dtensor_class(type(own[0])) else own
-        for name, tensor, shard in zip(some, own, inner, strict=True):
-            local = values_in(Flattened(name, shard)) if is_flattened(type(shard)) else shard
-            if local is None:  # The inner tensors of any other subclass are copied in the call.
-                continue
-            # A tensor that was made for inference counts no writes.
-            if local.nbytes > _LEAST_BYTES and name in wanted and not local.is_inference():
-                names.append(name)
-                tensors.append(tensor)
-                locals_.append(local)
+        inner = _plain_locals(some, own)
+        large = [at for at, x in enumerate(inner) if x is not None and x.nbytes > _LEAST_BYTES]
+        for at in large:  # A tensor that was made for inference counts no writes.
+            if some[at] in wanted and not inner[at].is_inference():
+                names.append(some[at])
+                tensors.append(own[at])
+                locals_.append(inner[at])
     if names:
         context.mark_deferrable(names, Watch(names, tensors, locals_))
 

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 
 from shardkeep._frameworks.common import logger
-from shardkeep.adapters import CallOptions, Device, DeviceCopy, DeviceView, StorageError, polls
+from shardkeep.adapters import (
+    CallOptions,
+    Context,
+    Device,
+    DeviceCopy,
+    DeviceView,
+    StorageError,
+    polls,
+)
 
 from .cuda import Cuda
 from .ordinary import Ordinary
@@ -244,3 +252,10 @@ class Devices(Device):
     def pinner(self) -> Callable[[int, int, object], Callable[[], None]]:
         link = self._first
         return functools.partial(Pinning, link.runtime, link.device, self._options.timeout)
+
+
+def devices_of(context: Context) -> Devices:
+    """For `context.shared`."""
+    devices = Devices(context.options)
+    context.use_device(devices)
+    return devices

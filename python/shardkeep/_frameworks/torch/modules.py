@@ -31,6 +31,7 @@ from .adapting import Adaptation
 from .completeness import check_complete, check_loadable
 from .deferrable import deferrable_in
 from .hooks import Hooks
+from .outline import Structure, positions_of
 from .placeholders import allocate_placeholders
 from .pretrained.kinds import models_among
 from .pretrained.loading import left_on_meta, prepare_load
@@ -125,6 +126,12 @@ class Contents:
                 scopes[id(node)] = max(scope, Scope.OPAQUE)
         self.scopes = [scopes.get(id(node), scope) for node in self.nodes]
 
+    def with_nodes(self, modules: list[torch.nn.Module], nodes: list[Any]) -> "Contents":
+        """A copy with the same names, which serves only to save them."""
+        other = object.__new__(Contents)
+        vars(other).update(vars(self), state_dict={}, modules=modules, nodes=nodes)
+        return other
+
     def entries(self) -> Iterator[tuple[str, str, Any, Scope]]:
         return zip(self.keys, self.names, self.nodes, self.scopes, strict=True)
 
@@ -182,11 +189,30 @@ def _surveyed(
     return contents, survey
 
 
-def _check_engine(name: str, module: torch.nn.Module, loads: bool) -> None:
+def _recalled(
+    context: SaveContext, name: str, modules: list[torch.nn.Module], scope: Scope
+) -> tuple[Contents, Survey | None]:
+    """As `_surveyed`, but it calls no state_dict while the model is built as at the last save."""
+    if not context.options.remembers:
+        return _surveyed(name, modules, scope)
+    key = Contents, name, scope
+    if known := context.recall(key):
+        facts, outline, positions = known
+        if (structure := Structure.of(modules)) and structure.facts == facts:
+            context.remember(key, known)
+            return outline.with_nodes(modules, [structure.members[at] for at in positions]), None
+    contents, survey = _surveyed(name, modules, scope)
+    structure = None if survey else Structure.of(modules)  # Now FSDP2's parameters are in place.
+    if structure and (positions := positions_of(contents.nodes, modules, structure)) is not None:
+        context.remember(key, (structure.facts, contents.with_nodes([], []), positions))
+    return contents, survey
+
+
+def _check_engine(name: str, modules: list[torch.nn.Module], loads: bool) -> None:
     """Refuses the module of a DeepSpeed engine, which keeps the real weights elsewhere."""
     if "deepspeed" not in sys.modules:
         return
-    parameters = list(module.parameters())
+    parameters = [p for module in modules for p in module._parameters.values()]
     if any(hasattr(p, "ds_shape") and p.ds_shape != p.shape for p in parameters):
         raise InvalidError(
             f"{name!r} has only placeholders, as ZeRO 3 has partitioned its weights. Put the "
@@ -238,16 +264,16 @@ def note_weights(
 
 class ModuleHandler(Handler):
     def save(self, context: SaveContext, name: str, module: torch.nn.Module, scope: Scope) -> None:
-        _check_engine(name, module, loads=False)
-        context.mark_model(name)
         modules = modules_in(module)
+        _check_engine(name, modules, loads=False)
+        context.mark_model(name)
         if handles := fsdp1.handles_of(modules):
             members = _fsdp1_members(context, name, module, handles)
             note_weights(context, _under_fsdp1(context, name, module, scope, members), modules)
             Quantized(name, modules).save(context, scope, ())
             attach_records(context, name, modules, scope, lambda: members)
             return
-        contents, survey = _surveyed(name, modules, scope)
+        contents, survey = _recalled(context, name, modules, scope)
         context.shared(models_seen).append((name, module, scope))
         if context.options.dry_run and contents.drop_unallocated():
             contents.add_to(context)
@@ -281,9 +307,9 @@ class ModuleHandler(Handler):
     def load(
         self, context: LoadContext, name: str, module: torch.nn.Module, scope: Scope, mode: Mode
     ) -> Finish | None:
-        _check_engine(name, module, loads=True)
-        context.mark_model(name)
         modules = modules_in(module)
+        _check_engine(name, modules, loads=True)
+        context.mark_model(name)
         if handles := fsdp1.handles_of(modules):
             fsdp1.drop_gathered(handles)
             members = _fsdp1_members(context, name, module, handles)

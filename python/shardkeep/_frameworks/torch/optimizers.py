@@ -17,7 +17,6 @@ from shardkeep._frameworks.optimizer_dicts import (
     empty_group,
     is_by_position,
     origin_of,
-    settings_in,
     settings_of,
     state_keys_under,
 )
@@ -32,18 +31,17 @@ from shardkeep.adapters import (
     Scope,
     Stored,
     StoredEntry,
-    escape,
     or_else,
     unescape,
 )
 
-from .deferrable import deferrable_in
 from .flattening import is_flattened
-from .held_state import check_class, check_whole, optimizers_seen, refuse_blocks
+from .held_state import check_class, optimizers_seen
+from .optimizer_saving import algorithm_of, checked_state_dict, extras_of, save_optimizer
 from .parameters import Parameter, named_groups, sole_model
 from .partitioned import View, view_of
 from .subclass_records import is_subclass
-from .subclass_state import SubclassState, announce, low_bit_in, note_uniform, save_uneven
+from .subclass_state import SubclassState, low_bit_in, note_uniform
 from .tensors import allocate, dtype_named, has_shards, is_dtensor_class, local_of
 
 # How a step is computed depends on the hardware, and so is up to the program that resumes.
@@ -55,38 +53,8 @@ SCALARS = ("step", "mu_product", "eta", "mu")
 _OWN_SHAPES = ("Adafactor", "LBFGS")
 
 
-def _extras(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """What a subclass keeps beside the state and groups."""
-    extras = {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}
-    if loose := {k: v for k, v in state_dict["state"].items() if not isinstance(k, int)}:
-        extras["state"] = loose
-    return extras
-
-
-def algorithm_of(optimizer: torch.optim.Optimizer) -> str:
-    """The name of the torch.optim class whose state it has; empty if it is of none."""
-    builtin = [k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim")]
-    return builtin[-2].__name__.replace("AdamW", "Adam") if len(builtin) > 1 else ""
-
-
-def expected_tensors(group: dict[str, Any]) -> int:
-    """Guesses, from its settings, how many state tensors each parameter of a group will get."""
-    pairs = any(key in group for key in ("betas", "etas", "rho"))
-    return 2 * pairs + sum(bool(group.get(k)) for k in ("momentum", "alpha", "amsgrad", "centered"))
-
-
 def check_algorithm(stored: Stored, name: str, optimizer: torch.optim.Optimizer) -> str:
     return origin_of(stored, name, optimizer, algorithm_of(optimizer))
-
-
-def _state_dict(name: str, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    state_dict = optimizer.state_dict()
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise InvalidError(
-            f"{name!r} is a {type(optimizer).__name__}, whose state cannot be matched with its "
-            "parameters; put the optimizer that it wraps into the state"
-        )
-    return state_dict
 
 
 def _counts_on_device(group: dict[str, Any]) -> bool:
@@ -121,76 +89,13 @@ class OptimizerHandler(Handler):
     def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
         check_class(name, node)
         context.shared(optimizers_seen).add(id(node))
-        context.defer(lambda: _save(context, name, node, scope))
+        context.defer(lambda: save_optimizer(context, name, node, scope))
 
     def load(self, context: LoadContext, name: str, node: Any, scope: Scope, mode: Mode) -> Finish:
         check_class(name, node)
         restorer = _Restorer(context, name, node, scope)
         context.defer(restorer.request)
         return restorer.finish
-
-
-class _Columns:
-    """The names and the nodes of all parameters' state, to be added together."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._parts: dict[Any, str] = {}  # Escaped keys.
-        # By scope and by key, so that most neighbours are of one type.
-        self.by_key: dict[tuple[Scope, str], tuple[list[str], list[Any]]] = {}
-
-    def add(self, parameter: Parameter, items: dict[Any, Any], scope: Scope) -> None:
-        prefix = f"{self._name}/{parameter.label}/"
-        for key, item in items.items():
-            if key not in self._parts:
-                self._parts[key] = escape(key, prefix[:-1])
-            part = self._parts[key]
-            names, nodes = self.by_key.get((scope, part)) or self.by_key.setdefault(
-                (scope, part), ([], [])
-            )
-            names.append(prefix + part)
-            nodes.append(item if parameter.part is None or key == "step" else parameter.wrap(item))
-
-
-def _save(context: SaveContext, name: str, optimizer: torch.optim.Optimizer, scope: Scope) -> None:
-    view = view_of(context, name, optimizer)
-    optimizer = view.plain
-    state_dict = _state_dict(name, optimizer)
-    groups = named_groups(context, name, optimizer)
-    context.container(name, f"optimizer:{algorithm_of(optimizer)}:{sole_model(groups)}", scope)
-    check_whole(context, name, optimizer, state_dict)
-    columns, low_bit = _Columns(name), low_bit_in(optimizer)
-    if low_bit is not None and context.options.dry_run and scope is not Scope.PER_RANK:
-        if any(parameter.part for parameters in groups for parameter in parameters):
-            refuse_blocks(name, low_bit, "sk.Shard")
-        announce(context, name, low_bit)
-    for number, (parameters, group) in enumerate(
-        zip(groups, state_dict["param_groups"], strict=True)
-    ):
-        settings = settings_in(group)
-        if not parameters:
-            context.value([empty_group(name, number)], settings, max(scope, Scope.BUFFER))
-            continue
-        context.value([f"{name}/{p.label}/{GROUP}" for p in parameters], settings, scope)
-        for parameter, index in zip(parameters, group["params"], strict=True):
-            own_scope = Scope.PER_RANK if parameter.scope is Scope.PER_RANK else scope
-            if own := state_dict["state"].get(index):
-                if low_bit is not None:
-                    own = save_uneven(context, f"{name}/{parameter.label}", low_bit, own)
-                columns.add(parameter, own, own_scope)
-            elif context.options.dry_run and id(parameter.tensor) not in view.elsewhere:
-                expected = expected_tensors(group) if parameter.tensor.requires_grad else 0
-                for count in range(expected):
-                    place = f"{name}/{parameter.label}/@expected{count}"
-                    context.preallocate(place, parameter.wrap(parameter.tensor), own_scope)
-    for (own_scope, _), (names, nodes) in columns.by_key.items():
-        context.visit_all(names, nodes, own_scope)
-    if deferrable := deferrable_in(context):
-        deferrable.add_optimizer(entry for group in groups for p in group for entry in p.names)
-        for names, _ in columns.by_key.values():
-            deferrable.add_optimizer(names)
-    if extras := _extras(state_dict):
-        context.visit(f"{name}/@extra", extras, scope)
 
 
 class _Restorer:
@@ -221,7 +126,7 @@ class _Restorer:
         self._optimizer = self._view.plain
         self._algorithm = algorithm_of(self._optimizer)
         self._low_bit = low_bit_in(self._optimizer)
-        self._state_dict = _state_dict(self._name, self._optimizer)
+        self._state_dict = checked_state_dict(self._name, self._optimizer)
         groups = named_groups(self._context, self._name, self._optimizer)
         self._saved_model = check_algorithm(self._stored, self._name, self._optimizer)
         check_model(self._context, self._name, self._saved_model, sole_model(groups))
@@ -239,7 +144,7 @@ class _Restorer:
         for part in self._stored.children(self._name):
             if part.startswith("@group"):
                 self._context.request_value(f"{self._name}/{part}", self._scope)
-        extras, place = _extras(self._state_dict), f"{self._name}/@extra"
+        extras, place = extras_of(self._state_dict), f"{self._name}/@extra"
         if extras or self._stored.has(place):
             self._extras = self._context.visit(place, extras, self._scope, Mode.COPY)
 

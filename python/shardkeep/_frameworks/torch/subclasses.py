@@ -217,9 +217,13 @@ class ShardedHandler(DTensorHandler):
         scope: Scope,
         part: Part | None,
     ) -> None:
-        kinds = set(filter(is_flattened, set(map(type, self.locals_of(tensors)))))
-        if not kinds or part is not None:
+        if part is not None:
             super().add(context, names, tensors, scope, part)
+            return
+        locals_ = self.locals_of(tensors)
+        kinds = set(filter(is_flattened, set(map(type, locals_))))
+        if not kinds:
+            self.add_with_locals(context, names, tensors, locals_, scope)
             return
         for name, tensor in zip(names, tensors, strict=True):
             if type(local := local_of(tensor)) in kinds:

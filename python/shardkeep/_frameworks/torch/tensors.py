@@ -20,7 +20,8 @@ from shardkeep.adapters import (
     TensorHandler,
 )
 
-from .devices import RUNTIMES, Devices
+from .devices import RUNTIMES, devices_of
+from .reuse import PLAIN, add_reusing
 
 
 def _dtensor_module() -> Any:
@@ -115,14 +116,7 @@ def _stand_in(context: Context, name: str, tensor: torch.Tensor) -> torch.Tensor
     return copies[key]
 
 
-def _devices_of(context: Context) -> Devices:
-    devices = Devices(context.options)
-    context.use_device(devices)
-    return devices
-
-
 # A state may have tens of thousands of tensors, so each question is put to many of them in one go.
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LOW = 1 << 40  # A view of a storage that was freed has its offset for an address.
 _AT_ONCE = 256  # This many stay in the CPU's cache from one question to the next.
 _is_cpu, _device = map(operator.attrgetter, ("is_cpu", "device"))
@@ -132,7 +126,7 @@ _dtype, _shape = map(operator.attrgetter, ("dtype", "shape"))
 def _plain_addresses(tensors: Sequence[torch.Tensor], has_complex: bool) -> list[int] | None:
     """Their addresses, or None unless the memory of each holds just its values."""
     tensor = torch.Tensor
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not PLAIN.issuperset(map(type, tensors)):
         return None
     try:
         if (has_complex and any(map(tensor.is_conj, tensors))) or any(map(tensor.is_neg, tensors)):
@@ -151,7 +145,7 @@ def _locate(
         return addresses
     device, *others = set(map(_device, tensors))
     if min(addresses) >= _LOW and not others and device.type in RUNTIMES:
-        first = context.shared(_devices_of).add(device, tensors)
+        first = context.shared(devices_of).add(device, tensors)
         return [first + address for address in addresses]
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
         tensor, place = given, "cuda" if given.is_cuda else given.device.type
@@ -161,7 +155,7 @@ def _locate(
         if not tensor.numel():
             addresses[at] = id(given)
         elif place in RUNTIMES:
-            addresses[at] += context.shared(_devices_of).add(tensor.device, [tensor])
+            addresses[at] += context.shared(devices_of).add(tensor.device, [tensor])
     return addresses
 
 
@@ -248,10 +242,14 @@ class DenseHandler(TensorHandler):
         scope: Scope,
         part: Part | None,
     ) -> None:
-        key = itertools.repeat(part and part.key())
-        for at in range(0, len(names), _AT_ONCE):
-            some = list(tensors[at : at + _AT_ONCE])
-            _add_locals(context, names[at : at + _AT_ONCE], scope, some, [part] * len(some), [key])
+        def add() -> None:
+            key = itertools.repeat(part and part.key())
+            for at in range(0, len(names), _AT_ONCE):
+                run = slice(at, at + _AT_ONCE)
+                some = list(tensors[run])
+                _add_locals(context, names[run], scope, some, [part] * len(some), [key])
+
+        add_reusing(context, names, scope, tensors, None, add) if part is None else add()
 
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone()
@@ -326,7 +324,21 @@ class DTensorHandler(DenseHandler):
             raise InvalidError(
                 f"{names[0]!r} is a DTensor, which knows its sharding; give it without a Shard"
             )
-        for at in range(0, len(names), _AT_ONCE):
-            some = tensors[at : at + _AT_ONCE]
-            locals_ = self.locals_of(some)
-            _add_locals(context, names[at : at + _AT_ONCE], scope, locals_, some, _mesh_keys(some))
+        self.add_with_locals(context, names, tensors, self.locals_of(tensors), scope)
+
+    @staticmethod
+    def add_with_locals(
+        context: Context,
+        names: Sequence[str],
+        tensors: Sequence[Any],
+        locals_: list[Any],
+        scope: Scope,
+    ) -> None:
+        def add() -> None:
+            for at in range(0, len(names), _AT_ONCE):
+                run = slice(at, at + _AT_ONCE)
+                some = tensors[run]
+                _add_locals(context, names[run], scope, locals_[run], some, _mesh_keys(some))
+
+        specs = list(map(_spec, tensors))
+        add_reusing(context, names, scope, locals_, (specs, list(map(_placements, specs))), add)
