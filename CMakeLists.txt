@@ -42,7 +42,7 @@ set(large_units
     "src/formats/(megatron|deepspeed|paddle)/"
     "src/(formats|open)/"
     "src/(plan|run|node|agent|tools)/"
-    "src/(comm|job|staging|commit|save|load|recovery|checkpointer)/")
+    "src/(comm|job|staging|commit|save|load|recovery|checkpointer|doctor)/")
 
 function(shardkeep_target target)
   # Each folder is compiled as one file, as most of a file's time goes into the headers of

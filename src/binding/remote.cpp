@@ -151,14 +151,16 @@ class PythonClient : public Client {
   uint64_t digest_;
 };
 
-int host_program(nb::handle client, const std::vector<nb::bytes>& arguments) {
+int host_program(nb::handle client, const nb::bytes& program,
+                 const std::vector<nb::bytes>& arguments) {
   std::vector<std::string> texts = {"shardkeep"};
   for (const nb::bytes& argument : arguments) texts.push_back(path_from(argument));
   std::vector<char*> argv(texts.size() + 1);
   std::ranges::transform(texts, argv.begin(), [](std::string& text) { return text.data(); });
   const auto store = store_for(client);
+  std::string path = path_from(program);
   const nb::gil_scoped_release released;
-  return cli::run_program(store, static_cast<int>(texts.size()), argv.data());
+  return cli::run_program(store, std::move(path), static_cast<int>(texts.size()), argv.data());
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ struct SplitArguments {
 
 struct Common {
   std::shared_ptr<Store> store;
+  std::string program;  // The path of the shardkeep program, even where Python hosts it.
   bool json = false;
   IoOptions io;
   GuideArguments guide;
@@ -70,6 +71,12 @@ struct NodeArguments {
   bool dry_run = false;
 };
 
+struct DoctorArguments {
+  std::string path = ".";
+  std::string shared_memory = "/dev/shm";
+  bool crashes = false;
+};
+
 Status inspect(const std::string& path, bool html, const Common& common);
 Status verify(const std::string& path, bool finite, const Common& common);
 // Every step of a run.
@@ -82,6 +89,7 @@ Status log(const std::string& path, const Common& common);
 Status prune(const std::string& run, const PruneOptions& options, const Common& common);
 Status status(const NodeArguments& arguments, const Common& common);
 Status clean(const NodeArguments& arguments, const Common& common);
+Status examine(const DoctorArguments& arguments, const Common& common);
 Status agent(const NodeArguments& arguments, const Common& common);
 
 }  // namespace shardkeep::cli

@@ -53,5 +53,5 @@ int main(int argc, char** argv) {
   if (std::any_of(argv + 1, argv + argc, cli::names_url)) {
     return cli::hand_over({argv + 1, argv + argc});
   }
-  return cli::run_program(routing_store(nullptr), argc, argv);
+  return cli::run_program(routing_store(nullptr), "/proc/self/exe", argc, argv);
 }

@@ -42,18 +42,20 @@ IoOptions make_io_options(const std::string& max_memory) {
 // Declares the commands, and holds what is given for them.
 class Program {
  public:
-  explicit Program(std::shared_ptr<Store> store) {
+  Program(std::shared_ptr<Store> store, std::string program) {
+    common_.program = std::move(program);
     common_.store = std::move(store);
     app_.footer(
         "A checkpoint is a run's folder (for its newest step), a step's folder, or a file in it.\n"
-        "Exit status: 0 success; 1 damage, a difference, or a step that could not be persisted;\n"
-        "2 wrong usage or unreadable input.");
+        "Exit status: 0 success; 1 damage, a difference, a step that could not be persisted,\n"
+        "or a problem that doctor has found; 2 wrong usage or unreadable input.");
     app_.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION);
     app_.require_subcommand(0, 1);
     add_readers();
     add_convert();
     add_prune();
     add_node_commands();
+    add_doctor();
   }
 
   int run(int argc, char** argv) {
@@ -254,6 +256,20 @@ class Program {
     serving->add_flag("--detach", node_.detach)->group("");  // As a Checkpointer starts it.
   }
 
+  void add_doctor() {
+    CLI::App* added = with_json(
+        command("doctor", "Check that this machine and a storage are fit for a job", [this] {
+          stop_on_signals();
+          return examine(doctor_, common_);
+        }));
+    option(added, "PATH", "", doctor_.path, "Where the run is to lie (default: the current folder)")
+        ->check(is_given);
+    option(added, "--shared-memory", "DIR", doctor_.shared_memory,
+           "Where the slots are to be (default: /dev/shm)")
+        ->check(is_given);
+    added->add_flag("--crash", doctor_.crashes)->group("");  // As its check of the agent runs it.
+  }
+
   CLI::App app_{"Inspects, verifies, compares, converts and looks after checkpoints.", "shardkeep"};
   std::function<Status()> chosen_;
   Common common_;
@@ -268,13 +284,14 @@ class Program {
   Best best_;
   std::string mode_;
   NodeArguments node_;
+  DoctorArguments doctor_;
 };
 
 }  // namespace
 
-int run_program(std::shared_ptr<Store> store, int argc, char** argv) {
+int run_program(std::shared_ptr<Store> store, std::string program, int argc, char** argv) {
   try {
-    const int status = Program(std::move(store)).run(argc, argv);
+    const int status = Program(std::move(store), std::move(program)).run(argc, argv);
     if (std::fflush(stdout) != 0) fail(Fault::kIo, "cannot write the output");
     return status;
   } catch (const std::exception& error) {

@@ -5,7 +5,7 @@
 
 namespace shardkeep::cli {
 
-// All paths that the arguments give are in `store`.
-int run_program(std::shared_ptr<Store> store, int argc, char** argv);
+// All paths that the arguments give are in `store`. `program` is the path of the executable.
+int run_program(std::shared_ptr<Store> store, std::string program, int argc, char** argv);
 
 }  // namespace shardkeep::cli

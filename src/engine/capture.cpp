@@ -18,7 +18,8 @@ void add_samples(const LiveFill::Segment& segment, const StridedView& view,
   if (segment.is_dense()) {
     const int64_t width = std::min<int64_t>(32, bytes);
     const int64_t apart = (bytes - width) / spots;  // Whole cache lines, so that a spot takes one.
-    samples.push_back({view.data, {spots, width}, {apart < 64 ? apart : round_down(apart, 64), 1}, 1});
+    samples.push_back(
+        {view.data, {spots, width}, {apart < 64 ? apart : round_down(apart, 64), 1}, 1});
     samples.push_back({view.data + (bytes - width), {1, width}, {width, 1}, 1});
     return;
   }

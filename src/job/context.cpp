@@ -51,7 +51,7 @@ JobContext start_job(const std::shared_ptr<Store>& store, Group& group,
            "replicas= needs two slots, so that a complete step is left during a save");
     options.folder = retrying->canonical(options.folder);
     if (group.rank() == 0 || options.node_local) check_run_folder(*retrying, options.folder);
-    options.mount = mount_point_of(options.folder);
+    options.mount = mount_of(options.folder).point;
   });
   check_coordinates(group, phase, options.guide, options.coordinates);
   const Neighbours neighbours = share_cores(

@@ -69,7 +69,7 @@ std::optional<Generation> read_generation(Store& store, const std::string& run) 
 }
 
 void check_mounted(const std::string& run, const std::string& mount) {
-  if (mount.size() <= 1 || mount_point_of(run).size() >= mount.size()) return;
+  if (mount.size() <= 1 || mount_of(run).point.size() >= mount.size()) return;
   fail(Fault::kIo, "{} is out of reach: its file system is no longer mounted at {}", quote(run),
        quote(mount));
 }

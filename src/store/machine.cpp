@@ -2,6 +2,7 @@
 
 #include <mntent.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -96,19 +97,30 @@ std::string identity_of_local(const std::string& folder) {
   return fmt::format("{} {} {}", machine_identity(), status.st_dev, status.st_ino);
 }
 
-std::string mount_point_of(const std::string& path) {
+Mount mount_of(const std::string& path) {
   const std::unique_ptr<FILE, int (*)(FILE*)> table(::setmntent("/proc/self/mounts", "re"),
                                                     ::endmntent);
-  std::string found;
+  Mount found;
   mntent entry{};
   std::vector<char> line(64 * kKiB);
   while (table && ::getmntent_r(table.get(), &entry, line.data(), static_cast<int>(line.size()))) {
     const std::string point = entry.mnt_dir;
     // An automounter's entry stays when the file system has gone.
-    if (point.size() <= found.size() || std::string_view(entry.mnt_type) == "autofs") continue;
-    if ((path + "/").starts_with(point == "/" ? point : point + "/")) found = point;
+    if (point.size() < found.point.size() || std::string_view(entry.mnt_type) == "autofs") continue;
+    if ((path + "/").starts_with(point == "/" ? point : point + "/"))
+      found = {point, entry.mnt_type};
   }
   return found;
+}
+
+Limits process_limits() {
+  const auto limit_on = [](auto resource) {
+    rlimit limit{};
+    ::getrlimit(resource, &limit);
+    return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, INT64_MAX));
+  };
+  return {limit_on(RLIMIT_NOFILE), limit_on(RLIMIT_FSIZE), limit_on(RLIMIT_AS),
+          limit_on(RLIMIT_MEMLOCK)};
 }
 
 int process_id() { return ::getpid(); }

@@ -30,9 +30,18 @@ std::string machine_identity();
 // Equal for the processes that see the same `folder` on one machine, and for no others.
 std::string identity_of_local(const std::string& folder);
 
-// The folder at which the file system of a canonical `path` is mounted. The result is empty if it
-// is not known. Storage is not asked.
-std::string mount_point_of(const std::string& path);
+struct Mount {
+  std::string point;
+  std::string type;  // Such as "ext4".
+};
+// Of the file system of a canonical `path`. It is empty if it is not known. Storage is not asked.
+Mount mount_of(const std::string& path);
+
+// This process's. INT64_MAX stands for none.
+struct Limits {
+  int64_t open_files, file_size, address_space, locked_memory;
+};
+Limits process_limits();
 
 int process_id();
 // Sends SIGKILL.

@@ -137,6 +137,8 @@ class PosixWriteFile : public WriteFile {
     }
   }
 
+  bool is_direct() const override { return direct_; }
+
   void finish() override {
     if (padded_ && uninterrupted([&] { return ::ftruncate(fd_.get(), size_); }) != 0) {
       fail_errno("truncate", path_);

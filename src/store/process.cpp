@@ -95,7 +95,13 @@ std::string output_of(const std::vector<std::string>& arguments, std::string_vie
   std::string said = collected_in(errors);
   said.erase(said.find_last_not_of('\n') + 1);
   fail(Fault::kInvalid, "{} failed: {}", quote(arguments[0]),
-       said.empty() ? "it gave no message" : printable(said.substr(said.rfind('\n') + 1)));
+       said.empty() ? std::string(kNoMessage) : printable(said.substr(said.rfind('\n') + 1)));
+}
+
+std::string output_of_python(const std::string& code, std::string_view input, Seconds timeout,
+                             const std::function<void()>& check) {
+  const std::string start = "import os, sys\nsys.path[:] = filter(None, sys.path)\n";
+  return output_of({find_python(), "-c", start + code}, input, timeout, check);
 }
 
 std::string find_python() {

@@ -19,6 +19,13 @@ void start_daemon(const std::vector<std::string>& arguments, std::string_view in
 // line of its standard error unless it succeeds. Kills it at the timeout, or if `check` throws.
 std::string output_of(const std::vector<std::string>& arguments, std::string_view input,
                       Seconds timeout, const std::function<void()>& check);
+// How that failure ends if the program has written nothing, as when it was killed.
+constexpr std::string_view kNoMessage = "it gave no message";
+
+// The same for Python `code`, which may use the modules os and sys. Nothing is imported from the
+// current folder, which may be a checkpoint's.
+std::string output_of_python(const std::string& code, std::string_view input, Seconds timeout,
+                             const std::function<void()>& check);
 
 // The Python that has the package: SHARDKEEP_PYTHON, or the one beside this program, or any.
 std::string find_python();

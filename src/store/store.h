@@ -48,6 +48,8 @@ class WriteFile {
   // In a bulk file, the address, size and offset of `bytes` are multiples of kIoAlignment: the
   // last write may run past the file's size.
   virtual void write(int64_t offset, std::span<const std::byte> bytes) = 0;
+  // Whether the writes so far have gone past the page cache.
+  virtual bool is_direct() const { return false; }
   // Cuts the file to its size and makes its content durable. Its name is not, until `sync_folder`.
   virtual void finish() = 0;
 };

@@ -15,7 +15,8 @@ LAYERS = """
     catalog encoding/pickle encoding/zip encoding native export
     formats/common formats/tree formats/safetensors formats/torch formats/dcp formats/hf
     formats/megatron formats/deepspeed formats/paddle open
-    run node comm job staging commit save load recovery checkpointer agent tools api cli binding
+    run node comm job staging commit save load recovery checkpointer agent tools doctor
+    api cli binding
 """.split()  # noqa: SIM905
 SYSTEM_HEADERS = r"filesystem|fstream|fcntl\.h|dirent\.h|unistd\.h|spawn\.h|sys/\w+\.h"
 

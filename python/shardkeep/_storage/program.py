@@ -50,4 +50,5 @@ def main(settings: bytes | None = None) -> NoReturn:
         configuration().update(configured)
         client = Client(options, timeout)
         client.digest = digest  # Equal options need not pickle to equal bytes.
-    sys.exit(_core.run_program(client, [os.fsencode(word) for word in sys.argv[1:]]))
+    arguments = [os.fsencode(word) for word in sys.argv[1:]]
+    sys.exit(_core.run_program(client, os.fsencode(PROGRAM), arguments))
