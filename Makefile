@@ -119,8 +119,9 @@ test-gpu: build .venv/ready-with-frameworks
 # A folder with the tests and benchmarks of the GPU, for a machine with Python 3.12 and no network.
 KIT := build/gpu-kit
 KIT_PIP := .venv/python3.12/bin/python -m pip
-KIT_PACKAGES := accelerate execnet httpcore2 httpx2 huggingface_hub kernels lightning \
-	lightning-utilities ml_dtypes peft pytest-xdist tomlkit torchmetrics transformers truststore
+KIT_PACKAGES := accelerate execnet httpcore2 httpx2 huggingface_hub hypothesis kernels lightning \
+	lightning-utilities ml_dtypes peft psutil pytest-xdist sortedcontainers tomlkit torchmetrics \
+	transformers truststore
 gpu-kit: .venv/ready-with-frameworks
 	scripts/setup.sh python3.12
 	rm -rf $(KIT) && mkdir -p $(KIT)/tests
@@ -226,6 +227,9 @@ bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/training.py
 	python bench/training.py --device cuda
 	python bench/device.py
+	python bench/remote_device.py
+	python bench/overhead.py
+	python bench/frozen.py
 	python bench/replicated.py
 	python bench/trainer.py
 	python bench/export.py

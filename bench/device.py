@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from contenders import fsync
 from ranks import on_ranks
+from stand_in import STAND_IN, install_stand_in
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from workloads import WORKLOADS
@@ -26,9 +27,9 @@ import shardkeep as sk
 
 DOWN, UP = "one pinned copy to the host", "one pinned copy to the GPU"
 SNAPSHOT, LOAD = "Shardkeep, save to memory", "Shardkeep, sk.load"
-RESTORE = "Shardkeep, restore after a crash"
+RESTORE, FROZEN = "Shardkeep, restore after a crash", "Shardkeep, save of frozen weights"
 # The least speed, as a share of the pinned copy's.
-TARGETS = ((SNAPSHOT, DOWN, 0.9), (LOAD, UP, 0.8), (RESTORE, UP, 0.8))
+TARGETS = ((SNAPSHOT, DOWN, 0.9), (LOAD, UP, 0.8), (RESTORE, UP, 0.8), (FROZEN, DOWN, 2))
 
 
 class Rounds:
@@ -80,6 +81,15 @@ class Rounds:
                 with self.timed(SNAPSHOT):
                     ckpt.save(next(self._steps), self.state, persist=False)
 
+    def frozen(self, rounds: int) -> None:
+        weights = [torch.nn.Parameter(tensor, False) for tensor in self.state.values()]
+        state = {"model": torch.nn.ParameterList(weights)}
+        with sk.Checkpointer(self.folder / "frozen") as ckpt:
+            for step in range(rounds + 2):
+                with self.timed(FROZEN) if step >= 2 else contextlib.nullcontext():
+                    ckpt.save(step, state, persist=False)
+            ckpt.save(rounds + 2, {"done": True}, persist=False)  # `close` writes the newest.
+
     def after_crashes(self, rounds: int) -> None:
         for number in range(rounds + 1):
             with contextlib.suppress(InterruptedError), contextlib.ExitStack() as job:
@@ -129,11 +139,14 @@ class Rounds:
 
 
 def measure(workload: str, device: str, folder: Path, rounds: int, with_peers: bool) -> None:
+    if device == STAND_IN:
+        install_stand_in()
     job = Rounds(workload, device, folder)
     job.in_memory(rounds)
+    job.frozen(rounds)
     job.after_crashes(3)
     job.on_storage(with_peers)
-    print(f"\n{WORKLOADS[workload].__doc__} Medians, and the range of the rounds.\n")
+    print(f"\n{WORKLOADS[workload].__doc__} On {device}; medians, and the range of the rounds.\n")
     median = {name: statistics.median(each) for name, each in job.samples.items()}
     for name, each in job.samples.items():
         speed = job.size / median[name] / 1e9
@@ -151,7 +164,7 @@ def measure(workload: str, device: str, folder: Path, rounds: int, with_peers: b
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["large", "many"])
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", STAND_IN], default="cuda")
     parser.add_argument("--folder", type=Path, default="build", help="for the files")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")

@@ -23,7 +23,8 @@ def on_ranks(work: Callable[[], Any], ranks: int = RANKS) -> Any:
         result = work()
         if rank == 0:
             results.put(result)
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
 
     with tempfile.TemporaryDirectory() as rendezvous:
         processes = [context.Process(target=main, args=(r, rendezvous)) for r in range(ranks)]

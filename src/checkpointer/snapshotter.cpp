@@ -26,8 +26,11 @@ Needs expected_needs(const Descriptions& descriptions, int world_size, int rank)
 // Null if no thread can be had. The copy is then finished at once.
 std::shared_ptr<Overlap> finish_in_background(Background& background, const SlotPool& pool,
                                               const std::shared_ptr<Snapshot>& copy, int threads,
-                                              const Watch& watch) {
-  const auto finish = [&pool, copy, threads, watch] {
+                                              const Watch& watch, bool has_neighbours) {
+  // Where the host trains, the copy would take the core of a rank that is still in its save.
+  const Seconds grace(has_neighbours && !copy->uses_device() ? 0.003 : 0);
+  const auto finish = [&pool, copy, threads, watch, grace] {
+    std::this_thread::sleep_for(grace);
     const auto failure = capture_any_error([&] { copy->finish(threads, watch); });
     pool.poke();
     if (failure) fail(failure->fault(), "step {} was not saved: {}", copy->step(), failure->what());
@@ -90,7 +93,8 @@ void Snapshotter::take(const SavePlanner::Result& agreed, const SaveAttempt& tar
         overlaps, threads, delays);
     has_slot = true;
     if (overlaps && copy->copy_undeferrable(threads)) {
-      saved.overlap = finish_in_background(background_, pool_, copy, threads, options.overlap);
+      saved.overlap = finish_in_background(background_, pool_, copy, threads, options.overlap,
+                                           job_.neighbours.count > 1);
       const MutexLock lock(mutex_);
       last_overlap_ = saved.overlap;
     } else {

@@ -151,12 +151,14 @@ bool LiveFill::has_checksums(int64_t offset, int64_t size, const uint64_t* check
     const int64_t block = std::min(kBlockSize, end - offset);
     const Segment& segment = *segment_at(offset);
     const std::byte* bytes = segment.data + (offset - segment.begin);
+    auto* checksum = kernels().checksum_in_sequence;
     if (!segment.is_dense() || offset + block > segment.end) {
+      checksum = kernels().checksum;
       if (!assembly) assembly.reset(new std::byte[kBlockSize]);
       copy_from_host(offset, block, assembly.get());
       bytes = assembly.get();
     }
-    if (kernels().checksum(bytes, block) != *checksums) return false;
+    if (checksum(bytes, block) != *checksums) return false;
   }
   return true;
 }

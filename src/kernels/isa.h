@@ -21,6 +21,8 @@ struct Kernels {
   const char* name;
   // XXH3, 64 bits, seed 0.
   uint64_t (*checksum)(const std::byte* data, int64_t size);
+  // The same, and faster for one of many blocks that lie end to end, and not in the cache.
+  uint64_t (*checksum_in_sequence)(const std::byte* data, int64_t size);
   // Copies `count` blocks of `size` bytes past the cache. Each gets the checksum of the very bytes
   // that were stored, even if `from` changes meanwhile. Fastest for whole KiB, with `to` aligned
   // to 64 bytes, and for a multiple of kBlocksAtOnce.

@@ -50,6 +50,7 @@ void scale_e4m3(float* to, const std::byte* from, int64_t count, float scale) {
 constinit const Kernels kPortableKernels = {
     "portable",
     xxh3,
+    xxh3_in_sequence<PlainLine>,
     copy_and_xxh3<PlainLine>,
     gather_and_xxh3<PlainLine>,
     narrow<DType::kBFloat16>,

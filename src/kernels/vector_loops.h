@@ -21,7 +21,8 @@ static inline uint64_t xxh3(const std::byte* data, int64_t size) {
 // `Line::copy(to, stage, from)` stores 64 bytes to both places, and `Line::fence()` orders stores.
 // `kib_at(i)` is the address of the input's KiB number i, or past the end, a guess at what is next.
 // `Ways` blocks of `rounds` KiB go side by side, every other by `Line::copy_through_cache`.
-template <typename Line, int Ways, typename KibAt>
+// Without `Copies`, it only hashes, and fetches the next block in four streams meanwhile.
+template <typename Line, int Ways, bool Copies = true, typename KibAt>
 static void stream_and_xxh3(std::byte* to, const KibAt& kib_at, int64_t rounds,
                             uint64_t* checksums) {
   constexpr int64_t kLine = XXH_STRIPE_LEN;
@@ -31,6 +32,7 @@ static void stream_and_xxh3(std::byte* to, const KibAt& kib_at, int64_t rounds,
   // The processor's own prefetching stops at the end of a page. The far one looks that page up.
   constexpr int64_t kNear = Ways == 1 ? 2 : 1;
   constexpr int64_t kFar = 16;
+  constexpr int64_t kStreams = 4;
   struct alignas(kLine) Sums {
     uint64_t lanes[XXH_ACC_NB] = XXH3_INIT_ACC;
   };
@@ -42,11 +44,19 @@ static void stream_and_xxh3(std::byte* to, const KibAt& kib_at, int64_t rounds,
     for (int way = 0; way < Ways; ++way) {
       from[way] = kib_at((way * rounds) + round);
       ahead[way] = kib_at((way * rounds) + round + kNear);
-      __builtin_prefetch(kib_at((way * rounds) + round + kFar), 0, 2);
+      if constexpr (Copies) __builtin_prefetch(kib_at((way * rounds) + round + kFar), 0, 2);
+      if constexpr (!Copies) ahead[way] = kib_at(rounds) + (round * kRoundBytes / kStreams);
     }
     const auto take_line = [&](int64_t line, int64_t secret_offset) {
 #pragma GCC unroll 4
       for (int way = 0; way < Ways; ++way) {
+        if constexpr (!Copies) {
+          __builtin_prefetch(
+              ahead[way] + (line % kStreams * (size / kStreams)) + (line / kStreams * kLine), 0, 2);
+          XXH3_accumulate_512(sums[way].lanes, from[way] + (line * kLine),
+                              XXH3_kSecret + secret_offset);
+          continue;
+        }
         alignas(kLine) std::byte stage[kLine];
         __builtin_prefetch(ahead[way] + (line * kLine));
         auto* copy = Line::copy;
@@ -64,11 +74,21 @@ static void stream_and_xxh3(std::byte* to, const KibAt& kib_at, int64_t rounds,
     take_line(kLinesPerRound - 1, (kLinesPerRound - 1) * XXH_SECRET_CONSUME_RATE);
     for (Sums& way : sums) XXH3_scrambleAcc(way.lanes, XXH3_kSecret + kSecretEnd);
   }
-  Line::fence();
+  if constexpr (Copies) Line::fence();
   for (const Sums& way : sums) {
     *checksums++ = XXH3_mergeAccs(way.lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
                                   static_cast<uint64_t>(size) * XXH_PRIME64_1);
   }
+}
+
+template <typename Line>
+static uint64_t xxh3_in_sequence(const std::byte* data, int64_t size) {
+  if (size == 0 || size % kRoundBytes != 0) return xxh3(data, size);
+  uint64_t checksum = 0;
+  const auto kib_at = [data](int64_t i) { return data + (i * kRoundBytes); };
+  stream_and_xxh3<Line, 1, false>(const_cast<std::byte*>(data), kib_at, size / kRoundBytes,
+                                  &checksum);
+  return checksum;
 }
 
 template <typename Line, int Ways, typename KibAt>
@@ -207,6 +227,7 @@ static constexpr Kernels vector_kernels(const char* name) noexcept {
   return {
       name,
       xxh3,
+      xxh3_in_sequence<Isa>,
       copy_and_xxh3<Isa, Ways>,
       gather_and_xxh3<Isa, Ways>,
       cast_loop<Isa::kLanes, 2, 4, Isa::to_bfloat16, &Kernels::float32_to_bfloat16>,

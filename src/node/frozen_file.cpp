@@ -27,7 +27,7 @@ bool has_checksums(std::span<const std::byte> data, std::span<const uint64_t> ch
     const int64_t end = std::min((task + 1) * kBlocksInTask, std::ssize(checksums));
     for (int64_t block = task * kBlocksInTask; is_valid && block < end; ++block) {
       const int64_t size = std::min(kBlockSize, std::ssize(data) - (block * kBlockSize));
-      if (kernels().checksum(data.data() + (block * kBlockSize), size) !=
+      if (kernels().checksum_in_sequence(data.data() + (block * kBlockSize), size) !=
           checksums[static_cast<size_t>(block)])
         is_valid = false;
       io.advance(size);

@@ -32,7 +32,9 @@ uint64_t digest_of(const State& state, const LiveEntry& entry, const Region& reg
       walk.copy(gathered.data(), bytes.data(), at, at + count);
       bytes = gathered;
     }
-    digest = mix(digest, checksum(bytes));
+    const bool goes_on = walk.is_plain() && at + count < region.end;
+    digest = mix(digest, goes_on ? kernels().checksum_in_sequence(bytes.data(), std::ssize(bytes))
+                                 : checksum(bytes));
     at += count;
   }
   return digest;

@@ -60,6 +60,7 @@ TEST_P(KernelSet, CopiesAndChecksumsAtAnySizeAndAlignment) {
         const std::byte* source = from.data() + ((skipped += 23) % 64);
         const std::vector<uint64_t> expected = checksums_of(source, size, count);
         ASSERT_EQ(GetParam()->checksum(source, size), expected[0]);
+        ASSERT_EQ(GetParam()->checksum_in_sequence(source, size), expected[0]);
         std::vector<uint64_t> found(expected.size());
         GetParam()->copy_and_checksum(to + shift, source, size, count, found.data());
         ASSERT_EQ(found, expected);

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from foreign import contents
-from helpers import bits, cli
+from helpers import bits, cli, needs_gpu
 from on_devices import anywhere, on
 from stand_in_gpu import NAME, aten
 
 import shardkeep as sk
+from shardkeep._doctor.findings import Severity
+from shardkeep._doctor.gpu import check_gpu
 from shardkeep._frameworks.torch import cuda
 
 MIB = 1 << 20
@@ -220,3 +222,33 @@ def test_the_node_of_a_gpu_is_that_of_its_bus(tmp_path, monkeypatch):
         torch.cuda, "get_device_properties", lambda n: types.SimpleNamespace(**buses[n])
     )
     assert [cuda.Cuda().numa_node(n) for n in range(3)] == [1, -1, -1]
+
+
+def gpu_findings(device, **options):
+    found = check_gpu(torch.device(device, 0), "the GPU", "/dev/shm", **options)
+    return [(one.severity, one.found) for one in found]
+
+
+def test_the_doctor_finds_a_device_that_works():
+    (found,) = on(NAME, lambda *_: gpu_findings(NAME, size=8 << 20))
+    assert found[0] == (Severity.OK, "the GPU: saves and loads are exact") and len(found) == 2
+    assert "one pinned copy" in found[1][1]
+
+
+@needs_gpu
+def test_on_a_gpu_the_doctor_finds_nothing_amiss():
+    (found,) = on("cuda", lambda *_: gpu_findings("cuda"))
+    assert found[0][0] == Severity.OK and len(found) == 2
+
+
+@pytest.mark.parametrize("fault", ["always", "later", "pinning"])
+def test_the_doctor_finds_a_device_that_does_not(fault):
+    def work(_, gpu):
+        gpu.pin_error = 2 * (fault == "pinning")
+        faulty = {"always": lambda: True, "later": lambda: gpu.bytes_down > 40 << 20}.get(fault)
+        gpu.spoil = faulty and (lambda *given: faulty() and flip_a_bit(*given))
+        return gpu_findings(NAME, size=8 << 20)
+
+    (found,) = on(NAME, work, falls_back=fault != "pinning")
+    expected = {"always": "ordinary copies", "later": "other values", "pinning": "be pinned"}[fault]
+    assert any(severity >= Severity.WARNING and expected in text for severity, text in found)

@@ -8,14 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PROGRAM, cli, needs_gpu
-from on_devices import on
-from stand_in_gpu import NAME
-from test_device_checks import flip_a_bit
+from helpers import PROGRAM, cli
 from test_heavy import in_namespaces
-
-from shardkeep._doctor.findings import Severity
-from shardkeep._doctor.gpu import check_gpu
 
 NO_PYTHON = {"SHARDKEEP_PYTHON": "/none"}
 
@@ -146,33 +140,3 @@ def test_a_rank_that_does_not_come_is_a_problem(tmp_path):
     prefix = in_namespaces("ip link set lo up")
     status, text = doctor(tmp_path, prefix=prefix, env=launched(0, 29500), status=1)["network"]
     assert status == "problem" and "GLOO_SOCKET_IFNAME" in text
-
-
-def gpu_findings(device, **options):
-    found = check_gpu(torch.device(device, 0), "the GPU", "/dev/shm", **options)
-    return [(one.severity, one.found) for one in found]
-
-
-def test_a_device_that_works():
-    (found,) = on(NAME, lambda *_: gpu_findings(NAME, size=8 << 20))
-    assert found[0] == (Severity.OK, "the GPU: saves and loads are exact") and len(found) == 2
-    assert "one pinned copy" in found[1][1]
-
-
-@needs_gpu
-def test_on_a_gpu_nothing_is_amiss():
-    (found,) = on("cuda", lambda *_: gpu_findings("cuda"))
-    assert found[0][0] == Severity.OK and len(found) == 2
-
-
-@pytest.mark.parametrize("fault", ["always", "later", "pinning"])
-def test_a_device_that_does_not(fault):
-    def work(_, gpu):
-        gpu.pin_error = 2 * (fault == "pinning")
-        faulty = {"always": lambda: True, "later": lambda: gpu.bytes_down > 40 << 20}.get(fault)
-        gpu.spoil = faulty and (lambda *given: faulty() and flip_a_bit(*given))
-        return gpu_findings(NAME, size=8 << 20)
-
-    (found,) = on(NAME, work, falls_back=fault != "pinning")
-    expected = {"always": "ordinary copies", "later": "other values", "pinning": "be pinned"}[fault]
-    assert any(severity >= Severity.WARNING and expected in text for severity, text in found)

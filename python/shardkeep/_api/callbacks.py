@@ -13,7 +13,7 @@ from shardkeep._protocols.groups import ProcessGroup
 from shardkeep._state.load_walk import LoadWalk, Request
 from shardkeep._state.save_walk import SaveWalk
 
-from .overlap import OverlappedSave
+from .overlap import Copying
 from .placement import Placement
 
 T = TypeVar("T")
@@ -84,10 +84,11 @@ class StateCallbacks:
         self._described = state
         return state
 
-    def describe_for(self, overlapped: OverlappedSave) -> _core.State:
+    def describe_for(self, copying: Copying) -> _core.State:
         state = self.describe()
         assert self._saver is not None
-        overlapped.begin((self._saver, state), self._saver.watches)
+        copying.kept = self._saver, state
+        copying.save.begin(self._saver.watches)
         return state
 
     def request(self, checkpoint: _core.Checkpoint) -> Request:

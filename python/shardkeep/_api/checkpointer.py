@@ -326,17 +326,18 @@ class Checkpointer:
         ):
             _overlap.pause(self._core)
             copy = _overlap.OverlappedSave(self._core, step) if self._overlaps else None
+            copying = _overlap.Copying(copy) if copy else None
             if not self._has_saved:
                 self._core.vouch_for(reopening.step_saved_from(self._run, state))
             saved = self._core.save(
                 step,
-                functools.partial(call.describe_for, copy) if copy else call.describe,
+                functools.partial(call.describe_for, copying) if copying else call.describe,
                 persist=persist,
                 overwrite=overwrite,
                 skip_if_busy=skip_if_busy,
                 stop=self._asked_to_stop(),
                 metrics=numbers,
-                changed=copy,
+                changed=copying,
             )
             if not saved.skipped:
                 self._has_saved = True

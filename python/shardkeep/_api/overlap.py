@@ -22,7 +22,6 @@ class OverlappedSave:
         self.core, self.step = core, step
         self.saved: _core.Saved | None = None
         self._watches: Sequence[Callable[[], str | None]] = ()
-        self._kept: object = None
         self._thread = threading.get_ident()
         self._is_awaited = threading.Event()
 
@@ -30,12 +29,12 @@ class OverlappedSave:
         """The name of a deferrable tensor that has been written since the save."""
         return next((name for watch in self._watches if (name := watch()) is not None), None)
 
-    def begin(self, kept: object, watches: Sequence[Callable[[], str | None]]) -> None:
+    def begin(self, watches: Sequence[Callable[[], str | None]]) -> None:
         """Makes optimizers wait from now on, so that no interrupt leaves a copy unguarded.
 
-        `kept` keeps the state alive. There are `watches` if the state has deferrable tensors.
+        There are `watches` if the state has deferrable tensors.
         """
-        self._kept, self._watches = kept, watches
+        self._watches = watches
         _copying.pop(self.core, None)
         if watches:
             _copying[self.core] = self
@@ -56,7 +55,7 @@ class OverlappedSave:
         frame = sys._current_frames().get(self._thread)
         return None if frame is None else (id(frame), frame.f_lasti)
 
-    def __call__(self) -> str | None:
+    def changed_by_the_end(self) -> str | None:
         """Returns `changed()`. The core calls it, on its own thread, once the bytes are copied.
 
         A write is counted only when it is over, so the training thread's operation must end first.
@@ -78,6 +77,17 @@ class OverlappedSave:
         self.core.await_snapshot()
         if _copying.get(self.core) is self:
             _copying.pop(self.core, None)
+
+
+class Copying:
+    """What the core holds while it copies. So its thread lets go of the state, and not training."""
+
+    def __init__(self, save: OverlappedSave) -> None:
+        self.save = save
+        self.kept: object = None
+
+    def __call__(self) -> str | None:
+        return self.save.changed_by_the_end()
 
 
 # The last save of each Checkpointer, until it has been awaited.

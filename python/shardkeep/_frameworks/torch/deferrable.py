@@ -10,6 +10,7 @@ import torch
 from shardkeep.adapters import Part, SaveContext
 
 from .flattening import Flattened, is_flattened
+from .reuse import derived
 from .tensors import is_dtensor_class
 from .torchao import values_in
 
@@ -70,6 +71,15 @@ def _plain_locals(names: Sequence[str], tensors: Sequence[Any]) -> list[Any]:
     return locals_
 
 
+def _worth_watching(locals_: Sequence[Any]) -> list[int]:
+    """Their positions. A tensor that was made for inference counts no writes."""
+    return [
+        at
+        for at, x in enumerate(locals_)
+        if x is not None and x.nbytes > _LEAST_BYTES and not x.is_inference()
+    ]
+
+
 def _mark(context: SaveContext, wanted: set[str]) -> None:
     names: list[str] = []
     tensors: list[Any] = []
@@ -79,9 +89,8 @@ def _mark(context: SaveContext, wanted: set[str]) -> None:
         if not isinstance(own[0], torch.Tensor) or wanted.isdisjoint(some):
             continue
         inner = _plain_locals(some, own)
-        large = [at for at, x in enumerate(inner) if x is not None and x.nbytes > _LEAST_BYTES]
-        for at in large:  # A tensor that was made for inference counts no writes.
-            if some[at] in wanted and not inner[at].is_inference():
+        for at in derived(context, some, _worth_watching, inner):
+            if some[at] in wanted:
                 names.append(some[at])
                 tensors.append(own[at])
                 locals_.append(inner[at])

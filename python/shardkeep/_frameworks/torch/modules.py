@@ -4,8 +4,9 @@ import copy
 import io
 import itertools
 import sys
+import weakref
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -189,23 +190,40 @@ def _surveyed(
     return contents, survey
 
 
+class _Outline(NamedTuple):
+    """A model's contents at the last save. It keeps nothing of the model alive."""
+
+    modules: list[weakref.ref[torch.nn.Module]]
+    facts: tuple[Any, ...]
+    contents: Contents
+    positions: list[int]  # Of the nodes, among the members of the structure.
+
+
 def _recalled(
-    context: SaveContext, name: str, modules: list[torch.nn.Module], scope: Scope
-) -> tuple[Contents, Survey | None]:
-    """As `_surveyed`, but it calls no state_dict while the model is built as at the last save."""
-    if not context.options.remembers:
-        return _surveyed(name, modules, scope)
-    key = Contents, name, scope
-    if known := context.recall(key):
-        facts, outline, positions = known
-        if (structure := Structure.of(modules)) and structure.facts == facts:
-            context.remember(key, known)
-            return outline.with_nodes(modules, [structure.members[at] for at in positions]), None
-    contents, survey = _surveyed(name, modules, scope)
-    structure = None if survey else Structure.of(modules)  # Now FSDP2's parameters are in place.
+    context: SaveContext, name: str, root: torch.nn.Module, scope: Scope
+) -> Contents | None:
+    """Its contents, with no call of state_dict, if it is built as it was at the last save."""
+    known = context.recall(key := (_Outline, name, scope))
+    if known is None or known.modules[0]() is not root:
+        return None
+    modules: list[Any] = list(map(weakref.ref.__call__, known.modules))
+    structure = None if type(None) in map(type, modules) else Structure.of(modules)
+    if structure is None or structure.facts != known.facts:
+        return None
+    context.remember(key, known)
+    nodes = list(map(structure.members.__getitem__, known.positions))
+    contents: Contents = known.contents.with_nodes(modules, nodes)
+    return contents
+
+
+def _remember(context: SaveContext, name: str, contents: Contents, scope: Scope) -> None:
+    """Call it after state_dict, which has FSDP2 put its parameters back."""
+    modules = contents.modules
+    structure = Structure.of(modules) if context.options.remembers else None
     if structure and (positions := positions_of(contents.nodes, modules, structure)) is not None:
-        context.remember(key, (structure.facts, contents.with_nodes([], []), positions))
-    return contents, survey
+        references, bare = list(map(weakref.ref, modules)), contents.with_nodes([], [])
+        outline = _Outline(references, structure.facts, bare, positions)
+        context.remember((_Outline, name, scope), outline)
 
 
 def _check_engine(name: str, modules: list[torch.nn.Module], loads: bool) -> None:
@@ -264,16 +282,20 @@ def note_weights(
 
 class ModuleHandler(Handler):
     def save(self, context: SaveContext, name: str, module: torch.nn.Module, scope: Scope) -> None:
-        modules = modules_in(module)
+        contents, survey = _recalled(context, name, module, scope), None
+        modules = contents.modules if contents else modules_in(module)
         _check_engine(name, modules, loads=False)
         context.mark_model(name)
-        if handles := fsdp1.handles_of(modules):
+        if handles := not contents and fsdp1.handles_of(modules):
             members = _fsdp1_members(context, name, module, handles)
             note_weights(context, _under_fsdp1(context, name, module, scope, members), modules)
             Quantized(name, modules).save(context, scope, ())
             attach_records(context, name, modules, scope, lambda: members)
             return
-        contents, survey = _recalled(context, name, modules, scope)
+        if contents is None:
+            contents, survey = _surveyed(name, modules, scope)
+            if survey is None:
+                _remember(context, name, contents, scope)
         context.shared(models_seen).append((name, module, scope))
         if context.options.dry_run and contents.drop_unallocated():
             contents.add_to(context)

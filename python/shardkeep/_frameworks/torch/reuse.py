@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -10,6 +10,7 @@ from shardkeep.adapters import Context, SaveContext, Scope
 
 from .devices import RUNTIMES, devices_of
 
+T = TypeVar("T")
 PLAIN = {torch.Tensor, torch.nn.Parameter}
 _FEWEST = 8  # Fewer are described as quickly as they are checked.
 _address, _device = torch.Tensor.data_ptr, operator.attrgetter("device")
@@ -21,6 +22,7 @@ class _Run:
     def __init__(self, facts: Any, tensors: Sequence[torch.Tensor], entries: object) -> None:
         self.entries = entries
         self.device = tensors[0].device
+        self.derived: dict[Any, Any] = {}
         self._facts = facts
         self._addresses = list(map(_address, tensors))
         # An empty tensor's id stands for its address.
@@ -81,3 +83,24 @@ def add_reusing(
         entries = saver.record(add)
         run = _Run(facts, tensors, entries) if _are_reached_in_place(tensors) else None
     saver.remember(key, run)
+    context.shared(_runs)[names[0]] = run
+
+
+def _runs(_context: Context) -> dict[str, _Run | None]:
+    """Those of this save, by their first name."""
+    return {}
+
+
+def derived(
+    context: Context,
+    names: Sequence[str],
+    work: Callable[[Sequence[Any]], T],
+    tensors: Sequence[Any],
+) -> T:
+    """`work(tensors)`, which must follow from their layouts, for tensors that were added together."""
+    run = context.shared(_runs).get(names[0])
+    if run is None:
+        return work(tensors)
+    if work not in run.derived:
+        run.derived[work] = work(tensors)
+    return cast("T", run.derived[work])
