@@ -25,7 +25,7 @@ LAYERS, WIDTH, RANK = 88, 2048, 3  # Of the adapters, which with their moments a
 
 
 def job() -> dict[str, Any]:
-    layers = []
+    layers: list[Any] = []
     for _ in range(LAYERS):
         base = torch.nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
         down, up = torch.nn.Linear(WIDTH, RANK, False), torch.nn.Linear(RANK, WIDTH, False)

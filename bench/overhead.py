@@ -102,7 +102,7 @@ def with_trainer(folder: str, clock: Clock, snapshot_steps: int | None) -> None:
 
 
 def with_lightning(folder: str, clock: Clock, snapshot_steps: int | None) -> None:
-    class Task(lightning.LightningModule):
+    class Task(lightning.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.model = Model()

@@ -61,7 +61,7 @@ Serving serve(const PeerReader::Opener& open, const Ask& ask) {
 }
 
 // Every rank sees all that is asked, and so grants the same.
-class Budget {
+class Allowance {
  public:
   bool grants(const Ask& ask) {
     if (granted_.contains(ask)) return true;
@@ -149,7 +149,7 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
   const std::vector<Collapsed> lists = gather_distinct(group_, is_idle ? "" : out.take(), phase_);
   if (lists.size() == 1 && is_idle) return true;
 
-  Budget budget;
+  Allowance allowance;
   std::map<Ask, Serving> served;
   std::vector<PeerBuffer> sent;
   std::vector<PeerBuffer> received;
@@ -158,7 +158,7 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
     size_t number = 0;
     for (WireReader in(bytes); !in.done(); ++number) {
       const Ask ask{in.get<int>(), in.get_text(), in.get(), in.get()};
-      if (!budget.grants(ask)) continue;
+      if (!allowance.grants(ask)) continue;
       const auto add = [&](std::vector<PeerBuffer>& to, int peer, Reply& reply, std::byte* data) {
         to.push_back({peer, reply.bytes()});
         if (ask.size > 0) to.push_back({peer, {data, static_cast<size_t>(ask.size)}});

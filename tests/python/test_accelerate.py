@@ -1,5 +1,6 @@
 """What the real Accelerate prepares, in a state and under shardkeep.accelerate."""
 
+import contextlib
 import functools
 
 import pytest
@@ -210,6 +211,30 @@ def test_a_scheduler_that_the_checkpoint_lacks_catches_up(real, path):
 
     rates = [launch(2, work, steps)[0].tensors for steps in (3, 2)]
     assert rates == [[0.02 * (1 - n / 40)] for n in (3, 5)]
+
+
+def test_a_schedule_that_cannot_catch_up_is_an_error_until_it_is_stepped(real, path):
+    def save(watch):
+        accelerator = real.accelerator_for("zero2")
+        *objects, data = real.prepared(accelerator, 1)
+        for step, batch in zip(range(3), data, strict=False):
+            real.learn(watch, accelerator, objects, step, batch)
+        objects[0].save_checkpoint(path)
+
+    def resume(_, is_stepped):
+        engine, _, wrapper, _ = real.prepared(real.accelerator_for("zero2"), 2)
+        scheduler = wrapper.scheduler
+        scheduler.lr_lambdas = [lambda n: 0.5**n]
+        for _ in range(3 * is_stepped):
+            scheduler.step()
+        error = pytest.raises(sk.InvalidError, match="step 3 does not lead to the saved learning")
+        with contextlib.nullcontext() if is_stepped else error:
+            sk.load(path, {"engine": engine})
+        assert scheduler.last_epoch == 3
+
+    launch(1, save)
+    for is_stepped in (False, True):
+        launch(1, resume, is_stepped)
 
 
 def test_the_loss_scale_goes_with_the_optimizer(real, path):

@@ -19,7 +19,7 @@ MIB = 1 << 20
 
 
 def tuned(device):
-    """Frozen weights that are digested alone, joined, strided, unaligned, and too small for that."""
+    """Frozen weights that are digested alone, joined, strided or unaligned, and their ends."""
     torch.manual_seed(0)
     weights = {
         "large": torch.randn(5 * MIB + 3),

@@ -1,4 +1,4 @@
-"""A Checkpointer reuses what it knows of a state, and notices every change that makes that wrong."""
+"""A Checkpointer reuses what it knows of a state, and notices every change."""
 
 import gc
 import weakref

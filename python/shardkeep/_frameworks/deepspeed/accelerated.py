@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shardkeep._frameworks.common import logger
+from shardkeep.adapters import InvalidError
 
 # By engine. The references are weak, since a scheduler leads back to its engine.
 _found: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
@@ -38,9 +39,13 @@ def catch_up(engine: Any, ranks: int) -> None:
     if wrapper is None or not engine.global_steps:
         return
     scheduler, groups = wrapper.scheduler, wrapper.scheduler.optimizer.param_groups
-    saved = [group["lr"] for group in groups]
-    counts_steps = wrapper.step_with_optimizer and not isinstance(scheduler, ReduceLROnPlateau)
-    if counts_steps and isinstance(scheduler, LRScheduler) and not scheduler.last_epoch:
+    kind, saved = type(scheduler).__name__, [group["lr"] for group in groups]
+    if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
+        logger.warning("the checkpoint has no state for the %s, only the rate it has set", kind)
+        return
+    if scheduler.last_epoch:  # The program has stepped it.
+        return
+    if wrapper.step_with_optimizer:
         for group, rate in zip(groups, scheduler.get_last_lr(), strict=True):
             group["lr"] = rate
         steps = engine.global_steps - engine.skipped_steps
@@ -48,12 +53,9 @@ def catch_up(engine: Any, ranks: int) -> None:
             warnings.simplefilter("ignore")  # Of steps that no step of the optimizer precedes.
             for _ in range(steps * (1 if wrapper.split_batches else ranks)):
                 scheduler.step()
-        if [group["lr"] for group in groups] == saved:
-            return
-        for group, rate in zip(groups, saved, strict=True):
-            group["lr"] = rate
-    logger.warning(
-        "the checkpoint has no state for the %s that Accelerate steps, and the engine's step does "
-        "not lead to the saved learning rate; check where its schedule goes on",
-        type(scheduler).__name__,
-    )
+    if scheduler.get_last_lr() != saved:
+        raise InvalidError(
+            f"the checkpoint has no state for the {kind} that Accelerate steps, and step "
+            f"{engine.global_steps} does not lead to the saved learning rate. Before the load, step "
+            "that scheduler to where its schedule is to go on"
+        )

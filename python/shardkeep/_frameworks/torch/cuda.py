@@ -55,7 +55,7 @@ class Cuda:
 
     def numa_node(self, device: torch.device) -> int:
         """The node of the GPU's bus, or -1. Older releases of PyTorch do not tell the bus."""
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         try:
             name = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
             return int((_PCI_DEVICES / name / "numa_node").read_text())

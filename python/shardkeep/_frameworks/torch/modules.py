@@ -230,7 +230,7 @@ def _check_engine(name: str, modules: list[torch.nn.Module], loads: bool) -> Non
     """Refuses the module of a DeepSpeed engine, which keeps the real weights elsewhere."""
     if "deepspeed" not in sys.modules:
         return
-    parameters = [p for module in modules for p in module._parameters.values()]
+    parameters: list[Any] = [p for module in modules for p in module._parameters.values()]
     if any(hasattr(p, "ds_shape") and p.ds_shape != p.shape for p in parameters):
         raise InvalidError(
             f"{name!r} has only placeholders, as ZeRO 3 has partitioned its weights. Put the "

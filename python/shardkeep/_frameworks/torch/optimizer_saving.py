@@ -183,6 +183,7 @@ def save_optimizer(
         context.shared(optimized).append(structure.parameters)
         known[1].add_to(context, optimizer.param_groups, structure.items, scope)
         context.remember(key, known)
-    elif (saved := _save_afresh(context, name, optimizer, scope)) and structure:
-        if structure.explains(saved[1]):
-            context.remember(key, (structure.facts, saved[0]))
+        return
+    saved = _save_afresh(context, name, optimizer, scope)
+    if saved and structure and structure.explains(saved[1]):
+        context.remember(key, (structure.facts, saved[0]))

@@ -97,7 +97,7 @@ def derived(
     work: Callable[[Sequence[Any]], T],
     tensors: Sequence[Any],
 ) -> T:
-    """`work(tensors)`, which must follow from their layouts, for tensors that were added together."""
+    """`work(tensors)`, which must follow from their layouts. They were added together."""
     run = context.shared(_runs).get(names[0])
     if run is None:
         return work(tensors)
