@@ -72,7 +72,7 @@ def test_trainers(tmp_path, name, run, final, prefix):
     assert change.side("+").text.strip() in (ROOT / f"examples/train_{name}.py").read_text()
     commands, run = follow(f"train_{name}.py"), tmp_path / run / "shardkeep"
     next(commands)
-    eventually(lambda: steps_of(run) == [5, 7], "the rescue")
+    eventually(lambda: 5 in steps_of(run), "the commit")
     list(commands)
     assert steps_of(run) == [15, 20]
     stored = sk.open(run)

@@ -74,6 +74,18 @@ def test_a_run_that_is_killed_ends_bit_equal(real, tmp_path, size, fatal, option
         assert differing(own.tensors, expected.tensors) == []
 
 
+def test_under_the_default_budget_a_run_that_is_killed_ends_bit_equal(real, tmp_path):
+    options = {"size": 2, "saving": {"snapshot_steps": None}}
+    unbroken = launch(2, real.fit, tmp_path / "unbroken", 1, size=2)
+    for batch in (4, 7):
+        launch(2, real.fit, tmp_path / "run", 1, fatal=batch, **options)
+    resumed = launch(2, real.fit, tmp_path / "run", 2, **options)
+    for own, expected in zip(resumed, unbroken, strict=True):
+        assert 0 < len(own.notes) < len(expected.notes)
+        assert own.notes == expected.notes[-len(own.notes) :]
+        assert differing(own.tensors, expected.tensors) == []
+
+
 def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(real, tmp_path):
     unbroken = launch(2, real.fit, tmp_path / "unbroken", 1, size=2, max_epochs=1)
     saving = {"snapshot_steps": 0, "save_top_k": -1, "checkpointer": {"preempt": True}}
@@ -155,7 +167,7 @@ def test_a_step_that_is_not_finite_is_not_the_best_whatever_its_metric(real, pat
 
 @pytest.mark.parametrize(("first", "monitor", "steps"), [(4, None, [3, 6]), (1, "score", [6])])
 def test_divergence_with_no_finite_best_step_is_an_error(real, path, first, monitor, steps):
-    callback = real.ModelCheckpoint(path, monitor=monitor)
+    callback = real.ModelCheckpoint(path, monitor=monitor, snapshot_steps=1)
     with pytest.raises(sk.InvalidError, match="diverged: after step 6, 'unused'"):
         fit(real, path.parent, callback, diverging(real, first), max_epochs=3)
     assert steps_of(path)[-len(steps) :] == steps

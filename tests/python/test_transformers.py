@@ -59,6 +59,15 @@ def test_a_run_that_is_killed_ends_bit_equal_to_the_plain_trainers(
     assert all(bits(x) == resumed[0].tensors[name] for name, x in final.state_dict().items())
 
 
+def test_under_the_default_budget_a_run_that_is_killed_ends_bit_equal(real, tmp_path):
+    options = {"per_device_train_batch_size": 2, "data_collator": masking}
+    unbroken = launch(2, real.train, tmp_path / "unbroken", 1, kind=real.Watched, **options)
+    for batch in (4, 10):
+        launch(2, real.train, tmp_path, 1, fatal=batch, snapshot_steps=None, **options)
+    resumed = launch(2, real.train, tmp_path, 2, snapshot_steps=None, **options)
+    check_resumed(resumed, unbroken, fatal=(2, 2))  # Each job's first step is never skipped.
+
+
 def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(real, tmp_path):
     options = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "eval_strategy": "epoch"}
     unbroken = launch(2, real.train, tmp_path / "unbroken", 1, kind=real.Watched, **options)

@@ -56,6 +56,7 @@ def train():
             train_dataset=data,
             processing_class=tokenizer_of(),
             peft_config=adapter if lora else None,
+            **({"snapshot_steps": 1} if ours else {}),
         )
         trainer.watch = watch
         trainer.add_callback(real.NotingState(trainer))
