@@ -8,10 +8,14 @@ namespace shardkeep {
 namespace {
 
 constexpr size_t kRememberedCosts = 3;
-// One slow save, such as a job's first, delays the next by at most this many intervals.
+// A job's first save plans and checks itself, so only its second shows what saves cost.
+constexpr int64_t kFirstTypicalSave = 2;
+// One slow save delays the next by at most this many intervals.
 constexpr double kMostDebt = 3;
 constexpr double kComparisonsInInterval = 4;
 constexpr double kShareForComparisons = 0.1;
+// Only a comparison can show that steps have become slower.
+constexpr int kMostSkipsInSilence = 16;
 
 }  // namespace
 
@@ -30,7 +34,8 @@ void Budget::settle(Clock::time_point now) {
   History& own = history_;
   if (const auto& saved = own.unpaid; saved && (!saved->overlap || saved->overlap->is_over())) {
     const double cost = saved->stall_seconds + (saved->overlap ? saved->overlap->cost() : 0);
-    own.costs.push_back(std::max(cost - saved->setup_seconds - saved->wait_seconds, 0.0));
+    if (own.saves >= kFirstTypicalSave)
+      own.costs.push_back(std::max(cost - saved->setup_seconds - saved->wait_seconds, 0.0));
     if (own.costs.size() > kRememberedCosts) own.costs.pop_front();
     pay(std::max(cost, own.balance));
     own.unpaid.reset();
@@ -61,7 +66,8 @@ bool Budget::compare(const Request& request) {
   log_interval(now, request.level);
   const double interval = expected_cost() / share();
   const double missing = interval - (own.balance / share());
-  const bool is_required = request.is_required || !own.saved_step || now.step < *own.saved_step;
+  const bool is_required =
+      request.is_required || own.saves < kFirstTypicalSave || now.step < own.saved_step;
   const bool objects = !is_required && (own.unpaid || missing > 0 || request.is_busy());
   struct Votes {
     Vote objects, is_urgent, may_stop, steps_if_skipped, steps_if_saved;
@@ -78,7 +84,11 @@ bool Budget::compare(const Request& request) {
     all = agree(job_.group, phase, {}, all);
     const double seconds = seconds_since(now.time);
     if (comparison_seconds_ == 0 || seconds < comparison_seconds_) comparison_seconds_ = seconds;
-    if (!all.may_stop) pay(comparison_seconds_);
+    // Between very short steps, comparisons must not leave nothing for the saves.
+    if (own.compared && !all.may_stop) {
+      const double earned = share() * Seconds(now.time - own.compared->time).count();
+      pay(std::min(comparison_seconds_, kShareForComparisons * earned));
+    }
   }
   const bool is_due = !all.objects || all.is_urgent;
   const uint64_t steps = is_due ? all.steps_if_saved.sum / static_cast<uint64_t>(job_.group.size())
@@ -86,6 +96,7 @@ bool Budget::compare(const Request& request) {
   own.next_comparison = now.step + std::min(static_cast<int64_t>(steps), INT64_MAX - now.step);
   own.may_stop = static_cast<bool>(all.may_stop);
   own.compared = {now.step, Clock::now()};
+  own.skips_in_silence = 0;
   return is_due;
 }
 
@@ -94,7 +105,8 @@ bool Budget::is_due(const Request& request) {
   History& own = history_;
   const bool is_settled = !request.is_required && !own.may_stop && own.saved_step && own.compared &&
                           own.compared->step <= request.step && request.step < own.next_comparison;
-  if (is_settled || !compare(request)) {
+  if (request.step != own.skipped_step) ++own.skips_in_silence;
+  if ((is_settled && own.skips_in_silence < kMostSkipsInSilence) || !compare(request)) {
     if (request.step != own.saved_step) own.skipped_step = request.step;
     return false;
   }
@@ -110,6 +122,7 @@ void Budget::charge(const Saved& saved) {
   const double seconds = seconds_since(begun);
   if (saved.skipped) return pay(seconds);
   if (!own.saved_step) own.earned_until = begun;
+  ++own.saves;
   own.saved_step = saved.step;
   own.skipped_step.reset();
   own.unpaid = saved;
@@ -124,11 +137,13 @@ void Budget::log_interval(const Point& now, Level level) {
       (interval <= 2 * own.logged_interval && own.logged_interval <= 2 * interval))
     return;
   own.logged_interval = interval;
+  const bool is_news = interval > 2 * own.longest_interval;
+  if (is_news) own.longest_interval = interval;
   const double pace = Seconds(now.time - own.compared->time).count() /
                       static_cast<double>(now.step - own.compared->step);
   const auto steps = static_cast<int64_t>(std::clamp(std::ceil(interval / pace), 1.0, 1e15));
   job_.options.log(
-      steps > 1 ? level : Level::kInfo,
+      steps > 1 && is_news ? level : Level::kInfo,
       fmt::format(
           "a save takes {:.3g} s, so to stay within {:g}% of the time, the interval between "
           "snapshots is about {} ({:.3g} s)",

@@ -28,7 +28,7 @@ class Budget {
   // Call it as a save begins, and then `charge` unless the save fails.
   void begin_save() { due_step_.reset(); }
   void charge(const Saved& saved);
-  // After a restore. The next save is due.
+  // After a restore. The next two saves are due.
   void reset() { history_ = {}; }
   // Warns if the job ends with steps that were skipped.
   void report_end() const;
@@ -41,7 +41,9 @@ class Budget {
   struct History {
     std::optional<Point> compared;  // The last comparison, or the end of the save that it let in.
     int64_t next_comparison = 0;
+    int skips_in_silence = 0;  // Since the last comparison.
     bool may_stop = false;
+    int64_t saves = 0;
     std::optional<int64_t> saved_step;
     std::optional<int64_t> skipped_step;  // Since that one.
     std::optional<Saved> unpaid;          // The last save, until its cost is known.
@@ -49,6 +51,7 @@ class Budget {
     double balance = 0;
     Clock::time_point earned_until;
     double logged_interval = 0;
+    double longest_interval = 0;  // Of those that were worth more than Level::kInfo.
   };
   double share() const { return job_.options.max_overhead.value_or(1); }
   double expected_cost() const;

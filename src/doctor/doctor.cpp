@@ -94,7 +94,8 @@ Examination examine(const std::shared_ptr<Store>& store, const Options& options)
   if (launch.local_rank == 0) {
     errands.emplace_back("machine", [options, launch](const Note& note) {
       const bool can_share = check_machine(options.shared_memory, launch.size, note);
-      if (can_share) check_agent(options.program, options.shared_memory, options.io, note);
+      if (can_share) return check_agent(options.program, options.shared_memory, options.io, note);
+      note({"agent", Severity::kSkipped, "it needs shared memory"});
     });
     errands.emplace_back("storage", [store, options](const Note& note) {
       check_storage(*store, options.path, options.io, note);

@@ -33,9 +33,9 @@ class StorageTrial {
   void guarded(const char* check, void (StorageTrial::*work)()) {
     if (const auto problem = capture_error([&] { (this->*work)(); })) {
       note_({check, Severity::kProblem, problem->what(),
-             is_url(folder_)
-                 ? "Let these credentials list, read, write and delete there"
-                 : fmt::format("Check the free space and the quota. {}", kOtherStorage)});
+             is_url(folder_) ? "Let these credentials list, read, write and delete there"
+                             : fmt::format("Check the free space, the quota and `ulimit -f`. {}",
+                                           kOtherStorage)});
     }
   }
 

@@ -51,10 +51,17 @@ def test_saves_are_as_far_apart_as_the_budget_needs(path, caplog):
         saved, step = {}, 0
         while len(saved) < 4:
             saved |= loop(ckpt, [step := step + 1], slow, 0.002)
-    assert next(iter(saved)) == 1 and slow.saves == 4
-    assert min(np.diff(list(saved.values()))) >= COST / 0.1
+    assert list(saved)[:2] == [1, 2] and slow.saves == 4
+    assert min(np.diff(list(saved.values())[1:])) >= COST / 0.1
     assert "within 10% of the time, the interval between snapshots is about" in caplog.text
     assert sk.open(path)["w"][0] == step
+
+
+def test_a_slow_first_save_does_not_set_the_interval(path):
+    with sk.Checkpointer(path, max_overhead=0.5) as ckpt:
+        ckpt.restore({"w": np.zeros(3, int), "slow": Slow(0)})
+        loop(ckpt, [1], Slow(1))
+        assert list(loop(ckpt, range(2, 5), Slow(0), 0.3)) == [2, 3, 4]
 
 
 def test_cheap_saves_are_all_made(path):
@@ -79,9 +86,19 @@ def test_all_ranks_skip_alike_and_mostly_without_a_collective(path, ranks):
     results = run_ranks(ranks, work)
     saved, sums = results[1]
     assert all(list(other) == list(saved) for other, _ in results)
-    assert min(np.diff(list(saved.values()))) >= 3 * COST / 0.1
+    assert min(np.diff(list(saved.values())[1:])) >= 3 * COST / 0.1
     assert sums < max(saved) / 3
     assert steps_of(path) == [max(saved)]
+
+
+def test_snapshots_go_on_when_steps_become_slower(path):
+    def work(_):
+        with sk.Checkpointer(path, max_overhead=0.1) as ckpt:
+            loop(ckpt, range(1, 2000), Slow(0.01))
+            return list(loop(ckpt, range(2000, 2034), Slow(0.01), 0.1))
+
+    first, second = run_ranks(2, work)
+    assert first and first == second
 
 
 def test_waiting_for_a_late_rank_is_no_cost_of_the_save(path):
@@ -97,7 +114,7 @@ def test_waiting_for_a_late_rank_is_no_cost_of_the_save(path):
 def test_persistent_saves_and_preemption_are_never_skipped(path, ranks):
     def work(rank):
         with sk.Checkpointer(path, max_overhead=1e-6, preempt=True) as ckpt:
-            assert list(loop(ckpt, range(1, 50), Slow(), persists=(7, 8, 30))) == [1, 7, 8, 30]
+            assert list(loop(ckpt, range(1, 50), Slow(), persists=(7, 8, 30))) == [1, 2, 7, 8, 30]
             if rank == ranks - 1:
                 signal.raise_signal(signal.SIGTERM)
             with pytest.raises(sk.Preempted, match="step 50 is committed"):
@@ -115,7 +132,7 @@ def test_a_crash_gives_the_last_save_that_was_made(path):
         signal.raise_signal(signal.SIGKILL)
 
     run_ranks(1, work, may_die=[0])
-    assert restored(path) == (1, 1, "memory")
+    assert restored(path) == (2, 2, "memory")
 
 
 def test_a_run_that_ends_with_skipped_steps_says_so(path, caplog):
@@ -124,13 +141,13 @@ def test_a_run_that_ends_with_skipped_steps_says_so(path, caplog):
     assert not caplog.text
     with sk.Checkpointer(path, max_overhead=1e-6, fresh=True) as ckpt:
         loop(ckpt, range(4, 7), Slow(0))
-    assert "ends at step 4, since max_overhead has skipped the saves up to step 6" in caplog.text
+    assert "ends at step 5, since max_overhead has skipped the saves up to step 6" in caplog.text
 
 
 def test_mistakes_are_not_skipped(path):
     def work(rank):
         with sk.Checkpointer(path, max_overhead=1e-6) as ckpt:
-            loop(ckpt, [5], Slow(0), persists=[5])
+            loop(ckpt, [3, 5], Slow(0), persists=[5])
             with pytest.raises(sk.InvalidError, match="step 5"):
                 loop(ckpt, [4], Slow(0))
             with pytest.raises(sk.InvalidError, match="rank 1: step must be a whole number"):
@@ -141,11 +158,11 @@ def test_mistakes_are_not_skipped(path):
     run_ranks(2, work)
 
 
-def test_the_first_save_after_a_restore_is_made(path):
+def test_the_first_two_saves_after_a_restore_are_made(path):
     with sk.Checkpointer(path, max_overhead=1e-6) as ckpt:
         assert list(loop(ckpt, range(1, 9), Slow(0), persists=[2, 8])) == [1, 2, 8]
         assert ckpt.restore({"w": np.zeros(3, int), "slow": Slow(0)}, step=2) == 2
-        assert list(loop(ckpt, range(3, 9), Slow(0))) == [3]
+        assert list(loop(ckpt, range(3, 9), Slow(0))) == [3, 4]
 
 
 def test_the_wait_for_an_overlapped_copy_counts(path):

@@ -136,7 +136,7 @@ def saved_steps(job):
 
 
 def test_by_default_only_the_snapshots_within_the_budget_are_taken_and_the_last(path, caplog):
-    assert saved_steps(Job(path, limit=30, snapshot_steps=None)) == [1, 30]
+    assert saved_steps(Job(path, limit=30, snapshot_steps=None)) == [1, 2, 30]
     assert (steps_of(path), sk.open(path)["model"][0]) == ([30], 30)
     (record,) = caplog.records
     assert "within 1% of the time, the interval between snapshots is about" in record.message

@@ -65,7 +65,7 @@ def test_under_the_default_budget_a_run_that_is_killed_ends_bit_equal(real, tmp_
     for batch in (4, 10):
         launch(2, real.train, tmp_path, 1, fatal=batch, snapshot_steps=None, **options)
     resumed = launch(2, real.train, tmp_path, 2, snapshot_steps=None, **options)
-    check_resumed(resumed, unbroken, fatal=(2, 2))  # Each job's first step is never skipped.
+    check_resumed(resumed, unbroken, fatal=(2, 2))  # A job's first saves are never skipped.
 
 
 def test_a_signal_to_one_rank_stops_all_and_the_run_goes_on_bit_equal(real, tmp_path):

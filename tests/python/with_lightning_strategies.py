@@ -170,7 +170,7 @@ def fit(watch, path, strategy, seed, *, length=40, size=2, data="shuffled", **op
     torch.manual_seed(seed)
     task = ShardableTask(watch, options.pop("dropout", 0.3), frozen=options.pop("frozen", 0))
     torch.manual_seed(10 * seed + dist.get_rank())
-    callbacks = [options.pop("saving", ModelCheckpoint)()]
+    callbacks = [options.pop("saving", lambda: ModelCheckpoint(snapshot_steps=1))()]
     callbacks += [make() for make in options.pop("callbacks", ())]
     is_witnessed = options.pop("witness", False)
     callbacks += [Witness(path)] if is_witnessed else []
