@@ -21,13 +21,13 @@ from shardkeep._api.overlap import OverlappedSave
 @pytest.fixture
 def gate(monkeypatch):
     """While it is clear, no copy in the background ends."""
-    gate, look = threading.Event(), OverlappedSave.__call__
+    gate, look = threading.Event(), OverlappedSave.changed_by_the_end
 
     def look_late(copy):
         assert gate.wait(60)
         return look(copy)
 
-    monkeypatch.setattr(OverlappedSave, "__call__", look_late)
+    monkeypatch.setattr(OverlappedSave, "changed_by_the_end", look_late)
     monkeypatch.setattr(sk._api.overlap, "_told", set())
     gate.set()
     yield gate

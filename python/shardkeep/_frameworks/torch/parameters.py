@@ -91,7 +91,8 @@ def named_groups(
             raise InvalidError(
                 f"parameter {position} of {name!r}, of shape {list(tensor.shape)}, is nowhere in "
                 "the state. Optimizer state is stored by parameter name, so put the model in the "
-                "state too, and create the optimizer after the model is sharded"
+                "state too, and create the optimizer after the model is sharded or a parameter is "
+                "replaced"
             )
 
     models = {tuple([entry[0].rpartition("/")[0] for entry in entries]) for entries in found}
