@@ -56,6 +56,6 @@ def catch_up(engine: Any, ranks: int) -> None:
     if scheduler.get_last_lr() != saved:
         raise InvalidError(
             f"the checkpoint has no state for the {kind} that Accelerate steps, and step "
-            f"{engine.global_steps} does not lead to the saved learning rate. Before the load, step "
-            "that scheduler to where its schedule is to go on"
+            f"{engine.global_steps} does not lead to the saved learning rate. Before the load, "
+            "step that scheduler to where its schedule is to go on"
         )
