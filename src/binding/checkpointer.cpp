@@ -136,6 +136,7 @@ void bind_checkpointer(nb::module_& module) {
           },
           arg("step"), nb::kw_only(), arg("is_required"), arg("stop"), arg("may_stop"),
           arg("warns"), WithoutGil())
+      .def("skip_in_silence", &Checkpointer::skip_in_silence)
       .def("vouch_for", &Checkpointer::vouch_for, arg("step").none())
       .def("has_turned_non_finite", &Checkpointer::has_turned_non_finite, WithoutGil())
       .def("agree_to_stop", &Checkpointer::agree_to_stop, WithoutGil())

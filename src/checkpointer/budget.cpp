@@ -12,10 +12,9 @@ constexpr size_t kRememberedCosts = 3;
 constexpr int64_t kFirstTypicalSave = 2;
 // One slow save delays the next by at most this many intervals.
 constexpr double kMostDebt = 3;
-constexpr double kComparisonsInInterval = 4;
 constexpr double kShareForComparisons = 0.1;
 // Only a comparison can show that steps have become slower.
-constexpr int kMostSkipsInSilence = 16;
+constexpr double kMostCallsPerComparison = 16;
 
 }  // namespace
 
@@ -45,18 +44,14 @@ void Budget::settle(Clock::time_point now) {
   own.balance = std::min(own.balance + (share() * passed.count()), expected_cost());
 }
 
-// How many steps the ranks may leave until they compare again, if a save is due in `seconds`. Steps
-// may become slower, so their pace is trusted for only twice as many as it was measured over.
-uint64_t Budget::steps_within(double seconds, const Point& now) const {
+// How many calls come before the one that is due, `seconds` from now. Steps may become slower, so
+// their pace is trusted for only twice as many calls as it was measured over.
+uint64_t Budget::silent_calls_within(double seconds, const Point& now) const {
   const std::optional<Point>& last = history_.compared;
-  if (!last || now.step <= last->step || job_.group.size() == 1) return 0;
-  const double horizon = std::max(expected_cost() / kComparisonsInInterval,
-                                  comparison_seconds_ / kShareForComparisons);
-  const double spans =
-      std::min(seconds, horizon / share()) / Seconds(now.time - last->time).count();
-  constexpr double kMostSteps = 1e9;
-  return static_cast<uint64_t>(
-      std::min(static_cast<double>(now.step - last->step) * std::min(2.0, spans), kMostSteps));
+  if (!last || now.step <= last->step || seconds <= 0 || job_.group.size() == 1) return 0;
+  const double spans = std::min(seconds / Seconds(now.time - last->time).count(), 2.0);
+  const double calls = std::ceil(static_cast<double>(history_.calls) * spans);
+  return static_cast<uint64_t>(std::clamp(calls, 1.0, kMostCallsPerComparison)) - 1;
 }
 
 bool Budget::compare(const Request& request) {
@@ -70,13 +65,13 @@ bool Budget::compare(const Request& request) {
       request.is_required || own.saves < kFirstTypicalSave || now.step < own.saved_step;
   const bool objects = !is_required && (own.unpaid || missing > 0 || request.is_busy());
   struct Votes {
-    Vote objects, is_urgent, may_stop, steps_if_skipped, steps_if_saved;
+    Vote objects, is_urgent, may_stop, calls_if_skipped, calls_if_saved;
   };
   Votes all{.objects = objects,
             .is_urgent = request.is_urgent,
             .may_stop = request.may_stop,
-            .steps_if_skipped = objects ? steps_within(missing > 0 ? missing : interval, now) : 0,
-            .steps_if_saved = steps_within(interval, now)};
+            .calls_if_skipped = silent_calls_within(objects ? missing : 0, now),
+            .calls_if_saved = silent_calls_within(interval, now)};
   if (job_.group.size() > 1) {
     const Phase phase(fmt::format("budget {} {}", now.step, request.is_required),
                       fmt::format("the save of step {}{}", now.step,
@@ -91,22 +86,26 @@ bool Budget::compare(const Request& request) {
     }
   }
   const bool is_due = !all.objects || all.is_urgent;
-  const uint64_t steps = is_due ? all.steps_if_saved.sum / static_cast<uint64_t>(job_.group.size())
-                                : all.steps_if_skipped.sum / all.objects.sum;
-  own.next_comparison = now.step + std::min(static_cast<int64_t>(steps), INT64_MAX - now.step);
-  own.may_stop = static_cast<bool>(all.may_stop);
+  const uint64_t calls = is_due ? all.calls_if_saved.sum / static_cast<uint64_t>(job_.group.size())
+                                : all.calls_if_skipped.sum / all.objects.sum;
+  own.silent_calls_left = all.may_stop ? 0 : calls;
   own.compared = {now.step, Clock::now()};
-  own.skips_in_silence = 0;
+  own.calls = 0;
   return is_due;
+}
+
+bool Budget::skip_in_silence() {
+  if (history_.silent_calls_left == 0) return false;
+  --history_.silent_calls_left;
+  return true;
 }
 
 bool Budget::is_due(const Request& request) {
   if (!job_.options.max_overhead || due_step_ == request.step) return true;
   History& own = history_;
-  const bool is_settled = !request.is_required && !own.may_stop && own.saved_step && own.compared &&
-                          own.compared->step <= request.step && request.step < own.next_comparison;
-  if (request.step != own.skipped_step) ++own.skips_in_silence;
-  if ((is_settled && own.skips_in_silence < kMostSkipsInSilence) || !compare(request)) {
+  ++own.calls;
+  const bool goes_on = own.compared && own.compared->step <= request.step;
+  if ((!request.is_required && goes_on && skip_in_silence()) || !compare(request)) {
     if (request.step != own.saved_step) own.skipped_step = request.step;
     return false;
   }

@@ -8,8 +8,8 @@
 namespace shardkeep {
 
 // A rank earns its share of the time that passes, and pays for each save. A save to memory is due
-// once every rank can pay for it. Ranks compare their balances at a few calls between two saves,
-// and agree there on the step of the next comparison. The calls in between make no collective.
+// once every rank can pay for it. When ranks compare their balances, they agree on how many calls
+// they then skip in silence, with no collective.
 class Budget {
  public:
   // `job` must outlive it. Without `max_overhead`, every save is due.
@@ -25,6 +25,8 @@ class Budget {
   };
   // Collective. The cost of a save that is due counts from here. Until that save, it stays due.
   bool is_due(const Request& request);
+  // For a save to memory whose step is unknown. Returns whether the other ranks skip it in silence.
+  bool skip_in_silence();
   // Call it as a save begins, and then `charge` unless the save fails.
   void begin_save() { due_step_.reset(); }
   void charge(const Saved& saved);
@@ -40,9 +42,8 @@ class Budget {
   };
   struct History {
     std::optional<Point> compared;  // The last comparison, or the end of the save that it let in.
-    int64_t next_comparison = 0;
-    int skips_in_silence = 0;  // Since the last comparison.
-    bool may_stop = false;
+    int64_t calls = 0;  // Since the last comparison.
+    uint64_t silent_calls_left = 0;
     int64_t saves = 0;
     std::optional<int64_t> saved_step;
     std::optional<int64_t> skipped_step;  // Since that one.
@@ -57,7 +58,7 @@ class Budget {
   double expected_cost() const;
   void settle(Clock::time_point now);
   void pay(double seconds);
-  uint64_t steps_within(double seconds, const Point& now) const;
+  uint64_t silent_calls_within(double seconds, const Point& now) const;
   bool compare(const Request& request);
   void log_interval(const Point& now, Level level);
 

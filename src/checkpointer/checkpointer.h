@@ -31,6 +31,8 @@ class Checkpointer {
   // Call it before each save. If it returns false, on all ranks, the save is to be skipped, as it
   // would exceed `max_overhead`. `request.is_urgent` is whether this rank has been asked to stop.
   bool is_due(Budget::Request request);
+  // Not collective. See Budget::skip_in_silence.
+  bool skip_in_silence() { return budget_.skip_in_silence(); }
 
   // Returns once the state is copied, or with `overlap` all but its deferrable tensors. It fails
   // without saving if an earlier save has failed, and that has not been raised yet.

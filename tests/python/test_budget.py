@@ -158,6 +158,27 @@ def test_mistakes_are_not_skipped(path):
     run_ranks(2, work)
 
 
+def test_a_rank_with_a_wrong_step_is_not_left_waiting(path):
+    """The other goes on to a collective of training, or compares, and so hears of it."""
+
+    def work(rank):
+        raised = []
+        with sk.Checkpointer(path, max_overhead=1e-6, timeout=20) as ckpt:
+            for step in range(1, 80):
+                try:
+                    ckpt.save("six" if rank and step % 3 == 0 else step, {"w": 1}, persist=False)
+                except sk.InvalidError as error:
+                    assert "step must be a whole number" in str(error)
+                    raised.append(step)
+                torch.distributed.barrier()
+            ckpt.save(80, {"w": 1})
+        return raised
+
+    heard, wrong = run_ranks(2, work)
+    assert wrong == list(range(3, 80, 3)) and set() < set(heard) < set(wrong)
+    assert steps_of(path) == [80]
+
+
 def test_the_first_two_saves_after_a_restore_are_made(path):
     with sk.Checkpointer(path, max_overhead=1e-6) as ckpt:
         assert list(loop(ckpt, range(1, 9), Slow(0), persists=[2, 8])) == [1, 2, 8]

@@ -304,9 +304,14 @@ class Checkpointer:
         # A problem is raised inside the collective, so that every rank hears of it.
         problem, numbers = None, {}
         try:
-            step, persist = arguments.whole_number("step", step, 0), bool(persist)
+            persist = bool(persist)
+            step = arguments.whole_number("step", step, 0)
         except Exception as error:
-            step, persist, problem = 0, False, _as_problem(error)
+            problem = _as_problem(error)
+            with self._turn():
+                if persist is False and self._core.skip_in_silence():
+                    raise problem from problem.__cause__  # No other rank would come to hear of it.
+            step, persist = 0, False
         if problem is None and not self._is_due(step, is_required=persist):
             return SaveHandle(self._core, _core.Saved.of_skipped(step))
         try:
@@ -325,8 +330,7 @@ class Checkpointer:
             ) as call,
         ):
             _overlap.pause(self._core)
-            copy = _overlap.OverlappedSave(self._core, step) if self._overlaps else None
-            copying = _overlap.Copying(copy) if copy else None
+            copying = _overlap.Copying(self._core, step) if self._overlaps else None
             if not self._has_saved:
                 self._core.vouch_for(reopening.step_saved_from(self._run, state))
             saved = self._core.save(
@@ -342,8 +346,8 @@ class Checkpointer:
             if not saved.skipped:
                 self._has_saved = True
                 reopening.note_save(self._run, step, state)
-            if copy:
-                copy.accept(saved)
+            if copying:
+                copying.save.accept(saved)
         if saved.stop:
             self._core.wait_for(saved)
             preempted = self._preemption.stop_at(step)

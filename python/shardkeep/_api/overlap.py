@@ -82,8 +82,8 @@ class OverlappedSave:
 class Copying:
     """What the core holds while it copies. So its thread lets go of the state, and not training."""
 
-    def __init__(self, save: OverlappedSave) -> None:
-        self.save = save
+    def __init__(self, core: _core.Checkpointer, step: int) -> None:
+        self.save = OverlappedSave(core, step)
         self.kept: object = None
 
     def __call__(self) -> str | None:
