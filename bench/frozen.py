@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measure import WARM_UP, largest
+from measure import WARM_UP, largest, start_together
 from ranks import on_ranks
 from torch.distributed.fsdp import fully_shard
 
@@ -59,12 +59,11 @@ def measure(folder: Path, rounds: int) -> None:
         ckpt.restore(state)
         for step in range(WARM_UP + rounds):
             state["optimizer"].step()
-            dist.barrier()
-            start = time.perf_counter()
+            start = start_together()
             for buffer, tensor in pairs:
                 buffer.copy_(tensor)
             copies.append(largest(time.perf_counter() - start))
-            start = time.perf_counter()
+            start = start_together()
             handle = ckpt.save(step, state)
             saves.append(largest(time.perf_counter() - start))
             handle.wait()

@@ -37,6 +37,7 @@ BLOCKED, DURABLE, WARM, COLD, RESHARD, RECOVER = COLUMNS = (
     "from memory",
 )
 WARM_UP = 2
+_LEAD = 0.02  # The seconds in which all ranks hear of a start.
 
 CONTENDERS = [
     DlRover,
@@ -64,8 +65,11 @@ def largest(figure: float) -> float:
     return tensor.item()
 
 
-def _start() -> float:
-    dist.barrier()
+def start_together() -> float:
+    """Returns at one instant on all ranks. A barrier lets them go milliseconds apart."""
+    start = largest(time.perf_counter() + _LEAD) if dist.get_world_size() > 1 else 0
+    while time.perf_counter() < start:
+        pass
     return time.perf_counter()
 
 
@@ -109,7 +113,7 @@ def _one_round(contender: Contender, other: State, version: int) -> dict[str, fl
     dist.barrier()
     contender.prepare()
     os.sync()  # No contender pays for what another left unwritten.
-    start = _start()
+    start = start_together()
     wait = contender.save()
     blocked = time.perf_counter() - start
     if wait is not None:
@@ -125,7 +129,7 @@ def _one_round(contender: Contender, other: State, version: int) -> dict[str, fl
     _drop_cache(contender.folder)
     for column, target in loads:
         target.clear()
-        start = _start()
+        start = start_together()
         (contender.recover if column == RECOVER else contender.load)(target)
         figures[column] = largest(time.perf_counter() - start)
         target.check(version)

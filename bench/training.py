@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import transformers
-from measure import largest
+from measure import largest, start_together
 from ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -82,8 +81,11 @@ class Job:
     def settle(self) -> float:
         if self.device != "cpu":
             torch.cuda.synchronize()
-        dist.barrier()
         return time.perf_counter()
+
+    def start(self) -> float:
+        self.settle()
+        return start_together()
 
     def plain_copy(self) -> Callable[[], None]:
         """Of each tensor into a reused buffer; on a GPU, of as many bytes in one pinned piece."""
@@ -109,7 +111,7 @@ def _first_save(job: Job, checkpointer: sk.Checkpointer, restores: bool) -> floa
         checkpointer.restore(job.state)
     for _ in range(STEPS):
         job.step()
-    start = job.settle()
+    start = job.start()
     checkpointer.save(0, job.state, persist=False)
     stall = time.perf_counter() - start
     checkpointer.save(1, job.state, persist=False)
@@ -156,7 +158,7 @@ def measure(
     }
     for _, (name, save) in itertools.product(range(rounds), saves.items()):
         for number in range(-1, STEPS):
-            start = job.settle()
+            start = job.start()
             save()
             stall = time.perf_counter() - start
             stall += job.step()
