@@ -6,6 +6,8 @@ import os
 import shutil
 import signal
 import socket
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from helpers import cli, data_files, eventually, flip_bit, run_ranks, steps_of
 
 import shardkeep as sk
+from shardkeep._frameworks.torch.group import side_group
 
 SIZE = 12 << 19  # A rank's part takes several rounds to fetch.
 
@@ -135,6 +138,39 @@ def test_a_rank_that_dies_before_its_replica_is_sent_is_named_and_holds_up_nobod
     assert "the save of step 4" in run_ranks(2, work, may_die=[1])[0]
     machines.lose_memory(1)
     assert resume(machines, (0, 1), path)[0] in (2, 3)
+
+
+@pytest.mark.parametrize("dying", [0, 1], ids=["receiver", "sender"])
+def test_a_rank_that_dies_in_the_middle_of_a_message_holds_up_nobody(dying):
+    def work(rank):
+        channel, processes = side_group(None).open_channel("a test", 60), [0, 0]
+        dist.all_gather_object(processes, os.getpid())
+        data = np.full(256 << 20, rank, np.uint8)
+        own = [(1 - rank, memoryview(data))]
+
+        def kill():
+            while not data[0]:
+                pass
+            os.kill(processes[dying], signal.SIGKILL)
+
+        if rank == 0:
+            threading.Thread(target=kill).start()
+        with pytest.raises(sk.TimedOutError, match=f"a test failed at rank {dying}"):
+            channel.exchange(*((own, []) if rank else ([], own)), "a test", 3600)
+        return "failed"
+
+    assert run_ranks(2, work, may_die=[dying])[1 - dying] == "failed"
+
+
+def test_a_peer_that_is_only_late_is_waited_for():
+    def work(rank):
+        channel, data = side_group(None).open_channel("a test", 60), np.full(9, rank, np.uint8)
+        own = [(1 - rank, memoryview(data))]
+        time.sleep(2.5 * rank)
+        channel.exchange(*((own, []) if rank else ([], own)), "a test", 60)
+        return data.tolist()
+
+    assert run_ranks(2, work) == [[1] * 9] * 2
 
 
 def test_a_save_that_is_interrupted_on_one_rank_holds_up_no_replica(machines, path, monkeypatch):
