@@ -23,7 +23,7 @@ run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_IN
 
 .PHONY: build dist test test-cpp test-python test-frameworks test-all test-oldest test-gpu gpu-kit \
 	test-aarch64 test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format \
-	test-all-heavy test-all-builds soak fuzz demo bench bench-kernels clean always
+	soak fuzz demo bench bench-kernels clean always
 
 # The tools that compiling needs, so that it can begin while the other packages are installed.
 .venv/ready-to-compile: requirements-dev.txt scripts/setup.sh
@@ -93,15 +93,9 @@ test-all: export SHARDKEEP_FULL_SWEEP := 1
 test-all: test-cpp .venv/ready-with-paddlenlp
 	scripts/setup.sh s3
 	$(PYTEST_IN_PARALLEL) -m 'not heavy'
-	@$(MAKE) -j2 --keep-going test-all-heavy test-all-builds
-
-# The heavy tests run one at a time, so the other builds get the cores that they leave idle.
-test-all-heavy:
 	pytest -q -m heavy
-
-test-all-builds:
-	nice $(MAKE) -j1 test-aarch64-kernels sanitize
-	nice $(MAKE) -j1 sanitize SANITIZE=thread
+	$(MAKE) test-aarch64-kernels sanitize
+	$(MAKE) sanitize SANITIZE=thread
 
 # Each framework's tests under the oldest release that _frameworks/versions.py accepts.
 OLDEST_TESTS := test-oldest-torch test-oldest-transformers test-oldest-accelerate \
