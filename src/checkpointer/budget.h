@@ -42,7 +42,7 @@ class Budget {
   };
   struct History {
     std::optional<Point> compared;  // The last comparison, or the end of the save that it let in.
-    int64_t calls = 0;  // Since the last comparison.
+    int64_t calls = 0;              // Since the last comparison.
     uint64_t silent_calls_left = 0;
     int64_t saves = 0;
     std::optional<int64_t> saved_step;
