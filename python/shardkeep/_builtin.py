@@ -25,6 +25,12 @@ register_framework(
     title="DeepSpeed",
 )
 register_framework(
+    "megatron",
+    "shardkeep._frameworks.megatron:Megatron",
+    trigger="megatron.core",
+    title="Megatron-Core",
+)
+register_framework(
     "accelerate",
     "shardkeep._trainers.accelerate.adapter:Accelerate",
     trigger="accelerate.accelerator",

@@ -1,4 +1,4 @@
-"""The protocols through which a framework plugs in. PyTorch, DeepSpeed and Paddle use only these.
+"""The protocols through which a framework plugs in. The built-in adapters use only these.
 
 A `Framework` gives a `Handler` or a `TensorHandler` for each of its types, a `ProcessGroup` for its
 ranks, and its `Generators`. A handler describes an object through a `SaveContext` or a
@@ -20,6 +20,7 @@ from shardkeep._protocols.contexts import (
 )
 from shardkeep._protocols.framework import DataLoaders, Framework, Generators, ValueCodec
 from shardkeep._protocols.groups import Channel, Job, Launcher, PeerBuffers, ProcessGroup
+from shardkeep._protocols.guides import renamed
 from shardkeep._protocols.handlers import GeneratorHandler, Handler, TensorHandler, ValueHandler
 from shardkeep._protocols.memory import Device, DeviceCopy, DeviceView, Memory, Mesh
 from shardkeep._protocols.optimizers import (
@@ -79,6 +80,7 @@ __all__ = [
     "polls",
     "register_framework",
     "register_handler",
+    "renamed",
     "steps_of_powers",
     "unescape",
 ]

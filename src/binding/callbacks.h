@@ -97,7 +97,8 @@ inline Receiver receiver_from(nb::handle request, nb::handle accept) {
               return Request{nb::cast<const State*>(asked[0]),
                              nb::cast<std::vector<std::string>>(asked[1]),
                              nb::cast<std::vector<Translation>>(asked[2]),
-                             {optional.begin(), optional.end()}};
+                             {optional.begin(), optional.end()},
+                             nb::cast<std::optional<LiveModel>>(asked[4])};
             });
           },
           [accept](const Loaded& loaded) {

@@ -1,5 +1,10 @@
 // Binds an open checkpoint.
+#include <nanobind/stl/map.h>
+
 #include "binding/binding.h"
+#include "formats/hf/record.h"
+#include "formats/hf/small_files.h"
+#include "load/live_model.h"
 #include "catalog/attachments.h"
 #include "catalog/reading.h"
 #include "formats/hf/folder.h"
@@ -51,6 +56,22 @@ std::optional<nb::bytes> attachment(const Checkpoint& checkpoint, std::string_vi
   return nb::bytes(bytes.data(), bytes.size());
 }
 
+nb::dict model_files(const Checkpoint& checkpoint, std::string_view name) {
+  hf::SmallFiles files;
+  const Entry* entry = checkpoint.catalog.find(name);
+  if (const nb::gil_scoped_release released; checkpoint.model_files) {
+    files = checkpoint.model_files();
+  } else if (entry != nullptr && entry->attachments) {
+    for (const auto& [file, item] : *entry->attachments) {
+      if (file != hf::kRecordFile && file != hf::kMegatronSizesFile)
+        files.emplace_back(file, read_attachment(checkpoint.sources, file, item));
+    }
+  }
+  nb::dict found;
+  for (const auto& [file, bytes] : files) found[nb::cast(file)] = nb::bytes(bytes.data(), bytes.size());
+  return found;
+}
+
 bool are_equal(const Checkpoint& checkpoint, std::string_view a, std::string_view b) {
   const Entry* first = checkpoint.catalog.find(a);
   const Entry* second = checkpoint.catalog.find(b);
@@ -72,6 +93,7 @@ void bind_checkpoint(nb::module_& module) {
   module.def("attachment_name", attachment_name);
   nb::class_<Translation>(module, "Translation")
       .def(nb::init<std::string, std::string, std::vector<std::string>>());
+  nb::class_<LiveModel>(module, "LiveModel").def(nb::init<Sizes, std::vector<std::string>>());
   nb::class_<Found>(module, "Found")
       .def_ro("name", &Found::name)
       .def_ro("tied_to", &Found::tied_to)
@@ -111,6 +133,7 @@ void bind_checkpoint(nb::module_& module) {
            })
       .def_prop_ro("is_pretrained", is_pretrained)
       .def("attachment", attachment)
+      .def("model_files", model_files)
       .def("are_equal", are_equal, WithoutGil())
       .def(
           "translated",

@@ -6,6 +6,7 @@
 #include "guide/pads_and_ties.h"
 #include "guide/place.h"
 #include "guide/review.h"
+#include "guide/translate.h"
 #include "open/apply_guide.h"
 
 namespace shardkeep::binding {
@@ -60,6 +61,11 @@ void bind_guides(nb::module_& module) {
       .def("__init__",
            [](Guide* self, const GuideOptions& given) {
              new (self) Guide(given.guide.value_or(GuideText()), given.config, given.settings);
+           })
+      .def("renamed",
+           [](const Guide& guide, const std::string& name, const Numbers& index) {
+             const IndexedName found = renamed(guide, {name, Dims(index)});
+             return std::pair(found.name, to_numbers(found.index));
            })
       .def("text", [](const Guide& guide) { return guide.text(); })
       .def(

@@ -65,6 +65,11 @@ struct Checkpoint {
   bool is_translated = false;  // A guide's renames have been applied.
   bool is_selected = false;    // Names have been left out or changed by a Selection.
 
+  // Set if optimizer state is left out that the order of the trained parameters might give names.
+  std::function<Checkpoint(const std::vector<std::string>& trained)> open_in_order;
+  // Set if it was translated for a live model: reads the config and the tokenizer, by name.
+  std::function<std::vector<std::pair<std::string, std::string>>()> model_files;
+
   std::optional<Merge> merge;  // Set if an adapter has been merged into the weights.
 
   // The `quantization_config` of the model's config, as JSON. Empty if there is none.

@@ -292,6 +292,23 @@ int64_t leaning_left(const std::vector<Entry>& entries, const Guide& guide) {
   return leaning;
 }
 
+IndexedName renamed(const Guide& guide, IndexedName given) {
+  given.name = guide.canonical(std::move(given.name));
+  Guide::Match match = find_rename(guide, Direction::kForward, given.name, {});
+  if (!match || match.rule->left.size() + match.rule->right.size() != 2) return given;
+  const Pattern& to = match.rule->right[0];
+  const std::string gained = letters_only_in(to, *match.pattern);
+  if (gained.size() > given.index.size()) return given;
+  Dims index;
+  for (const char letter : letters_only_in(*match.pattern, to))
+    index.push_back(match.captures.numbers.at(letter));
+  for (size_t d = 0; d < given.index.size(); ++d) {
+    d < gained.size() ? void(match.captures.numbers[gained[d]] = given.index[d])
+                      : index.push_back(given.index[d]);
+  }
+  return {to.fill(match.captures), index};
+}
+
 std::vector<Entry> translate(const std::vector<Entry>& entries, const Guide& guide,
                              Direction direction, Deriver& deriver, GuideWarnings& warnings) {
   return Translator(entries, guide, direction, deriver, warnings).run();

@@ -190,9 +190,11 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     if (translated) return translated->checkpoint();
     return local ? local->checkpoint() : whole();
   };
+  ModelAdapter adapter(opened, options.store);
   const auto match_state = [&] {
     check_growing(options);
     request = ask(copies.checkpoint());
+    if (adapter.consider(request.model)) return;
     respelled = spelled_as(copies.checkpoint(), request.keys);
     if (respelled) request = ask(*respelled);
     floats = FloatView::for_state(stored(), *request.state);
@@ -211,25 +213,28 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
     if (copies.choose(named(), *request.state, matched, options.io, phase))
       problem = capture_error(match_state);
   }
-  if (!problem) {
+  if (!problem && !adapter.has_change()) {
     problem = capture_error([&] {
       check_twins(named(), *request.state, matched, options.io);
       for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
     });
   }
   const Checkpoint& checkpoint = stored();
-  if (group.rank() == 0) checkpoint.log_notes(request.keys, options.log);
+  if (group.rank() == 0 && !adapter.has_change()) checkpoint.log_notes(request.keys, options.log);
   const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
   const Sources& plain = named().sources;
   struct Votes {
-    Vote has_keys, is_strict, uses_differ, takes_any, is_far;
+    Vote has_keys, is_strict, uses_differ, takes_any, is_far, adapts;
   };
   const Votes any = agree(group, phase, problem,
                           Votes{.has_keys = !request.keys.empty(),
                                 .is_strict = options.strict,
                                 .uses_differ = difference_vote(group, matched.uses),
                                 .takes_any = takes,
-                                .is_far = group.has_links() && plain.is_remote()});
+                                .is_far = group.has_links() && plain.is_remote(),
+                                .adapts = adapter.has_change()});
+  if (any.adapts)
+    return load(adapter.adapted(group, options.selection, phase), group, receiver, options, phase);
   if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
   if (!any.takes_any) refuse_choice(checkpoint, options);
   loaded.missing = std::move(matched.missing);
@@ -251,6 +256,7 @@ Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group&
             const Receiver& receiver, LoadOptions options) {
   const Phase phase = "sk.load";
   std::optional<Catalog> stored;
+  options.store = store;
   options.selecting = [&](const Catalog& catalog) { stored = catalog; };
   options.done = [&](const Checkpoint& checkpoint, const auto& keys, const Loaded& loaded) {
     if (checkpoint.format != "shardkeep") return;

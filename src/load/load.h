@@ -8,6 +8,7 @@
 #include "comm/collectives.h"
 #include "engine/io_options.h"
 #include "guide/numbering.h"
+#include "load/live_model.h"
 #include "load/translated_view.h"
 #include "open/apply_guide.h"
 
@@ -19,6 +20,7 @@ struct Request {
   std::vector<std::string> keys;
   std::vector<Translation> translations;     // The state's names are those that these give.
   std::unordered_set<std::string> optional;  // Names that the checkpoint need not have.
+  std::optional<LiveModel> model;  // If the checkpoint changes for it, the state is asked again.
 };
 
 struct Loaded {
@@ -47,6 +49,7 @@ struct LoadOptions {
   // state.
   std::vector<std::string> grow;
   bool node_local = false;  // Each machine may have only some of the files.
+  std::shared_ptr<Store> store;  // For the files beside the checkpoint, which a LiveModel may need.
   // Told of all that is stored, if `selection` is about to narrow it.
   std::function<void(const Catalog&)> selecting;
   // Told of a load that has succeeded, and of the top-level keys that this rank has asked for.

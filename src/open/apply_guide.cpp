@@ -10,6 +10,7 @@
 #include "guide/subjects.h"
 #include "guide/translate.h"
 #include "open/formats.h"
+#include "open/megatron_names.h"
 #include "tensor/subclasses.h"
 
 namespace shardkeep {
@@ -74,6 +75,7 @@ class GuideApplier {
         warnings_.left_out.push_back(
             {std::move(name), "no guide applies to a tensor subclass", true});
       entries = translate(entries, guide_, *direction, deriver_, warnings_);
+      forget_megatron_sizes(entries);
       if (is_for_paddle()) mark_as_paddles(entries, direction == Direction::kBackward);
       std::ranges::copy(Subjects(entries).parameters(), std::back_inserter(names));
     }
@@ -144,8 +146,7 @@ class GuideApplier {
 
   // Returns "Megatron" or "Paddle" if the conversion goes between its names and transformers'.
   std::string_view crossed_family() const {
-    const bool is_megatrons =
-        format_named(checkpoint_.format).target_naming == GuideOptions::kMegatron;
+    const bool is_megatrons = has_megatron_names(checkpoint_);
     if (options_.target_naming == GuideOptions::kMegatron) return is_megatrons ? "" : "Megatron";
     if (options_.target_naming == GuideOptions::kPaddle) return is_paddles() ? "" : "Paddle";
     if (options_.target_naming != GuideOptions::kHuggingFace) return "";
@@ -353,6 +354,10 @@ void apply_guide(Store& store, Checkpoint& checkpoint, const GuideOptions& guide
           hf::quantization_in(hf::Config(store, checkpoint, guide_options.config_path).text());
     });
   }
+  if (guide_options.guide || !guide_options.settings.empty() ||
+      (guide_options.target_naming != GuideOptions::kOtherNames &&
+       guide_options.target_naming != GuideOptions::kOwnNames))
+    take_megatron_sizes(checkpoint);
   if (checkpoint.shards || checkpoint.own_guide || guide_options.guide || guide_options.reverse ||
       !guide_options.settings.empty() || guide_options.target_naming == GuideOptions::kMegatron ||
       guide_options.target_naming == GuideOptions::kPaddle ||

@@ -63,6 +63,18 @@ Checkpoint open_within(const std::shared_ptr<Store>& store, const std::string& p
   return checkpoint;
 }
 
+Checkpoint guided(const std::shared_ptr<Store>& store, Checkpoint checkpoint,
+                  const std::string& path, const GuideOptions& options) {
+  checkpoint.given_path = path;
+  apply_guide(*store, checkpoint, with_torchtitan_guide(*store, checkpoint, options));
+  if (checkpoint.open_in_order) {
+    checkpoint.open_in_order = [=, open = checkpoint.open_in_order](const auto& trained) {
+      return guided(store, open(trained), path, options);
+    };
+  }
+  return checkpoint;
+}
+
 }  // namespace
 
 // Each format is one entry. They are tried in this order: a Trainer's folder may have DeepSpeed's
@@ -73,7 +85,7 @@ std::span<const Format> formats() {
        .open = native::open,
        .write = native::write,
        .keeps_copies = true,
-       .keeps_guide = true},
+       .keeps_padding = true},
       {.name = "deepspeed", .open = deepspeed::open},
       {.name = "deepspeed-universal",
        .open = deepspeed::open,
@@ -88,7 +100,14 @@ std::span<const Format> formats() {
        .target_naming = GuideOptions::kMegatron,
        .has_ranks = true,
        .nests = true,
-       .keeps_guide = true},
+       .keeps_padding = true},
+      {.name = "megatron-dist",
+       .open = megatron::open,
+       .write = megatron::write_distributed,
+       .contents = Format::kMixedPrecision,
+       .target_naming = GuideOptions::kMegatron,
+       .nests = true,
+       .keeps_padding = true},
       {.name = "paddle-dist",
        .open = paddle::open_distributed,
        .write = paddle::write_distributed,
@@ -102,7 +121,7 @@ std::span<const Format> formats() {
        .target_naming = GuideOptions::kPaddle,
        .has_shards = true},
       {.name = "paddle", .open = paddle::open_pickles, .target_naming = GuideOptions::kPaddle},
-      {.name = "dcp", .open = dcp::open, .write = dcp::write},
+      {.name = "dcp", .open = megatron::open_dcp, .write = dcp::write},
       {.name = "hf",
        .open = hf::open,
        .write = hf::write,
@@ -130,9 +149,7 @@ Checkpoint open_checkpoint(const std::shared_ptr<Store>& store, const std::strin
   constexpr int kMostLeads = 3;
   try {
     Checkpoint checkpoint = open_within(store, path, kMostLeads);
-    checkpoint.given_path = path;
-    apply_guide(*store, checkpoint, with_torchtitan_guide(*store, checkpoint, guide_options));
-    return checkpoint;
+    return guided(store, std::move(checkpoint), path, guide_options);
   } catch (const std::bad_alloc&) {
     fail(Fault::kIo, "there is not enough memory to list what {} holds", quote(path));
   }

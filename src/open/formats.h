@@ -33,7 +33,7 @@ struct Format {
   bool has_ranks = false;     // --tp, --pp and --ep apply, and reading it may take a guide.
   bool nests = false;         // It replaces a folder inside the destination.
   bool keeps_copies = false;  // It can hold each rank's copy of a replicated tensor.
-  bool keeps_guide = false;   // It stores the guide, so padding can still be dropped later.
+  bool keeps_padding = false;  // Its readers know of padding, so that can still be dropped later.
 };
 
 std::span<const Format> formats();

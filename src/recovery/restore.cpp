@@ -113,6 +113,7 @@ std::optional<Restored> Restorer::try_load(const Candidate& candidate, const Rec
     }
     LoadOptions how{options_.strict, job_.options.io, job_.options.log};
     how.guide_options.guide = {job_.options.guide, "the guide"};
+    how.store = job_.store;
     how.coordinates = job_.options.coordinates;
     how.done = std::bind_front(&Continuity::go_on_from, &continuity_);
     restored.loaded = load(checkpoint, readers, receiver, how, phase_);

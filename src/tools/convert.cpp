@@ -125,10 +125,9 @@ void keep_scales_exact(Checkpoint& source) {
 
 Checkpoint source_for(const Conversion& conversion, const Format& format) {
   Checkpoint source = *conversion.source;
-  // A format that stores the guide can still drop the padding once the size is known.
-  const bool stores_guide = source.guide && format.keeps_guide;
+  const bool keeps_padding = source.guide && format.keeps_padding;
   for (Note& note : source.notes) {
-    if (stores_guide && note.risk == Risk::kPadding) note.risk.reset();
+    if (keeps_padding && note.risk == Risk::kPadding) note.risk.reset();
   }
   if (!conversion.dtype) return source;
   source = dequantized(std::move(source), *conversion.dtype);

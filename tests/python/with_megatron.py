@@ -1,9 +1,9 @@
 """Runs the real megatron-core on CPU ranks. Only its calls for a GPU are turned to the CPU."""
 
-import contextlib
 import types
 import warnings
 
+import megatron_on_cpu
 import torch
 import torch.distributed as dist
 
@@ -21,36 +21,15 @@ with warnings.catch_warnings():
         multi_latent_attention,
     )
     from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.moe import moe_utils
 
 __all__ = ["dist_checkpointing"]
-
-
-def _on_cpu(function):
-    def wrapped(*args, **options):
-        if str(options.get("device")).startswith("cuda"):
-            options["device"] = "cpu"
-        return function(*args, **options)
-
-    return wrapped
 
 
 def start(tp=1, pp=1, ep=1, chunks=None, whole_experts=False):
     """Call it in a forked rank, as it changes torch."""
     warnings.simplefilter("ignore")
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda *_: None
-    torch.Tensor.cuda = lambda self, *_, **__: self
-    for name in ("tensor", "zeros", "ones", "empty", "full"):
-        setattr(torch, name, _on_cpu(getattr(torch, name)))
-    kind_of = torch.Tensor.type
-    torch.Tensor.type = lambda self, *args, **options: (
-        kind_of(self, *args, **options) if args or options else kind_of(self).replace(".", ".cuda.")
-    )
-    moe_utils.te_general_gemm = None  # It forgets this where there is no Transformer Engine.
-    multi_latent_attention.HAVE_TE = False  # And this.
-    tracker = tensor_parallel.random.CudaRNGStatesTracker
-    tracker.fork = lambda *_, **__: contextlib.nullcontext()
+    megatron_on_cpu.stand_in_for_cuda()
+    multi_latent_attention.HAVE_TE = False  # It forgets this where there is no Transformer Engine.
     # Latent attention passes two widths that only Transformer Engine's attention takes. This one
     # reads them from its inputs.
     build = DotProductAttention.__init__
@@ -64,6 +43,7 @@ def start(tp=1, pp=1, ep=1, chunks=None, whole_experts=False):
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=1 if whole_experts else tp,
     )
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
 
 
 def place():
@@ -157,7 +137,7 @@ def _expert_options(hf):
     return options
 
 
-def model_for(hf, dtype=torch.float32, chunk=None, **settings):
+def model_for(hf, dtype=torch.float32, chunk=None, rows=None, **settings):
     """This rank's part of the model that a config of transformers describes."""
     (_, tp), (stage, pp), (_, ep) = place().values()
     is_gpt2 = hf.model_type == "gpt2"
@@ -187,15 +167,13 @@ def model_for(hf, dtype=torch.float32, chunk=None, **settings):
         pipeline_dtype=dtype,
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        **options,
-        **settings,
+        fp16=dtype == torch.float16,
+        **({"hidden_dropout": 0.0, "attention_dropout": 0.0} | options | settings),
     )
     model = GPTModel(
         config,
         get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk),
-        padded(hf.vocab_size, tp),
+        rows or padded(hf.vocab_size, tp),
         hf.max_position_embeddings,
         pre_process=stage == 0 and not chunk,
         post_process=stage == pp - 1 and chunk in (None, (chunks or 1) - 1),

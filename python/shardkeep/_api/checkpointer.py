@@ -157,7 +157,9 @@ class Checkpointer:
             self._placement = Placement(guide, coordinates)
             self._overlaps = bool(overlap)
             self._options = CallOptions(
-                masters_only=bool(masters_only), timeout=arguments.seconds(timeout)
+                masters_only=bool(masters_only),
+                timeout=arguments.seconds(timeout),
+                has_coordinates=coordinates is not None,
             )
             self._max_overhead = arguments.share_or_none("max_overhead", max_overhead)
             run = self._run = arguments.place_of(path)
@@ -240,7 +242,7 @@ class Checkpointer:
             ...     ckpt.restore(state), state
             (7, {'epoch': 2})
         """
-        options = CallOptions(timeout=self._options.timeout)
+        options = self._options._replace(masters_only=False)
         with (
             self._turn(),
             StateCallbacks(state, self._ranks, options, placement=self._placement) as call,

@@ -58,6 +58,7 @@ class CallOptions(NamedTuple):
         timeout: The call's timeout, in seconds.
         is_first_save: Whether a Checkpointer has taken no snapshot since its start or its restore.
         remembers: Whether the next save can `recall` what this one is given to `remember`.
+        has_coordinates: Whether a guide and coordinates say where this rank's plain tensors lie.
 
     Examples:
         >>> sk.adapters.CallOptions().dry_run
@@ -72,6 +73,7 @@ class CallOptions(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     is_first_save: bool = False
     remembers: bool = False
+    has_coordinates: bool = False
 
 
 class Mode(enum.Enum):
@@ -138,11 +140,12 @@ class Context(Protocol):
     def is_model(self, name: str) -> bool:
         """Returns whether `mark_model` has been given `name`."""
 
-    def defer(self, work: Callable[[], None], *, last: bool = False) -> None:
+    def defer(self, work: Callable[[], None], *, first: bool = False, last: bool = False) -> None:
         """Runs `work` once the rest of the state has been seen, as an optimizer needs its model.
 
         Args:
             work: It may add entries.
+            first: Whether it comes before the work that was deferred without `first`.
             last: Whether it also waits for the work that was deferred without `last`.
         """
 
@@ -350,6 +353,15 @@ class LoadContext(Context, Protocol):
         """Says that the object at the top-level `key` is stored under the top-level `keys`.
 
         Stored names under those then count as unused if no rank asks for them.
+        """
+
+    def expect_megatron_model(self, sizes: Mapping[str, int], trained: Sequence[str]) -> None:
+        """Says that "model" has Megatron-Core's names. The load may then start again with those.
+
+        Args:
+            sizes: The model's settings, for the built-in guide that translates other names.
+            trained: This rank's trained parameters, in the order of their registration. They tell
+                equal weights apart in the buffers of Megatron's distributed optimizer.
         """
 
     def allow_missing(self, names: Iterable[str]) -> None:

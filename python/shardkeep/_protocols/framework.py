@@ -15,6 +15,9 @@ from .stored import StoredEntry
 class Generators(Protocol):
     """A framework's global random number generators, which `sk.RNG` saves for each rank.
 
+    They may also have a method `can_restore(state)`. If that returns False, as it must on all ranks
+    alike, every generator is seeded as for a job of another size.
+
     Examples:
         >>> generator = np.random.default_rng()
         >>> class MyGenerators:

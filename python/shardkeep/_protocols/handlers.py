@@ -36,6 +36,13 @@ class Handler:
 
     needs_object = True
 
+    def takes_list(self, context: Context, name: str, items: Sequence[Any], scope: Scope) -> bool:
+        """Returns whether a list or a tuple is one object, as the chunks of a model are.
+
+        It is asked of the first item's handler. If so, `save` and `load` get the list as `node`.
+        """
+        return False
+
     def save(self, context: SaveContext, name: str, node: Any, scope: Scope) -> None:
         """Describes `node` through calls of `context`. By default, it refuses the object.
 

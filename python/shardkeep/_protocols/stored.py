@@ -77,6 +77,9 @@ class Stored(Protocol):
     def attachment(self, name: str, file: str) -> bytes | None:
         """Reads a file that `SaveContext.attach` stored with the model of the tensor `name`."""
 
+    def model_files(self, name: str) -> dict[str, bytes]:
+        """Reads the config, the tokenizer and such files of the model of the tensor `name`."""
+
     def are_equal(self, first: str, second: str) -> bool:
         """Returns whether two stored tensors have the same values. It reads only what it must."""
 

@@ -13,7 +13,7 @@ from shardkeep._protocols.groups import ProcessGroup
 from shardkeep._protocols.memory import Device, Memory, Mesh
 from shardkeep._protocols.shards import Part
 
-from .nodes import Node, dispatch
+from .nodes import Dispatch, Node, dispatch
 
 T = TypeVar("T")
 SHARDED = " shard"  # Ends the type of a tensor that was saved in shards.
@@ -37,6 +37,7 @@ class Builder(Context):
         self._extras: list[str] = []  # Names in models that are not weights.
         self._device: Device | None = None
         self._on_filled: list[Callable[[], object]] = []
+        self._deferred_first: list[Callable[[], None]] = []
         self._deferred: list[Callable[[], None]] = []
         self._deferred_last: list[Callable[[], None]] = []
 
@@ -149,8 +150,18 @@ class Builder(Context):
     def is_model(self, name: str) -> bool:
         return name in self._models
 
-    def defer(self, work: Callable[[], None], *, last: bool = False) -> None:
-        (self._deferred_last if last else self._deferred).append(work)
+    def defer(self, work: Callable[[], None], *, first: bool = False, last: bool = False) -> None:
+        later = self._deferred_last if last else self._deferred
+        (self._deferred_first if first else later).append(work)
+
+    def _dispatch(self, name: str, node: Any, scope: Scope) -> Dispatch:
+        """It goes by the node's type, unless a handler takes a list of its objects as one."""
+        found = dispatch[type(node)]
+        if found.node is Node.SEQUENCE and node:
+            first = dispatch[type(node[0])]
+            if first.node is Node.HANDLED and first.handler.takes_list(self, name, node, scope):
+                return first
+        return found
 
     def shared(self, factory: Callable[[Any], T]) -> T:
         if factory not in self._shared:
@@ -178,7 +189,7 @@ class Builder(Context):
         ]
 
     def _run_deferred(self) -> None:
-        while waiting := self._deferred or self._deferred_last:
+        while waiting := self._deferred_first or self._deferred or self._deferred_last:
             waiting.pop(0)()
 
     def _finished_state(self) -> _core.State:

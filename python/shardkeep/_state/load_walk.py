@@ -1,7 +1,7 @@
 """Walks a state that is to be filled: first to ask for what it needs, then to put values in."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -52,6 +52,7 @@ class Request(NamedTuple):
     keys: list[str]
     translations: list[_core.Translation]
     optional: list[str]
+    model: _core.LiveModel | None
 
 
 class _Build(NamedTuple):
@@ -115,6 +116,7 @@ class LoadWalk(Builder, LoadContext):
         self._last: list[Callable[[], None]] = []
         self._keys: list[str] = []  # The top-level keys, under which nothing may stay unused.
         self._optional: list[str] = []
+        self._model: _core.LiveModel | None = None
         self._classes = Classes()
         self._filled: dict[int, str] = {}  # What each container was filled with, by its id.
         self._filled_structs: set[int] = set()
@@ -131,7 +133,8 @@ class LoadWalk(Builder, LoadContext):
         check_root(state)
         self._root, self._finish = state, self.update("the state", state, fixes, Mode.EXACT)
         self._run_deferred()
-        return Request(self._finished_state(), self._keys, self.stored.translations, self._optional)
+        described, translations = self._finished_state(), self.stored.translations
+        return Request(described, self._keys, translations, self._optional, self._model)
 
     def accept(self, texts: list[tuple[str, str]]) -> None:
         self._texts = dict(texts)
@@ -153,6 +156,9 @@ class LoadWalk(Builder, LoadContext):
 
     def replace_key(self, key: str, keys: Iterable[str]) -> None:
         self._keys = [*(other for other in self._keys if other != key), *keys]
+
+    def expect_megatron_model(self, sizes: Mapping[str, int], trained: Sequence[str]) -> None:
+        self._model = _core.LiveModel(dict(sizes), trained)
 
     def allow_missing(self, names: Iterable[str]) -> None:
         self._optional += names
@@ -176,7 +182,7 @@ class LoadWalk(Builder, LoadContext):
         return {key: fix for key, fix in zip(items, fixes, strict=True) if fix}
 
     def visit(self, name: str, node: Any, scope: Scope, mode: Mode) -> Finish | None:
-        kind, handler = dispatch[type(node)]
+        kind, handler = self._dispatch(name, node, scope)
         if kind is Node.TENSOR and mode is not Mode.EXACT:
             # load_state_dict may reset the tensor that it has before it takes the new one.
             is_copied = mode is Mode.COPY and not handler.is_trainable(node)

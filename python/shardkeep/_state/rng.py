@@ -30,7 +30,7 @@ class RNG:
     It covers Python's, numpy's, and those of each framework that the program has imported.
 
     With as many ranks as saved it, each rank gets its own state back exactly. With another number,
-    each gets a new one that is derived from the checkpoint: distinct, and the same every time.
+    or under another layout of Megatron's, each gets a new one that is derived from the checkpoint: distinct, and the same every time.
 
     Examples:
         >>> sk.save("random", {"rng": sk.RNG()})
@@ -73,10 +73,13 @@ class _RngHandler(Handler):
 
         def finish() -> None:
             state = context.loaded_value(name, exact=False)
-            if (state["rank"], saved_size) == (group.rank, group.size):
+            is_own = (state["rank"], saved_size) == (group.rank, group.size)
+            if is_own and _can_restore(state):
                 work = partial(node._restore, state)
             else:
                 text = context.loaded_text(name) or ""
+                if is_own:  # All ranks must derive their seeds from one state.
+                    text = repr(next(context.stored.values_by_rank(name, [0])))
                 work = partial(node._derive, name, text, saved_size, group.rank, group.size)
             context.after_finishing(work)  # Loading a later object may draw random numbers.
 
@@ -89,6 +92,11 @@ registry.register_handler(RNG, _RngHandler())
 def _generators() -> list[Generators]:
     found = (framework.generators() for framework in registry.frameworks().values())
     return [generators for generators in found if generators is not None]
+
+
+def _can_restore(state: dict[str, Any]) -> bool:
+    checks = (getattr(generators, "can_restore", None) for generators in _generators())
+    return all(check(state) for check in checks if check is not None)
 
 
 def capture(rank: int) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class SaveWalk(Builder, SaveContext):
                 self.visit(name, node, scope, inner=inner)
 
     def visit(self, name: str, node: Any, scope: Scope, *, inner: bool = True) -> None:
-        kind, handler = dispatch[type(node)]
+        kind, handler = self._dispatch(name, node, scope)
         if kind is Node.TENSOR or kind is Node.PART:
             self.tensor(name, node, scope)
         elif kind is Node.HANDLED and self.options.dry_run:

@@ -80,6 +80,9 @@ class StoredTree(Stored):
     def attachment(self, name: str, file: str) -> bytes | None:
         return self._read(self._checkpoint.attachment, name, file)
 
+    def model_files(self, name: str) -> dict[str, bytes]:
+        return self._read(self._checkpoint.model_files, name)
+
     def are_equal(self, first: str, second: str) -> bool:
         return self._read(self._checkpoint.are_equal, first, second)
 

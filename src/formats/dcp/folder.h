@@ -10,9 +10,12 @@ namespace shardkeep::dcp {
 constexpr const char* kMetadataName = ".metadata";
 constexpr const char* kDataSuffix = ".distcp";
 
+// Returns whether `root` is the state of a format that is built on DCP, and adds it if so.
+using Dialect = bool (*)(CheckpointBuilder& builder, tree::Node& root);
+
 // `path` is the folder, or one of its files.
-std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
-                               const FileStatus& status);
+std::optional<Checkpoint> open_with(const std::shared_ptr<Store>& store, const std::string& path,
+                                    const FileStatus& status, Dialect dialect);
 
 struct Contents {
   tree::Node root;

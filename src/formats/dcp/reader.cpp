@@ -306,8 +306,8 @@ bool is_metadata_name(const std::string& name) {
   return name == kMetadataName || numbers_in(name, kOwnMetadataPattern);
 }
 
-std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::string& path,
-                               const FileStatus& status) {
+std::optional<Checkpoint> open_with(const std::shared_ptr<Store>& store, const std::string& path,
+                                    const FileStatus& status, Dialect dialect) {
   const auto is_ours = [](const std::string& name) {
     return is_metadata_name(name) || name.ends_with(kDataSuffix);
   };
@@ -320,9 +320,11 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
   if (std::ranges::any_of(names, is_ours)) {
     CheckpointBuilder builder(store, "dcp", folder);
     auto [root, provenance] = FolderReader(builder, folder).read(names);
-    provenance.empty()
-        ? tree::add_state(builder, std::move(root))
-        : tree::add_state(builder, std::move(root), tree::Provenance::decode(provenance));
+    if (!provenance.empty()) {
+      tree::add_state(builder, std::move(root), tree::Provenance::decode(provenance));
+    } else if (!dialect(builder, root)) {
+      tree::add_state(builder, std::move(root));
+    }
     return std::move(builder).finish();
   }
   if (std::ranges::any_of(names, is_shard_name)) return open_shards(store, folder, names);

@@ -10,6 +10,8 @@
 namespace shardkeep::hf {
 
 constexpr const char* kRecordFile = "record";
+// In its place, a live Megatron model has its sizes attached.
+constexpr const char* kMegatronSizesFile = "megatron";
 
 struct RecordedAdapter {
   std::string name;

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "formats/common/file_names.h"
 #include "formats/dcp/folder.h"
+#include "formats/hf/config.h"
 
 namespace shardkeep::megatron {
 namespace {
@@ -85,7 +86,7 @@ std::optional<Checkpoint> open(const std::shared_ptr<Store>& store, const std::s
          quote(pointer), quote(file_name_of(named)));
   }
   if (auto checkpoint = open_iteration(store, named)) return checkpoint;
-  if (auto plain = dcp::open(store, named, {true})) return plain;
+  if (auto plain = open_dcp(store, named, {true})) return plain;
   fail(Fault::kDamaged, "{} holds no checkpoint: its files are missing", quote(named));
 }
 
@@ -104,6 +105,27 @@ Sizes sizes_of(const tree::Node& state) {
       sizes["checkpoint_version"] = *whole;
   }
   return sizes;
+}
+
+void take_whole_model(Checkpoint& checkpoint, const tree::Node& state) {
+  checkpoint.own_guide = builtin_guide("megatron");
+  checkpoint.sizes = sizes_of(state);
+  checkpoint.sizes.erase("expert_tensor_parallel_size");
+}
+
+std::optional<int64_t> step_of(const Checkpoint& source) {
+  return source.step > 0 ? source.step : std::nullopt;
+}
+
+void publish(const Conversion& conversion, FolderOutput& output) {
+  const Checkpoint& source = *conversion.source;
+  for (const auto& [name, text] :
+       hf::Config(*conversion.store, source, conversion.config).files(conversion.dtype))
+    output.add(name, text);
+  const auto step = step_of(source);
+  output.add(kLatestName, step ? std::to_string(*step) : "release");
+  output.publish([](const std::string& name) { return name == kLatestName; },
+                 [](const std::string&) { return false; });
 }
 
 }  // namespace shardkeep::megatron

@@ -14,6 +14,15 @@ struct Stage {
   tree::Optimizer optimizer;
 };
 
+// What the folder of one model-parallel rank has.
+struct RankState {
+  int tp = 0;
+  int pp = 0;
+  int ep = 0;
+  std::vector<Stage> stages;
+  std::optional<std::vector<Stage>> trained;  // The same, with masters and optimizer state.
+};
+
 // `stages` are the rank's virtual stages. Returns them with their masters and optimizer state. If
 // it cannot, returns nothing, and says in `why` what kind of optimizer it met.
 std::optional<std::vector<Stage>> with_optimizer(CheckpointBuilder& builder,

@@ -1,7 +1,7 @@
 // Reads the folders "mp_rank_<tp>[_<stage>][_<ep>]" of an iteration.
 #include "catalog/limits.h"
 #include "formats/megatron/folder.h"
-#include "formats/megatron/masters.h"
+#include "formats/megatron/rank_buffers.h"
 #include "formats/torch/file.h"
 #include "formats/tree/naming.h"
 #include "formats/tree/shards.h"
@@ -10,14 +10,6 @@ namespace shardkeep::megatron {
 namespace {
 
 using tree::Node;
-
-struct RankState {
-  int tp = 0;
-  int pp = 0;
-  int ep = 0;
-  std::vector<Stage> stages;
-  std::optional<std::vector<Stage>> trained;
-};
 
 class RanksReader {
  public:
@@ -48,6 +40,12 @@ class RanksReader {
            quote(folder_), names_.size(), ranks.size());
     }
     if (!why_.empty()) builder_.note_unread_optimizer(why_);
+    if (why_.empty() && groups_) {
+      lend_masters(builder_, ranks);
+      Node own;
+      groups_->keep_in(own, builder_);
+      if (!own.members.empty()) rest_.add({kOwnKey}, std::move(own));
+    }
     tree::ShardCollector shards(builder_, tp_);
     for (size_t chunk = 0; chunk < ranks[0].stages.size(); ++chunk) {
       for (RankState& rank : ranks) {
@@ -176,16 +174,25 @@ class RanksReader {
     if (rank.stages.empty())
       fail(Fault::kDamaged, "in {}, {} has no model", quote(folder_), quote(name->second));
     const auto optimizer = state.take("optimizer");
-    if (builder_.store().status(join_path(folder_, name->second + "/distrib_optim.pt")))
-      why_ =
-          "it is in the buckets of the distributed optimizer (distrib_optim.pt), which have no "
-          "names";
-    if (optimizer && why_.empty())
-      rank.trained = with_optimizer(builder_, rank.stages, *optimizer, why_);
+    if (optimizer && why_.empty()) read_optimizer(rank, name->second, *optimizer);
     if (has_optimizer_.value_or(optimizer.has_value()) != optimizer.has_value())
       why_ = "only some ranks have it";
     has_optimizer_ = optimizer.has_value();
     return rank;
+  }
+
+  void read_optimizer(RankState& rank, const std::string& name, const Node& optimizer) {
+    const std::string path = join_path(join_path(folder_, name), "distrib_optim.pt");
+    if (!builder_.store().status(path)) {
+      rank.trained = with_optimizer(builder_, rank.stages, optimizer, why_);
+      if (groups_) why_ = fmt::format("{} has no distrib_optim.pt", quote(name));
+      return;
+    }
+    if (!groups_) groups_.emplace(optimizer);
+    BufferCollector buffers;
+    buffers.add_gathered(
+        torch::read_state(builder_, builder_.add_file(path, "the optimizer of " + name)));
+    rank.trained = with_buffers(builder_, rank.stages, buffers, *groups_, why_);
   }
 
   std::shared_ptr<Store> store_;
@@ -198,6 +205,7 @@ class RanksReader {
   int pp_ = 1;
   int ep_ = 1;
   std::optional<bool> has_optimizer_;
+  std::optional<SavedGroups> groups_;  // Of a distributed optimizer.
   std::string why_;  // Why the optimizer is left out, if it is.
 };
 

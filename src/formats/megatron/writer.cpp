@@ -1,7 +1,6 @@
 // Writes the weights of a checkpoint as Megatron's ranks would, in its format "torch".
 #include <numeric>
 
-#include "formats/hf/config.h"
 #include "formats/megatron/folder.h"
 #include "formats/torch/pickler.h"
 #include "guide/localize.h"
@@ -82,14 +81,8 @@ class Sharder {
           fmt::format("{}/{}/{}", iteration_folder(step()), rank_folder(place), kRankFileName);
       files.push_back(torch::archive_file(conversion_, name, state_of(held), dtype_of));
     }
-    // Copies the config and the tokenizer, so that a conversion back to transformers finds them.
-    for (const auto& [name, text] :
-         hf::Config(*conversion_.store, source_, conversion_.config).files(conversion_.dtype))
-      folder_output.add(name, text);
     folder_output.add(files);
-    folder_output.add(kLatestName, step() ? std::to_string(step().value_or(0)) : "release");
-    folder_output.publish([](const std::string& name) { return name == kLatestName; },
-                          [](const std::string&) { return false; });
+    publish(conversion_, folder_output);
     if (has_experts_ && !cuts_experts_ && conversion_.tp > 1) {
       conversion_.log(Level::kInfo,
                       "the experts are not cut, so start Megatron with "
@@ -102,8 +95,7 @@ class Sharder {
   }
 
  private:
-  // Megatron takes no iteration 0.
-  std::optional<int64_t> step() const { return source_.step > 0 ? source_.step : std::nullopt; }
+  std::optional<int64_t> step() const { return step_of(source_); }
 
   // Returns nothing if no rule says.
   std::optional<int> stage_of(const std::string& parameter) const {

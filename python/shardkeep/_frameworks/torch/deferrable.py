@@ -98,6 +98,15 @@ def _mark(context: SaveContext, wanted: set[str]) -> None:
         context.mark_deferrable(names, Watch(names, tensors, locals_))
 
 
+def defer_stepped(context: SaveContext, names: list[str], tensors: list[torch.Tensor]) -> None:
+    """For plain tensors that only a step changes, and that `tensors_seen` does not have."""
+    if deferrable := deferrable_in(context):
+        deferrable.add_optimizer(())
+        if large := _worth_watching(tensors):
+            names, tensors = [names[at] for at in large], [tensors[at] for at in large]
+            context.mark_deferrable(names, Watch(names, tensors, tensors))
+
+
 class Watch:
     """Detects the writes that PyTorch counts.
 

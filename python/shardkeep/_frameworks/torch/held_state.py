@@ -23,12 +23,12 @@ from .tensors import local_of
 # By package and class. They make or lose their state at a step, so a new one shows no fault.
 _REFUSED = {
     ("megatron", "DistributedOptimizer"): (
-        "its state_dict has neither its master weights nor its moments. Save it with Megatron's "
-        "dist_checkpointing, which Shardkeep can read, or give its shards as sk.FlatShard"
+        "its state_dict has neither its master weights nor its moments. Put the Megatron model "
+        "itself into the state too, and pass neither guide= nor coordinates="
     ),
     ("megatron", "LayerWiseDistributedOptimizer"): (
-        "each rank's state_dict has other parameters under the same numbers. Save it with "
-        "Megatron's dist_checkpointing, which Shardkeep can read"
+        "each rank's state_dict has other parameters under the same numbers. Put the Megatron "
+        "model itself into the state too, and pass neither guide= nor coordinates="
     ),
     ("torchao", "CPUOffloadOptimizer"): (
         "its state_dict leaves out its copies of the weights, which would replace the restored "

@@ -57,7 +57,7 @@ def modules_in(root: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
-def _buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int, Scope]:
+def buffer_scopes(modules: Iterable[torch.nn.Module], scope: Scope) -> dict[int, Scope]:
     """The scope of each buffer, by its id.
 
     Any buffer may differ among ranks. Only for a norm layer's running statistics does any rank's
@@ -117,7 +117,7 @@ class Contents:
         # First, because FSDP2 puts its sharded parameters back in place as this is called.
         self.state_dict = state_dict_of(module)
         self.modules = modules
-        scopes = _buffer_scopes(modules, scope)
+        scopes = buffer_scopes(modules, scope)
         self.buffers = set(scopes)
         self.keys, self.nodes = list(self.state_dict), list(self.state_dict.values())
         plain = [unwrapped(module, key) if "mod" in key else key for key in self.keys]
@@ -260,7 +260,7 @@ def _under_fsdp1(
 ) -> list[tuple[str, Any]]:
     """Adds the model's tensors, and returns its parameters by name."""
     weights = []
-    scopes = _buffer_scopes(module.modules(), scope)
+    scopes = buffer_scopes(module.modules(), scope)
     for key, node, tensor in members:
         entry = f"{name}/{escape(key, name)}"
         is_weight = isinstance(tensor, torch.nn.Parameter)

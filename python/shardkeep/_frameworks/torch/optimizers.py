@@ -57,7 +57,7 @@ def check_algorithm(stored: Stored, name: str, optimizer: torch.optim.Optimizer)
     return origin_of(stored, name, optimizer, algorithm_of(optimizer))
 
 
-def _counts_on_device(group: dict[str, Any]) -> bool:
+def counts_on_device(group: dict[str, Any]) -> bool:
     return bool(group.get("fused") or group.get("capturable"))
 
 
@@ -69,7 +69,7 @@ def _is_counter(key: str, *, plain: bool) -> bool:
 def _moved(item: Any, device: torch.device, group: dict[str, Any], key: Any = None) -> Any:
     """Moves nested tensors to the parameter's device, as load_state_dict does."""
     if isinstance(item, torch.Tensor):
-        return item if key == "step" and not _counts_on_device(group) else item.to(device)
+        return item if key == "step" and not counts_on_device(group) else item.to(device)
     if isinstance(item, dict):
         for own in item:
             item[own] = _moved(item[own], device, group, own)
@@ -277,7 +277,7 @@ class _Restorer:
         if follows:
             return torch.zeros_like(tensor, dtype=dtype, requires_grad=False)
         item = allocate(found).to(dtype)
-        if stored_shape or _counts_on_device(group) or not _is_counter(key, plain=plain):
+        if stored_shape or counts_on_device(group) or not _is_counter(key, plain=plain):
             item = item.to(local_of(tensor).device)
         if stored_shape and is_dtensor_class(type(tensor)):  # Replicated, as new_zeros makes it.
             item = type(tensor).from_local(item, tensor.device_mesh, run_check=False)
@@ -290,7 +290,7 @@ class _Restorer:
             if isinstance(group.get(key), torch.Tensor):  # A compiled step has its address.
                 settings[key] = group[key].detach().copy_(torch.as_tensor(value))
             elif isinstance(value, torch.Tensor) and first is not None:
-                is_on_device = value.ndim or _counts_on_device(group)
+                is_on_device = value.ndim or counts_on_device(group)
                 settings[key] = value.to(local_of(first).device) if is_on_device else value
         return {k: v for k, v in settings.items() if k not in IMPLEMENTATION or k not in group}
 

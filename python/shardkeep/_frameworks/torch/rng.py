@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 
-def _bytes(state: torch.Tensor) -> bytes:
+def as_bytes(state: torch.Tensor) -> bytes:
     return state.numpy().tobytes()
 
 
-def _tensor(state: bytes) -> torch.Tensor:
+def as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
@@ -31,8 +31,8 @@ def _gpu(number: int | None) -> torch.device:
 
 
 def capture() -> dict[str, Any]:
-    state: dict[str, Any] = {"torch": _bytes(torch.get_rng_state())}
-    gpus = [[n, _bytes(torch.cuda.get_rng_state(_gpu(n)))] for n in _gpus_in_use()]
+    state: dict[str, Any] = {"torch": as_bytes(torch.get_rng_state())}
+    gpus = [[n, as_bytes(torch.cuda.get_rng_state(_gpu(n)))] for n in _gpus_in_use()]
     if gpus and gpus[0][0] is None:
         state["cuda"] = gpus.pop(0)[1]
     if gpus:
@@ -42,7 +42,7 @@ def capture() -> dict[str, Any]:
 
 def restore(state: dict[str, Any]) -> None:
     if "torch" in state:
-        torch.set_rng_state(_tensor(state["torch"]))
+        torch.set_rng_state(as_tensor(state["torch"]))
     saved = [(None, state["cuda"])] if "cuda" in state else []
     saved += state.get("cuda_others", [])
     if not saved or not torch.cuda.is_available():
@@ -52,7 +52,7 @@ def restore(state: dict[str, Any]) -> None:
         numbers = [number for number, _ in saved]
     for number, (_, own) in reversed(list(zip(numbers, saved, strict=True))):
         if number is None or number < torch.cuda.device_count():
-            torch.cuda.set_rng_state(_tensor(own), _gpu(number))
+            torch.cuda.set_rng_state(as_tensor(own), _gpu(number))
 
 
 def seed(number: int) -> None:

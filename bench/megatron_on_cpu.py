@@ -1,0 +1,75 @@
+"""Lets the real megatron-core run on CPU ranks, by standing in for its calls to CUDA.
+
+Transformer Engine and Apex are absent, so Megatron uses its own layers and PyTorch's AdamW.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class _Stream:
+    """Stands for a stream or an event. All work on the CPU is done when its call returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *_, **__: self
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        if _is_cuda(options.get("device")):
+            options["device"] = "cpu"
+        return function(*args, **options)
+
+    return wrapped
+
+
+def _stand_in_for_tensors() -> None:
+    tensor: Any = torch.Tensor
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    kind_of = tensor.type
+    tensor.type = lambda self, *args, **options: (
+        kind_of(self, *args, **options) if args or options else kind_of(self).replace(".", ".cuda.")
+    )
+    tensor.cuda = tensor.pin_memory = lambda self, *_, **__: self
+    tensor.record_stream = lambda *_: None
+
+
+def _stand_in_for_generators() -> None:
+    """The CPU's generator takes the place of the GPU's, so dropout draws from the real tracker."""
+    from megatron.core.tensor_parallel import random
+
+    cuda: Any = torch.cuda
+    cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(
+        state
+    )
+    cuda.manual_seed = torch.default_generator.manual_seed
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)  # It warns of the CPU's generator.
+
+
+def stand_in_for_cuda() -> None:
+    """Call it once in each rank, as it changes torch."""
+    from megatron.core.transformer.moe import moe_utils
+
+    torch.compiler.set_stance("force_eager")  # Megatron compiles its fused functions.
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: "cpu"
+    cuda.synchronize = cuda.set_device = lambda *_, **__: None
+    cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = _Stream
+    cuda.stream = lambda _: contextlib.nullcontext()
+    _stand_in_for_tensors()
+    _stand_in_for_generators()
+    vars(moe_utils).setdefault("te_general_gemm", None)

@@ -1,0 +1,102 @@
+"""Live jobs of the real megatron-core: a resumed run must go on as the unbroken one."""
+
+import gc
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import cli
+
+import shardkeep as sk
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    import megatron_jobs
+
+    return megatron_jobs
+
+
+def unbroken(jobs, setup, path, extra=dict, **options):
+    """Saves after 3 steps. Returns the state then, the next losses, and the state after those."""
+
+    def work(job):
+        state = job.state | extra()
+        with sk.Checkpointer(path, **options) as ckpt:
+            assert ckpt.restore(state) is None
+            for step in (1, 2, 3):
+                job.step()
+                ckpt.save(step, state, persist=step == 3)
+            return job.pieces(), job.train(3), job.pieces()
+
+    saved, losses, later = zip(*setup.run(work), strict=True)
+    return jobs.joined(saved), losses[0], jobs.joined(later)
+
+
+def resumed(jobs, setup, path, extra=dict):
+    def work(job):
+        with sk.Checkpointer(path) as ckpt:
+            assert ckpt.restore(job.state | extra()) == 3
+        return job.pieces(), job.train(3), job.pieces()
+
+    saved, losses, later = zip(*setup.run(work), strict=True)
+    return jobs.joined(saved), losses[0], jobs.joined(later)
+
+
+def with_generators():
+    return {"rng": sk.RNG()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tp": 2, "dp": 2, "dropout": 0.2},
+        {"family": "mixtral", "dp": 4, "ep": 2},
+        {"family": "qwen2", "pp": 2, "dp": 2, "chunks": 2, "overlap": True},
+        {"family": "gpt2", "tp": 2, "pp": 2, "distributed": False, "dropout": 0.2},
+        {"dp": 3, "dtype": torch.float32, "overlap": True},
+        {"dp": 2, "dtype": torch.float32, "distributed": False},
+        {"dp": 2, "dtype": torch.float16},
+        {"family": "deepseek_v3", "dp": 2, "ep": 2, "frozen": ("embedding", "linear_proj")},
+    ],
+    ids=str,
+)
+def test_the_same_layout_resumes_bit_for_bit(jobs, path, options):
+    setup = jobs.Setup(**options)
+    saved, losses, later = unbroken(jobs, setup, path, with_generators)
+    assert not jobs.differing(saved, jobs.stored(path))
+    _, resumed_losses, resumed_later = resumed(jobs, setup.but(seed=5), path, with_generators)
+    assert resumed_losses == losses
+    assert not jobs.differing(later, resumed_later)
+    cli("verify", path)
+
+
+@pytest.mark.smoke("megatron")
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        ("llama", [{"tp": 2, "dp": 2}, {"pp": 2, "dp": 3}, {}]),
+        ("mixtral", [{"dp": 2, "ep": 2}, {"dp": 2}, {"dp": 4, "ep": 4}]),
+        ("qwen3", [{"pp": 2, "dp": 2, "chunks": 2}, {"tp": 2, "distributed": False}, {"pp": 4}]),
+        ("glm4_moe", [{"tp": 2, "dp": 2, "ep": 2}, {"pp": 2, "dp": 3, "ep": 3}, {"tp": 2, "whole_experts": True}]),
+    ],
+)
+def test_other_layouts_get_the_same_state_and_losses(jobs, tmp_path, family, layouts):
+    """Each layout saves what it has loaded, for the next."""
+    setup = jobs.Setup(family)
+    saved, losses, _ = unbroken(jobs, setup.on(**layouts[0]), tmp_path / "0")
+    assert losses[-1] < losses[0]
+    for number, layout in enumerate(layouts[1:]):
+
+        def work(job, number=number):
+            sk.load(tmp_path / str(number), job.state)
+            sk.save(tmp_path / str(number + 1), job.state)
+            return job.pieces(), job.train(3)
+
+        pieces, found = zip(*setup.but(seed=7).on(**layout).run(work), strict=True)
+        assert not jobs.differing(saved, jobs.joined(pieces))
+        print(family, layout, max(abs(a - b) for a, b in zip(found[0], losses)))
+        assert found[0] == pytest.approx(losses, abs=0.004)
