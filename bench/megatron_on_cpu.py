@@ -6,6 +6,7 @@ Transformer Engine and Apex are absent, so Megatron uses its own layers and PyTo
 import contextlib
 import functools
 import logging
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,21 @@ class _Stream:
         return lambda *_, **__: self
 
 
+_DEVICE = torch.device
+
+
 def _is_cuda(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return isinstance(device, str | _DEVICE) and str(device).startswith("cuda")
+
+
+class _DeviceClass(type):
+    """Makes the CPU where torch.device would make a GPU."""
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        return _DEVICE("cpu") if args and _is_cuda(args[0]) else _DEVICE(*args, **options)
+
+    def __instancecheck__(cls, other: Any) -> bool:
+        return isinstance(other, _DEVICE)
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,6 +53,7 @@ def _stand_in_for_tensors() -> None:
     tensor: Any = torch.Tensor
     for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
+    vars(torch)["device"] = _DeviceClass("device", (), {})
     kind_of = tensor.type
     tensor.type = lambda self, *args, **options: (
         kind_of(self, *args, **options) if args or options else kind_of(self).replace(".", ".cuda.")
@@ -73,3 +88,35 @@ def stand_in_for_cuda() -> None:
     _stand_in_for_tensors()
     _stand_in_for_generators()
     vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def stand_in_for_a_device() -> None:
+    """Megatron-LM's training loop also asks about the GPU."""
+    cuda: Any = torch.cuda
+    cuda.is_available, cuda.device_count = lambda: True, lambda: 1
+    cuda.get_device_properties = lambda *_: types.SimpleNamespace(
+        major=9, minor=0, name="CPU", total_memory=1 << 30
+    )
+    cuda.is_current_stream_capturing = lambda: False
+    cuda.memory_stats = lambda *_, **__: {}
+    cuda.empty_cache = lambda: None
+
+
+def let_megatron_load() -> None:
+    """Megatron's own loader takes PyTorch's AdamW only after a step, and then shares its counter."""
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    def with_state(self: Any) -> Any:
+        self.init_state_fn(self.optimizer, self.config)
+        for state in self.optimizer.state.values():
+            state.setdefault("step", torch.zeros(()))
+        return state_dict(self)
+
+    def counting_apart(self: Any, saved: Any) -> None:
+        load_state_dict(self, saved)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = with_state, counting_apart

@@ -17,6 +17,7 @@ MARKERS = (
     "slow: takes long, and quicker tests cover the same area",
     "quick_cases(count): the test's cases after the first `count` are slow",
     "heavy: needs root, gigabytes, a framework, a model hub or a fresh build",
+    "newest_megatron: runs only in the environment of `make test-newest-megatron`",
     "smoke(framework): a heavy test whose first case `make test-frameworks` runs",
 )
 FRAMEWORKS = {

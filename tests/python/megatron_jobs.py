@@ -7,6 +7,7 @@ import multiprocessing
 import types
 
 import megatron.core
+import megatron_on_cpu
 import torch
 import torch.distributed as dist
 import with_megatron as mc
@@ -221,19 +222,13 @@ class Job:
     def load_as_megatron(self, folder, strict):
         """As Megatron-LM's load_checkpoint does it."""
         metadata = mc.dist_checkpointing.load_content_metadata(str(folder))
-        if self.setup.distributed:
-            self.step()  # Without Transformer Engine, Megatron cannot load into a fresh one.
-            self.scheduler.num_steps = 0
+        megatron_on_cpu.let_megatron_load()
         wanted = self.sharded_state(metadata.get("distrib_optim_sharding_type"), True, **metadata)
         state = mc.dist_checkpointing.load(wanted, str(folder), strict=strict)
         for key, core in zip(wanted, self.cores, strict=False):
             core.load_state_dict(state[key])
         self.optimizer.load_state_dict(state["optimizer"])
         self.scheduler.load_state_dict(state["opt_param_scheduler"])
-        for part in self.optimizer.chained_optimizers:
-            # For PyTorch's AdamW, it gives all parameters one step tensor, or a number.
-            for own in part.optimizer.state.values():
-                own["step"] = torch.tensor(float(own["step"]))
 
     def _stepped(self):
         """Each parameter, the first element that this rank steps, and its master and state."""
@@ -274,7 +269,6 @@ def joined(pieces):
     named = {}
     for key, kind in {key for own in pieces for key in own}:
         whole = functools.reduce(torch.fmax, (own[key, kind] for own in pieces if (key, kind) in own))
-        assert not whole.isnan().any()
         stacks = {key: whole}
         if ".layers." in key and not key.split(".layers.")[1][0].isdigit():
             stacks = {key.replace(".layers.", f".layers.{n}."): x for n, x in enumerate(whole)}
@@ -285,6 +279,9 @@ def joined(pieces):
                 for n, x in enumerate(experts)
             }
         for name, tensor in stacks.items():
+            if tensor.isnan().all():  # Its layer is frozen.
+                continue
+            assert not tensor.isnan().any()
             label = f"model/{name}" if kind == "master" else f"optimizer/{name}/{kind}"
             named[label] = tensor.max() if kind == "step" else tensor
     return named

@@ -54,6 +54,7 @@ class ResumeGuard:
     origin: str | None = None  # The checkpoint that the run began with.
     base_path: str | None = None  # Where the pretrained model is from. It may be moved.
     is_pretrained: bool = False  # Otherwise its weights may be random, under the same path.
+    compares_weights: bool = True  # It need not, if the script always says whether to resume.
     fingerprint: dict[str, Any] | None = None  # Of the weights, as the script has made them.
 
     def record(self, step: int, *, is_finished: bool, structure: Any = None) -> dict[str, Any]:

@@ -134,7 +134,8 @@ class TrainingSession:
     def resume(self, state: dict[str, Any]) -> Start | None:
         """Fills `state` from the run, or else from the request's source. None begins anew."""
         folder, request = self.guard.folder, self.guard.request
-        self.guard.fingerprint = fingerprint_of(state, self._options)
+        if self.guard.compares_weights:
+            self.guard.fingerprint = fingerprint_of(state, self._options)
         state[_GUARD_KEY] = self.guard
         with _advice_for_trainers():
             step = self._checkpointer.restore(state, step=request.step)

@@ -143,7 +143,7 @@ std::optional<Node> arguments_in(const Checkpoint& source, bool has_optimizer) {
     if (!entry.name.starts_with(kPrefix) || entry.spec().kind != Kind::kValue) continue;
     const std::string key = unescape_key(entry.name.substr(kPrefix.size()));
     const std::string json = entry.item.json();
-    if (key.find_first_of("/@$") == std::string::npos && json.find('{') == std::string::npos)
+    if (key.find_first_of("/@$") == std::string::npos && json.find('{') == std::string::npos && json != "null")
       arguments.add({key}, Node::value(json));
   }
   if (arguments.find("num_layers") == nullptr) return std::nullopt;

@@ -1,0 +1,1 @@
+"""The ways into the training loops of Megatron-LM and Megatron-Bridge."""

@@ -1,0 +1,84 @@
+"""Megatron-LM's training script, which only the wheels of newer releases have."""
+
+import pytest
+import torch
+from families import TOKENS, saved_model
+from helpers import cli
+
+import shardkeep as sk
+
+pytestmark = [pytest.mark.newest_megatron, pytest.mark.filterwarnings("ignore")]
+TP2 = "--tensor-model-parallel-size 2"
+
+
+@pytest.fixture(scope="module")
+def lm():
+    import with_megatron_lm
+
+    return with_megatron_lm
+
+
+def into(folder, load=None):
+    return f" --save {folder} --load {load or folder} --save-interval 3"
+
+
+def assert_follows(found, unbroken, first):
+    assert sorted(found) == list(range(first, 9))
+    for step, losses in found.items():
+        assert losses == pytest.approx(unbroken[step], abs=0.02)
+
+
+def test_a_killed_script_resumes_from_memory_as_if_unbroken(lm, tmp_path):
+    flags = f"{TP2} --hidden-dropout 0.2 --overlap-grad-reduce --overlap-param-gather"
+    log = tmp_path / "log"
+    unbroken = lm.pretrain(4, log, flags)
+    flags += into(tmp_path / "out")
+    before = lm.pretrain(4, log, flags, dies_after=5, options={"snapshot_steps": 1})
+    after = lm.pretrain(4, log, flags, options={"snapshot_steps": 1})
+    first = min(after)  # The first rank to die may take the others with it, in the save of step 5.
+    assert first in (5, 6) and after == {step: unbroken[step] for step in range(first, 9)}
+    assert all(before[step] == unbroken[step] for step in range(1, first))
+    assert sk.open(tmp_path / "out/shardkeep").step == 8
+    cli("verify", tmp_path / "out/shardkeep")
+
+
+def test_a_script_goes_on_under_another_layout_and_back_to_megatrons_loader(lm, tmp_path):
+    log, out = tmp_path / "log", tmp_path / "out"
+    unbroken = lm.pretrain(4, log, TP2)
+    lm.pretrain(4, log, TP2 + into(out) + " --exit-interval 4", options={})
+    cli("convert", out / "shardkeep", tmp_path / "own", "--to", "megatron-dist")
+    flags = "--pipeline-model-parallel-size 2" + into(out)
+    assert_follows(lm.pretrain(6, log, flags, options={}), unbroken, 5)
+    flags = into(tmp_path / "branch", out) + " --ckpt-step 3"
+    assert_follows(lm.pretrain(1, log, flags, options={}), unbroken, 4)
+    assert_follows(lm.pretrain(2, log, f"--load {tmp_path}/own"), unbroken, 5)
+
+
+def test_a_folder_of_megatrons_own_checkpoints_is_taken_over(lm, tmp_path):
+    log, flags = tmp_path / "log", into(tmp_path / "out")
+    unbroken = lm.pretrain(2, log, "")
+    lm.pretrain(2, log, flags + " --exit-interval 3")
+    found = lm.pretrain(2, log, flags + " --exit-interval 5", options={})
+    found |= lm.pretrain(2, log, flags, options={})
+    assert found == {step: unbroken[step] for step in range(4, 9)}
+    (tmp_path / "out/latest_checkpointed_iteration.txt").write_text("12")
+    with pytest.raises(AssertionError, match="iteration 12, which is newer than step 8"):
+        lm.pretrain(2, log, flags, options={})
+
+
+def test_a_script_starts_from_a_hugging_face_folder_and_exports_with_no_config(lm, tmp_path):
+    model = saved_model("llama", tmp_path / "hf", torch.bfloat16)
+    flags = f"{TP2} --pretrained-checkpoint {tmp_path}/hf --lr 0 --min-lr 0" + into(tmp_path / "out")
+    assert sorted(lm.pretrain(2, tmp_path / "log", flags + " --exit-interval 4", options={}))[0] == 1
+    assert sorted(lm.pretrain(2, tmp_path / "log", flags, options={}))[0] == 5
+    cli("convert", tmp_path / "out/shardkeep", tmp_path / "back", "--to", "hf")
+    back = type(model).from_pretrained(tmp_path / "back")
+    assert torch.equal(back(TOKENS).logits, type(model).from_pretrained(tmp_path / "hf")(TOKENS).logits)
+
+
+def test_a_script_that_loads_nothing_does_not_replace_a_run(lm, tmp_path):
+    flags = f"--save {tmp_path}/out --save-interval 3"
+    lm.pretrain(1, tmp_path / "log", flags + " --exit-interval 3", options={})
+    with pytest.raises(AssertionError, match="has a run at step 3, but the script asks not to"):
+        lm.pretrain(1, tmp_path / "log", flags, options={})
+    assert sk.open(tmp_path / "out/shardkeep").step == 3
