@@ -23,7 +23,7 @@ run_cxx_tests = seq 0 5 | GTEST_TOTAL_SHARDS=6 xargs -P6 -I{} env GTEST_SHARD_IN
 
 .PHONY: build dist test test-cpp test-python test-frameworks test-all test-oldest test-gpu gpu-kit \
 	test-aarch64 test-aarch64-kernels sanitized sanitize lint lint-cpp lint-python docs format \
-	soak fuzz demo bench bench-kernels clean always
+	test-newest-megatron soak fuzz demo bench bench-kernels clean always
 
 # The tools that compiling needs, so that it can begin while the other packages are installed.
 .venv/ready-to-compile: requirements-dev.txt scripts/setup.sh
@@ -72,7 +72,7 @@ test-cpp: build
 	$(call run_cxx_tests,build/dev)
 
 test-python: build
-	$(PYTEST_IN_PARALLEL) -m 'not heavy and not slow'
+	$(PYTEST_IN_PARALLEL) -m 'not heavy and not slow and not newest_megatron'
 
 # DeepSpeed's set-up looks at the torch that is installed.
 .venv/ready-with-frameworks: .venv/ready requirements-frameworks.txt
@@ -92,10 +92,23 @@ test-frameworks: build .venv/ready-with-paddlenlp
 test-all: export SHARDKEEP_FULL_SWEEP := 1
 test-all: test-cpp .venv/ready-with-paddlenlp
 	scripts/setup.sh s3
-	$(PYTEST_IN_PARALLEL) -m 'not heavy'
+	$(PYTEST_IN_PARALLEL) -m 'not heavy and not newest_megatron'
 	pytest -q -m heavy
-	$(MAKE) test-aarch64-kernels sanitize
+	$(MAKE) test-newest-megatron test-aarch64-kernels sanitize
 	$(MAKE) sanitize SANITIZE=thread
+
+.venv/megatron/ready: requirements-newest-megatron.txt requirements-dev.txt | .venv/ready-to-compile
+	scripts/setup.sh megatron
+	@touch $@
+
+# conda-forge's PyTorch needs that environment's libstdc++. Megatron-Bridge's stubs get their own process.
+NEWEST_MEGATRON := LD_LIBRARY_PATH=$(CURDIR)/.venv/megatron/lib .venv/megatron/bin/python
+BRIDGE_TESTS := tests/python/test_megatron_bridge.py
+test-newest-megatron: .venv/megatron/ready
+	.venv/megatron/bin/python -m pip install -q --no-build-isolation --no-deps --no-index . \
+		-Cbuild-dir=build/megatron -Ccmake.define.SHARDKEEP_WERROR=ON
+	$(NEWEST_MEGATRON) -m pytest -q $(filter-out $(BRIDGE_TESTS),$(wildcard tests/python/test_megatron_*.py))
+	$(NEWEST_MEGATRON) -m pytest -q $(BRIDGE_TESTS)
 
 # Each framework's tests under the oldest release that _frameworks/versions.py accepts.
 OLDEST_TESTS := test-oldest-torch test-oldest-transformers test-oldest-accelerate \
@@ -232,6 +245,7 @@ bench: build .venv/ready-for-bench .venv/ready-with-frameworks
 	python bench/frozen.py
 	python bench/replicated.py
 	python bench/trainer.py
+	python bench/megatron_save.py
 	python bench/export.py
 	python bench/hf_export.py
 	python bench/hf_start.py

@@ -76,6 +76,7 @@ nav:
       - Trainers: trainers.md
       - Accelerate: accelerate.md
       - DeepSpeed: deepspeed.md
+      - megatron.md
       - Tensor subclasses and torchao: subclasses.md
       - PaddlePaddle: paddle.md
       - Your own types and frameworks: adapters.md
@@ -99,6 +100,7 @@ nav:
       - shardkeep.transformers: api/transformers.md
       - shardkeep.accelerate: api/accelerate.md
       - shardkeep.lightning: api/lightning.md
+      - shardkeep.megatron: api/megatron.md
       - shardkeep.paddlenlp: api/paddlenlp.md
       - shardkeep.dcp: api/dcp.md
   - Background:

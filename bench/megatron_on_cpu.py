@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 
 class _Stream:
@@ -103,10 +104,13 @@ def stand_in_for_a_device() -> None:
 
 
 def let_megatron_load() -> None:
-    """Megatron's own loader takes PyTorch's AdamW only after a step, and then shares its counter."""
+    """Megatron's own loader is written for an Adam that has no step counter for each parameter."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    state_dict, load_state_dict = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+    state_dict, load_state_dict = (
+        DistributedOptimizer.state_dict,
+        DistributedOptimizer.load_state_dict,
+    )
 
     def with_state(self: Any) -> Any:
         self.init_state_fn(self.optimizer, self.config)
@@ -119,4 +123,42 @@ def let_megatron_load() -> None:
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()
 
-    DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = with_state, counting_apart
+    def keeping_count(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        set_states(self, parameter, self._get_main_param_and_optimizer_states(parameter) | tensors)
+
+    DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = (
+        with_state,
+        counting_apart,
+    )
+    set_states = DistributedOptimizer._set_main_param_and_optimizer_states
+    DistributedOptimizer._set_main_param_and_optimizer_states = keeping_count
+
+
+def stand_in_for_fsdp() -> None:
+    """Megatron-FSDP asks for meshes of GPUs, and for a sum that only NCCL scales on its way.
+
+    Its save also needs state for a rank's empty shards, which Transformer Engine's Adam has.
+    """
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as buffers
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    build = DeviceMesh.__init__
+    mesh: Any = DeviceMesh
+    mesh.__init__ = lambda self, device_type, *args, **options: build(self, "cpu", *args, **options)
+
+    def scaled(gradients: torch.Tensor, factor: float | None, *_: Any, **__: Any) -> Any:
+        gradients.mul_(factor or 1.0)
+        return torch.distributed.ReduceOp.SUM
+
+    buffers.gradient_reduce_preprocessing = scaled
+    named_state = DistributedOptimizer.sharded_param_state_fsdp_dtensor
+
+    def with_all_state(self: Any, *args: Any) -> Any:
+        state = self.optimizer.state
+        step = next(iter(state.values()))["step"]
+        for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            state[parameter] = state.pop(parameter, None) or {"step": step.clone(), **moments}
+        return named_state(self, *args)
+
+    DistributedOptimizer.sharded_param_state_fsdp_dtensor = with_all_state

@@ -3,7 +3,8 @@
 # `setup.sh paddlenlp` for PaddleNLP's environment; `setup.sh s3` for an S3 server;
 # `setup.sh lint` for clang-format and clang-tidy; `setup.sh clang` for the sanitizers and libFuzzer;
 # `setup.sh aarch64` for a cross compiler, its libraries and qemu; `setup.sh python3.12` for the
-# Python that builds the GPU kit's wheel; `setup.sh oldest NAME` for a framework's oldest release.
+# Python that builds the GPU kit's wheel; `setup.sh oldest NAME` for a framework's oldest release;
+# `setup.sh megatron` for the environment of the newest Megatron.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -122,6 +123,19 @@ make_python_312_environment() {
   "$own/bin/python" -m pip install -qq --constraint requirements-dev.txt nanobind scikit-build-core
 }
 
+make_megatron_environment() {
+  local own=$PWD/.venv/megatron
+  command -v micromamba >/dev/null ||
+    { echo "The newest Megatron's Python and PyTorch come from conda-forge: install micromamba" >&2 && exit 1; }
+  [[ -x $own/bin/python ]] ||
+    micromamba create -q -y -p "$own" --override-channels -c conda-forge python=3.12 pip \
+      "py$(grep '^torch==' requirements-dev.txt)=cpu_generic*" >/dev/null
+  "$own/bin/python" -m pip install -qq --no-compile --no-deps -r requirements-newest-megatron.txt
+  "$own/bin/python" -m pip install -qq --no-compile --no-warn-conflicts \
+    --constraint requirements-dev.txt --constraint requirements-frameworks.txt hypothesis ml_dtypes \
+    nanobind omegaconf pytest safetensors scikit-build-core transformers xxhash
+}
+
 # Debian's arm64 packages are only unpacked, so that the system gets no second architecture.
 unpack_aarch64_libraries() {
   local root=$PWD/.venv/aarch64
@@ -151,6 +165,7 @@ oldest) install_oldest "$2" ;;
 paddlenlp) make_paddlenlp_environment ;;
 s3) install_s3_server ;;
 python3.12) make_python_312_environment ;;
+megatron) make_megatron_environment ;;
 lint) install_debian_packages clang-format-19 clang-tidy-22 ;;
 clang) install_debian_packages clang-22 libclang-rt-22-dev ;;
 aarch64)
@@ -158,7 +173,7 @@ aarch64)
   unpack_aarch64_libraries
   ;;
 *)
-  echo "usage: $0 build|releases|oldest NAME|paddlenlp|s3|python3.12|lint|clang|aarch64" >&2
+  echo "usage: $0 build|releases|oldest NAME|paddlenlp|s3|python3.12|megatron|lint|clang|aarch64" >&2
   exit 2
   ;;
 esac

@@ -2,12 +2,12 @@
 #include <nanobind/stl/map.h>
 
 #include "binding/binding.h"
-#include "formats/hf/record.h"
-#include "formats/hf/small_files.h"
-#include "load/live_model.h"
 #include "catalog/attachments.h"
 #include "catalog/reading.h"
 #include "formats/hf/folder.h"
+#include "formats/hf/record.h"
+#include "formats/hf/small_files.h"
+#include "load/live_model.h"
 #include "load/load.h"
 #include "open/formats.h"
 
@@ -68,7 +68,8 @@ nb::dict model_files(const Checkpoint& checkpoint, std::string_view name) {
     }
   }
   nb::dict found;
-  for (const auto& [file, bytes] : files) found[nb::cast(file)] = nb::bytes(bytes.data(), bytes.size());
+  for (const auto& [file, bytes] : files)
+    found[nb::cast(file)] = nb::bytes(bytes.data(), bytes.size());
   return found;
 }
 

@@ -1,4 +1,5 @@
-// Opens a checkpoint anew with what only the live model knows: its naming, and its parameters' order.
+// Opens a checkpoint anew with what only the live model knows: its naming, and its parameters'
+// order.
 #pragma once
 
 #include "comm/collectives.h"

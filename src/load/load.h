@@ -48,7 +48,7 @@ struct LoadOptions {
   // Globs for weights that may be longer in the state, along one dimension, as may their optimizer
   // state.
   std::vector<std::string> grow;
-  bool node_local = false;  // Each machine may have only some of the files.
+  bool node_local = false;       // Each machine may have only some of the files.
   std::shared_ptr<Store> store;  // For the files beside the checkpoint, which a LiveModel may need.
   // Told of all that is stored, if `selection` is about to narrow it.
   std::function<void(const Catalog&)> selecting;

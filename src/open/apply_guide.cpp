@@ -190,8 +190,8 @@ class GuideApplier {
     } else if (family == "Megatron" && options_.target_naming == GuideOptions::kHuggingFace) {
       warnings_.doubts.emplace_back(
           Risk::kNoGuide,
-          "the names stay Megatron's. For those of transformers, pass a guide with --guide; "
-          "`shardkeep guide` lists the built-in ones");
+          "the names stay Megatron's. For those of transformers, pass the model's config with "
+          "--config, or a guide with --guide; `shardkeep guide` lists the built-in ones");
     }
   }
 

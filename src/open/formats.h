@@ -29,10 +29,10 @@ struct Format {
   Contents contents = kAll;
   // Whose names for parameters the format's files have.
   GuideOptions::TargetNaming target_naming = GuideOptions::kOtherNames;
-  bool has_shards = false;    // --max-shard-size applies.
-  bool has_ranks = false;     // --tp, --pp and --ep apply, and reading it may take a guide.
-  bool nests = false;         // It replaces a folder inside the destination.
-  bool keeps_copies = false;  // It can hold each rank's copy of a replicated tensor.
+  bool has_shards = false;     // --max-shard-size applies.
+  bool has_ranks = false;      // --tp, --pp and --ep apply, and reading it may take a guide.
+  bool nests = false;          // It replaces a folder inside the destination.
+  bool keeps_copies = false;   // It can hold each rank's copy of a replicated tensor.
   bool keeps_padding = false;  // Its readers know of padding, so that can still be dropped later.
 };
 

@@ -81,8 +81,9 @@ std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& stor
   Checkpoint translated = checkpoint;
   translated.sizes.merge(sizes_in(config->text(), config->path()));
   translated.sizes.merge(Sizes(sizes));
-  apply_guide(*store, translated,
-              {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
+  apply_guide(
+      *store, translated,
+      {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
   check_meanings(translated);
   translated.model_files = [store, config] { return config->files(std::nullopt); };
   return translated;

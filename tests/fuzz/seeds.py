@@ -10,8 +10,9 @@ import sys
 import tempfile
 import zipfile
 
-sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "python"))
+sys.path[:0] = [str(pathlib.Path(__file__).parents[2] / x) for x in ("tests/python", "bench")]
 
+import megatron_jobs
 import numpy as np
 import safetensors.torch
 import torch
@@ -112,6 +113,20 @@ def write_examples(examples, scratch):
     cli("convert", examples / "dcp", examples / "hf", "--to", "hf", "--max-shard-size", "3KB")
 
 
+def write_megatrons_examples(examples, scratch):
+    """Its optimizer's buffers have no names."""
+    formats = ("dp_reshardable", "dp_zero_gather_scatter")
+
+    def work(job):
+        job.train(1)
+        for sharding in formats:
+            job.save_as_megatron(scratch / sharding, sharding)
+
+    megatron_jobs.Setup(dp=2, settings=(("num_layers", 1),)).run(work)
+    for sharding in formats:
+        shutil.move(scratch / sharding / "iter_0000001", examples / sharding)
+
+
 def write_paddles_examples(examples, scratch):
     sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     job("make_model", scratch / "llama", "Llama", num_attention_heads=2, **sizes)
@@ -133,12 +148,13 @@ def main(out, scratch):
     examples = out / "examples"
     examples.mkdir(parents=True)
     write_examples(examples, scratch)
+    write_megatrons_examples(examples, scratch)
     write_paddles_examples(examples, scratch)
     seeds = collections.defaultdict(list, manifest=[native(scratch / "native")])
     for i, folder in enumerate(sorted(examples.iterdir())):
         for j, file in enumerate(sorted(folder.iterdir())):
             data = file.read_bytes()
-            if folder.name != "dcp" or file.suffix != ".distcp":
+            if file.suffix != ".distcp":
                 seeds["folder"].append(
                     bytes([i, j]) + (pickle_in(data) if file.suffix == ".pt" else data)
                 )

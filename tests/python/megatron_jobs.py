@@ -20,8 +20,10 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import Float16Module
 
 import shardkeep as sk
@@ -129,6 +131,13 @@ class Job:
         )
         return get_megatron_optimizer(config, self.model)
 
+    def new_layer_wise_optimizer(self):
+        """Each parameter is stepped by one rank, as for Muon."""
+        config = OptimizerConfig(lr=self.setup.rate, min_lr=0.0, clip_grad=0.0)
+        chain = get_megatron_optimizer(config, self.model).chained_optimizers
+        config.bf16, groups = True, ProcessGroupCollection.use_mpu_process_groups()
+        return LayerWiseDistributedOptimizer([one.optimizer for one in chain], config, groups)
+
     def new_scheduler(self, **options):
         options = {"max_lr": self.setup.rate, "use_checkpoint_opt_param_scheduler": False} | options
         return OptimizerParamScheduler(
@@ -158,7 +167,9 @@ class Job:
             chunk.zero_grad_buffer()
             core.config.finalize_model_grads_func = finalize_model_grads
             core.config.grad_scale_func = self.optimizer.scale_loss
-            core.config.no_sync_func = [c.no_sync for c in self.model] if self.setup.chunks else chunk.no_sync
+            core.config.no_sync_func = (
+                [c.no_sync for c in self.model] if self.setup.chunks else chunk.no_sync
+            )
         self.optimizer.zero_grad()
         losses = get_forward_backward_func()(
             forward_step_func=self._forward,
@@ -171,6 +182,8 @@ class Job:
         for part in self.optimizer.chained_optimizers:
             assert not part.prepare_grads()
             part.step_with_ready_grads()
+        if isinstance(self.optimizer, LayerWiseDistributedOptimizer):
+            self.optimizer.allgather_params()
         self.scheduler.step(1)
         total = torch.tensor(sum(one["loss"] for one in losses), dtype=torch.float64)
         dist.all_reduce(total)
@@ -205,7 +218,9 @@ class Job:
                 chunk.start_param_sync(force_sync=True)
         folder = folder / f"iter_{self.scheduler.num_steps:07}"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder.parent / "latest_checkpointed_iteration.txt").write_text(str(self.scheduler.num_steps))
+        (folder.parent / "latest_checkpointed_iteration.txt").write_text(
+            str(self.scheduler.num_steps)
+        )
         dist.barrier()
         if sharding != "torch":
             mc.dist_checkpointing.save(self.sharded_state(sharding) | self.own_state(), str(folder))
@@ -213,7 +228,9 @@ class Job:
         folder /= mc.folder_of_rank()
         state = self.own_state() | {"optimizer": self.optimizer.state_dict()}
         for number, core in enumerate(self.cores):
-            state[f"model{number if self.setup.chunks else ''}"] = core.state_dict_for_save_checkpoint()
+            state[f"model{number if self.setup.chunks else ''}"] = (
+                core.state_dict_for_save_checkpoint()
+            )
         if mc.saves_a_file():
             folder.mkdir(exist_ok=True)
             torch.save(state, folder / "model_optim_rng.pt")
@@ -259,7 +276,9 @@ class Job:
                 entry = copy.copy(by_id[id(parameter)])
                 entry.data = local.view(parameter.shape)
                 for one in entry.build() if hasattr(entry, "build") else [entry]:
-                    whole = wholes.setdefault((one.key, kind), torch.full(one.global_shape, torch.nan))
+                    whole = wholes.setdefault(
+                        (one.key, kind), torch.full(one.global_shape, torch.nan)
+                    )
                     whole[one.global_slice()] = one.data
         return wholes
 
@@ -268,7 +287,9 @@ def joined(pieces):
     """The ranks' `pieces` as whole tensors, under the names of a checkpoint."""
     named = {}
     for key, kind in {key for own in pieces for key in own}:
-        whole = functools.reduce(torch.fmax, (own[key, kind] for own in pieces if (key, kind) in own))
+        whole = functools.reduce(
+            torch.fmax, (own[key, kind] for own in pieces if (key, kind) in own)
+        )
         stacks = {key: whole}
         if ".layers." in key and not key.split(".layers.")[1][0].isdigit():
             stacks = {key.replace(".layers.", f".layers.{n}."): x for n, x in enumerate(whole)}
@@ -295,7 +316,11 @@ def differing(expected, found):
 def stored(path, **options):
     """A checkpoint's tensors and steps, with the norms under the names of the sharded keys."""
     checkpoint = sk.open(path, **options)
-    found = {k: torch.tensor(x[...].astype("float32")) for k, x in checkpoint.items() if "@" not in k and k.startswith(("model/", "optimizer/"))}
+    found = {
+        k: torch.tensor(x[...].astype("float32"))
+        for k, x in checkpoint.items()
+        if "@" not in k and k.startswith(("model/", "optimizer/"))
+    }
     values = checkpoint.plain_values().items()
     found |= {name: torch.tensor(float(x)) for name, x in values if name.endswith("/step")}
     keys = {

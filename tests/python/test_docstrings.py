@@ -54,6 +54,7 @@ def run_examples(module_name):
         "shardkeep",
         "shardkeep.adapters",
         "shardkeep.dcp",
+        "shardkeep.megatron",
         "shardkeep.transformers",
         pytest.param("shardkeep.lightning", marks=pytest.mark.heavy),
         pytest.param("shardkeep.paddlenlp", marks=pytest.mark.heavy),

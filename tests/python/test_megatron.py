@@ -160,7 +160,7 @@ def check_against_hf(config, tmp_path, folder, optimizer):
         ("gpt_oss", 2, 1, 2, "plain"),
     ],
 )
-def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
+def test_torch_dist(mc, tmp_path, family, tp, pp, ep, optimizer):
     config = saved_model(family, tmp_path / "hf", torch.bfloat16).config
     folder = tmp_path / "run/iter_0000007"
     folder.mkdir(parents=True)
@@ -178,8 +178,7 @@ def test_torch_dist(mc, tmp_path, caplog, family, tp, pp, ep, optimizer):
             server.kill()
 
     run_ranks(tp * pp * ep, work)
-    check_against_hf(config, tmp_path, tmp_path / "run", optimizer != "dp_reshardable")
-    assert ("buckets of the distributed" in caplog.text) == (optimizer == "dp_reshardable")
+    check_against_hf(config, tmp_path, tmp_path / "run", True)
     (folder / "metadata.json").unlink()
     assert "did not finish" in cli("verify", tmp_path / "run", status=1)
 

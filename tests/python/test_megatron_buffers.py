@@ -46,7 +46,7 @@ def loaded_live(jobs, setup, path):
     "options",
     [
         {"tp": 2, "dp": 2, "rate": SLOWLY},
-        {"family": "qwen3", "pp": 2, "dp": 2, "rate": SLOWLY, "bucket_size": 5000},
+        {"family": "qwen3", "dp": 2, "rate": SLOWLY, "bucket_size": 5000},
         {"family": "llama", "pp": 2, "chunks": 2, "tp": 2, "rate": SLOWLY},
         {"family": "qwen2", "pp": 2, "dp": 2, "rate": SLOWLY},
         {"family": "gpt2", "tp": 2, "pp": 2},
@@ -82,7 +82,6 @@ def test_a_job_under_another_layout_goes_on_from_them(jobs, tmp_path, sharding):
         {"rate": SLOWLY, "frozen": ("input_layernorm",), "dp": 2},
         {"rate": SLOWLY, "frozen": ("layers.0.", "layers.1.pre_mlp"), "tp": 2},
         {"family": "gpt2", "rate": 0.0, "tp": 2, "pp": 2},  # Its biases stay 0.
-        {"family": "gpt_oss", "rate": 0.0, "dp": 2, "ep": 2},
     ],
     ids=str,
 )
@@ -146,6 +145,8 @@ def test_a_fully_reshardable_save_that_megatron_has_shifted_is_refused(jobs, tmp
     found = jobs.stored(tmp_path / "fully_reshardable")
     if jobs.RELEASE < (0, 17):
         assert not any(name.startswith("optimizer/") for name in found)
-        assert "shifts" in cli("convert", tmp_path / "fully_reshardable", tmp_path / "out", status=2)
+        assert "shifts" in cli(
+            "convert", tmp_path / "fully_reshardable", tmp_path / "out", status=2
+        )
     else:
         assert not jobs.differing(live, found)

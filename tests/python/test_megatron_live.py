@@ -1,11 +1,8 @@
 """Live jobs of the real megatron-core: a resumed run must go on as the unbroken one."""
 
-import gc
-import random
-
+import pages
 import pytest
 import torch
-import torch.distributed as dist
 from helpers import cli
 
 import shardkeep as sk
@@ -81,7 +78,14 @@ def test_the_same_layout_resumes_bit_for_bit(jobs, path, options):
         ("llama", [{"tp": 2, "dp": 2}, {"pp": 2, "dp": 3}, {}]),
         ("mixtral", [{"dp": 2, "ep": 2}, {"dp": 2}, {"dp": 4, "ep": 4}]),
         ("qwen3", [{"pp": 2, "dp": 2, "chunks": 2}, {"tp": 2, "distributed": False}, {"pp": 4}]),
-        ("glm4_moe", [{"tp": 2, "dp": 2, "ep": 2}, {"pp": 2, "dp": 3, "ep": 3}, {"tp": 2, "whole_experts": True}]),
+        (
+            "glm4_moe",
+            [
+                {"tp": 2, "dp": 2, "ep": 2},
+                {"pp": 2, "dp": 3, "ep": 3},
+                {"tp": 2, "whole_experts": True},
+            ],
+        ),
     ],
 )
 def test_other_layouts_get_the_same_state_and_losses(jobs, tmp_path, family, layouts):
@@ -98,5 +102,42 @@ def test_other_layouts_get_the_same_state_and_losses(jobs, tmp_path, family, lay
 
         pieces, found = zip(*setup.but(seed=7).on(**layout).run(work), strict=True)
         assert not jobs.differing(saved, jobs.joined(pieces))
-        print(family, layout, max(abs(a - b) for a, b in zip(found[0], losses)))
         assert found[0] == pytest.approx(losses, abs=0.004)
+
+
+def test_the_loop_of_the_docs_goes_on_under_another_layout(jobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loop = pages.section("docs/megatron.md#a-loop-of-your-own").shown[0]
+
+    def train(setup, steps):
+        def work(job):
+            losses = []
+            loop.run(
+                sk=sk, steps=steps, train_one_step=lambda: losses.append(job.step()), **job.state
+            )
+            return losses
+
+        return setup.run(work)[0]
+
+    setup = jobs.Setup(tp=2)
+    found = train(setup, 2) + train(setup.on(dp=2), 4)
+    assert found == pytest.approx(setup.run(lambda job: job.train(4))[0], abs=0.004)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_save_of_the_state_dicts_still_resumes(jobs, path, is_listed):
+    """Release 0.1.0 stored the objects so, which was whole only without the distributed optimizer."""
+
+    def save(job):
+        job.train(2)
+        weights = job.model[0].state_dict()
+        state = {key: job.state[key].state_dict() for key in ("optimizer", "scheduler")}
+        sk.save(path, state | {"model": [weights] if is_listed else weights})
+        return job.train(2)
+
+    def load(job):
+        sk.load(path, job.state | {"model": job.model if is_listed else job.model[0]})
+        return job.train(2)
+
+    setup = jobs.Setup(dp=2, distributed=False)
+    assert setup.run(save) == setup.but(seed=3).run(load)

@@ -9,6 +9,11 @@ import shardkeep as sk
 
 pytestmark = [pytest.mark.newest_megatron, pytest.mark.filterwarnings("ignore")]
 TP2 = "--tensor-model-parallel-size 2"
+EXPERTS = "--num-experts 4 --expert-model-parallel-size 2 --moe-token-dispatcher-type allgather"
+FSDP = """
+    --use-megatron-fsdp --ckpt-format fsdp_dtensor --megatron-fsdp-main-grads-dtype fp32
+    --data-parallel-sharding-strategy optim_grads_params
+"""
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +73,18 @@ def test_a_folder_of_megatrons_own_checkpoints_is_taken_over(lm, tmp_path):
 
 def test_a_script_starts_from_a_hugging_face_folder_and_exports_with_no_config(lm, tmp_path):
     model = saved_model("llama", tmp_path / "hf", torch.bfloat16)
-    flags = f"{TP2} --pretrained-checkpoint {tmp_path}/hf --lr 0 --min-lr 0" + into(tmp_path / "out")
-    assert sorted(lm.pretrain(2, tmp_path / "log", flags + " --exit-interval 4", options={}))[0] == 1
+    flags = f"{TP2} --pretrained-checkpoint {tmp_path}/hf --lr 0 --min-lr 0" + into(
+        tmp_path / "out"
+    )
+    assert (
+        sorted(lm.pretrain(2, tmp_path / "log", flags + " --exit-interval 4", options={}))[0] == 1
+    )
     assert sorted(lm.pretrain(2, tmp_path / "log", flags, options={}))[0] == 5
     cli("convert", tmp_path / "out/shardkeep", tmp_path / "back", "--to", "hf")
     back = type(model).from_pretrained(tmp_path / "back")
-    assert torch.equal(back(TOKENS).logits, type(model).from_pretrained(tmp_path / "hf")(TOKENS).logits)
+    assert torch.equal(
+        back(TOKENS).logits, type(model).from_pretrained(tmp_path / "hf")(TOKENS).logits
+    )
 
 
 def test_a_script_that_loads_nothing_does_not_replace_a_run(lm, tmp_path):
@@ -82,3 +93,30 @@ def test_a_script_that_loads_nothing_does_not_replace_a_run(lm, tmp_path):
     with pytest.raises(AssertionError, match="has a run at step 3, but the script asks not to"):
         lm.pretrain(1, tmp_path / "log", flags, options={})
     assert sk.open(tmp_path / "out/shardkeep").step == 3
+
+
+@pytest.mark.parametrize(
+    ("size", "tp", "model"), [(3, 1, ""), (4, 2, ""), (2, 1, EXPERTS)], ids=["dp3", "tp2", "ep2"]
+)
+def test_fsdp_dtensor_opens_equal_to_the_live_state(lm, tmp_path, size, tp, model):
+    log, out = tmp_path / "log", tmp_path / "out"
+    flags = f"{model} {FSDP} --tensor-model-parallel-size {tp}"
+    lm.pretrain(size, log, flags + f" --save {out} --save-interval 8 --exit-interval 4")
+    unbroken = lm.pretrain(size, log, flags)
+    live, stored = {}, sk.open(out)
+    for rank in range(size):
+        for key, piece in torch.load(tmp_path / f"live{rank}").items():
+            live[key] = torch.cat([live.get(key, piece[:0]), piece])
+    names = {name for name in stored if name.startswith(("model/", "optimizer/"))}
+    assert len(live) == tp * len([name for name in names if not name.endswith("/step")])
+    for (name, kind, part), values in live.items():
+        whole = torch.tensor(
+            stored[f"model/{name}" if kind == "master" else f"optimizer/{name}/{kind}"][...]
+        )
+        if "linear_fc1" in name:
+            whole = torch.cat([half.chunk(tp)[part] for half in whole.chunk(2)])
+        elif whole.ndim == 2:
+            whole = whole.chunk(tp, dim=int("linear_proj" in name or "linear_fc2" in name))[part]
+        assert torch.equal(whole.flatten(), values), (name, kind)
+    cli("convert", out, tmp_path / "own", "--to", "megatron-dist")
+    assert_follows(lm.pretrain(2, log, f"{model} --load {tmp_path}/own --no-load-rng"), unbroken, 5)

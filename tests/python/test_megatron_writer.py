@@ -75,9 +75,13 @@ def test_megatron_resumes_a_run(jobs, tmp_path, options, layout, settings):
 @pytest.mark.parametrize(
     ("family", "sharding"), [("mixtral", "dp_reshardable"), ("qwen2", "torch")]
 )
-def test_a_save_that_megatron_cannot_reshard_becomes_one_that_it_can(jobs, tmp_path, family, sharding):
+def test_a_save_that_megatron_cannot_reshard_becomes_one_that_it_can(
+    jobs, tmp_path, family, sharding
+):
     setup = jobs.Setup(family, pp=2, dp=2, ep=2 if family == "mixtral" else 1)
-    live, losses = trained(jobs, setup, lambda job: job.save_as_megatron(tmp_path / "old", sharding))
+    live, losses = trained(
+        jobs, setup, lambda job: job.save_as_megatron(tmp_path / "old", sharding)
+    )
     cli("convert", tmp_path / "old", tmp_path / "out", "--to", "megatron-dist")
     other = setup.on(tp=2, dp=2, ep=setup.ep)
     loaded, found = loaded_by_megatron(jobs, other, tmp_path / "out", "assume_ok_unexpected")
@@ -88,13 +92,17 @@ def test_a_save_that_megatron_cannot_reshard_becomes_one_that_it_can(jobs, tmp_p
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral", "glm4_moe", "deepseek_v3"])
 def test_megatron_computes_the_logits_of_a_hugging_face_model(jobs, tmp_path, family):
     model = saved_model(family, tmp_path / "hf")
-    said = cli("convert", tmp_path / "hf", tmp_path / "out", "--to", "megatron-dist", "--set", "local=1")
+    said = cli(
+        "convert", tmp_path / "hf", tmp_path / "out", "--to", "megatron-dist", "--set", "local=1"
+    )
     assert "--finetune" in said
 
     def work(job):
         core = job.cores[0].eval()
         core.load_state_dict(
-            jobs.mc.dist_checkpointing.load(core.sharded_state_dict(), str(tmp_path / "out/release")),
+            jobs.mc.dist_checkpointing.load(
+                core.sharded_state_dict(), str(tmp_path / "out/release")
+            ),
             strict=False,
         )
         return jobs.mc.logits_of(core, TOKENS)

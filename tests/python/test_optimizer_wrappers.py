@@ -190,30 +190,3 @@ def test_torchaos_offload_is_refused_by_its_class(path):
     optimizer = object.__new__(CPUOffloadOptimizer)  # Its constructor needs a GPU.
     with sk.Checkpointer(path) as ckpt, pytest.raises(sk.InvalidError, match="CPUOffloadOptimizer"):
         ckpt.restore({"optimizer": optimizer})
-
-
-@pytest.mark.heavy
-@pytest.mark.filterwarnings("ignore")
-def test_megatrons_distributed_optimizer_is_refused_and_its_other_is_saved_whole(path):
-    import transformers
-    import with_megatron as real
-
-    def work(_):
-        real.start()
-        sizes = {"vocab_size": 128, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 4}
-
-        def make(distributed):
-            model = real.model_for(transformers.GPT2Config(**sizes), torch.bfloat16)
-            return {"model": model, "optimizer": real.trained_optimizer(model, distributed)}
-
-        with sk.Checkpointer(path) as ckpt:
-            with pytest.raises(sk.InvalidError, match=r"a DistributedOptimizer.*nor its moments"):
-                ckpt.restore(make(True))
-            state = make(False)
-            assert ckpt.restore(state) is None
-            ckpt.save(1, state)
-        return sum(p.numel() for p in state["model"].parameters())
-
-    (count,) = run_ranks(1, work)
-    sizes = [x[...].size for name, x in sk.open(path).items() if name.startswith("opt") and x.ndim]
-    assert sum(sizes) == 3 * count

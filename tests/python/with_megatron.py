@@ -152,12 +152,11 @@ def model_for(hf, dtype=torch.float32, chunk=None, rows=None, **settings):
             "add_bias_linear": False,
         }
         options |= _attention_options(hf) | _expert_options(hf)
+    options |= {"num_layers": hf.num_hidden_layers, "num_attention_heads": hf.num_attention_heads}
     rotary = {} if is_gpt2 else hf.rope_parameters
     chunks = parallel_state.get_virtual_pipeline_model_parallel_world_size()
     config = (MLATransformerConfig if "kv_lora_rank" in options else TransformerConfig)(
-        num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
-        num_attention_heads=hf.num_attention_heads,
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
         virtual_pipeline_model_parallel_size=chunks,

@@ -64,7 +64,9 @@ def forward_for(log, dies_after, step_now):
         def loss_of(losses):
             if parallel_state.get_tensor_model_parallel_rank() == 0:
                 with open(log, "a") as file:
-                    file.write(json.dumps([step_now() + 1, tokens.tolist(), losses.mean().item()]) + "\n")
+                    file.write(
+                        json.dumps([step_now() + 1, tokens.tolist(), losses.mean().item()]) + "\n"
+                    )
             return losses.mean(), {"loss": losses.mean().detach()}
 
         return output, loss_of
@@ -80,11 +82,38 @@ def stand_in():
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 
+def note_fsdp_state(folder):
+    """At each save, a rank writes its own masters and moments, and the number of its model part."""
+    save = training.save_checkpoint
+
+    def noting(step, model, optimizer, *arguments, **options):
+        part = parallel_state.get_tensor_model_parallel_rank()
+        state = {}
+        model[0].state_dict()  # It puts the masters in the parameters' places.
+        for one in getattr(optimizer, "chained_optimizers", [optimizer]):
+            for master in (p for group in one.optimizer.param_groups for p in group["params"]):
+                name = one._param_name(master).replace("module.", "")
+                for kind, tensor in {
+                    "master": master,
+                    **one.optimizer.state.get(master, {}),
+                }.items():
+                    if kind != "step":
+                        state[name, kind, part] = tensor.to_local().detach().flatten().clone()
+        torch.save(state, folder / f"live{dist.get_rank()}")
+        save(step, model, optimizer, *arguments, **options)
+
+    training.save_checkpoint = noting
+
+
 def pretrain(size, log, flags, *, dies_after=None, options=None):
     """With `options` of None, Megatron saves and loads by itself."""
 
     def work(_):
         stand_in()
+        if "--use-megatron-fsdp" in flags:
+            del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+            megatron_on_cpu.stand_in_for_fsdp()
+            note_fsdp_state(log.parent)
         initialize._compile_dependencies = lambda: None
         training.set_jit_fusion_options = training.warmup_training_kernels = lambda *_, **__: None
         sys.argv = ["pretrain_gpt.py", *f"{MODEL} {TRAINING} {ON_CPU} {flags}".split()]
@@ -100,7 +129,7 @@ def pretrain(size, log, flags, *, dies_after=None, options=None):
         except SystemExit as stop:
             assert not stop.code
 
-    run_ranks(size, work, may_die=range(size) if dies_after else (), timeout=300)
+    run_ranks(size, work, may_die=range(size) if dies_after else (), timeout=120)
     return losses_in(log)
 
 

@@ -117,7 +117,11 @@ def save(
             threads=arguments.thread_count(threads),
             max_memory=arguments.memory_bound(max_memory),
         )
-        options = CallOptions(masters_only=bool(masters_only), timeout=seconds, has_coordinates=coordinates is not None)
+        options = CallOptions(
+            masters_only=bool(masters_only),
+            timeout=seconds,
+            has_coordinates=coordinates is not None,
+        )
     with in_step(ranks), StateCallbacks(state, ranks, options, placement=placement) as call:
         write(describe=call.describe)
 
@@ -214,7 +218,12 @@ def load(
         )
         overlap.end_all()
     # After a rename, the working copies under a model's key may be another model's.
-    options = CallOptions(masters_only=bool(rename), grows=grow is not None, timeout=seconds, has_coordinates=coordinates is not None)
+    options = CallOptions(
+        masters_only=bool(rename),
+        grows=grow is not None,
+        timeout=seconds,
+        has_coordinates=coordinates is not None,
+    )
     with in_step(ranks), StateCallbacks(state, ranks, options) as call:
         loaded = read(request=call.request, accept=call.accept)
         call.conclude()

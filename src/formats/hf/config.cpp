@@ -210,7 +210,8 @@ SmallFiles Config::files(std::optional<DType> dtype) const {
     // An adapter's folder has only the tokenizer's files, and a model's has no adapter's config.
     const bool is_config = file == kAdapter.config || file == kNamings[0].config ||
                            (name_ == kAdapter.config && file == "generation_config.json");
-    if (!is_config && file != kRecordFile && file != kMegatronSizesFile && naming_of(file) == nullptr)
+    if (!is_config && file != kRecordFile && file != kMegatronSizesFile &&
+        naming_of(file) == nullptr)
       attached.emplace_back(file, read_attachment(sources_, file, item));
   }
   add_missing(found, small_files_in(store_, adapter_folder_));

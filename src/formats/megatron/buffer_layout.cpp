@@ -169,7 +169,9 @@ class BufferWalk {
         strangers.push_back(stretch.shard);
     }
     if (strangers.empty()) return false;
-    const auto is_expert = [](const WeightShard* shard) { return shard->position.expert.has_value(); };
+    const auto is_expert = [](const WeightShard* shard) {
+      return shard->position.expert.has_value();
+    };
     excluded_.insert(neighbourhood_of(*std::ranges::max(strangers, {}, is_expert)));
     return true;
   }
@@ -241,7 +243,8 @@ NamedStates states_at(const ShardPlaces& places, const std::vector<NamedWeight>&
   std::vector<std::map<std::string, std::vector<Patch>>> patches(weights.size());
   for (const auto& [shard, place] : places) {
     for (const auto& [state, flat] : place.first->states) {
-      const Item part = reshaped(joined({{flat, place.second, shard->size()}}, 0), shard->box.shape);
+      const Item part =
+          reshaped(joined({{flat, place.second, shard->size()}}, 0), shard->box.shape);
       patches[shard->weight][state].push_back(
           {part, Box::whole(shard->box.shape), shard->box.offset});
     }

@@ -58,8 +58,9 @@ class GroupWriter {
   void count(const Checkpoint& source, const Entry& entry) {
     double step = 0;
     if (entry.spec().kind == Kind::kTensor && volume(entry.spec().shape) == 1) {
-      read_region(source.sources, entry.name, entry.item, Region::of(Box::whole(entry.spec().shape)),
-                  DType::kFloat64, reinterpret_cast<std::byte*>(&step));
+      read_region(source.sources, entry.name, entry.item,
+                  Region::of(Box::whole(entry.spec().shape)), DType::kFloat64,
+                  reinterpret_cast<std::byte*>(&step));
     } else if (entry.spec().kind == Kind::kValue) {
       step = std::strtod(entry.item.json().c_str(), nullptr);
     }
@@ -78,7 +79,9 @@ class GroupWriter {
     group.take("step");
     set_member(group, kExpertFlag, flag(is_expert));
     std::vector<Node>& groups = groups_.at(is_expert ? 1 : 0);
-    const auto is_same = [json = to_json(group)](const Node& other) { return to_json(other) == json; };
+    const auto is_same = [json = to_json(group)](const Node& other) {
+      return to_json(other) == json;
+    };
     if (std::ranges::none_of(groups, is_same)) groups.push_back(std::move(group));
   }
 
@@ -99,7 +102,8 @@ class GroupWriter {
     const Node step = Node::value(std::to_string(static_cast<int64_t>(step_.value_or(0))));
     Node inner;
     Node groups{Node::kList};
-    for (const Node& group : groups_.at(is_expert ? 1 : 0)) groups.add({}, group).add({"step"}, step);
+    for (const Node& group : groups_.at(is_expert ? 1 : 0))
+      groups.add({}, group).add({"step"}, step);
     inner.add({kGroupsKey}, std::move(groups));
     if (!job_.has_distributed_optimizer) inner.add({"state"}, tree::under("common_step", step));
     // An optimizer for weights in fp32 has no outer dict.
@@ -126,7 +130,9 @@ Node values_in(Conversion conversion) {
   Checkpoint values = *conversion.source;
   std::vector<Entry> entries = values.catalog.entries();
   std::erase_if(entries, [&](const Entry& entry) {
-    const auto has_it = [&](const std::string& start) { return (entry.name + "/").starts_with(start); };
+    const auto has_it = [&](const std::string& start) {
+      return (entry.name + "/").starts_with(start);
+    };
     return std::ranges::none_of(wanted, has_it);
   });
   values.catalog = Catalog(std::move(entries));
@@ -143,7 +149,8 @@ std::optional<Node> arguments_in(const Checkpoint& source, bool has_optimizer) {
     if (!entry.name.starts_with(kPrefix) || entry.spec().kind != Kind::kValue) continue;
     const std::string key = unescape_key(entry.name.substr(kPrefix.size()));
     const std::string json = entry.item.json();
-    if (key.find_first_of("/@$") == std::string::npos && json.find('{') == std::string::npos && json != "null")
+    if (key.find_first_of("/@$") == std::string::npos && json.find('{') == std::string::npos &&
+        json != "null")
       arguments.add({key}, Node::value(json));
   }
   if (arguments.find("num_layers") == nullptr) return std::nullopt;

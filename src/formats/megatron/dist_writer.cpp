@@ -49,9 +49,7 @@ Node written_as(const Entry& entry, DType dtype) {
 class DistWriter {
  public:
   explicit DistWriter(const Conversion& conversion)
-      : conversion_(conversion),
-        source_(*conversion.source),
-        subjects_(source_.catalog.entries()) {
+      : conversion_(conversion), source_(*conversion.source), subjects_(source_.catalog.entries()) {
     job_.has_distributed_optimizer = size("use_distributed_optimizer").value_or(1) != 0;
     job_.has_expert_optimizer = size("expert_model_parallel_size").value_or(1) > 1;
     job_.stacks_layers = size("stacked_layers").value_or(1) != 0;
@@ -61,7 +59,8 @@ class DistWriter {
       assign_keys();
     }
     if (const auto key = uneven_key())
-      fail(Fault::kInvalid, "the experts of {} are not all alike, or some are missing", quote(*key));
+      fail(Fault::kInvalid, "the experts of {} are not all alike, or some are missing",
+           quote(*key));
   }
 
   void write() const {
@@ -72,7 +71,8 @@ class DistWriter {
         conversion_, [](const Spec& spec) { return spec.training_dtype.value_or(spec.dtype); });
     for (const auto& [key, stack] : tensors_) {
       const Dims shape = stack.shape();
-      for (const auto& [index, node] : stack.members) folder.add_tensor({{key}}, node, shape, index);
+      for (const auto& [index, node] : stack.members)
+        folder.add_tensor({{key}}, node, shape, index);
     }
     for (const auto& [key, stack] : objects_) {
       const Dims shape = stack.shape();

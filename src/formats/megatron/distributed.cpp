@@ -70,7 +70,10 @@ class DistributedReader {
   // `order` is a live model's, if there is one.
   DistributedReader(const std::shared_ptr<Store>& store, const std::string& folder,
                     std::optional<RegistrationOrder> order = {})
-      : store_(store), builder_(store, "megatron", folder), folder_(folder), order_(std::move(order)) {}
+      : store_(store),
+        builder_(store, "megatron", folder),
+        folder_(folder),
+        order_(std::move(order)) {}
 
   Checkpoint read() && {
     for (auto& [key, node] : dcp::read_folder(builder_, folder_).root.members)
@@ -143,8 +146,8 @@ class DistributedReader {
       weights.push_back({names.back(), entry.item});
       weights_.add({names.back()}, Node::tensor(entry.item));
     }
-    const auto states = states_in_buffers(builder_, buffers_, weights,
-                                          order_.value_or(RegistrationOrder::by_guide(names)), why_);
+    const auto states = states_in_buffers(
+        builder_, buffers_, weights, order_.value_or(RegistrationOrder::by_guide(names)), why_);
     for (size_t at = 0; states && at < states->size(); ++at) {
       for (const auto& [state, item] : (*states)[at])
         opt_states_[names[at]].add({state}, Node::tensor(item));
@@ -209,8 +212,8 @@ class DistributedReader {
         const Node* master =
             opt_states != opt_states_.end() ? opt_states->second.find(spelling) : nullptr;
         if (master == nullptr) continue;
-        const bool is_exact = master->item.spec->dtype != weight.item.spec->dtype &&
-                              std::exchange(is_first, false);
+        const bool is_exact =
+            master->item.spec->dtype != weight.item.spec->dtype && std::exchange(is_first, false);
         if ((is_exact ? is_rounded : is_near)(builder_, master->item, weight.item)) continue;
         why_ = fmt::format(
             "its master weights are not the weights, as for {}. With "

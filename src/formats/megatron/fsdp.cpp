@@ -41,7 +41,8 @@ bool is_fsdp_dtensor(const Node& root) {
   const Node* format = arguments != nullptr ? arguments->find("ckpt_format") : nullptr;
   return !named_optimizers(root.find("optimizer")).empty() ||
          (format != nullptr && format->as_string() == "fsdp_dtensor") ||
-         (root.find("checkpoint_version") != nullptr && std::ranges::any_of(model->members, is_half));
+         (root.find("checkpoint_version") != nullptr &&
+          std::ranges::any_of(model->members, is_half));
 }
 
 void add_by_name(tree::Optimizer& optimizer, const Node& saved) {

@@ -57,11 +57,11 @@ void SavedGroups::add_parameter(tree::Optimizer& optimizer, const std::string& n
 void SavedGroups::keep_in(tree::Node& own, CheckpointBuilder& builder) const {
   if (differing_.empty()) return;
   own.add({kGroupsKey}, groups_);
-  builder.note("optimizer",
-               fmt::format("{} does not say which parameter is in which group, so an optimizer "
-                           "keeps its own {}. The saved groups are in '{}/{}'",
-                           quote(builder.checkpoint().path), quote_some(differing_), kOwnKey,
-                           kGroupsKey));
+  builder.note(
+      "optimizer",
+      fmt::format("{} does not say which parameter is in which group, so an optimizer "
+                  "keeps its own {}. The saved groups are in '{}/{}'",
+                  quote(builder.checkpoint().path), quote_some(differing_), kOwnKey, kGroupsKey));
 }
 
 }  // namespace shardkeep::megatron

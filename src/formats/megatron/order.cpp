@@ -23,7 +23,7 @@ struct NumberedName {
 
 RegistrationOrder::RegistrationOrder(const std::vector<std::string>& names, bool is_complete)
     : is_complete_(is_complete) {
-  std::vector<Layer> last_layers;                         // Of each stack.
+  std::vector<Layer> last_layers;                        // Of each stack.
   std::vector<std::pair<std::string, int64_t>> outside;  // With the stack before it, or -1.
   int64_t stack = -1;
   for (const std::string& name : names) {

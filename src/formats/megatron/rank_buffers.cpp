@@ -5,7 +5,8 @@
 
 namespace shardkeep::megatron {
 
-std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder, std::vector<Stage> stages,
+std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder,
+                                               std::vector<Stage> stages,
                                                const BufferCollector& buffers,
                                                const SavedGroups& groups, std::string& why) {
   if (buffers.is_empty()) {
@@ -36,7 +37,8 @@ std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder, std::
       if (node.form != tree::Node::kTensor) continue;
       const size_t number = numbers.at(identity_of(node.item));
       tree::Node opt_states;
-      for (const auto& [state, item] : (*states)[number]) opt_states.add({state}, tree::Node::tensor(item));
+      for (const auto& [state, item] : (*states)[number])
+        opt_states.add({state}, tree::Node::tensor(item));
       const auto master = opt_states.take(kMasterState);
       if (!master) continue;
       node.item = trained_in(master->item, node.item.spec->dtype);
@@ -50,7 +52,8 @@ std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder, std::
 
 void lend_masters(CheckpointBuilder& builder, std::vector<RankState>& ranks) {
   const Guide guide(builtin_guide("megatron").value_or(GuideText()));
-  // Ranks with the same stage, the same name and the same rank on this axis may have the same weight.
+  // Ranks with the same stage, the same name and the same rank on this axis may have the same
+  // weight.
   const auto place_of = [&](const RankState& rank, size_t stage, const std::string& name) {
     return std::tuple(rank.pp, stage, name, guide.find({Verb::kExperts}, name) ? rank.ep : rank.tp);
   };
@@ -65,7 +68,8 @@ void lend_masters(CheckpointBuilder& builder, std::vector<RankState>& ranks) {
   for_each_stage([&](const RankState& rank, size_t number, const Stage& stage) {
     for (const auto& [key, opt_states] : stage.optimizer.groups.at(0).parameters) {
       trained[&stage].insert(key.text);
-      lent.try_emplace(place_of(rank, number, key.text), stage.weights.find(key.text)->item, opt_states);
+      lent.try_emplace(place_of(rank, number, key.text), stage.weights.find(key.text)->item,
+                       opt_states);
     }
   });
   for_each_stage([&](const RankState& rank, size_t number, Stage& stage) {
@@ -74,7 +78,8 @@ void lend_masters(CheckpointBuilder& builder, std::vector<RankState>& ranks) {
       const auto found = lent.find(place_of(rank, number, key.text));
       if (found == lent.end()) continue;
       const auto& [master, opt_states] = found->second;
-      if (master.spec->shape != node.item.spec->shape || !is_rounded(builder, master, node.item)) continue;
+      if (master.spec->shape != node.item.spec->shape || !is_rounded(builder, master, node.item))
+        continue;
       node.item = master;
       stage.optimizer.groups.at(0).parameters.push_back({key, opt_states});
     }

@@ -9,7 +9,8 @@ namespace shardkeep::megatron {
 
 // Returns a rank's virtual stages with their masters and optimizer state. If it cannot, returns
 // nothing, and says why.
-std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder, std::vector<Stage> stages,
+std::optional<std::vector<Stage>> with_buffers(CheckpointBuilder& builder,
+                                               std::vector<Stage> stages,
                                                const BufferCollector& buffers,
                                                const SavedGroups& groups, std::string& why);
 

@@ -206,7 +206,7 @@ class RanksReader {
   int ep_ = 1;
   std::optional<bool> has_optimizer_;
   std::optional<SavedGroups> groups_;  // Of a distributed optimizer.
-  std::string why_;  // Why the optimizer is left out, if it is.
+  std::string why_;                    // Why the optimizer is left out, if it is.
 };
 
 }  // namespace

@@ -12,8 +12,8 @@ struct WeightShard {
   size_t weight = 0;  // Its number among those given.
   Box box;
   Item values;
-  int64_t number = 0;          // Among the weight's shards.
-  std::optional<int64_t> tp;   // Nothing if all tensor-parallel ranks have it.
+  int64_t number = 0;         // Among the weight's shards.
+  std::optional<int64_t> tp;  // Nothing if all tensor-parallel ranks have it.
   RegistrationOrder::Position position;
 
   int64_t size() const { return box.volume(); }

@@ -12,7 +12,8 @@ class UnsupportedError(InvalidError):
 
 @functools.cache
 def _bases(kind: type) -> frozenset[str]:
-    return frozenset(k.__name__ for k in kind.__mro__ if k.__module__.startswith("megatron."))
+    # In a class of classes, `__module__` may be a descriptor.
+    return frozenset(k.__name__ for k in kind.__mro__ if str(k.__module__).startswith("megatron."))
 
 
 def is_a(kind: Any, *names: str) -> bool:

@@ -176,7 +176,10 @@ class _Describer:
 def _joined(first: Piece, second: Piece) -> Piece:
     """A gated weight is its gate's rows, and then its up rows."""
     dim = first.dim
-    if first.begin + first.size != second.begin or first.shape[dim + 1 :] != second.shape[dim + 1 :]:
+    if (
+        first.begin + first.size != second.begin
+        or first.shape[dim + 1 :] != second.shape[dim + 1 :]
+    ):
         raise UnsupportedError(f"its sharded_state_dict reorders {first.label!r}")
     shape = (*first.shape[:dim], first.shape[dim] + second.shape[dim], *first.shape[dim + 1 :])
     boxes = first.boxes + second.boxes

@@ -42,7 +42,9 @@ class Model:
     def _remembered(self, context: Any) -> Layout:
         saver: SaveContext = context
         facts = [list(map(get, self.tensors)) for get in (id, type, _shape)]
-        facts.append([(id(module), *module._modules, *module._parameters) for module in self.modules])
+        facts.append(
+            [(id(module), *module._modules, *module._parameters) for module in self.modules]
+        )
         known = saver.recall(key := (Model, self.name))
         layout: Layout = known[1] if known and known[0] == facts else self._describe()
         saver.remember(key, (facts, layout))

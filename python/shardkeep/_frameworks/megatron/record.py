@@ -31,6 +31,8 @@ def sizes_of(model: Model) -> dict[str, int]:
         sizes.pop(key, None)
     if "num_query_groups" in sizes:
         sizes["num_key_value_heads"] = sizes["num_query_groups"]
+    if "qk_head_dim" in sizes:  # In transformers that name has the rotary part too.
+        sizes["qk_nope_head_dim"] = sizes.pop("qk_head_dim")
     activation = getattr(settings.get("activation_func"), "__name__", "")
     sizes["quick_geglu"] = int(bool(sizes.get("gated_linear_unit")) and activation == "quick_gelu")
     if hasattr(chunk, "share_embeddings_and_output_weights"):

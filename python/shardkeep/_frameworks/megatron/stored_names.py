@@ -11,7 +11,7 @@ from .layout import Piece
 from .live import Model
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-_USUAL_MULTIPLE = 128  # The default of --make-vocab-size-divisible-by.
+_LEAST_MULTIPLE, _MOST_MULTIPLE = 128, 1024  # What --make-vocab-size-divisible-by is taken to be.
 
 
 def has_all(context: LoadContext, model: Model) -> bool:
@@ -47,7 +47,10 @@ def leave_out_spares(context: LoadContext, model: Model) -> None:
     spares = [label for label in labels if extra_state.SUFFIX in label and label not in own]
     is_tied = getattr(model.chunks[0], "share_embeddings_and_output_weights", False)
     for label in (label for label in labels if is_tied and label.endswith(_HEAD)):
-        head, embedding = f"{model.name}/{label}", f"{model.name}/{label[: -len(_HEAD)]}{_EMBEDDING}"
+        head, embedding = (
+            f"{model.name}/{label}",
+            f"{model.name}/{label[: -len(_HEAD)]}{_EMBEDDING}",
+        )
         if not stored.find(embedding):
             continue
         if context.group.rank == 0 and not stored.are_equal(head, embedding):
@@ -77,7 +80,7 @@ def _check_only_padding_is_cut(context: LoadContext, name: str, piece: Piece, sa
 
 def _may_be_padding(piece: Piece, saved: int) -> bool:
     rows, own = piece.global_shape[0], piece.shape[0]
-    return rows - saved < max(_USUAL_MULTIPLE, own & -own) * (rows // own)
+    return rows - saved < min(max(_LEAST_MULTIPLE, own & -own), _MOST_MULTIPLE) * (rows // own)
 
 
 def fit_padding(context: LoadContext, model: Model) -> None:

@@ -39,24 +39,34 @@ class CheckpointManager:
         if "Energon" in type(config.dataset).__name__:
             raise InvalidError(_LOADER_STATE)
         trains = ctx.optimizer is not None and not config.validation.skip_train
-        objects = {"model": ctx.model, "optimizer": ctx.optimizer, "scheduler": ctx.opt_param_scheduler}
+        objects = {
+            "model": ctx.model,
+            "optimizer": ctx.optimizer,
+            "scheduler": ctx.opt_param_scheduler,
+        }
         self._run = Run(self.options, Settings.of(self._config, trains=trains), objects, None)
         is_required = getattr(config, "_checkpoint_load_required", False)
         progress = self._run.start(_NAME, load_own, needs_checkpoint=is_required)
         vars(state.train_state).update(
-            progress.counters, step=progress.step, floating_point_operations_so_far=progress.operations
+            progress.counters,
+            step=progress.step,
+            floating_point_operations_so_far=progress.operations,
         )
         return progress.step, progress.operations
 
     def save(self, ctx: Any, callback_manager: Any) -> None:
         if self._run is None:
-            raise InvalidError("Megatron-Bridge has not let Shardkeep load, as it does not for PEFT")
+            raise InvalidError(
+                "Megatron-Bridge has not let Shardkeep load, as it does not for PEFT"
+            )
         if hasattr(getattr(ctx.train_data_iterator, "iterable", None), "save_state"):
             raise InvalidError(_LOADER_STATE)
         progress = _progress_in(ctx.state, ctx.num_floating_point_operations_so_far)
         self._run.save(progress, persist=not ctx.non_persistent_ckpt)
 
-    def finalize_async_saves(self, state: Any, blocking: bool = False, terminate: bool = False) -> None:
+    def finalize_async_saves(
+        self, state: Any, blocking: bool = False, terminate: bool = False
+    ) -> None:
         """Bridge calls this before each step, and at the end."""
         if self._run is not None and terminate:
             self._run.close()

@@ -38,9 +38,13 @@ class Script:
     ) -> tuple[int, float]:
         arguments = self._training.get_args()
         if getattr(arguments, "dataloader_save", None):
-            raise InvalidError("Shardkeep does not save the data loader's state for dataloader_save")
+            raise InvalidError(
+                "Shardkeep does not save the data loader's state for dataloader_save"
+            )
         config = getattr(self._training, "get_run_config", lambda: None)()
-        settings = Settings.of(getattr(config, "checkpoint", arguments), trains=optimizer is not None)
+        settings = Settings.of(
+            getattr(config, "checkpoint", arguments), trains=optimizer is not None
+        )
         objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
         self._run = Run(self._options, settings, objects, arguments)
         progress = self._run.start(_NAME, lambda: self._progress(*load_own()))

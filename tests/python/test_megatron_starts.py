@@ -1,0 +1,179 @@
+"""A live Megatron job starts from other frameworks' checkpoints, and its own saves go to them."""
+
+import pytest
+import torch
+import transformers
+from families import TOKENS, saved_model
+from helpers import cli, run_ranks
+from torch.distributed.fsdp import fully_shard
+
+import shardkeep as sk
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+EMBEDDING = "model/embedding.word_embeddings.weight"
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    import megatron_jobs
+
+    return megatron_jobs
+
+
+def exported(tmp_path, source, *options):
+    cli("convert", source, tmp_path / "back", "--to", "hf", *options)
+    return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "back")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", {"tp": 2, "pp": 2}),
+        ("gpt2", {"tp": 2, "pp": 2}),
+        ("qwen2", {"tp": 2}),
+        ("qwen3", {"pp": 2}),
+        ("mixtral", {"tp": 2, "dp": 2, "ep": 2}),
+        ("qwen3_moe", {"dp": 3, "ep": 3}),
+        ("deepseek_v3", {"tp": 2, "ep": 2, "whole_experts": True}),
+        ("glm4_moe", {"pp": 2, "dp": 2, "ep": 2}),
+        ("gpt_oss", {"tp": 2, "ep": 2, "whole_experts": True}),
+    ],
+    ids=str,
+)
+def test_a_hugging_face_folder_goes_in_and_comes_back_with_no_config(
+    jobs, tmp_path, family, layout
+):
+    expected = saved_model(family, tmp_path / "hf")(TOKENS).logits
+
+    def work(job):
+        with sk.Checkpointer(tmp_path / "run") as ckpt:
+            assert ckpt.restore(job.state) is None
+            sk.load(tmp_path / "hf", {"model": job.model})
+            ckpt.save(0, job.state)
+        return jobs.mc.logits_of(job.cores[0].eval(), TOKENS)
+
+    found = jobs.Setup(family, dtype=torch.float32, rows=None, **layout).run(work)[-1]
+    torch.testing.assert_close(found[..., :131], expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(exported(tmp_path, tmp_path / "run")(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize("options", [{"tp": 2}, {"family": "mixtral", "ep": 2}], ids=str)
+def test_a_model_that_megatron_has_trained_exports_with_its_logits(jobs, tmp_path, options):
+    setup = jobs.Setup(dp=2, dtype=torch.float32, **options)
+    setup.config.save_pretrained(tmp_path / "config")
+
+    def work(job):
+        job.train(2)
+        sk.save(tmp_path / "run", job.state)
+        return jobs.mc.logits_of(job.cores[0].eval(), TOKENS)
+
+    expected = setup.run(work)[0][..., :131]
+    back = exported(tmp_path, tmp_path / "run", "--config", tmp_path / "config")
+    torch.testing.assert_close(back(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_config_that_does_not_describe_the_live_model_is_not_kept(jobs, tmp_path):
+    saved_model("llama", tmp_path / "hf")
+
+    def work(job):
+        sk.load(tmp_path / "hf", {"model": job.model})
+        sk.save(tmp_path / "run", {"model": job.model})
+
+    jobs.Setup(settings=(("layernorm_epsilon", 0.1),)).run(work)
+    assert "--config" in cli("convert", tmp_path / "run", tmp_path / "back", "--to", "hf", status=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        (
+            {"num_attention_heads": 4, "num_query_groups": 1, "kv_channels": 8},
+            "num_attention_heads",
+        ),
+        ({"ffn_hidden_size": 16}, "linear_fc"),
+        ({"num_layers": 2}, "layers.2"),
+    ],
+    ids=str,
+)
+def test_a_model_of_other_sizes_is_refused_and_unchanged(jobs, tmp_path, settings, said):
+    saved_model("llama", tmp_path / "hf")
+
+    def work(job):
+        before = [weight.clone() for weight in job.cores[0].parameters()]
+        with pytest.raises(sk.Error, match=said):
+            sk.load(tmp_path / "hf", {"model": job.model})
+        assert all(map(torch.equal, before, job.cores[0].parameters()))
+
+    jobs.Setup(settings=tuple(settings.items())).run(work)
+
+
+def test_an_fsdp2_run_goes_on_under_megatron(jobs, tmp_path):
+    saved_model("llama", tmp_path / "hf")
+    rate = 0.01
+
+    def batch(step):
+        generator = torch.Generator().manual_seed(step)
+        return torch.randint(40, (jobs.SAMPLES, jobs.LENGTH + 1), generator=generator)
+
+    def under_fsdp(_):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+        fully_shard(model)
+        optimizer, losses = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.0), []
+        for step in range(5):
+            if step == 2:
+                sk.save(tmp_path / "run", {"model": model, "optimizer": optimizer})
+            optimizer.zero_grad()
+            loss = model(batch(step), labels=batch(step)).loss
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses[2:]
+
+    def work(job):
+        sk.load(tmp_path / "run", {"model": job.model, "optimizer": job.optimizer})
+        job.scheduler.num_steps = 2
+        job.scheduler.step = lambda _: vars(job.scheduler).update(
+            num_steps=job.scheduler.num_steps + 1
+        )
+        return job.train(3)
+
+    expected = run_ranks(2, under_fsdp)[0]
+    found = jobs.Setup(tp=2, pp=2, dtype=torch.float32, rate=1.0).run(work)[0]
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(1, 4), (4, 1)])
+def test_the_vocabularys_padding_follows_the_layout(jobs, tmp_path, saved, loaded):
+    """The 131 tokens take 256 rows on one rank, and 512 on four."""
+
+    def save(job):
+        job.train(2)
+        sk.save(tmp_path / "run", job.state)
+        return job.pieces()
+
+    def load(job):
+        sk.load(tmp_path / "run", job.state)
+        return job.pieces()
+
+    setup = jobs.Setup("gpt2", rows=None)
+    before, after = jobs.joined(setup.on(saved).run(save)), jobs.joined(setup.on(loaded).run(load))
+    assert (len(before[EMBEDDING]), len(after[EMBEDDING])) == (
+        128 * max(saved, 2),
+        128 * max(loaded, 2),
+    )
+    for name, tensor in after.items():
+        if "word_embeddings" in name and tensor.ndim:
+            assert torch.equal(tensor[:256], before[name][:256]) and not tensor[256:].any()
+        else:
+            assert torch.equal(tensor, before[name])
+
+
+@pytest.mark.parametrize("rows", [128, 2048])
+def test_another_vocabulary_is_refused(jobs, tmp_path, rows):
+    jobs.Setup().run(lambda job: sk.save(tmp_path / "run", job.state) and None)
+
+    def load(job):
+        with pytest.raises(sk.Error, match=f"word_embeddings.*256.*{rows}"):
+            sk.load(tmp_path / "run", job.state)
+
+    jobs.Setup(rows=rows).run(load)
