@@ -83,8 +83,11 @@ def stand_in_for_cuda() -> None:
     torch.compiler.set_stance("force_eager")  # Megatron compiles its fused functions.
     cuda: Any = torch.cuda
     cuda.current_device = lambda: "cpu"
-    cuda.synchronize = cuda.set_device = lambda *_, **__: None
-    cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = _Stream
+    cuda.is_current_stream_capturing = lambda: False
+    cuda.Stream = cuda.Event = _Stream
+    # The compiler, which lists torch's functions, wants each to be another object.
+    for name in ("synchronize", "set_device", "current_stream", "default_stream"):
+        setattr(cuda, name, lambda *_, **__: _Stream())
     cuda.stream = lambda _: contextlib.nullcontext()
     _stand_in_for_tensors()
     _stand_in_for_generators()
@@ -98,7 +101,6 @@ def stand_in_for_a_device() -> None:
     cuda.get_device_properties = lambda *_: types.SimpleNamespace(
         major=9, minor=0, name="CPU", total_memory=1 << 30
     )
-    cuda.is_current_stream_capturing = lambda: False
     cuda.memory_stats = lambda *_, **__: {}
     cuda.empty_cache = lambda: None
 

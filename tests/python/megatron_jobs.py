@@ -183,7 +183,9 @@ class Job:
             assert not part.prepare_grads()
             part.step_with_ready_grads()
         if isinstance(self.optimizer, LayerWiseDistributedOptimizer):
-            self.optimizer.allgather_params()
+            for owner, weights in enumerate(self.optimizer.dp_cp_params_list):
+                for weight in weights:  # Its own gather is uneven, which gloo cannot do.
+                    dist.broadcast(weight.data, owner)
         self.scheduler.step(1)
         total = torch.tensor(sum(one["loss"] for one in losses), dtype=torch.float64)
         dist.all_reduce(total)
@@ -279,7 +281,9 @@ class Job:
                     whole = wholes.setdefault(
                         (one.key, kind), torch.full(one.global_shape, torch.nan)
                     )
-                    whole[one.global_slice()] = one.data
+                    shape = (1,) * one.prepend_axis_num + one.local_shape
+                    box = zip(one.global_offset, shape, strict=True)
+                    whole[tuple(slice(at, at + size) for at, size in box)] = one.data
         return wholes
 
 

@@ -30,6 +30,7 @@ def start(tp=1, pp=1, ep=1, chunks=None, whole_experts=False):
     warnings.simplefilter("ignore")
     megatron_on_cpu.stand_in_for_cuda()
     multi_latent_attention.HAVE_TE = False  # It forgets this where there is no Transformer Engine.
+    multi_latent_attention.QuantizedTensor = ()
     # Latent attention passes two widths that only Transformer Engine's attention takes. This one
     # reads them from its inputs.
     build = DotProductAttention.__init__

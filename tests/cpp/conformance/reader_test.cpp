@@ -231,7 +231,8 @@ class EveryReader : public ::testing::TestWithParam<Format> {
 };
 
 TEST_P(EveryReader, GivesBackTheTensorsAndValues) {
-  EXPECT_EQ(open_checkpoint(store, kSample).format, GetParam().name);
+  const bool shares_a_reader = GetParam().name == "megatron-dist";
+  EXPECT_EQ(open_checkpoint(store, kSample).format, shares_a_reader ? "megatron" : GetParam().name);
   EXPECT_EQ(read_all(store), "");
   EXPECT_TRUE(std::ranges::any_of(sample_files(), [&](auto& path) { return holds_weights(path); }));
 }
