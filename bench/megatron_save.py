@@ -160,9 +160,8 @@ def report(samples: Samples, size: int, growth: dict[str, float]) -> None:
     print(f"{'':20}{BLOCKED:>9}{'x copy':>9}{DURABLE:>10}{'memory':>12}\n{COPY:20}{copy:7.3f} s")
     for name, grown in growth.items():
         blocked, durable = medians[name, BLOCKED], medians[name, DURABLE]
-        print(
-            f"{name:20}{blocked:7.3f} s{blocked / copy:8.2f}x{durable:8.2f} s{grown / 2**20:8.0f} MiB"
-        )
+        line = f"{name:20}{blocked:7.3f} s{blocked / copy:8.2f}x{durable:8.2f} s"
+        print(f"{line}{grown / 2**20:8.0f} MiB")
     each = sorted(
         a / b for a, b in zip(*(samples[x, BLOCKED] for x in (SHARDKEEP, COPY)), strict=True)
     )

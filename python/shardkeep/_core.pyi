@@ -211,7 +211,9 @@ def normal_url(url: bytes, /) -> bytes: ...
 def run_program(client: _Client, program: bytes, arguments: list[bytes], /) -> int: ...
 
 _Describe: TypeAlias = Callable[[], State]
-_Request: TypeAlias = Callable[[Checkpoint], tuple[State, list[str], list[Translation], list[str]]]
+_Request: TypeAlias = Callable[
+    [Checkpoint], tuple[State, list[str], list[Translation], list[str], LiveModel | None]
+]
 _Accept: TypeAlias = Callable[[list[tuple[str, str]]], None]
 
 class Checkpointer:

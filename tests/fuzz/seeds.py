@@ -10,7 +10,8 @@ import sys
 import tempfile
 import zipfile
 
-sys.path[:0] = [str(pathlib.Path(__file__).parents[2] / x) for x in ("tests/python", "bench")]
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "python"))
+sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "bench"))
 
 import megatron_jobs
 import numpy as np

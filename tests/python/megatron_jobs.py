@@ -1,4 +1,4 @@
-"""Training by the real megatron-core on CPU ranks, and its state as the ranks' own pieces give it."""
+"""Training by the real megatron-core on CPU ranks, and its state as the ranks have it."""
 
 import copy
 import dataclasses

@@ -126,7 +126,7 @@ def test_the_loop_of_the_docs_goes_on_under_another_layout(jobs, tmp_path, monke
 
 @pytest.mark.parametrize("is_listed", [False, True])
 def test_a_save_of_the_state_dicts_still_resumes(jobs, path, is_listed):
-    """Release 0.1.0 stored the objects so, which was whole only without the distributed optimizer."""
+    """Release 0.1.0 stored them so, which was whole but for the distributed optimizer."""
 
     def save(job):
         job.train(2)

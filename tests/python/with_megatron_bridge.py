@@ -54,8 +54,8 @@ class Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 sys.meta_path.insert(0, Stubs())
-for package in ("", ".models", ".models.conversion"):  # They would import every model.
-    package = f"megatron.bridge{package}"
+for below in ("", ".models", ".models.conversion"):  # They would import every model.
+    package = f"megatron.bridge{below}"
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 logging.disable(logging.INFO)
 from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec  # noqa: E402

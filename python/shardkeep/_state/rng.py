@@ -30,7 +30,8 @@ class RNG:
     It covers Python's, numpy's, and those of each framework that the program has imported.
 
     With as many ranks as saved it, each rank gets its own state back exactly. With another number,
-    or under another layout of Megatron's, each gets a new one that is derived from the checkpoint: distinct, and the same every time.
+    or under another layout of Megatron's, each gets a new one that is derived from the
+    checkpoint: distinct, and the same every time.
 
     Examples:
         >>> sk.save("random", {"rng": sk.RNG()})

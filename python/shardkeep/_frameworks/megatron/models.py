@@ -150,8 +150,9 @@ def _update_weights(optimizers: list[Any]) -> None:
 def _refresh_caches(model: Model) -> None:
     """Some modules keep what they have derived from their weights, for inference."""
     for module in model.modules:
-        if is_a(type(module), "MegatronModule") and hasattr(module, "refresh_cache"):
-            module.refresh_cache()
+        refresh = getattr(module, "refresh_cache", None)
+        if refresh is not None and is_a(type(module), "MegatronModule"):
+            refresh()
 
 
 def _load_weights(context: LoadContext, model: Model) -> None:

@@ -72,7 +72,7 @@ def possible_tensor_ranks(context: LoadContext, name: str) -> Sequence[int]:
 
 
 def _differing_setting(model: Model, config: dict[str, Any]) -> str | None:
-    """A key of transformers' config that does not describe the live model, though no shape shows it."""
+    """A key of transformers' config that the live model differs in, with no shape to show it."""
     chunk, own = model.chunks[0], model.chunks[0].config
     rotary = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
     is_latent = getattr(own, "multi_latent_attention", False)

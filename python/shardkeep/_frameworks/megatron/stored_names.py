@@ -1,4 +1,4 @@
-"""Fits a checkpoint to a live model: its spelling of names, its ties, and its vocabulary's padding."""
+"""Fits a checkpoint to a live model: its spelling of names, its ties, and its padding."""
 
 import math
 from collections.abc import Iterator

@@ -102,7 +102,7 @@ def _checkpoint_in(folder: Path | None) -> Path | None:
 
 
 class Run:
-    """A loop calls `start` once, `save` where it would save, `pause` after each step, and `close`."""
+    """A loop calls `start`, `save` where it would save, `pause` after each step, and `close`."""
 
     def __init__(
         self, options: Options, settings: Settings, objects: Mapping[str, Any], model_settings: Any
