@@ -94,7 +94,7 @@ void bind_checkpoint(nb::module_& module) {
   module.def("attachment_name", attachment_name);
   nb::class_<Translation>(module, "Translation")
       .def(nb::init<std::string, std::string, std::vector<std::string>>());
-  nb::class_<LiveModel>(module, "LiveModel").def(nb::init<Sizes, std::vector<std::string>>());
+  nb::class_<LiveModel>(module, "LiveModel").def(nb::init<std::string, std::vector<std::string>>());
   nb::class_<Found>(module, "Found")
       .def_ro("name", &Found::name)
       .def_ro("tied_to", &Found::tied_to)

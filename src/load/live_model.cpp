@@ -2,12 +2,15 @@
 
 #include "base/wire.h"
 #include "open/megatron_names.h"
+#include "open/megatron_settings.h"
 
 namespace shardkeep {
 
 bool ModelAdapter::consider(const std::optional<LiveModel>& model) {
+  if (model && has_megatron_names(opened_))
+    check_same_meaning(opened_, sizes_in(model->record, "the model"));
   if (!model || !store_ || has_change_) return has_change_;
-  translated_ = with_megatron_names(store_, opened_, model->sizes);
+  translated_ = with_megatron_names(store_, opened_, model->record);
   trained_ = model->trained;
   has_change_ = translated_ || opened_.open_in_order;
   return has_change_;

@@ -9,7 +9,7 @@ namespace shardkeep {
 
 // A model that has Megatron-Core's names.
 struct LiveModel {
-  Sizes sizes;
+  std::string record;                // Its file `megatron`.
   std::vector<std::string> trained;  // This rank's parameters, in the order of their registration.
 };
 

@@ -155,6 +155,10 @@ std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const
   return load(checkpoint, locator.group(), receiver, options, phase);
 }
 
+struct LoadVotes {
+  Vote has_keys, is_strict, uses_differ, takes_any, is_far, adapts;
+};
+
 }  // namespace
 
 std::optional<Item> item_for(const Checkpoint& checkpoint, const Entry& entry, int rank,
@@ -221,18 +225,14 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
   }
   const Checkpoint& checkpoint = stored();
   if (group.rank() == 0 && !adapter.has_change()) checkpoint.log_notes(request.keys, options.log);
-  const bool takes = matched.uses.find(Match::kAsked) != std::string::npos;
-  const Sources& plain = named().sources;
-  struct Votes {
-    Vote has_keys, is_strict, uses_differ, takes_any, is_far, adapts;
-  };
-  const Votes any = agree(group, phase, problem,
-                          Votes{.has_keys = !request.keys.empty(),
-                                .is_strict = options.strict,
-                                .uses_differ = difference_vote(group, matched.uses),
-                                .takes_any = takes,
-                                .is_far = group.has_links() && plain.is_remote(),
-                                .adapts = adapter.has_change()});
+  const auto any =
+      agree(group, phase, problem,
+            LoadVotes{.has_keys = !request.keys.empty(),
+                      .is_strict = options.strict,
+                      .uses_differ = difference_vote(group, matched.uses),
+                      .takes_any = matched.uses.find(Match::kAsked) != std::string::npos,
+                      .is_far = group.has_links() && named().sources.is_remote(),
+                      .adapts = adapter.has_change()});
   if (any.adapts)
     return load(adapter.adapted(group, options.selection, phase), group, receiver, options, phase);
   if (!any.has_keys) fail(Fault::kInvalid, "the state is empty, so there is nothing to load into");
@@ -242,8 +242,8 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                                !any.uses_differ ? std::vector<Collapsed>{{matched.uses, {}}}
                                                 : gather_distinct(group, matched.uses, phase));
   if (any.is_strict) refuse_unused(checkpoint, loaded);
-  read_tensors(plain, *request.state, matched, static_cast<bool>(any.is_far), group, options.io,
-               phase);
+  read_tensors(named().sources, *request.state, matched, static_cast<bool>(any.is_far), group,
+               options.io, phase);
   const std::vector<std::string> asked = keys_asked_for(request);
   run_collectively(group, phase, [&] { receiver.accept(loaded); });
   if (group.size() > 1) note_known_differences(copies.loaded_names());

@@ -11,6 +11,7 @@
 #include "guide/translate.h"
 #include "open/formats.h"
 #include "open/megatron_names.h"
+#include "open/megatron_settings.h"
 #include "tensor/subclasses.h"
 
 namespace shardkeep {
@@ -71,6 +72,7 @@ class GuideApplier {
         names.push_back(guide_.canonical(name));
       require_all_parts();
       check_model_type();
+      check_megatron_settings();
       for (std::string& name : take_subclasses(entries))
         warnings_.left_out.push_back(
             {std::move(name), "no guide applies to a tensor subclass", true});
@@ -121,6 +123,14 @@ class GuideApplier {
       return;
     distrust(fmt::format("the config's model_type is {}, but the guide is for {}", quote(type),
                          quote(guide_.namings()[1])),
+             Risk::kOtherModel);
+  }
+
+  void check_megatron_settings() {
+    const auto record = config_.is_found() ? megatron_record(checkpoint_) : std::nullopt;
+    const auto difference = record ? differing_setting(*record, config_.text()) : std::nullopt;
+    if (!difference) return;
+    distrust(fmt::format("the Megatron model's {}. Pass a config that describes it", *difference),
              Risk::kOtherModel);
   }
 

@@ -14,6 +14,7 @@
 #include "formats/torch/file.h"
 #include "formats/torch/ranks.h"
 #include "native/reader.h"
+#include "native/run.h"
 #include "open/torchtitan_guide.h"
 
 namespace shardkeep {
@@ -43,6 +44,15 @@ namespace {
        known);
 }
 
+constexpr const char* kTrainersRun = "shardkeep";
+
+std::optional<Lead> trainers_run(Store& store, const std::string& folder) {
+  const std::string run = join_path(folder, kTrainersRun);
+  const bool has_steps =
+      store.status(run).value_or(FileStatus{}).is_folder && !native::list_steps(store, run).empty();
+  return has_steps ? std::optional(Lead{run, ""}) : std::nullopt;
+}
+
 Checkpoint open_within(const std::shared_ptr<Store>& store, const std::string& path,
                        int leads_left) {
   const auto status = store->status(path);
@@ -55,12 +65,29 @@ Checkpoint open_within(const std::shared_ptr<Store>& store, const std::string& p
   for (const Format& format : formats()) {
     if (auto checkpoint = format.open(store, path, *status)) return std::move(*checkpoint);
   }
-  const auto lead =
-      status->is_folder && leads_left > 0 ? search_folder(*store, path) : std::nullopt;
+  const bool may_search = status->is_folder && leads_left > 0;
+  auto lead = may_search ? search_folder(*store, path) : std::nullopt;
+  if (may_search && !lead) lead = trainers_run(*store, path);
   if (!lead) fail_unknown(*store, path, *status);
   Checkpoint checkpoint = open_within(store, lead->path, leads_left - 1);
   if (!lead->note.empty()) checkpoint.notes.insert(checkpoint.notes.begin(), {"", lead->note});
   return checkpoint;
+}
+
+// A trainer's output folder may also have older checkpoints in the trainer's own format.
+Checkpoint open_or_newer_run(const std::shared_ptr<Store>& store, const std::string& path) {
+  constexpr int kMostLeads = 3;
+  Checkpoint own = open_within(store, path, kMostLeads);
+  const bool was_chosen = parent_of(own.path) == parent_of(join_path(path, kTrainersRun));
+  const auto run = was_chosen && own.step && own.format != "shardkeep" ? trainers_run(*store, path)
+                                                                       : std::nullopt;
+  if (!run) return own;
+  Checkpoint newest = open_within(store, run->path, 0);
+  if (newest.step <= own.step) return own;
+  newest.notes.push_back(
+      {"", fmt::format("in {}, this is the run '{}', and not the older {}", quote(path),
+                       kTrainersRun, quote(file_name_of(own.path)))});
+  return newest;
 }
 
 Checkpoint guided(const std::shared_ptr<Store>& store, Checkpoint checkpoint,
@@ -146,10 +173,8 @@ const Format& format_named(std::string_view name) {
 
 Checkpoint open_checkpoint(const std::shared_ptr<Store>& store, const std::string& path,
                            const GuideOptions& guide_options) {
-  constexpr int kMostLeads = 3;
   try {
-    Checkpoint checkpoint = open_within(store, path, kMostLeads);
-    return guided(store, std::move(checkpoint), path, guide_options);
+    return guided(store, open_or_newer_run(store, path), path, guide_options);
   } catch (const std::bad_alloc&) {
     fail(Fault::kIo, "there is not enough memory to list what {} holds", quote(path));
   }

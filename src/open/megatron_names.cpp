@@ -6,6 +6,7 @@
 #include "guide/subjects.h"
 #include "guide/translate.h"
 #include "open/formats.h"
+#include "open/megatron_settings.h"
 
 namespace shardkeep {
 namespace {
@@ -45,11 +46,16 @@ bool has_megatron_names(const Checkpoint& checkpoint) {
          recorded_megatron_sizes(checkpoint) != nullptr;
 }
 
-void take_megatron_sizes(Checkpoint& checkpoint) {
+std::optional<std::string> megatron_record(const Checkpoint& checkpoint) {
   const Item* file = recorded_megatron_sizes(checkpoint);
-  if (file == nullptr) return;
-  checkpoint.sizes.merge(sizes_in(
-      read_attachment(checkpoint.sources, hf::kMegatronSizesFile, *file), checkpoint.path));
+  if (file == nullptr) return std::nullopt;
+  return read_attachment(checkpoint.sources, hf::kMegatronSizesFile, *file);
+}
+
+void take_megatron_sizes(Checkpoint& checkpoint) {
+  const auto record = megatron_record(checkpoint);
+  if (!record) return;
+  checkpoint.sizes.merge(sizes_in(*record, checkpoint.path));
   if (!checkpoint.own_guide) checkpoint.own_guide = builtin_guide("megatron");
 }
 
@@ -68,7 +74,8 @@ void forget_megatron_sizes(std::vector<Entry>& entries) {
 }
 
 std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& store,
-                                              const Checkpoint& checkpoint, const Sizes& sizes) {
+                                              const Checkpoint& checkpoint,
+                                              const std::string& record) {
   if (checkpoint.is_translated || has_megatron_names(checkpoint)) return std::nullopt;
   const auto config = std::make_shared<hf::Config>(*store, checkpoint, "");
   const auto text = builtin_guide(config->model_type());
@@ -77,6 +84,7 @@ std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& stor
   if (guide.namings().empty() || guide.namings()[0] != "megatron" ||
       leaning_left(checkpoint.catalog.entries(), guide) >= 0)
     return std::nullopt;
+  const Sizes sizes = sizes_in(record, "the model");
   check_sizes_fit(checkpoint, *config, sizes);
   Checkpoint translated = checkpoint;
   translated.sizes.merge(sizes_in(config->text(), config->path()));
@@ -85,6 +93,11 @@ std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& stor
       *store, translated,
       {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
   check_meanings(translated);
+  if (const auto difference = differing_setting(record, config->text())) {
+    translated.notes.push_back(
+        {"model", fmt::format("the Megatron model's {}. So it computes something else than {}",
+                              *difference, quote(checkpoint.path))});
+  }
   translated.model_files = [store, config] { return config->files(std::nullopt); };
   return translated;
 }

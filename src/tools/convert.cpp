@@ -126,8 +126,12 @@ void keep_scales_exact(Checkpoint& source) {
 Checkpoint source_for(const Conversion& conversion, const Format& format) {
   Checkpoint source = *conversion.source;
   const bool keeps_padding = source.guide && format.keeps_padding;
+  const bool is_megatrons = format.target_naming == GuideOptions::kMegatron;
+  const auto is_of_padding = [](const Note& note) { return note.risk == Risk::kPadding; };
+  if (keeps_padding && is_megatrons && !format.has_ranks)
+    std::erase_if(source.notes, is_of_padding);
   for (Note& note : source.notes) {
-    if (keeps_padding && note.risk == Risk::kPadding) note.risk.reset();
+    if (keeps_padding && is_of_padding(note)) note.risk.reset();
   }
   if (!conversion.dtype) return source;
   source = dequantized(std::move(source), *conversion.dtype);

@@ -120,3 +120,33 @@ def test_fsdp_dtensor_opens_equal_to_the_live_state(lm, tmp_path, size, tp, mode
         assert torch.equal(whole.flatten(), values), (name, kind)
     cli("convert", out, tmp_path / "own", "--to", "megatron-dist")
     assert_follows(lm.pretrain(2, log, f"{model} --load {tmp_path}/own --no-load-rng"), unbroken, 5)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--load {0}/typo",
+        "--load {0}/out --exit-on-missing-checkpoint",
+        "--load {0}/out --finetune",
+        "--load {0}/out --ckpt-step 4",
+    ],
+)
+def test_a_script_that_expects_a_checkpoint_does_not_begin_with_random_weights(lm, tmp_path, flags):
+    flags = f"--save {tmp_path}/out --save-interval 3 {flags.format(tmp_path)}"
+    with pytest.raises(AssertionError, match="has no checkpoint to load"):
+        lm.pretrain(1, tmp_path / "log", flags, options={})
+
+
+def test_megatrons_iterations_beside_a_new_run(lm, tmp_path):
+    log, old = tmp_path / "log", tmp_path / "old"
+    lm.pretrain(1, log, into(old) + " --exit-interval 3")
+    with pytest.raises(AssertionError, match="iteration 3, which is newer than step 0"):
+        lm.pretrain(1, log, f"--save {old} --save-interval 3", options={})
+    with pytest.raises(AssertionError, match="load its parent folder"):
+        lm.pretrain(1, log, into(tmp_path / "new", old / "iter_0000003"), options={})
+    expected = lm.pretrain(1, log, f"--load {old} --finetune --exit-interval 1")
+    flags = into(tmp_path / "tuned", old / "iter_0000003") + " --finetune --exit-interval 1"
+    assert lm.pretrain(1, log, flags, options={}) == expected
+    assert (sk.open(old).step, sk.open(tmp_path / "tuned").step) == (3, 1)
+    lm.pretrain(1, log, into(old) + " --exit-interval 5", options={})
+    assert sk.open(old).step == 5

@@ -1,5 +1,7 @@
 """A live Megatron job starts from other frameworks' checkpoints, and its own saves go to them."""
 
+import logging
+
 import pytest
 import torch
 import transformers
@@ -72,15 +74,50 @@ def test_a_model_that_megatron_has_trained_exports_with_its_logits(jobs, tmp_pat
     torch.testing.assert_close(back(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_config_that_does_not_describe_the_live_model_is_not_kept(jobs, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"layernorm_epsilon": 0.1}, "rms_norm_eps is 0.1, but the config has 1e-06"),
+        ({"activation_func": torch.nn.functional.gelu}, 'hidden_act is "gelu"'),
+        ({"window_size": (2, 0)}, "sliding_window is 3"),
+        ({"softmax_scale": 1.0}, "softmax_scale is 1"),
+        ({"rotary_base": 500}, "rope_theta is 500"),
+        ({"rotary_percent": 0.5}, "partial_rotary_factor is 0.5"),
+    ],
+)
+def test_an_export_by_a_config_of_another_model_is_refused(jobs, tmp_path, settings, said):
     saved_model("llama", tmp_path / "hf")
 
     def work(job):
+        logged = []
+        logging.getLogger("shardkeep").addFilter(lambda line: logged.append(line.getMessage()))
+        vars(job.cores[0]).update((k, x) for k, x in settings.items() if k.startswith("rotary"))
         sk.load(tmp_path / "hf", {"model": job.model})
         sk.save(tmp_path / "run", {"model": job.model})
+        assert said in "".join(logged)
 
-    jobs.Setup(settings=(("layernorm_epsilon", 0.1),)).run(work)
-    assert "--config" in cli("convert", tmp_path / "run", tmp_path / "back", "--to", "hf", status=2)
+    jobs.Setup(settings=tuple(x for x in settings.items() if "rotary" not in x[0])).run(work)
+    export = ("convert", tmp_path / "run", tmp_path / "back", "--to", "hf")
+    assert said in cli(*export, status=2)
+    assert said in cli(*export, "--config", tmp_path / "hf", status=2)
+
+
+@pytest.mark.parametrize("is_megatrons", [False, True])
+def test_a_job_with_other_heads_is_refused(jobs, tmp_path, is_megatrons):
+    def save(job):
+        job.train(1)
+        if is_megatrons:
+            job.save_as_megatron(tmp_path / "run", "dp_reshardable")
+        else:
+            sk.save(tmp_path / "run", job.state)
+
+    def load(job):
+        with pytest.raises(sk.InvalidError, match=r"num_attention_heads=8, but the .* has 4"):
+            sk.load(tmp_path / "run", job.state)
+
+    jobs.Setup().run(save)
+    heads = {"num_attention_heads": 4, "num_query_groups": 1, "kv_channels": 8}
+    jobs.Setup(settings=tuple(heads.items())).run(load)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +205,7 @@ def test_the_vocabularys_padding_follows_the_layout(jobs, tmp_path, saved, loade
             assert torch.equal(tensor, before[name])
 
 
-@pytest.mark.parametrize("rows", [128, 2048])
+@pytest.mark.parametrize("rows", [128, 384, 2048])
 def test_another_vocabulary_is_refused(jobs, tmp_path, rows):
     jobs.Setup().run(lambda job: sk.save(tmp_path / "run", job.state) and None)
 

@@ -355,11 +355,11 @@ class LoadContext(Context, Protocol):
         Stored names under those then count as unused if no rank asks for them.
         """
 
-    def expect_megatron_model(self, sizes: Mapping[str, int], trained: Sequence[str]) -> None:
+    def expect_megatron_model(self, record: str, trained: Sequence[str]) -> None:
         """Says that "model" has Megatron-Core's names. The load may then start again with those.
 
         Args:
-            sizes: The model's settings, for the built-in guide that translates other names.
+            record: The model's settings as JSON, for the built-in guides and the load's checks.
             trained: This rank's trained parameters, in the order of their registration. They tell
                 equal weights apart in the buffers of Megatron's distributed optimizer.
         """

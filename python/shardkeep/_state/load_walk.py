@@ -157,8 +157,8 @@ class LoadWalk(Builder, LoadContext):
     def replace_key(self, key: str, keys: Iterable[str]) -> None:
         self._keys = [*(other for other in self._keys if other != key), *keys]
 
-    def expect_megatron_model(self, sizes: Mapping[str, int], trained: Sequence[str]) -> None:
-        self._model = _core.LiveModel(dict(sizes), trained)
+    def expect_megatron_model(self, record: str, trained: Sequence[str]) -> None:
+        self._model = _core.LiveModel(record, trained)
 
     def allow_missing(self, names: Iterable[str]) -> None:
         self._optional += names

@@ -53,11 +53,12 @@ class RNG:
             generators.seed(seed)
         logger.warning(
             "rank %d of %d gets a new random state, derived from %r, which was saved by a job "
-            "of %d",
+            "of %d%s",
             rank,
             size,
             name,
             saved_size,
+            " under another layout" * (saved_size == size),
         )
 
 

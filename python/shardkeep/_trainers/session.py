@@ -168,12 +168,12 @@ class TrainingSession:
         with collectively_by(self._options, Phase(tag, text)):
             pass  # Ranks whose tags differ raise.
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, *, tells: bool = True) -> None:
         """Notes the step that the trainer is at, once it has taken what `resume` gave."""
         self.step = self.saved_step = step
         # A job may save the step that it has restored again, and then replaces it in storage.
         self._is_persisted = self._start is None or self._checkpointer.restored_from is not None
-        if self._start is not None and self._is_main_rank:
+        if self._start is not None and self._is_main_rank and tells:
             logger.warning("%s resumes after step %d of %s", self._name, step, self._start)
 
     def has_passed(self, every: int, step: int) -> bool:

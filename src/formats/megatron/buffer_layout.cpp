@@ -55,20 +55,20 @@ class BufferWalk {
   // A stretch's rivals are then only those that might have been in its place.
   std::vector<Stretch> run() && {
     for (Cursor cursor = run_start_;;) {
-      const std::optional<ShardList> found = advance(cursor);
-      const WeightShard* shard = found ? choose(*found) : nullptr;
+      const ShardList found = advance(cursor);
+      const WeightShard* shard = choose(found);
       // What is in no layer may be anywhere, as a tied embedding is on the last stage.
-      const bool is_anchor = shard != nullptr && found->size() == 1 && shard->position.is_numbered;
-      const bool is_stuck = found && shard == nullptr;
+      const bool is_anchor = shard != nullptr && found.size() == 1 && shard->position.is_numbered;
+      const bool is_stuck = cursor.at < buffer_.size() && shard == nullptr;
       if ((shard == nullptr || is_anchor) && exclude_a_stranger(shard, is_stuck)) {
         stretches_.resize(run_first_);
         cursor = run_start_;
         continue;
       }
-      if (is_stuck) refuse(*found, cursor.at);
+      if (is_stuck) refuse(found, cursor.at);
       if (shard == nullptr || is_anchor) accept_run(shard);
       if (shard == nullptr) return std::move(stretches_);
-      ShardList rivals = *found;
+      ShardList rivals = found;
       std::erase(rivals, shard);
       stretches_.push_back({cursor.at, shard, std::move(rivals)});
       cursor.at += shard->size();
@@ -111,8 +111,8 @@ class BufferWalk {
     });
   }
 
-  // Moves past a gap, and returns the shards that may come next. Returns nothing at the end.
-  std::optional<ShardList> advance(Cursor& cursor) {
+  // Moves past a gap, and returns the shards that may come next. There are none at the end.
+  ShardList advance(Cursor& cursor) {
     const auto residue = [](int64_t at) { return static_cast<size_t>(at % kParameterAlignment); };
     if (buffer_.bucket_starts.contains(cursor.at)) cursor.bases.reset().set(residue(cursor.at));
     const int64_t last = std::min(cursor.at + kParameterAlignment - 1, buffer_.size());
@@ -123,7 +123,7 @@ class BufferWalk {
       cursor.bases.reset().set(residue(next));
       break;
     }
-    if (cursor.at == buffer_.size()) return std::nullopt;
+    if (cursor.at == buffer_.size()) return {};
     if (buffer_.bucket_starts.empty()) cursor.bases.set(residue(cursor.at));
     return matches_at(cursor.at);
   }

@@ -25,7 +25,7 @@ struct KeyStack {
       for (size_t d = 0; d < std::min(index.size(), counts.size()); ++d)
         counts[d] = std::max(counts[d], index[d]);
     }
-    for (size_t d = 0; d < counts.size(); ++d) ++counts[d];
+    for (int64_t& count : counts) ++count;
     return counts;
   }
 

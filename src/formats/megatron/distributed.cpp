@@ -136,6 +136,7 @@ class DistributedReader {
 
   void name_buffers() {
     std::vector<Entry> stacks;
+    stacks.reserve(weights_.members.size());
     for (const auto& [key, node] : weights_.members)
       stacks.push_back({"model/" + escape_key(key.text), node.item});
     std::vector<NamedWeight> weights;

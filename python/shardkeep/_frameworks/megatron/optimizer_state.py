@@ -202,7 +202,8 @@ def _load_scalers(context: LoadContext, name: str, optimizer: Any) -> Callable[[
 def load(
     context: LoadContext, name: str, optimizer: Any, model: Model, shares: Shares, scope: Scope
 ) -> Finish:
-    saved_model = origin_of(context.stored, name, optimizer, _algorithm(optimizer))
+    inner = next((one.optimizer for one in leaves_of(optimizer) if one.optimizer), optimizer)
+    saved_model = origin_of(context.stored, name, inner, _algorithm(optimizer))
     check_model(context, name, saved_model, model.name)
     finishes = [_load_scalers(context, name, optimizer)]
     for members in _by_group(model.held(shares)):

@@ -9,6 +9,7 @@ from typing import Any
 from shardkeep._frameworks.common import logger
 from shardkeep.adapters import LoadContext, SaveContext, unescape
 
+from .classes import is_a
 from .live import Model
 from .shares import is_distributed, leaves_of
 
@@ -16,6 +17,7 @@ _SIZES_FILE = "megatron"
 # Stored tensors are whole, and a config's vocabulary may leave out added tokens.
 _NOT_RECORDED = ("expert_tensor_parallel_size", "vocab_size")
 _USUAL_MULTIPLE = 128
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "squared_relu": "relu2"}
 
 # For each model's first chunk, the config and the tokenizer of the checkpoint that has filled it.
 _model_files: weakref.WeakKeyDictionary[Any, dict[str, bytes]] = weakref.WeakKeyDictionary()
@@ -41,6 +43,49 @@ def sizes_of(model: Model) -> dict[str, int]:
     return sizes
 
 
+def _rotary_settings(chunk: Any, config: Any) -> dict[str, Any]:
+    kind = getattr(chunk, "position_embedding_type", None)
+    if getattr(config, "multi_latent_attention", False):
+        is_scaled = config.rope_type == "yarn" and config.rotary_scaling_factor != 1
+        return {"rope_theta": config.rotary_base, "rope_type": "scaled" if is_scaled else "default"}
+    if kind not in ("rope", "yarn"):
+        return {}
+    is_scaled = kind == "yarn" or getattr(chunk, "rotary_scaling", False)
+    return {
+        "rope_theta": getattr(chunk, "rotary_base", None),
+        "rope_type": "scaled" if is_scaled else "default",
+        "partial_rotary_factor": getattr(chunk, "rotary_percent", None),
+    }
+
+
+def _in_transformers(chunk: Any) -> dict[str, Any]:
+    """What a config of transformers must say of this model, where no shape shows it."""
+    config, longest = chunk.config, getattr(chunk, "max_sequence_length", None)
+    settings = _rotary_settings(chunk, config) | {
+        "hidden_act": _ACTIVATIONS.get(getattr(config.activation_func, "__name__", "")),
+        "rms_norm_eps": config.layernorm_epsilon,
+    }
+    if longest:
+        window = config.window_size[0] + 1 if config.window_size else 0
+        settings["sliding_window"] = min(window or longest, longest)
+    if config.softmax_scale and not math.isclose(config.softmax_scale, config.kv_channels**-0.5):
+        settings["softmax_scale"] = config.softmax_scale
+    if config.num_moe_experts:
+        settings["num_experts_per_tok"] = config.moe_router_topk
+        settings["routed_scaling_factor"] = config.moe_router_topk_scaling_factor or 1
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _record_of(model: Model, **more_sizes: int) -> str:
+    chunk = model.chunks[0]
+    record: dict[str, Any] = sizes_of(model) | more_sizes
+    if is_a(type(getattr(chunk, "config", None)), "TransformerConfig"):
+        record["in_transformers"] = list(_in_transformers(chunk).items())
+    if longest := getattr(chunk, "max_sequence_length", None):
+        record["max_sequence_length"] = longest
+    return json.dumps(record)
+
+
 def attach(context: SaveContext, model: Model, optimizers: Sequence[Any]) -> None:
     if context.group.rank != 0:
         return
@@ -48,12 +93,12 @@ def attach(context: SaveContext, model: Model, optimizers: Sequence[Any]) -> Non
     facts = model.layout, list(map(id, optimizers))
     known = context.recall(key := (attach, model.name))
     if known is None or known[0] != facts:
-        sizes = sizes_of(model)
+        sizes = {}
         if any(".layers." in piece.label for piece in model.layout.pieces):
             sizes["stacked_layers"] = int(model.layout.stacks_layers)
         if leaves := [leaf for optimizer in optimizers for leaf in leaves_of(optimizer)]:
             sizes["use_distributed_optimizer"] = int(any(map(is_distributed, leaves)))
-        known = facts, json.dumps(sizes).encode()
+        known = facts, _record_of(model, **sizes).encode()
     context.remember(key, known)
     context.attach(model.name + "/", files | {_SIZES_FILE: known[1]})
 
@@ -61,35 +106,28 @@ def attach(context: SaveContext, model: Model, optimizers: Sequence[Any]) -> Non
 def announce(context: LoadContext, model: Model) -> None:
     if model.name == "model":  # Guides are for that key.
         pieces = (piece for piece in model.layout.pieces if model.tensor_of(piece).requires_grad)
-        context.expect_megatron_model(sizes_of(model), [unescape(x.label) for x in pieces])
+        context.expect_megatron_model(_record_of(model), [unescape(x.label) for x in pieces])
+
+
+def saved_tensor_ranks(context: LoadContext, name: str) -> int | None:
+    """None unless a live model has saved the weight `name`."""
+    sizes = context.stored.attachment(name, _SIZES_FILE)
+    return None if sizes is None else json.loads(sizes).get("tensor_model_parallel_size", 1)
 
 
 def possible_tensor_ranks(context: LoadContext, name: str) -> Sequence[int]:
     """The tensor-parallel sizes for which the stored weight `name` may have been padded."""
-    if (sizes := context.stored.attachment(name, _SIZES_FILE)) is not None:
-        return [json.loads(sizes).get("tensor_model_parallel_size", 1)]
+    if ranks := saved_tensor_ranks(context, name):
+        return [ranks]
     return range(1, context.stored.world_size + 1) if context.stored.format == "megatron" else [1]
 
 
-def _differing_setting(model: Model, config: dict[str, Any]) -> str | None:
-    """A key of transformers' config that the live model differs in, with no shape to show it."""
-    chunk, own = model.chunks[0], model.chunks[0].config
-    rotary = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
-    is_latent = getattr(own, "multi_latent_attention", False)
-    kinds = getattr(chunk, "position_embedding_type", ""), is_latent and own.rope_type
-    is_scaled = getattr(chunk, "rotary_scaling", False) or "yarn" in kinds
-    if is_scaled != (rotary.get("rope_type", rotary.get("type", "default")) != "default"):
-        return "rope_type"
-    for key, value in (
-        ("rope_theta", getattr(own if is_latent else chunk, "rotary_base", None)),
-        ("rms_norm_eps", own.layernorm_epsilon),
-        ("num_experts_per_tok", own.moe_router_topk),
-    ):
-        if value is not None and not math.isclose(rotary.get(key) or value, value):
-            return key
+def _has_its_vocabulary(model: Model, config: dict[str, Any]) -> bool:
+    """Otherwise an export by that config would cut tokens that the job has added."""
+    chunk = model.chunks[0]
     rows = getattr(chunk, "vocab_size", None)
     spare = rows - config.get("vocab_size", rows) if rows else 0
-    return None if 0 <= spare < _USUAL_MULTIPLE * own.tensor_model_parallel_size else "vocab_size"
+    return bool(0 <= spare < _USUAL_MULTIPLE * chunk.config.tensor_model_parallel_size)
 
 
 def keep_model_files(context: LoadContext, model: Model) -> None:
@@ -102,8 +140,8 @@ def keep_model_files(context: LoadContext, model: Model) -> None:
     files = context.stored.model_files(name)
     if "config.json" not in files:
         return
-    if key := _differing_setting(model, json.loads(files["config.json"])):
-        message = "%r has another %s than the checkpoint's config, so an export will need --config"
-        logger.warning(message, model.name, key)
+    if not _has_its_vocabulary(model, json.loads(files["config.json"])):
+        message = "%r has another vocabulary than the config, so an export will need --config"
+        logger.warning(message, model.name)
     else:
         _model_files[model.chunks[0]] = files

@@ -78,8 +78,11 @@ def _check_only_padding_is_cut(context: LoadContext, name: str, piece: Piece, sa
     )
 
 
-def _may_be_padding(piece: Piece, saved: int) -> bool:
+def _may_be_padding(context: LoadContext, name: str, piece: Piece, saved: int) -> bool:
     rows, own = piece.global_shape[0], piece.shape[0]
+    ranks = record.saved_tensor_ranks(context, name)
+    if ranks and saved % (ranks * _LEAST_MULTIPLE) == 0:  # It is padded too, by the same multiple.
+        return rows - saved < math.gcd(saved // ranks, own) * (rows // own)
     return rows - saved < min(max(_LEAST_MULTIPLE, own & -own), _MOST_MULTIPLE) * (rows // own)
 
 
@@ -95,7 +98,7 @@ def fit_padding(context: LoadContext, model: Model) -> None:
             continue
         if rows < saved:
             _check_only_padding_is_cut(context, name, piece, saved)
-        elif context.options.grows or not _may_be_padding(piece, saved):
+        elif context.options.grows or not _may_be_padding(context, name, piece, saved):
             continue
         for prefix, parts in [(model.name + "/", [label]), *_state_prefixes(context, label)]:
             entries = ((unescape(part), context.stored.find(prefix + part)) for part in parts)

@@ -34,7 +34,7 @@ _COMPARED = (
     "pipeline_model_parallel_size",
 )
 _LATEST = "latest_checkpointed_iteration.txt"
-_OWN_MARKS = (_LATEST, "latest_train_state.pt", "run_config.yaml")
+_OWN_MARKS = (_LATEST, "latest_train_state.pt")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Settings:
     pretrained: Path | None
     step: int | None
     is_finetuning: bool
+    exits_if_missing: bool
     loads_optimizer: bool
     loads_generators: bool
 
@@ -75,8 +76,15 @@ class Settings:
             path("pretrained_checkpoint"),
             getattr(given, "ckpt_step", None),
             bool(getattr(given, "finetune", False)),
+            bool(getattr(given, "exit_on_missing_checkpoint", False)),
             *map(is_on, ("load_optim", "load_rng")),
         )
+
+    @property
+    def may_begin_anew(self) -> bool:
+        """Only a script that loads nothing, or what it will save, may find no checkpoint."""
+        insists = self.is_finetuning or self.exits_if_missing or self.step is not None
+        return self.load is None or (self.load == self.save and not insists)
 
 
 @dataclasses.dataclass
@@ -90,15 +98,15 @@ def _is_megatrons(folder: Path) -> bool:
     return any((folder / name).exists() for name in _OWN_MARKS)
 
 
-def _checkpoint_in(folder: Path | None) -> Path | None:
-    """Megatron-LM starts anew from a folder that has none."""
+def _checkpoint_in(folder: Path | None, save: Path | None) -> Path | None:
+    """The folder for saves may have logs alone. Any other that is not empty counts."""
     if folder is None:
         return None
     if is_native(run_folder(folder)):
         return run_folder(folder)
     has_weights = (folder / "config.json").exists() or (folder / ".metadata").exists()
     is_any = _is_megatrons(folder) or is_native(folder) or has_weights or folder.is_file()
-    return folder if is_any else None
+    return folder if is_any or (folder != save and any(folder.glob("*"))) else None
 
 
 class Run:
@@ -123,12 +131,13 @@ class Run:
     def _find_source(self) -> tuple[Path | None, bool]:
         """What a new run begins with, and whether it takes only the weights of that."""
         settings = self._settings
-        found = _checkpoint_in(settings.load)
+        found = _checkpoint_in(settings.load, settings.save)
         if found is not None and (settings.save is None or found != run_folder(settings.save)):
             return found, settings.is_finetuning
-        if found is None and settings.pretrained and not _checkpoint_in(settings.pretrained):
+        pretrained = _checkpoint_in(settings.pretrained, settings.save)
+        if found is None and settings.pretrained and not pretrained:
             raise sk.NotFoundError(f"{str(settings.pretrained)!r} has no pretrained checkpoint")
-        return _checkpoint_in(settings.pretrained), True
+        return pretrained, True
 
     def _open(self, folder: Path, source: Path | None, trainer_name: str) -> TrainingSession:
         settings = self._settings
@@ -163,18 +172,27 @@ class Run:
             start = self._session.resume(state)
         if start is not None and start.is_loaded:
             progress = self._progress_in(state, start.step)
-            self._check_is_newest(progress.step)
-        elif source is None and needs_checkpoint:
-            raise sk.NotFoundError("fine-tuning needs a checkpoint, and there is none to load")
         elif source is None:
-            progress = Progress()
+            progress = self._begin_anew(needs_checkpoint)
         elif _is_megatrons(source):
             progress = load_own()
         else:
             progress = self._load(source, takes_only_weights)
         if self._session is not None:
-            self._session.begin(progress.step)
+            self._check_is_newest(progress.step)
+            self._session.begin(progress.step, tells=progress.step > 0)
         return progress
+
+    def _begin_anew(self, needs_checkpoint: bool) -> Progress:
+        load = self._settings.load
+        if needs_checkpoint or not self._settings.may_begin_anew:
+            raise sk.NotFoundError(
+                f"{str(load or '')!r} has no checkpoint to load. To begin with random weights if "
+                "there is none, save to that folder, and ask for no fine-tuning and no step"
+            )
+        if load is not None and dist.get_rank() == 0:
+            logger.warning("%s has no checkpoint, so the training begins with random weights", load)
+        return Progress()
 
     def _check_is_newest(self, step: int) -> None:
         assert self._session is not None and self._settings.save is not None
@@ -184,7 +202,7 @@ class Run:
             if latest.isdecimal() and int(latest) > step and self._settings.step is None:
                 raise sk.InvalidError(
                     f"{str(file.parent)!r} has Megatron's iteration {latest}, which is newer than "
-                    f"step {step} of its run. To go on from that iteration, save to another folder"
+                    f"step {step}, at which this job starts. Save to another folder"
                 )
 
     @staticmethod
@@ -201,12 +219,18 @@ class Run:
         with collectively_by(options, "the look into a checkpoint"):
             stored = sk.open(source)
             keys = {name.partition("/")[0] for name in (*stored, *stored.plain_values())}
-            if not takes_only_weights and "optimizer" in keys and _ARGUMENTS not in keys:
+            is_run = stored.format == "shardkeep" and _ARGUMENTS in keys
+            if not takes_only_weights and stored.format == "megatron":
+                raise sk.InvalidError(
+                    f"{str(source)!r} is one of Megatron's iterations. To go on from it, load its "
+                    "parent folder and give its step; to take its weights alone, fine-tune"
+                )
+            if not takes_only_weights and "optimizer" in keys and not is_run:
                 raise sk.InvalidError(
                     f"{str(source)!r} has an optimizer, but not Megatron's position in the data. "
                     "To begin with its weights alone, give it as the pretrained checkpoint"
                 )
-        if takes_only_weights or _ARGUMENTS not in keys:
+        if takes_only_weights or not is_run:
             objects = {key: self._objects[key] for key in ("model", "optimizer")}
             state = {key: one for key, one in objects.items() if one is not None}
             load_checkpoint(source, state, {**options, "only": "model"})
