@@ -130,11 +130,14 @@ def test_masters_that_are_not_the_weights_are_refused(jobs, tmp_path):
         cli("convert", tmp_path / sharding, tmp_path / f"weights-{sharding}", "--only", "model")
 
 
-def test_a_missing_file_of_buffers_is_noticed(jobs, tmp_path):
+def test_a_file_of_buffers_that_is_missing_or_cut_leaves_the_weights(jobs, tmp_path):
     saved_by_megatron(jobs, jobs.Setup(tp=2), tmp_path, ["torch"])
     for file in sorted(tmp_path.glob("torch/*/*/distrib_optim.pt")):
         file.rename(tmp_path / "aside")
         assert not any(name.startswith("optimizer/") for name in sk.open(tmp_path / "torch"))
+        file.write_bytes((tmp_path / "aside").read_bytes()[:5000])
+        assert "distrib_optim.pt" in cli("convert", tmp_path / "torch", tmp_path / "all", status=2)
+        cli("convert", tmp_path / "torch", tmp_path / "out", "--only", "model", "--force")
         (tmp_path / "aside").rename(file)
 
 

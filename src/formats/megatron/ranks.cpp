@@ -175,14 +175,21 @@ class RanksReader {
       fail(Fault::kDamaged, "in {}, {} has no model", quote(folder_), quote(name->second));
     const auto optimizer = state.take("optimizer");
     if (optimizer && why_.empty()) read_optimizer(rank, name->second, *optimizer);
+    if (!optimizer && store_->status(buffers_of(name->second)))
+      why_ = fmt::format("{} has a distrib_optim.pt, but not the groups that go with it",
+                         quote(name->second));
     if (has_optimizer_.value_or(optimizer.has_value()) != optimizer.has_value())
       why_ = "only some ranks have it";
     has_optimizer_ = optimizer.has_value();
     return rank;
   }
 
+  std::string buffers_of(const std::string& name) const {
+    return join_path(join_path(folder_, name), "distrib_optim.pt");
+  }
+
   void read_optimizer(RankState& rank, const std::string& name, const Node& optimizer) {
-    const std::string path = join_path(join_path(folder_, name), "distrib_optim.pt");
+    const std::string path = buffers_of(name);
     if (!builder_.store().status(path)) {
       rank.trained = with_optimizer(builder_, rank.stages, optimizer, why_);
       if (groups_) why_ = fmt::format("{} has no distrib_optim.pt", quote(name));
@@ -190,8 +197,14 @@ class RanksReader {
     }
     if (!groups_) groups_.emplace(optimizer);
     BufferCollector buffers;
-    buffers.add_gathered(
-        torch::read_state(builder_, builder_.add_file(path, "the optimizer of " + name)));
+    try {
+      buffers.add_gathered(
+          torch::read_state(builder_, builder_.add_file(path, "the optimizer of " + name)));
+    } catch (const Error& error) {  // The weights can still be read.
+      if (error.fault() != Fault::kDamaged && error.fault() != Fault::kInvalid) throw;
+      why_ = error.what();
+      return;
+    }
     rank.trained = with_buffers(builder_, rank.stages, buffers, *groups_, why_);
   }
 
