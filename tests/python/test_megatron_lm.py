@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import TOKENS, saved_model
-from helpers import cli
+from helpers import cli, steps_of
 
 import shardkeep as sk
 
@@ -150,3 +150,12 @@ def test_megatrons_iterations_beside_a_new_run(lm, tmp_path):
     assert (sk.open(old).step, sk.open(tmp_path / "tuned").step) == (3, 1)
     lm.pretrain(1, log, into(old) + " --exit-interval 5", options={})
     assert sk.open(old).step == 5
+
+
+@pytest.mark.parametrize("ends_saving_early", [False, True])
+def test_the_last_step_goes_to_the_run(lm, tmp_path, ends_saving_early):
+    options = {"options": {"snapshot_steps": 0}, "ends_saving_early": ends_saving_early}
+    lm.pretrain(1, tmp_path / "log", into(tmp_path / "out") + " --exit-interval 4", **options)
+    lm.pretrain(1, tmp_path / "log", into(tmp_path / "out"), **options)
+    assert steps_of(tmp_path / "out/shardkeep") == [3, 4, 6, 8]
+    assert not list(tmp_path.glob("out/iter_*"))

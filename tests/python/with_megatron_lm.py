@@ -105,7 +105,7 @@ def note_fsdp_state(folder):
     training.save_checkpoint = noting
 
 
-def pretrain(size, log, flags, *, dies_after=None, options=None):
+def pretrain(size, log, flags, *, dies_after=None, options=None, ends_saving_early=False):
     """With `options` of None, Megatron saves and loads by itself."""
 
     def work(_):
@@ -119,6 +119,9 @@ def pretrain(size, log, flags, *, dies_after=None, options=None):
         sys.argv = ["pretrain_gpt.py", *f"{MODEL} {TRAINING} {ON_CPU} {flags}".split()]
         if options is not None:
             shardkeep.megatron.install(**options)
+        if ends_saving_early:  # As release 0.16 does, before it saves the last step.
+            finalize = training.maybe_finalize_async_save
+            training.maybe_finalize_async_save = lambda blocking, **_: finalize(blocking, blocking)
         given = arguments.parse_and_validate_args()
         model = argument_utils.gpt_config_from_args(given)
         config = argument_utils.pretrain_cfg_container_from_args(given, model)

@@ -17,9 +17,9 @@ class Script:
         self._training: Any = importlib.import_module("megatron.training.training")
         self._options = options
         self._run: Run | None = None
-        self._is_setting_up = False
+        self._is_setting_up = self._is_training = self._has_ended_saving = False
         self.patches = Patches()
-        for name in ("setup_model_and_optimizer", "load_checkpoint", "save_checkpoint",
+        for name in ("setup_model_and_optimizer", "load_checkpoint", "save_checkpoint", "train",
                      "checkpoint_and_decide_exit", "maybe_finalize_async_save"):  # fmt: skip
             self.patches.around(self._training, name, getattr(self, f"_{name}"))
 
@@ -78,6 +78,18 @@ class Script:
         persist = not options.get("non_persistent_ckpt")
         self._run.save(self._progress(arguments[0], operations), persist=persist)
 
+    def _train(self, own: Any, *arguments: Any, **options: Any) -> Any:
+        """Some releases end their saving in here, and save the last step afterwards."""
+        self._is_training = True
+        try:
+            return own(*arguments, **options)
+        except SystemExit:
+            if self._has_ended_saving and self._run is not None:
+                self._run.close()
+            raise
+        finally:
+            self._is_training = self._has_ended_saving = False
+
     def _checkpoint_and_decide_exit(self, own: Any, *arguments: Any, **options: Any) -> Any:
         exits = own(*arguments, **options)
         if self._run is not None:
@@ -88,5 +100,7 @@ class Script:
         self, own: Any, blocking: bool = False, terminate: bool = False
     ) -> None:
         own(blocking=blocking, terminate=terminate)
-        if terminate and self._run is not None:
+        if terminate and self._is_training:
+            self._has_ended_saving = True
+        elif terminate and self._run is not None:
             self._run.close()
