@@ -16,14 +16,14 @@ from .shares import is_distributed, leaves_of
 _SIZES_FILE = "megatron"
 # Stored tensors are whole, and a config's vocabulary may leave out added tokens.
 _NOT_RECORDED = ("expert_tensor_parallel_size", "vocab_size")
-_USUAL_MULTIPLE = 128
+USUAL_MULTIPLE = 128  # The default of --make-vocab-size-divisible-by.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "squared_relu": "relu2"}
 
 # For each model's first chunk, the config and the tokenizer of the checkpoint that has filled it.
 _model_files: weakref.WeakKeyDictionary[Any, dict[str, bytes]] = weakref.WeakKeyDictionary()
 
 
-def sizes_of(model: Model) -> dict[str, int]:
+def _sizes_of(model: Model) -> dict[str, int]:
     """Under the names of Megatron-LM's arguments, which the guides go by."""
     chunk = model.chunks[0]
     config = getattr(chunk, "config", None)
@@ -78,7 +78,7 @@ def _in_transformers(chunk: Any) -> dict[str, Any]:
 
 def _record_of(model: Model, **more_sizes: int) -> str:
     chunk = model.chunks[0]
-    record: dict[str, Any] = sizes_of(model) | more_sizes
+    record: dict[str, Any] = _sizes_of(model) | more_sizes
     if is_a(type(getattr(chunk, "config", None)), "TransformerConfig"):
         record["in_transformers"] = list(_in_transformers(chunk).items())
     if longest := getattr(chunk, "max_sequence_length", None):
@@ -127,7 +127,7 @@ def _has_its_vocabulary(model: Model, config: dict[str, Any]) -> bool:
     chunk = model.chunks[0]
     rows = getattr(chunk, "vocab_size", None)
     spare = rows - config.get("vocab_size", rows) if rows else 0
-    return bool(0 <= spare < _USUAL_MULTIPLE * chunk.config.tensor_model_parallel_size)
+    return bool(0 <= spare < USUAL_MULTIPLE * chunk.config.tensor_model_parallel_size)
 
 
 def keep_model_files(context: LoadContext, model: Model) -> None:

@@ -11,7 +11,7 @@ from .layout import Piece
 from .live import Model
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-_LEAST_MULTIPLE, _MOST_MULTIPLE = 128, 1024  # What --make-vocab-size-divisible-by is taken to be.
+_MOST_MULTIPLE = 1024  # The largest that --make-vocab-size-divisible-by is taken to be.
 
 
 def has_all(context: LoadContext, model: Model) -> bool:
@@ -81,9 +81,11 @@ def _check_only_padding_is_cut(context: LoadContext, name: str, piece: Piece, sa
 def _may_be_padding(context: LoadContext, name: str, piece: Piece, saved: int) -> bool:
     rows, own = piece.global_shape[0], piece.shape[0]
     ranks = record.saved_tensor_ranks(context, name)
-    if ranks and saved % (ranks * _LEAST_MULTIPLE) == 0:  # It is padded too, by the same multiple.
+    if ranks and saved % (ranks * record.USUAL_MULTIPLE) == 0:  # It is padded alike.
         return rows - saved < math.gcd(saved // ranks, own) * (rows // own)
-    return rows - saved < min(max(_LEAST_MULTIPLE, own & -own), _MOST_MULTIPLE) * (rows // own)
+    return rows - saved < min(max(record.USUAL_MULTIPLE, own & -own), _MOST_MULTIPLE) * (
+        rows // own
+    )
 
 
 def fit_padding(context: LoadContext, model: Model) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 import shardkeep as sk
+from shardkeep._base.arguments import refuse_url
 from shardkeep._base.errors import logger
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.folders import is_native, run_folder, step_folder
@@ -63,8 +64,8 @@ class Settings:
         """`given` is Megatron-LM's arguments, or either loop's CheckpointConfig."""
 
         def path(key: str) -> Path | None:
-            if (text := getattr(given, key, None)) and "://" in str(text):
-                raise sk.InvalidError(f"{key} must be a folder, not the URL {text!r}")
+            text = getattr(given, key, None)
+            refuse_url(key, text or "")
             return Path(text).resolve() if text else None
 
         def is_on(key: str) -> bool:
@@ -214,7 +215,8 @@ class Run:
 
     def _load(self, source: Path, takes_only_weights: bool) -> Progress:
         settings, options = self._settings, self._options.checkpointer
-        if settings.step is not None and source.name == "shardkeep" and not takes_only_weights:
+        is_trainers_run = source == run_folder(source.parent)
+        if settings.step is not None and is_trainers_run and not takes_only_weights:
             source = step_folder(source, settings.step)
         with collectively_by(options, "the look into a checkpoint"):
             stored = sk.open(source)
