@@ -23,7 +23,7 @@ constexpr std::array<RiskWords, 14> kRiskWords = {{
     {"objects-as-dicts", "a dict of its attributes will do"},
     {"other-class", "the class that will load the output takes these weights"},
     {"other-guide", "the model has changed so, or the stored guide is wrong"},
-    {"other-model", "the two models compute alike with the same weights"},
+    {"other-model", "the two models compute alike with the same weights, or are meant to differ"},
     {"padding", "there is none, or the output should keep it"},
     {"partial-model", "nothing is missing, or a part of the model is what you want"},
     {"rope-scaling", "the class that will load the output applies it"},

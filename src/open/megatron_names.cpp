@@ -17,17 +17,6 @@ const Item* recorded_megatron_sizes(const Checkpoint& checkpoint) {
   return &files->at(hf::kMegatronSizesFile);
 }
 
-// Equal shapes do not show another number of heads.
-void check_sizes_fit(const Checkpoint& checkpoint, const hf::Config& config, const Sizes& sizes) {
-  for (const auto& [name, value] : sizes_in(config.text(), config.path())) {
-    const auto own = sizes.find(name);
-    if (own == sizes.end() || own->second == value || name.find("head") == std::string::npos)
-      continue;
-    fail(Fault::kInvalid, "the config of {} has {}={}, but the Megatron model has {}",
-         quote(checkpoint.path), name, value, own->second);
-  }
-}
-
 // The guide's refusals speak of Megatron's names, which a translation sees only when it reads them.
 void check_meanings(const Checkpoint& translated) {
   for (const std::string& parameter : Subjects(translated.catalog.entries()).parameters()) {
@@ -85,18 +74,23 @@ std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& stor
       leaning_left(checkpoint.catalog.entries(), guide) >= 0)
     return std::nullopt;
   const Sizes sizes = sizes_in(record, "the model");
-  check_sizes_fit(checkpoint, *config, sizes);
+  Sizes configured = sizes_in(config->text(), config->path());
+  check_same_heads(checkpoint, configured, sizes);
   Checkpoint translated = checkpoint;
-  translated.sizes.merge(sizes_in(config->text(), config->path()));
+  translated.sizes.merge(configured);
   translated.sizes.merge(Sizes(sizes));
   apply_guide(
       *store, translated,
       {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
   check_meanings(translated);
   if (const auto difference = differing_setting(record, config->text())) {
+    const bool is_allowed = checkpoint.allowed.contains(Risk::kOtherModel);
     translated.notes.push_back(
-        {"model", fmt::format("the Megatron model's {}. So it computes something else than {}",
-                              *difference, quote(checkpoint.path))});
+        {.key = "model",
+         .text = fmt::format("the Megatron model's {}. So it computes something else than {}",
+                             *difference, quote(checkpoint.path)),
+         .is_gap = !is_allowed,
+         .risk = is_allowed ? std::nullopt : std::optional(Risk::kOtherModel)});
   }
   translated.model_files = [store, config] { return config->files(std::nullopt); };
   return translated;

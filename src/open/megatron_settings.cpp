@@ -37,6 +37,15 @@ bool are_alike(const Json& one, const Json& other) {
   return std::abs(one.get<double>() - other.get<double>()) <= 1e-6 * std::abs(one.get<double>());
 }
 
+void check_same_size(const Checkpoint& checkpoint, const std::string& name, const Sizes& stored,
+                     const Sizes& sizes) {
+  const auto saved = stored.find(name);
+  const auto own = sizes.find(name);
+  if (saved == stored.end() || own == sizes.end() || saved->second == own->second) return;
+  fail(Fault::kInvalid, "{} was saved with {}={}, but the Megatron model has {}",
+       quote(checkpoint.path), name, saved->second, own->second);
+}
+
 }  // namespace
 
 std::optional<std::string> differing_setting(const std::string& record, const std::string& config) {
@@ -58,12 +67,14 @@ void check_same_meaning(const Checkpoint& checkpoint, const Sizes& sizes) {
   const auto record = megatron_record(checkpoint);
   const Sizes stored = record ? sizes_in(*record, checkpoint.path) : checkpoint.sizes;
   for (const char* name : {"num_attention_heads", "num_key_value_heads", "qk_nope_head_dim",
-                           "rotary_interleaved", "layernorm_zero_centered_gamma"}) {
-    const auto saved = stored.find(name);
-    const auto own = sizes.find(name);
-    if (saved == stored.end() || own == sizes.end() || saved->second == own->second) continue;
-    fail(Fault::kInvalid, "{} was saved with {}={}, but the Megatron model has {}",
-         quote(checkpoint.path), name, saved->second, own->second);
+                           "rotary_interleaved", "layernorm_zero_centered_gamma"})
+    check_same_size(checkpoint, name, stored, sizes);
+}
+
+void check_same_heads(const Checkpoint& checkpoint, const Sizes& configured, const Sizes& sizes) {
+  for (const auto& [name, value] : configured) {
+    if (name.find("head") != std::string::npos)
+      check_same_size(checkpoint, name, configured, sizes);
   }
 }
 

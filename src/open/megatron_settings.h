@@ -12,4 +12,7 @@ std::optional<std::string> differing_setting(const std::string& record, const st
 // Fails if the weights of `checkpoint` would mean something else in a model with these sizes.
 void check_same_meaning(const Checkpoint& checkpoint, const Sizes& sizes);
 
+// The same for a checkpoint whose config has the `configured` sizes.
+void check_same_heads(const Checkpoint& checkpoint, const Sizes& configured, const Sizes& sizes);
+
 }  // namespace shardkeep

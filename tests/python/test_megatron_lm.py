@@ -87,6 +87,18 @@ def test_a_script_starts_from_a_hugging_face_folder_and_exports_with_no_config(l
     )
 
 
+def test_a_script_with_another_rope_begins_only_if_that_is_allowed(lm, tmp_path):
+    saved_model("llama", tmp_path / "hf", torch.bfloat16)
+    log, allowed = tmp_path / "log", {"guide": sk.Guide().allow("other-model")}
+    flags = f"{TP2} --pretrained-checkpoint {tmp_path}/hf --rotary-base 500"
+    unbroken = lm.pretrain(2, log, flags + into(tmp_path / "whole"), options=allowed)
+    flags += into(tmp_path / "out")
+    with pytest.raises(AssertionError, match="rope_theta is 500, but the config has 10000"):
+        lm.pretrain(2, log, flags, options={})
+    lm.pretrain(2, log, flags + " --exit-interval 4", options=allowed)
+    assert lm.pretrain(2, log, flags, options={}) == {x: unbroken[x] for x in range(5, 9)}
+
+
 def test_a_script_that_loads_nothing_does_not_replace_a_run(lm, tmp_path):
     flags = f"--save {tmp_path}/out --save-interval 3"
     lm.pretrain(1, tmp_path / "log", flags + " --exit-interval 3", options={})

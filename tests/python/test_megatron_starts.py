@@ -85,14 +85,19 @@ def test_a_model_that_megatron_has_trained_exports_with_its_logits(jobs, tmp_pat
         ({"rotary_percent": 0.5}, "partial_rotary_factor is 0.5"),
     ],
 )
-def test_an_export_by_a_config_of_another_model_is_refused(jobs, tmp_path, settings, said):
+def test_a_config_of_another_model_stops_a_load_and_an_export(jobs, tmp_path, settings, said):
     saved_model("llama", tmp_path / "hf")
 
     def work(job):
         logged = []
         logging.getLogger("shardkeep").addFilter(lambda line: logged.append(line.getMessage()))
         vars(job.cores[0]).update((k, x) for k, x in settings.items() if k.startswith("rotary"))
-        sk.load(tmp_path / "hf", {"model": job.model})
+        before = [weight.clone() for weight in job.cores[0].parameters()]
+        for strict in (True, False):
+            with pytest.raises(sk.InvalidError, match=f"{said}.*'allow other-model'"):
+                sk.load(tmp_path / "hf", {"model": job.model}, strict=strict)
+        assert all(map(torch.equal, before, job.cores[0].parameters()))
+        sk.load(tmp_path / "hf", {"model": job.model}, guide=sk.Guide().allow("other-model"))
         sk.save(tmp_path / "run", {"model": job.model})
         assert said in "".join(logged)
 
@@ -100,6 +105,12 @@ def test_an_export_by_a_config_of_another_model_is_refused(jobs, tmp_path, setti
     export = ("convert", tmp_path / "run", tmp_path / "back", "--to", "hf")
     assert said in cli(*export, status=2)
     assert said in cli(*export, "--config", tmp_path / "hf", status=2)
+    cli(*export, "--allow", "other-model")
+    back, source = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name, dtype=torch.bfloat16)
+        for name in ("back", "hf")
+    )
+    assert torch.equal(back(TOKENS).logits, source(TOKENS).logits)
 
 
 @pytest.mark.parametrize("is_megatrons", [False, True])
@@ -214,3 +225,19 @@ def test_another_vocabulary_is_refused(jobs, tmp_path, rows):
             sk.load(tmp_path / "run", job.state)
 
     jobs.Setup(rows=rows).run(load)
+
+
+def test_a_rope_that_was_changed_on_purpose_exports_by_a_config_that_has_it(jobs, tmp_path):
+    config = saved_model("llama", tmp_path / "hf").config
+    config.save_pretrained(tmp_path / "config")
+    config.rope_parameters["rope_theta"] = 500.0
+    config.save_pretrained(tmp_path / "hf")
+
+    def work(job):
+        sk.load(tmp_path / "hf", {"model": job.model}, guide=sk.Guide().allow("other-model"))
+        sk.save(tmp_path / "run", {"model": job.model})
+        return jobs.mc.logits_of(job.cores[0].eval(), TOKENS)
+
+    expected = jobs.Setup(dtype=torch.float32).run(work)[0][..., :131]
+    back = exported(tmp_path, tmp_path / "run", "--config", tmp_path / "config")
+    torch.testing.assert_close(back(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)

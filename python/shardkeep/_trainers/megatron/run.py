@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 import shardkeep as sk
+from shardkeep._api.guide import GuideLike
 from shardkeep._base.arguments import refuse_url
 from shardkeep._base.errors import logger
 from shardkeep._distributed.ranks import collectively_by
@@ -44,6 +45,7 @@ class Options:
 
     snapshot_steps: int | None
     checkpointer: Mapping[str, Any]
+    guide: GuideLike | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,12 +216,13 @@ class Run:
         return Progress(step or 0, state[OPERATIONS], counters)
 
     def _load(self, source: Path, takes_only_weights: bool) -> Progress:
-        settings, options = self._settings, self._options.checkpointer
+        settings, guide = self._settings, self._options.guide
+        options = {"guide": guide, **self._options.checkpointer}
         is_trainers_run = source == run_folder(source.parent)
         if settings.step is not None and is_trainers_run and not takes_only_weights:
             source = step_folder(source, settings.step)
         with collectively_by(options, "the look into a checkpoint"):
-            stored = sk.open(source)
+            stored = sk.open(source, guide=guide)
             keys = {name.partition("/")[0] for name in (*stored, *stored.plain_values())}
             is_run = stored.format == "shardkeep" and _ARGUMENTS in keys
             if not takes_only_weights and stored.format == "megatron":
