@@ -11,7 +11,12 @@ Json effective_settings(const Json& config, int64_t longest) {
   Json settings = {{"partial_rotary_factor", 1},
                    {"routed_scaling_factor", 1},
                    {"softmax_scale", "the usual one"},
-                   {"sliding_window", longest}};
+                   {"sliding_window", longest},
+                   {"beta_fast", 32},
+                   {"beta_slow", 1},
+                   {"mscale", 1},
+                   {"mscale_all_dim", 0},
+                   {"truncate", true}};
   for (const Json& part :
        {config, config.value("rope_scaling", Json()), config.value("rope_parameters", Json())}) {
     for (const auto& [key, value] : part.items()) {
@@ -23,8 +28,7 @@ Json effective_settings(const Json& config, int64_t longest) {
                                    {"rope_type", "type"}}) {
     if (!settings.contains(key) && settings.contains(older)) settings[key] = settings[older];
   }
-  settings["rope_type"] =
-      settings.value("rope_type", "default") == "default" ? "default" : "scaled";
+  settings.emplace("rope_type", "default");
   if (settings.value("hidden_act", "") == "swish") settings["hidden_act"] = "silu";
   if (settings.value("hidden_act", "").starts_with("gelu")) settings["hidden_act"] = "gelu";
   if (!settings.value("use_sliding_window", true) || settings["sliding_window"] > longest)

@@ -241,3 +241,84 @@ def test_a_rope_that_was_changed_on_purpose_exports_by_a_config_that_has_it(jobs
     expected = jobs.Setup(dtype=torch.float32).run(work)[0][..., :131]
     back = exported(tmp_path, tmp_path / "run", "--config", tmp_path / "config")
     torch.testing.assert_close(back(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 16}
+MEGATRONS_YARN = {
+    "position_embedding_type": "yarn",
+    "yarn_rotary_scaling_factor": 4.0,
+    "yarn_original_max_position_embeddings": 16,
+    "yarn_beta_fast": 32.0,
+    "yarn_beta_slow": 1.0,
+    "yarn_mscale": 1.0,
+    "yarn_mscale_all_dim": 0.0,
+    "yarn_correction_range_round_to_int": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "scaling", "right", "wrong", "said"),
+    [
+        (
+            "llama",
+            LLAMA3,
+            {"rotary_base": 500000, "rope_scaling": True, "rope_scaling_factor": 32.0},
+            {"rope_scaling_factor": 8.0},
+            "factor is 8.0, but the config has 32",
+        ),
+        (
+            "llama",
+            LLAMA3 | {"rope_theta": 5e7, "factor": 8.0},
+            {"rotary_base": 50000000, "rope_scaling": True},
+            {"rope_scaling_factor": 8.5},
+            "factor is 8.5, but the config has 8",
+        ),
+        (
+            "llama",
+            {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+            {"seq_len_interpolation_factor": 2},
+            {"rope_scaling": True},
+            'rope_type is "llama3"',
+        ),
+        ("qwen2", YARN, MEGATRONS_YARN, {"yarn_rotary_scaling_factor": 2.0}, "factor is 2"),
+        ("qwen2", YARN, MEGATRONS_YARN, {"yarn_mscale_all_dim": 1.0}, "mscale_all_dim is 1"),
+        (
+            "deepseek_v3",
+            YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+            {
+                "rope_type": "yarn",
+                "rotary_scaling_factor": 4.0,
+                "original_max_position_embeddings": 16,
+                "mscale_all_dim": 1.0,
+            },
+            {"mscale_all_dim": 0.0},
+            "mscale_all_dim is 0",
+        ),
+    ],
+    ids=["llama3", "long_waves", "linear", "yarn", "mscale", "latent"],
+)
+def test_a_scaled_rope_loads_only_with_the_configs_factors(
+    jobs, tmp_path, family, scaling, right, wrong, said
+):
+    model = saved_model(family, tmp_path / "hf")
+    model.config.rope_parameters = scaling
+    model.config.save_pretrained(tmp_path / "hf")
+    expected = type(model).from_pretrained(tmp_path / "hf")(TOKENS).logits
+
+    def work(job):
+        sk.load(tmp_path / "hf", {"model": job.model})
+        sk.save(tmp_path / "run", {"model": job.model})
+        return jobs.mc.logits_of(job.cores[0].eval(), TOKENS)
+
+    def run(options):
+        pairs = tuple(options.items())
+        settings = pairs if family == "deepseek_v3" else (("rope", pairs),)
+        return jobs.Setup(family, dtype=torch.float32, settings=settings).run(work)[0]
+
+    with pytest.raises(AssertionError, match=said):
+        run(right | wrong)
+    torch.testing.assert_close(run(right)[..., :131], expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(exported(tmp_path, tmp_path / "run")(TOKENS).logits, expected)

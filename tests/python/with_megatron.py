@@ -138,8 +138,11 @@ def _expert_options(hf):
     return options
 
 
-def model_for(hf, dtype=torch.float32, chunk=None, rows=None, **settings):
-    """This rank's part of the model that a config of transformers describes."""
+def model_for(hf, dtype=torch.float32, chunk=None, rows=None, rope=(), **settings):
+    """This rank's part of the model that a config of transformers describes.
+
+    `rope` has pairs of arguments for GPTModel, and of the attributes that it reads for YaRN.
+    """
     (_, tp), (stage, pp), (_, ep) = place().values()
     is_gpt2 = hf.model_type == "gpt2"
     options = {"activation_func": lambda x: torch.nn.functional.gelu(x, approximate="tanh")}
@@ -170,6 +173,13 @@ def model_for(hf, dtype=torch.float32, chunk=None, rows=None, **settings):
         fp16=dtype == torch.float16,
         **({"hidden_dropout": 0.0, "attention_dropout": 0.0} | options | settings),
     )
+    vars(config).update(pair for pair in rope if pair[0].startswith("yarn_"))
+    positions = {
+        "position_embedding_type": "learned_absolute" if is_gpt2 else "rope",
+        "rotary_base": rotary.get("rope_theta", 10000),
+        "rotary_percent": rotary.get("partial_rotary_factor", 1.0),
+    }
+    positions.update(pair for pair in rope if not pair[0].startswith("yarn_"))
     model = GPTModel(
         config,
         get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk),
@@ -179,10 +189,8 @@ def model_for(hf, dtype=torch.float32, chunk=None, rows=None, **settings):
         post_process=stage == pp - 1 and chunk in (None, (chunks or 1) - 1),
         parallel_output=False,
         share_embeddings_and_output_weights=hf.tie_word_embeddings,
-        position_embedding_type="learned_absolute" if is_gpt2 else "rope",
-        rotary_base=rotary.get("rope_theta", 10000),
-        rotary_percent=rotary.get("partial_rotary_factor", 1.0),
         vp_stage=chunk,
+        **positions,
     )
     return model.to(dtype).eval()
 

@@ -11,6 +11,7 @@ from shardkeep.adapters import LoadContext, SaveContext, unescape
 
 from .classes import is_a
 from .live import Model
+from .rope import rope_settings
 from .shares import is_distributed, leaves_of
 
 _SIZES_FILE = "megatron"
@@ -43,25 +44,10 @@ def _sizes_of(model: Model) -> dict[str, int]:
     return sizes
 
 
-def _rotary_settings(chunk: Any, config: Any) -> dict[str, Any]:
-    kind = getattr(chunk, "position_embedding_type", None)
-    if getattr(config, "multi_latent_attention", False):
-        is_scaled = config.rope_type == "yarn" and config.rotary_scaling_factor != 1
-        return {"rope_theta": config.rotary_base, "rope_type": "scaled" if is_scaled else "default"}
-    if kind not in ("rope", "yarn"):
-        return {}
-    is_scaled = kind == "yarn" or getattr(chunk, "rotary_scaling", False)
-    return {
-        "rope_theta": getattr(chunk, "rotary_base", None),
-        "rope_type": "scaled" if is_scaled else "default",
-        "partial_rotary_factor": getattr(chunk, "rotary_percent", None),
-    }
-
-
 def _in_transformers(chunk: Any) -> dict[str, Any]:
     """What a config of transformers must say of this model, where no shape shows it."""
     config, longest = chunk.config, getattr(chunk, "max_sequence_length", None)
-    settings = _rotary_settings(chunk, config) | {
+    settings = rope_settings(chunk) | {
         "hidden_act": _ACTIVATIONS.get(getattr(config.activation_func, "__name__", "")),
         "rms_norm_eps": config.layernorm_epsilon,
     }
