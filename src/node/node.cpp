@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "kernels/checksum.h"
 #include "store/machine.h"
+#include "store/retrying.h"
 
 namespace shardkeep {
 namespace {
@@ -69,10 +70,13 @@ Slots Node::adopt(int place, int places, const Slots& own, Seconds timeout) cons
   Slots adopted;
   const auto take = [&](const SharedFile& file) {
     if (retry_for(timeout, [&] { return file.try_own(); })) return;
+    const std::string slot = quote(join_path(path(), file.name()));
+    if (file.if_unowned())
+      throw TransientError("the agent or the program is still inspecting the slot " + slot);
     fail(Fault::kInvalid,
          "the run is in use by another live job: a process on this machine still has the slot "
          "{}. End that job, or use another folder",
-         quote(join_path(path(), file.name())));
+         slot);
   };
   for (const std::string& name : folder_->list()) {
     if (!name.starts_with(kSlotPrefix) || place_in(name) % places != place) continue;

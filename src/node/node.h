@@ -30,7 +30,8 @@ class Node {
   std::shared_ptr<Slot> create(int place, int64_t size, const Backing& backing = {}) const;
   FrozenFiles& frozen() const { return *frozen_; }
   // Takes over this place's share of the slots that are there, apart from `own`, and their frozen
-  // files. Fails if a live job has any of them.
+  // files. Fails if a live job has any of them, and with a TransientError if one is being
+  // inspected.
   Slots adopt(int place, int places, const Slots& own, Seconds timeout) const;
   // Only the slot's owner may call it.
   void remove(const Slot& slot) const;

@@ -151,6 +151,26 @@ TEST_P(Unanswered, ARestoreAfterACrashGivesTheLastSnapshotOrAnError) {
   sweep(Start::kCrashed, [](Trial& trial) { return restore(trial, &trial.machine, 7); });
 }
 
+TEST(HeldSlot, IsALiveJobsOnlyIfItIsOwned) {
+  const CrashedRun original(60);
+  Trial trial{original.crashed->copy()};
+  trial.machine.copy_memory_of(original.memory);
+  const auto expect_refusal = [&](Fault fault, const std::string& text) {
+    const auto problem = capture_error(
+        [&] { Trainer(trial.store, lone_group(), {&trial.machine, policy(), 0.2}).restore(); });
+    const Error error = problem.value_or(Error(Fault::kCancelled, "no error"));
+    EXPECT_EQ(error.fault(), fault);
+    EXPECT_THAT(error.what(), HasSubstr(text));
+  };
+  const std::shared_ptr<Slot> slot = trial.machine.slot_of(0, 7).slot;
+  ASSERT_TRUE(slot->file()->try_own());
+  expect_refusal(Fault::kInvalid, "another live job");
+  slot->file()->disown();
+  // As the agent does at each of its rounds.
+  EXPECT_TRUE(slot->file()->if_unowned([&] { expect_refusal(Fault::kIo, "still inspecting"); }));
+  trial.expect_restores(7);
+}
+
 TEST_P(Unanswered, ACommitAndItsRetentionDeleteOnlyWhatNoRuleKeeps) {
   sweep(Start::kClosed, [](Trial& trial) {
     int64_t failed = 0;
