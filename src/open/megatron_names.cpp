@@ -79,19 +79,18 @@ std::optional<Checkpoint> with_megatron_names(const std::shared_ptr<Store>& stor
   Checkpoint translated = checkpoint;
   translated.sizes.merge(configured);
   translated.sizes.merge(Sizes(sizes));
-  apply_guide(
-      *store, translated,
-      {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
-  check_meanings(translated);
   if (const auto difference = differing_setting(record, config->text())) {
-    const bool is_allowed = checkpoint.allowed.contains(Risk::kOtherModel);
     translated.notes.push_back(
         {.key = "model",
          .text = fmt::format("the Megatron model's {}. So it computes something else than {}",
                              *difference, quote(checkpoint.path)),
-         .is_gap = !is_allowed,
-         .risk = is_allowed ? std::nullopt : std::optional(Risk::kOtherModel)});
+         .is_gap = true,
+         .risk = Risk::kOtherModel});
   }
+  apply_guide(
+      *store, translated,
+      {.guide = text, .target_naming = GuideOptions::kMegatron, .allowed = checkpoint.allowed});
+  check_meanings(translated);
   translated.model_files = [store, config] { return config->files(std::nullopt); };
   return translated;
 }
