@@ -13,6 +13,7 @@ from stand_in_gpu import NAME, aten
 import shardkeep as sk
 from shardkeep._doctor.findings import Severity
 from shardkeep._doctor.gpu import check_gpu
+from shardkeep._frameworks.devices import runtime
 from shardkeep._frameworks.torch import cuda
 
 MIB = 1 << 20
@@ -217,7 +218,7 @@ def test_the_node_of_a_gpu_is_that_of_its_bus(tmp_path, monkeypatch):
     (tmp_path / "0000:9b:00.0").mkdir()
     (tmp_path / "0000:9b:00.0" / "numa_node").write_text("1\n")
     buses = [{"pci_domain_id": 0, "pci_bus_id": bus, "pci_device_id": 0} for bus in (155, 3)] + [{}]
-    monkeypatch.setattr(cuda, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(runtime, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda n: types.SimpleNamespace(**buses[n])
     )

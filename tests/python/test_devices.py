@@ -316,7 +316,7 @@ def test_on_a_gpu_the_side_stream_is_not_from_pytorchs_pools(path):
         state = {"w": torch.ones(MIB, device="cuda")}
         with sk.Checkpointer(path) as ckpt:
             ckpt.save(1, state)
-        (link,) = sk._frameworks.torch.devices._links.values()
+        (link,) = sk._frameworks.devices.copying._links.values()
         pools = [torch.cuda.Stream(priority=-level) for level in range(6) for _ in range(32)]
         assert link.side.stream.cuda_stream not in {stream.cuda_stream for stream in pools}
 
@@ -412,7 +412,7 @@ def test_neither_a_save_nor_the_end_waits_for_a_driver_that_is_stuck(path):
         return any(int(begin, 16) <= address < int(end, 16) for begin, end in ranges)
 
     def work(_, gpu):
-        sk._frameworks.torch.pinning._PATIENCE = 0.01
+        sk._frameworks.devices.pinning._PATIENCE = 0.01
         gpu.driver.clear()
         with sk.Checkpointer(path) as ckpt:
             ckpt.restore({"w": torch.zeros(MIB, device=NAME)})

@@ -4,16 +4,16 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from shardkeep._frameworks.devices.runtime import numa_node_of
 
 _NON_BLOCKING = 1  # A stream that does not wait for the default one.
 _HIGHEST_PRIORITY = -100  # The driver takes the nearest that it has.
 _RELAXED = 2  # A thread whose calls leave another thread's capture of a graph alone.
 _FOR_EVERY_DEVICE = 1
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @functools.cache
@@ -48,7 +48,6 @@ class Cuda:
         return event
 
     def enter_thread(self, device: torch.device) -> None:
-        """Prepares one of Shardkeep's own threads."""
         torch.cuda.set_device(device)
         with contextlib.suppress(AttributeError):  # The side stream then reports the same lack.
             _function("ThreadExchangeStreamCaptureMode")(ctypes.byref(ctypes.c_int(_RELAXED)))
@@ -57,10 +56,10 @@ class Cuda:
         """The node of the GPU's bus, or -1. Older releases of PyTorch do not tell the bus."""
         gpu: Any = torch.cuda.get_device_properties(device)
         try:
-            name = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-            return int((_PCI_DEVICES / name / "numa_node").read_text())
-        except (AttributeError, OSError):
+            bus_id = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        except AttributeError:
             return -1
+        return numa_node_of(bus_id)
 
     def allocate_pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

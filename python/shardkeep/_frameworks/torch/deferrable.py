@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._frameworks.deferrable import LEAST_BYTES, DeferrableNames
 from shardkeep.adapters import Part, SaveContext
 
 from .flattening import Flattened, is_flattened
@@ -14,47 +15,29 @@ from .reuse import derived
 from .tensors import is_dtensor_class
 from .torchao import values_in
 
-# A smaller tensor takes less time to copy than to watch.
-_LEAST_BYTES = 16 << 10
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 _version_of, _local_of = map(operator.attrgetter, ("_version", "_local_tensor"))
 
 
-class Deferrable:
-    """Collects the names of the deferrable tensors while a state is walked."""
+class Deferrable(DeferrableNames):
+    """Marks the deferrable tensors once the whole state has been walked."""
 
     def __init__(self, context: SaveContext) -> None:
-        # Each model's weights, and whether any of them is trainable.
-        self._models: list[tuple[list[str], bool]] = []
-        self._stepped: set[str] = set()  # The optimizers' parameters and state.
-        self._renormed: set[str] = set()  # Weights that a forward pass changes.
-        self._has_optimizer = False
+        super().__init__()
         context.defer(lambda: _mark(context, self.names()), last=True)
 
     def add_model(
         self, weights: list[tuple[str, Any]], is_trainable: bool, modules: Iterable[torch.nn.Module]
     ) -> None:
-        self._models.append(([name for name, _ in weights], is_trainable))
+        names = [name for name, _ in weights]
+        self.add_weights(names, is_trainable)
         for module in modules:
             if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
                 # Where a wrapper has taken its weight away, that may be any of the model's.
                 own = [
                     name for name, weight in weights if weight is module._parameters.get("weight")
                 ]
-                self._renormed.update(own or self._models[-1][0])
-
-    def add_optimizer(self, names: Iterable[str]) -> None:
-        """Takes the names of an optimizer's parameters and state."""
-        self._has_optimizer = True
-        self._stepped.update(names)
-
-    def names(self) -> set[str]:
-        """Leaves out a model that nothing trains, such as an average, which other code updates."""
-        names = set(self._stepped)
-        for weights, is_trainable in self._models:
-            if not self._stepped.isdisjoint(weights) if self._has_optimizer else is_trainable:
-                names.update(weights)
-        return names - self._renormed
+                self.exclude(own or names)
 
 
 def deferrable_in(context: SaveContext) -> Deferrable | None:
@@ -76,7 +59,7 @@ def _worth_watching(locals_: Sequence[Any]) -> list[int]:
     return [
         at
         for at, x in enumerate(locals_)
-        if x is not None and x.nbytes > _LEAST_BYTES and not x.is_inference()
+        if x is not None and x.nbytes > LEAST_BYTES and not x.is_inference()
     ]
 
 

@@ -1,6 +1,5 @@
 """The fast way to a GPU's memory: batched copies and digests on a stream of Shardkeep's own."""
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
@@ -8,28 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardkeep._frameworks.devices.ordinary import HostMemory
+from shardkeep._frameworks.devices.runtime import POINTER_BITS, is_direct
 from shardkeep.adapters import Device, DeviceCopy, DeviceView
 
-POINTER_BITS = 52  # An address is FIRST_ADDRESS, plus a device's number and a pointer of its own.
 OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _ORIGIN = 1 << 12  # The lowest pointer. PyTorch takes a storage at 0 for a missing one.
 _LARGEST_ITEM = max(OF_SIZE)
-_HostMemory = ctypes.c_char * (1 << POINTER_BITS)
 _MANY_VIEWS = 16
 
 
-def host_bytes(address: int, size: int) -> torch.Tensor:
-    return torch.frombuffer(_HostMemory.from_address(address), dtype=torch.uint8, count=size)
+def _host_bytes(address: int, size: int) -> torch.Tensor:
+    return torch.frombuffer(HostMemory.from_address(address), dtype=torch.uint8, count=size)
 
 
-def host_sums(copy: DeviceCopy) -> torch.Tensor:
+def _host_sums(copy: DeviceCopy) -> torch.Tensor:
     """Where the sums of a digest's rows go."""
-    return host_bytes(copy[0], copy[1] // Device.DIGEST_ROW * 8).view(torch.int64)
-
-
-@functools.cache
-def digest_weights() -> torch.Tensor:
-    return torch.frombuffer(bytearray(Device.DIGEST_WEIGHTS), dtype=torch.int64)
+    return _host_bytes(copy[0], copy[1] // Device.DIGEST_ROW * 8).view(torch.int64)
 
 
 class _Join(NamedTuple):
@@ -50,10 +44,6 @@ class _Join(NamedTuple):
 
 def _kind_of(view: torch.Tensor) -> tuple[torch.dtype, torch.Size, int]:
     return view.dtype, view.shape[1:], id(view) if view.ndim > 2 else 0
-
-
-def _is_direct(size: int, views: Sequence[DeviceView]) -> bool:
-    return len(views) == 1 and views[0][1:] == (1, (size,), (1,))
 
 
 class SideStream:
@@ -102,26 +92,27 @@ class SideStream:
 
     def download(self, copy: DeviceCopy) -> None:
         address, size, views = copy
-        if _is_direct(size, views):
+        if is_direct(copy):
             source = self._view(views[0])
         else:  # Each view is aligned as it is on the host.
             source = self._packed(address % _LARGEST_ITEM, size, views)
-        host_bytes(address, size).copy_(source, True)
+        _host_bytes(address, size).copy_(source, True)
 
     def upload(self, copy: DeviceCopy) -> None:
         address, size, views = copy
-        if _is_direct(size, views):
-            self._view(views[0]).copy_(host_bytes(address, size), True)
+        if is_direct(copy):
+            self._view(views[0]).copy_(_host_bytes(address, size), True)
             return
         first = address % _LARGEST_ITEM
-        self._staging[first : first + size].copy_(host_bytes(address, size), True)
+        self._staging[first : first + size].copy_(_host_bytes(address, size), True)
         for join in self._joins(first, tuple(views)):
             join.unpack()
 
     @functools.cached_property
     def _digest_buffers(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights, and room for the products of as many words as the other buffer has."""
-        weights, rows = digest_weights(), Device.STAGING_BYTES // Device.DIGEST_ROW
+        weights = torch.frombuffer(bytearray(Device.DIGEST_WEIGHTS), dtype=torch.int64)
+        rows = Device.STAGING_BYTES // Device.DIGEST_ROW
         with torch.inference_mode(False):
             products = torch.empty(rows, len(weights), dtype=torch.int64, device=self._device)
             return weights.to(self._device), products
@@ -129,7 +120,7 @@ class SideStream:
     def digest(self, copy: DeviceCopy) -> None:
         _, size, views = copy
         weights, products = self._digest_buffers
-        if _is_direct(size, views) and views[0][0] % 4 == 0:
+        if is_direct(copy) and views[0][0] % 4 == 0:
             words = self._view((views[0][0], 4, (size // 4,), (1,)))
         else:
             words = self._packed(0, size, views).view(torch.int32)
@@ -137,4 +128,4 @@ class SideStream:
         sums = torch.empty(len(rows), dtype=torch.int64, device=self._device)
         for some, own in zip(rows.split(len(products)), sums.split(len(products)), strict=True):
             torch.sum(torch.mul(some, weights, out=products[: len(some)]), 1, out=own)
-        host_sums(copy).copy_(sums, True)
+        _host_sums(copy).copy_(sums, True)

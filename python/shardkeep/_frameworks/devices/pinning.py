@@ -5,10 +5,10 @@ import os
 import threading
 from typing import Any
 
-import torch
-
 from shardkeep._frameworks.common import logger
 from shardkeep.adapters import Device
+
+from .runtime import Runtime
 
 # Unpinning waits for the device, which may be stuck. After so many seconds it is left to itself.
 _PATIENCE = 5.0
@@ -17,7 +17,7 @@ _PATIENCE = 5.0
 class _Keeper(threading.Thread):
     """Pins, waits to be released, and unpins. Until then it keeps the memory mapped."""
 
-    def __init__(self, runtime: Any, device: torch.device, memory: range, owner: object) -> None:
+    def __init__(self, runtime: Runtime, device: Any, memory: range, owner: object) -> None:
         super().__init__(name="shardkeep-pinning", daemon=True)
         self._runtime, self._device, self._memory, self._owner = runtime, device, memory, owner
         self.has_pinned, self.is_released = threading.Event(), threading.Event()
@@ -55,8 +55,8 @@ class Pinning:
 
     def __init__(
         self,
-        runtime: Any,
-        device: torch.device,
+        runtime: Runtime,
+        device: Any,
         timeout: float,
         address: int,
         size: int,
