@@ -15,7 +15,8 @@ class LoneGroup : public Group {
 [[noreturn]] void fail_unlinked(const std::string& phase) {
   fail(Fault::kInvalid,
        "{} has to send data from rank to rank, as node_local= and replicas= do. That needs a "
-       "process group that can do so, such as one of torch.distributed",
+       "process group that can do so: one of torch.distributed, or one of Paddle with pyzmq 26.4 "
+       "or later on every machine (pip install 'pyzmq>=26.4')",
        phase);
 }
 

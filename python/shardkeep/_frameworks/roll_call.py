@@ -63,16 +63,24 @@ class RollCall:
         return self._decide(phase, absence(missing, phase, timeout, hosts))
 
 
-def absence(ranks: list[int], phase: str, timeout: float, hosts: Sequence[str] = ()) -> str:
+def named(ranks: list[int], hosts: Sequence[str]) -> str:
     listed = ", ".join(map(str, ranks[:MOST_NAMED]))
     if len(ranks) > MOST_NAMED:
         listed += f" and {len(ranks) - MOST_NAMED} more"
     if hosts:
         listed += f" (on {', '.join(map(repr, hosts))})"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listed}"
+
+
+def absence(ranks: list[int], phase: str, timeout: float, hosts: Sequence[str] = ()) -> str:
     return (
-        f"{'ranks' if len(ranks) > 1 else 'rank'} {listed} did not arrive at {phase} (the timeout "
-        f"is {timeout:g} s). Every rank must make this call; one that acts alone passes local=True"
+        f"{named(ranks, hosts)} did not arrive at {phase} (the timeout is {timeout:g} s). "
+        "Every rank must make this call; one that acts alone passes local=True"
     )
+
+
+def link_failure(phase: str, timeout: float, peer: int, cause: str) -> str:
+    return f"{phase} failed at rank {peer} (the timeout is {timeout:g} s): {cause}"
 
 
 def lost_store(phase: str, cause: object) -> str:

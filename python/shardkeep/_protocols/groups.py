@@ -75,7 +75,8 @@ class ProcessGroup:
         rank: This process's number in the group.
         size: The number of ranks in the group.
         can_exchange: Whether it implements `exchange` and `open_channel`. Replicas, and reads from
-            another machine's memory or disk, need them.
+            another machine's memory or disk, need them. It must be the same on all ranks, and the
+            group's first `sum` may set it.
 
     Examples:
         >>> class OverMpi(sk.adapters.ProcessGroup):

@@ -4,23 +4,37 @@ The ranks find each other at the job's key-value store. Those that wait also sig
 shows who is missing. It is too slow for more, as it takes tens of milliseconds to answer. Paddle's
 gloo cannot serve: it gives up after 30 s, and all of its groups meet under the same keys, so making
 a second one fails at random.
+
+Sums go over a tree that needs nothing installed. Bytes go over links, if all ranks have pyzmq.
 """
 
 import contextlib
 import time
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
 import paddle.distributed as dist
 from paddle.base import core
 
+from shardkeep._frameworks.common import logger
 from shardkeep._frameworks.roll_call import GRACE, RollCall, Verdict, lost_store
-from shardkeep.adapters import InvalidError, ProcessGroup, TimedOutError, polls
+from shardkeep.adapters import (
+    Channel,
+    InvalidError,
+    PeerBuffers,
+    ProcessGroup,
+    TimedOutError,
+    polls,
+)
 
+from .meeting import meet, own_host
 from .tree import Tree
 
-_PATIENCE = 1.0  # Seconds until a waiting rank signs in, and between its looks for a verdict.
+if TYPE_CHECKING:
+    from .links import Links
+
+_PATIENCE = 1.0  # Seconds until a waiting rank signs in, and between its looks for a failure.
 _RANKS_PER_WORD = 62
 _FAILURES = (RuntimeError, OSError, ValueError)  # As Paddle reports a lost connection.
 
@@ -57,13 +71,13 @@ class _Board:
 
 
 class _Wait(RollCall):
-    """One rank's wait for one sum, and the roll call if that fails."""
+    """One rank's wait for one sum or exchange, and the roll call if that fails."""
 
-    def __init__(self, board: _Board, sheet: str, group: ProcessGroup, timeout: float) -> None:
+    def __init__(self, board: _Board, sheet: str, group: "SideGroup", timeout: float) -> None:
         self.timeout = timeout
         self._board = board
         self._sheet = sheet
-        self._rank, self._size = group.rank, group.size
+        self._rank, self._size, self._hosts = group.rank, group.size, group.hosts
         self._deadline = time.monotonic() + timeout
         self._next_look = time.monotonic() + _PATIENCE
         self._is_signed = False
@@ -82,14 +96,24 @@ class _Wait(RollCall):
     def propose(self, text: str) -> str:
         return self._board.decide("verdict", text)
 
+    def hosts_of(self, ranks: list[int]) -> list[str]:
+        return sorted({self._hosts[rank] for rank in ranks} - {"", self._hosts[self._rank]})
+
+    def raise_alarm(self) -> None:
+        self._board.add("alarm", 1)
+
+    def heed_alarm(self) -> None:
+        if time.monotonic() > self._next_look:
+            if self._board.add("alarm", 0):
+                raise TimeoutError("another rank has given up")
+            self._next_look = time.monotonic() + _PATIENCE
+
     def idle(self) -> None:
         if time.monotonic() > self._deadline:
             raise TimeoutError("there was no answer")
         if time.monotonic() > self._next_look:
             self.sign_in()
-            if self.verdict():
-                raise TimeoutError("another rank has given up")
-            self._next_look = time.monotonic() + _PATIENCE
+            self.heed_alarm()
 
 
 class SideGroup(ProcessGroup):
@@ -97,11 +121,13 @@ class SideGroup(ProcessGroup):
         self._positions = {rank: position for position, rank in enumerate(group.ranks)}
         self.rank = self._positions[dist.get_rank()]
         self.size = len(self._positions)
+        self.hosts = [""] * self.size  # Their names, once the ranks have met.
         self._store = core.create_or_get_global_tcp_store()
         self._name = f"shardkeep/{group.id}/{group.ranks[0]}"
-        self._attempt = 0  # Each has a tree and a board of its own, and ends with a verdict.
+        self._attempt = 0  # Each has its own tree, links and board, and ends with a verdict.
         self._sums = 0  # In this attempt.
         self._tree: Tree | None = None
+        self._links: Links | None = None
 
     def position_of(self, job_rank: int) -> int:
         return self._positions.get(job_rank, -1)
@@ -110,14 +136,20 @@ class SideGroup(ProcessGroup):
     def _board(self) -> _Board:
         return _Board(self._store, f"{self._name}/{self._attempt}/")
 
+    def _disconnect(self) -> None:
+        for connections in (self._tree, self._links):
+            if connections is not None:
+                connections.close()
+
     def _end_attempt(self) -> None:
-        if self._tree is not None:
-            self._tree.close()
-        self._tree, self._attempt, self._sums = None, self._attempt + 1, 0
+        self._disconnect()
+        self._tree, self._links, self._attempt, self._sums = None, None, self._attempt + 1, 0
 
     def abort(self, phase: str) -> None:
         with contextlib.suppress(*_FAILURES):
-            _Wait(self._board, "", self, 0).report_interrupt(self.rank, phase)
+            wait = _Wait(self._board, "", self, 0)
+            wait.report_interrupt(self.rank, phase)
+            wait.raise_alarm()
         self._end_attempt()
 
     def sum(self, words: bytearray, phase: str, timeout: float) -> None:
@@ -137,10 +169,28 @@ class SideGroup(ProcessGroup):
                 words[:] = total
                 return
 
-    def _give_up(self, wait: _Wait, phase: str, cause: Exception) -> Verdict:
-        if self._tree is not None:
-            self._tree.close()  # Its neighbours then fail at once.
+    def exchange(
+        self, sent: PeerBuffers, received: PeerBuffers, phase: str, timeout: float
+    ) -> None:
+        if self._links is None:
+            return super().exchange(sent, received, phase, timeout)
+        # The ranks that take no part wait at the next sum, and sign in there.
+        wait = _Wait(self._board, f"sum{self._sums + 1}", self, timeout)
         try:
+            return self._links.transfer(sent, received, timeout, wait.heed_alarm)
+        except _FAILURES as error:
+            raise TimedOutError(self._give_up(wait, phase, error).message) from None
+
+    def open_channel(self, phase: str, timeout: float) -> Channel:
+        _, links, trouble = meet(self, lambda w: self.sum(w, phase, timeout), has_heartbeats=True)
+        if links is None:
+            raise InvalidError(f"{phase} failed, since {trouble}")
+        return links
+
+    def _give_up(self, wait: _Wait, phase: str, cause: Exception) -> Verdict:
+        self._disconnect()  # Its neighbours then fail at once.
+        try:
+            wait.raise_alarm()
             return wait.take(phase, wait.timeout, cause)
         except _FAILURES as error:
             raise TimedOutError(lost_store(phase, error)) from error
@@ -148,9 +198,7 @@ class SideGroup(ProcessGroup):
             self._end_attempt()
 
     def _connect(self, wait: _Wait) -> Tree:
-        """Listens only at the launcher's address for this rank, and only until all have come."""
-        host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
-        tree = self._tree = Tree(self.rank, self.size, host)
+        tree = self._tree = Tree(self.rank, self.size, own_host())
         tree.idle, board = wait.idle, self._board
         if tree.address:
             board.decide(f"address{self.rank}", tree.address)
@@ -161,6 +209,10 @@ class SideGroup(ProcessGroup):
                     break
                 wait.idle()
         tree.admit()
+        self.hosts[:], self._links, trouble = meet(self, tree.sum, has_heartbeats=False)
+        self.can_exchange = self._links is not None
+        if trouble and self.rank == 0:
+            logger.warning("%s. So each rank can read only what its own machine sees", trouble)
         return tree
 
 
