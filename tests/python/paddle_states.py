@@ -1,6 +1,8 @@
 """Small Paddle models, and their live state as bytes, read without Shardkeep."""
 
+import contextlib
 import functools
+import importlib
 import math
 from typing import NamedTuple
 
@@ -98,6 +100,48 @@ def let_fleet_run_on_a_cpu():
     let_adamw_step_masters()
 
 
+class _With:
+    """A module with some of its attributes replaced."""
+
+    def __init__(self, module, **replaced):
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name):
+        return getattr(self._module, name)
+
+
+def let_stages_run_on_a_cpu():
+    """Tells the modules of stages 2 and 3 that there is a GPU, and leaves their tensors here."""
+    let_fleet_run_on_a_cpu()
+    replaced = {
+        "paddle": _With(importlib.import_module("paddle"), get_device=lambda: "gpu:0"),
+        "core": _With(paddle.framework.core, is_compiled_with_cuda=lambda: True),
+        "device_guard": lambda *_, **__: contextlib.nullcontext(),
+        "cvt_to_device": lambda tensor, _: tensor,
+        "_device2cpu": lambda tensor: tensor.clone(),
+    }
+    parts = ("optimizer_stage2", "stage2", "stage3", "storage", "utils")
+    names = [f"fleet.meta_parallel.sharding.group_sharded_{part}" for part in parts]
+    for name in (*names, "sharding.group_sharded"):
+        module = vars(importlib.import_module(f"paddle.distributed.{name}"))
+        module.update({key: value for key, value in replaced.items() if key in module})
+    storage = paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage.ParamStorage
+    add = storage.add_rank_params
+    storage.add_rank_params = lambda self, given, padding, *_: add(self, given, padding, False)
+
+
+def let_tensor_parallel_layers_run_on_a_cpu():
+    """Stands in for their two collectives. Only the first layer's input may be replicated."""
+
+    def all_reduce(part, group, **_):
+        total = part.detach().clone()
+        paddle.distributed.all_reduce(total, group=group)
+        return total + (part - part.detach())
+
+    operations = paddle.distributed.fleet.layers.mpu.mp_ops
+    vars(operations).update(_c_identity=lambda tensor, **_: tensor, _mp_allreduce=all_reduce)
+
+
 def descend(model):
     """The gradient is the weight itself, under any layout."""
     loss = sum(p.astype("float32").square().sum() for p in model.parameters()) / 2
@@ -120,16 +164,29 @@ class Share(NamedTuple):
         return math.prod(self.shape)
 
 
+def _range_of(weight, optimizer, views):
+    """Where its state starts, its name in the optimizer, and its values with their start."""
+    if not hasattr(weight, "fw_storage"):
+        view = views.get(weight.name)
+        return view._param_begin - view._index if view else 0, weight.name, (0, weight)
+    wrapper = optimizer.update_slice.__self__
+    start = wrapper._param2buffer[weight.name][wrapper._rank][0]
+    values = (0, weight) if weight.status == "all" else (start, weight.fw_storage)
+    return start, f"slice@{weight.name}", values
+
+
 def shares_of(weights, optimizer, tp_rank=0):
     """What a rank of fleet has: "held" of masters and moments, and "whole" of the rest."""
     buffers = getattr(optimizer, "_comm_buffer_list", [])
     views = {name: v for buffer in buffers for name, v in buffer._sharding_param_grad_view.items()}
     found = {"held": [], "whole": []}
+    optimizer = getattr(optimizer, "_optim", optimizer)
     for name, weight in weights.items():
-        flat = weight.astype("float32").numpy().ravel()
-        found["whole"].append(Share(name, "weight", tp_rank, weight.shape, 0, flat))
-        view, master = views.get(weight.name), optimizer._master_weights.get(weight.name)
-        owner = (weight if master is None else master).name
+        start, stepped, (first, values) = _range_of(weight, optimizer, views)
+        flat = values.astype("float32").numpy().ravel()
+        found["whole"].append(Share(name, "weight", tp_rank, weight.shape, first, flat))
+        master = optimizer._master_weights.get(stepped)
+        owner = stepped if master is None else master.name
         slots = {
             slot: held[owner] for slot, held in optimizer._accumulators.items() if owner in held
         }
@@ -137,7 +194,6 @@ def shares_of(weights, optimizer, tp_rank=0):
             if "pow" in slot:
                 found["whole"].append(Share(name, slot, 0, [1], 0, tensor.numpy()))
                 continue
-            start = view._param_begin - view._index if view else 0
             flat = tensor.numpy().ravel()
             assert not flat[max(math.prod(weight.shape) - start, 0) :].any()
             found["held"].append(Share(name, slot, tp_rank, weight.shape, start, flat))

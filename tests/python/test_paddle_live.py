@@ -274,15 +274,11 @@ def test_what_is_not_supported_is_refused_by_name(path):
     )
     fused = paddle.distributed.shard_optimizer(adamw(parameters))
     fused.enable_tensor_fusion = True
-    sharding = paddle.distributed.fleet.meta_parallel.sharding
-    stage_2 = object.__new__(sharding.group_sharded_stage2.GroupShardedStage2)
-    paddle.nn.Layer.__init__(stage_2)
     half = net(0, dtype="bfloat16")
     for node, message in (
         (paddle.optimizer.LBFGS(parameters=parameters), "is a LBFGS"),
         (incubate.LookAhead(adamw(parameters)), "is a LookAhead"),
         (fused, "fused tensors"),
-        (stage_2, "sharding stage 2"),
         (adamw(net(0).parameters()), "is nowhere in the state"),
         ([half.state_dict(), mixed_adamw(half.parameters())], "must have its layer"),
         (lazy, "'x/weight' has no memory"),

@@ -7,8 +7,9 @@ import paddle
 
 from shardkeep import adapters
 
-from . import loaders, models, schedulers, tensors
-from .wrapping import WRAPPERS, class_names
+from . import loaders, models, schedulers, slices, tensors
+from .classes import class_names
+from .wrapping import WRAPPERS
 
 _STATIC = ("DistModel", "Program", "Variable", "Value")
 
@@ -26,6 +27,8 @@ class _StaticGraphHandler(adapters.Handler):
 
 class Paddle(adapters.Framework):
     def handler_for(self, cls: type) -> adapters.Handler | adapters.TensorHandler | None:
+        if issubclass(cls, paddle.base.framework.EagerParamBase):
+            return slices.BareParameterHandler(cls)
         if issubclass(cls, paddle.Tensor):
             return tensors.PaddleTensorHandler(cls)
         if issubclass(cls, paddle.nn.Layer):

@@ -7,31 +7,41 @@ import paddle
 
 from shardkeep.adapters import InvalidError, Scope, names_under
 
+from .classes import class_names
+from .slices import STAGE_3, Slice, is_sliced, slice_of, wrappers_of
 from .tensors import Weight
-from .wrapping import class_names
+from .wrapping import await_device
 
-# These keep a layer as `_layers`.
-_WRAPPERS = frozenset({"DataParallel", "MetaParallelBase", "MixPrecisionLayer"})
-_REFUSED = {
-    "GroupShardedStage2": "sharding stage 2",
-    "GroupShardedStage3": "sharding stage 3",
-    "FullyShard": "sharding stage 3",
+_STAGE_2 = "GroupShardedStage2"
+# Each with the attribute that has its layer.
+_WRAPPERS = {
+    "DataParallel": "_layers",
+    "MetaParallelBase": "_layers",
+    "MixPrecisionLayer": "_layers",
+    _STAGE_2: "_layer",
+    STAGE_3: "_layer",
 }
 _STATISTICS = ("_mean", "_variance")  # Paddle's batch norms have these as frozen parameters.
 _IN_CHUNK = re.compile(r"(\d+)\.(\d+)\.(.*)")
 
 
-def _is_wrapper(layer: Any) -> bool:
-    return not _WRAPPERS.isdisjoint(class_names(type(layer)))
+def _wrapped_as(layer: Any) -> str | None:
+    return next((_WRAPPERS[kind] for kind in class_names(type(layer)) if kind in _WRAPPERS), None)
 
 
 def _unwrapped(layer: Any, key: str) -> str:
     kept = []
     for part in key.split("."):
-        if part != "_layers" or not _is_wrapper(layer):
+        if part != _wrapped_as(layer):
             kept.append(part)
         layer = getattr(layer, "_sub_layers", {}).get(part)
     return ".".join(kept)
+
+
+def _offloaded(name: str, stage: int) -> InvalidError:
+    return InvalidError(
+        f"{name!r} is under sharding stage {stage} with offload, which is not supported"
+    )
 
 
 def _without_chunks(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -50,12 +60,13 @@ class Contents:
     """A layer's state_dict, with each entry's name and scope."""
 
     def __init__(self, name: str, layer: Any, scope: Scope) -> None:
-        while _is_wrapper(layer):
-            layer = layer._layers
+        layers = [layer]
+        while inside := _wrapped_as(layer):
+            layer = getattr(layer, inside)
         self._layer = layer
         self._own: set[int] = set()
         self._buffers: dict[int, Scope] = {}
-        hooks = self._survey(name)
+        hooks = self._survey(name, layers)
         # The hook of amp.decorate's save_dtype gives cast copies.
         only_casts = hooks and all("StateDictHook" in class_names(type(hook)) for hook in hooks)
         named = self._state_dict = (
@@ -63,7 +74,7 @@ class Contents:
         )
         if any(type(sub).__name__ == "PipelineLayerChunk" for sub in layer._sub_layers.values()):
             named = _without_chunks(named)
-        keys = [_unwrapped(layer, key) if "_layers." in key else key for key in named]
+        keys = [_unwrapped(layer, key) if "_layer" in key else key for key in named]
         self.weights = [
             Weight(entry, tensor, max(scope, self._buffers.get(id(tensor), scope)))
             for entry, tensor in zip(names_under(name + "/", keys), named.values(), strict=True)
@@ -74,18 +85,33 @@ class Contents:
                     f"{weight.name!r} is a {type(weight.tensor).__name__}, but a layer's "
                     "state_dict may have only tensors of Paddle's dynamic mode"
                 )
-            if hasattr(weight.tensor, "fw_storage"):
-                raise InvalidError(f"{name!r} is under sharding stage 3, which is not supported")
+        self.slices = self._slices(name, layers)
 
-    def _survey(self, name: str) -> list[Any]:
-        """Notes the tensors of all sublayers, and returns their state_dict hooks."""
+    def _slices(self, name: str, layers: list[Any]) -> dict[int, Slice]:
+        """Under sharding stage 3, this rank's slices, by the id of their parameter."""
+        if not (sliced := [w for w in self.weights if is_sliced(w.tensor)]):
+            return {}
+        wrappers = wrappers_of(layers)
+        if any(wrapper._offload for wrapper in wrappers):
+            raise _offloaded(name, 3)
+        if self._has_copies():
+            raise InvalidError(
+                f"{name!r} has a state_dict with tensors that are not its own, which is not "
+                "supported under sharding stage 3"
+            )
+        return {id(w.tensor): slice_of(w.name, w.tensor, wrappers) for w in sliced}
+
+    def _survey(self, name: str, layers: list[Any]) -> list[Any]:
+        """Adds all sublayers to `layers`, notes their tensors, and returns the state_dict hooks."""
         hooks: list[Any] = []
-        layers = [self._layer]
         for layer in layers:
-            for kind in _REFUSED.keys() & class_names(type(layer)):
-                raise InvalidError(
-                    f"{name!r} is under {_REFUSED[kind]} ({kind}), which is not supported"
-                )
+            kinds = class_names(type(layer))
+            if "FullyShard" in kinds:
+                raise InvalidError(f"{name!r} is under FullyShard, which is not supported")
+            if (_STAGE_2 in kinds or STAGE_3 in kinds) and layer._offload:
+                raise _offloaded(name, 2 if _STAGE_2 in kinds else 3)
+            if _STAGE_2 in kinds and any(o._broadcast_overlap for o in layer._sharding_optimizers):
+                await_device()
             hooks += layer._state_dict_hooks.values()
             parameters = layer._parameters
             self._own.update(map(id, parameters.values()))
@@ -95,8 +121,11 @@ class Contents:
             layers += (sub for sub in layer._sub_layers.values() if sub is not None)
         return hooks
 
+    def _has_copies(self) -> bool:
+        own = self._own | self._buffers.keys()
+        return any(id(weight.tensor) not in own for weight in self.weights)
+
     def hand_back(self) -> None:
         """After a load. A state_dict of the program's own may have given copies."""
-        own = self._own | self._buffers.keys()
-        if any(id(weight.tensor) not in own for weight in self.weights):
+        if self._has_copies():
             self._layer.set_state_dict(self._state_dict)

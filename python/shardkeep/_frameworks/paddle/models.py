@@ -16,9 +16,11 @@ from shardkeep.adapters import (
 
 from . import optimizers, weights
 from .layers import Contents
+from .outsiders import check_outermost
+from .slices import Slice
 from .tensors import Weight, is_elsewhere
 from .weights import Trained
-from .wrapping import Stack
+from .wrapping import Stack, await_device
 
 
 class _Seen:
@@ -26,6 +28,7 @@ class _Seen:
 
     def __init__(self) -> None:
         self.weights: list[Weight] = []
+        self.slices: dict[int, Slice] = {}  # Under sharding stage 3, by the id of the weight.
         # For each optimizer, a function that adds it to the call, given the weights.
         self.optimizers: list[Callable[[list[Weight]], list[Trained]]] = []
 
@@ -33,6 +36,7 @@ class _Seen:
         context.mark_model(name)
         contents = Contents(name, layer, scope)
         self.weights += (w for w in contents.weights if not is_elsewhere(context, w.name, w.tensor))
+        self.slices |= contents.slices
         return contents
 
     def add_optimizers(self) -> dict[int, Trained]:
@@ -54,7 +58,8 @@ def _saving(context: SaveContext) -> _Seen:
     def conclude() -> None:
         trained = seen.add_optimizers()
         for weight in seen.weights:
-            weights.save(context, weight, trained.get(id(weight.tensor)))
+            key = id(weight.tensor)
+            weights.save(context, weight, trained.get(key), seen.slices.get(key))
 
     seen = _Seen()
     context.defer(conclude)
@@ -63,7 +68,8 @@ def _saving(context: SaveContext) -> _Seen:
 
 def _loading(context: LoadContext) -> _Seen:
     seen = _Seen()
-    context.defer(lambda: weights.load(context, seen.weights, seen.add_optimizers()))
+    await_device()
+    context.defer(lambda: weights.load(context, seen.weights, seen.add_optimizers(), seen.slices))
     return seen
 
 
@@ -84,6 +90,8 @@ class LayerHandler(Handler):
 class OptimizerHandler(Handler):
     def save(self, context: SaveContext, name: str, optimizer: Any, scope: Scope) -> None:
         stack = Stack(context, name, optimizer)
+        if context.options.dry_run:
+            check_outermost(stack)
         context.shared(_saving).optimizers.append(
             lambda found: optimizers.save(context, stack, found, scope)
         )
@@ -91,7 +99,9 @@ class OptimizerHandler(Handler):
     def load(
         self, context: LoadContext, name: str, optimizer: Any, scope: Scope, mode: Mode
     ) -> Finish:
-        restorer = optimizers.Restorer(context, Stack(context, name, optimizer), scope)
+        stack = Stack(context, name, optimizer)
+        check_outermost(stack)
+        restorer = optimizers.Restorer(context, stack, scope)
         context.shared(_loading).optimizers.append(restorer.request)
 
         def finish() -> Any:

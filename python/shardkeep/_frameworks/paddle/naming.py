@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardkeep._frameworks.common import entries_seen, model_of
 from shardkeep.adapters import Context, InvalidError, Part, Scope, Stored
 
+from .slices import is_sliced
 from .tensors import Weight
 from .wrapping import Share, Stack
 
@@ -61,10 +62,10 @@ class Naming:
             if named is None:
                 continue
             share = named.share
-            if share.may_have_master or share.view is not None:
+            if share.may_have_master or share.view is not None or is_sliced(share.parameter):
                 raise InvalidError(
-                    f"{name!r} has a master weight or is under split_param, so the state must have "
-                    "its layer, and not the bare tensor"
+                    f"{name!r} has a master weight or is under split_param or sharding stage 3, so "
+                    "the state must have its layer, and not the bare tensor"
                 )
             named.names.append(name)
             named.scope = scope
@@ -77,6 +78,11 @@ class Naming:
     def prefix_of(self, named: Named) -> str:
         """Where its state is saved. That has its model's key if there are several."""
         return self._prefix(named.names[0], qualified=self._is_qualified)
+
+    def prefixes_of_frozen(self, weights: list[Weight]) -> set[str]:
+        """Where the state of frozen weights would be, had the job that saved it listed them."""
+        frozen = [weight.name for weight in weights if weight.tensor.stop_gradient]
+        return {self._prefix(name, qualified=q) for name in frozen for q in (False, True)}
 
     def stored_prefixes(self, stored: Stored, saved_model: str) -> Iterator[list[str]]:
         """For each parameter, where its state is stored: for a tied one, perhaps twice."""

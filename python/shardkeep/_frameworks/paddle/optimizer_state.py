@@ -65,19 +65,20 @@ class StateAccess:
         """Paddle's set_state_dict only keeps a fresh optimizer's state for its next step."""
         pending = self._inner._accumulators_holder
         for share in self._stack.shares:
-            if share.stepped is not None and not self.live(share).accumulators:
-                prefix = share.stepped.name + "_"
-                if any(key.startswith(prefix) for key in pending):
+            if share.stepped is not None and not (live := self.live(share)).accumulators:
+                owners = (share.stepped, live.master)
+                prefixes = tuple(one.name + "_" for one in owners if one is not None)
+                if any(key.startswith(prefixes) for key in pending):
                     self._create(share)
 
     def fresh(self, share: Share) -> Held:
         """The state of a first step. The optimizer does not get it, as a load may yet fail."""
-        held = vars(self._inner)
+        held, master = vars(self._inner), self.live(share).master
         empty: dict[str, Any] = {
             "_accumulators": collections.defaultdict(dict),
             "_accumulators_holder": {},
             "_already_create_accumulator": set(),
-            "_master_weights": {},
+            "_master_weights": {} if master is None else {share.stepped.name: master},
             "_opti_name_list": [],
         }
         kept = {key: held[key] for key in empty}

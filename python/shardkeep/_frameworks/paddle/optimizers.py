@@ -69,7 +69,9 @@ def save(context: SaveContext, stack: Stack, weights: list[Weight], scope: Scope
         named.scope = max(named.scope, scope)
         groups.setdefault(settings.key_of(share), (share, []))[1].append(f"{prefix}/{GROUP}")
         live = access.live(share)
-        has_master = live.master is not None or (share.may_have_master and share.is_trained)
+        has_master = live.master is not None or stack.expects_master(share)
+        if has_master:
+            stack.with_masters.add(share.parameter.name)
         trained.append(Trained(share, has_master, live.master))
         if context.options.dry_run and not live.accumulators and share.is_trained:
             _preallocate(context, prefix, share, inner, has_master)
@@ -114,6 +116,10 @@ class Restorer:
         else:
             places = list(naming.stored_prefixes(self._stored, saved_model))
         trained = list(map(self._request, naming.parameters, places))
+        # Under split_param an optimizer must not list frozen parameters, while others may.
+        for prefix in sorted(naming.prefixes_of_frozen(weights).difference(*places)):
+            if list(self._stored.children(prefix)) == [GROUP]:
+                context.request_value(f"{prefix}/{GROUP}", self._scope)
         for part in self._stored.children(stack.name):
             if part == _STATIC_NAMES or part.startswith("@group"):
                 context.request_value(f"{stack.name}/{part}", self._scope)
@@ -150,9 +156,9 @@ class Restorer:
         self._groups.append((share, f"{first}/{GROUP}"))
         has_state = bool(parts - {GROUP, _MASTER})
         live = access.live(share)
-        has_master = live.master is not None or (
-            share.may_have_master and (share.is_trained or has_state)
-        )
+        is_expected = self._stack.expects_master(share) or (share.may_have_master and has_state)
+        if has_master := live.master is not None or is_expected:
+            self._works.append(lambda: self._stack.with_masters.add(share.parameter.name))
         if share.stepped is None:
             return Trained(share, has_master, None)
         held = Held(live.master, live.accumulators)

@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 
+from .slices import is_sliced
 from .wrapping import Share
 
 # The optimizers whose state means what PyTorch's does.
@@ -16,6 +17,11 @@ def algorithm_of(optimizer: Any) -> str:
     """The name of its algorithm, or "" if it derives from none of Paddle's optimizers."""
     own = [k.__name__ for k in type(optimizer).__mro__ if k.__module__.startswith("paddle.")]
     return _ALGORITHMS.get(own[-2], f"paddle.{own[-2]}") if len(own) > 1 else ""
+
+
+def _as_asked(share: Share) -> Any:
+    """What the optimizer's functions are asked about. Stage 3 gives them the slice and its name."""
+    return share.stepped if is_sliced(share.parameter) else share.parameter
 
 
 class Settings:
@@ -43,16 +49,16 @@ class Settings:
     def beta(self, share: Share, power: str) -> float:
         return float(self._common(share.group)[_BETAS[power]])
 
-    def _factor(self, parameter: Any) -> float:
-        factor = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+    def _factor(self, share: Share) -> float:
+        factor = (getattr(share.parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
         ratio = getattr(self._optimizer, "_lr_ratio", None)
-        return float(factor) * (float(ratio(parameter)) if ratio else 1.0)
+        return float(factor) * (float(ratio(_as_asked(share))) if ratio else 1.0)
 
     def _decay(self, share: Share) -> float:
         optimizer, parameter = self._optimizer, share.parameter
         if self._is_decoupled:
             applies = optimizer._apply_decay_param_fun
-            wanted = applies is None or applies(parameter.name)
+            wanted = applies is None or applies(_as_asked(share).name)
             return float(self._get(share.group, "weight_decay")) if wanted else 0.0
         penalty = getattr(parameter, "regularizer", None) or optimizer.regularization
         if isinstance(penalty, paddle.regularizer.L2Decay):
@@ -62,7 +68,7 @@ class Settings:
 
     def key_of(self, share: Share) -> tuple[int, float, float]:
         """Equal for parameters that have the same settings."""
-        return id(share.group), self._factor(share.parameter), self._decay(share)
+        return id(share.group), self._factor(share), self._decay(share)
 
     def of(self, share: Share) -> dict[str, Any]:
         common = dict(self._common(share.group))
@@ -86,7 +92,7 @@ class Settings:
         for share, saved in stored:
             live = self.of(share)
             differing |= {k for k in live.keys() & saved.keys() - {"lr"} if live[k] != saved[k]}
-            if "lr" in saved and (factor := self._factor(share.parameter)):
+            if "lr" in saved and (factor := self._factor(share)):
                 rates.append((factor != 1, float(saved["lr"]) / factor, saved["lr"] == live["lr"]))
         if isinstance(optimizer._learning_rate, float) and not all(same for *_, same in rates):
             rate = min(rates)[1]

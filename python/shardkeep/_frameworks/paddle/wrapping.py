@@ -1,8 +1,6 @@
 """An optimizer beneath its wrappers, and this rank's share of each of its parameters."""
 
-import functools
-import gc
-from collections.abc import Callable
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,25 +8,48 @@ import paddle
 
 from shardkeep.adapters import Context, FlatShard, InvalidError, Part
 
-from .tensors import Weight, is_elsewhere
+from .classes import class_names
+from .slices import PREFIX, Slice, is_sliced, is_stage_3
+from .tensors import is_elsewhere
 
 _BY_PARAMETER = "DygraphShardingOptimizer"  # Sharding stage 1.
-_BY_RANGE = "DygraphShardingOptimizerV2"  # The same with split_param.
+BY_RANGE = "DygraphShardingOptimizerV2"  # The same with split_param.
+STAGE_2 = "GroupShardedOptimizerStage2"
 _ON_MESH = "_ShardOptimizer"
 WRAPPERS = frozenset(
-    {"HybridParallelOptimizer", "MixPrecisionOptimizer", _BY_PARAMETER, _BY_RANGE, _ON_MESH}
+    {"HybridParallelOptimizer", "MixPrecisionOptimizer", _BY_PARAMETER, BY_RANGE, STAGE_2, _ON_MESH}
 )
 # These keep state where Paddle's other optimizers do not.
 _REFUSED = frozenset({"DistributedFusedLamb", "LookAhead", "ModelAverage", "RecomputeOptimizer"})
-_HALVES = (paddle.float16, paddle.bfloat16)
+HALVES = (paddle.float16, paddle.bfloat16)
+
+# By optimizer, the static names of parameters whose owner has a master. Once such a parameter is
+# frozen, nothing else shows that to the other ranks.
+_with_masters: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def _class_names(kind: type) -> frozenset[str]:
-    """The names of its bases that are Paddle's own. Their modules move between releases."""
-    return frozenset(k.__name__ for k in kind.__mro__ if k.__module__.startswith("paddle."))
+def unwrap(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    """The innermost optimizer, and its wrappers by the names of their classes."""
+    wrappers: dict[str, Any] = {}
+    while kinds := class_names(type(optimizer)) & WRAPPERS:
+        wrappers |= dict.fromkeys(kinds, optimizer)
+        optimizer = optimizer._optim if STAGE_2 in kinds else optimizer._inner_opt
+    return optimizer, wrappers
 
 
-class_names: Callable[[type], frozenset[str]] = functools.cache(_class_names)
+def await_device() -> None:
+    """Waits for broadcasts that overlap the next forward pass, and run on streams of their own."""
+    if not isinstance(paddle.framework._current_expected_place(), paddle.CPUPlace):
+        paddle.device.synchronize()
+
+
+def _members(listed: list[Any]) -> list[tuple[Any, dict[str, Any] | None]]:
+    """Each parameter of an optimizer's list, once, with its group."""
+    if not listed or not isinstance(listed[0], dict):
+        members = [(parameter, None) for parameter in listed]
+    else:
+        members = [(parameter, group) for group in listed for parameter in group["params"]]
+    return list({id(pair[0]): pair for pair in members}.values())
 
 
 @dataclass
@@ -45,37 +66,9 @@ class Share:
 
     def own_values(self) -> Any:
         """This rank's range of the weight. The rest may be stale while gathers overlap."""
+        if self.view is None:
+            return self.stepped
         return self.view._param_buffer._slice(self.view._param_begin, self.view._param_end)
-
-
-def masters_of(weights: list[Weight]) -> dict[int, Any]:
-    """The masters in any of the program's optimizers, by the id of their weight's tensor.
-
-    A weight does not know its optimizer, so this looks through all objects.
-    """
-    names = {id(w.tensor): w.name for w in weights if w.tensor.dtype in _HALVES}
-    objects = gc.get_objects() if names else []
-    kinds = {
-        kind
-        for kind in set(map(type, objects))
-        if issubclass(kind, paddle.optimizer.Optimizer) or kind.__name__ == _BY_RANGE
-    }
-    masters: dict[int, Any] = {}
-    for optimizer in (one for one in objects if type(one) in kinds):
-        inner = vars(optimizer).get("_inner_opt", optimizer)
-        listed = vars(optimizer).get("_parameter_list") or ()
-        for parameter in (p for x in listed for p in (x["params"] if type(x) is dict else [x])):
-            master = vars(inner).get("_master_weights", {}).get(parameter.name)
-            if id(parameter) not in names or master is None:
-                continue
-            is_range = type(optimizer).__name__ == _BY_RANGE
-            if is_range or masters.setdefault(id(parameter), master) is not master:
-                raise InvalidError(
-                    f"{names[id(parameter)]!r} has a master weight in an optimizer that is not in "
-                    "the state, whose next step would bring the old values back. Put that into the "
-                    'state too; for the weights alone, give sk.load only="model"'
-                )
-    return masters
 
 
 class Stack:
@@ -84,18 +77,22 @@ class Stack:
     def __init__(self, context: Context, name: str, optimizer: Any) -> None:
         self.name = name
         self._context = context
-        wrappers: dict[str, Any] = {}
-        while kinds := class_names(type(optimizer)) & WRAPPERS:
-            wrappers |= dict.fromkeys(kinds, optimizer)
-            optimizer = optimizer._inner_opt
-        self.inner = optimizer
-        self.maker = wrappers.get(_ON_MESH, optimizer)  # It creates the state, and shards it.
+        self.inner, wrappers = unwrap(optimizer)
+        self.maker = wrappers.get(_ON_MESH, self.inner)  # It creates the state, and shards it.
         self._buffers: list[Any] = []
+        self.with_masters: set[str] = set()  # It outlives the call where parameters have owners.
+        # Stage 3 wraps only the layer, and gives the optimizer a method of that wrapper.
+        update = getattr(optimizer, "update_slice", None)
+        self.is_sharded = bool(update or wrappers.keys() & {BY_RANGE, _BY_PARAMETER, STAGE_2})
         self._check()
-        if _BY_RANGE in wrappers:
-            self.shares = self._by_range(wrappers[_BY_RANGE])
+        if BY_RANGE in wrappers:
+            self.shares = self._by_range(wrappers[BY_RANGE])
         elif _BY_PARAMETER in wrappers:
             self.shares = self._by_parameter(wrappers[_BY_PARAMETER])
+        elif STAGE_2 in wrappers:
+            self.shares = self._by_owner(wrappers[STAGE_2])
+        elif update is not None:
+            self.shares = self._by_slice(update.__self__)
         else:
             self.shares = self._whole()
 
@@ -112,41 +109,75 @@ class Stack:
             or class_names(kind) & _REFUSED
         ):
             self._refuse(f"is a {kind.__name__}")
-        if hasattr(self.inner, "_optim"):
-            self._refuse("is under sharding stage 3")
         if getattr(self.inner, "enable_tensor_fusion", False):
             self._refuse("steps fused tensors (tensor fusion)")
 
     def _share(self, parameter: Any, group: dict[str, Any] | None, stepped: Any) -> Share:
         if hasattr(parameter, "_need_shard_auto"):
             self._refuse("is under auto-parallel fully_shard")
-        mixed = getattr(self.inner, "_multi_precision", False) and parameter.dtype in _HALVES
+        if stepped is parameter and is_sliced(parameter):
+            raise InvalidError(
+                f"{self.name!r} has parameters under sharding stage 3, but is not the optimizer "
+                "that group_sharded_parallel has returned. Give that one"
+            )
+        mixed = getattr(self.inner, "_multi_precision", False) and parameter.dtype in HALVES
         return Share(parameter, group, stepped, bool(mixed), not parameter.stop_gradient)
 
     def _whole(self) -> list[Share]:
-        groups = self.inner._param_groups
-        if not groups or not isinstance(groups[0], dict):
-            members = [(parameter, None) for parameter in groups]
-        else:
-            members = [(parameter, group) for group in groups for parameter in group["params"]]
         return [
             self._share(parameter, group, parameter)
-            for parameter, group in {id(pair[0]): pair for pair in members}.values()
+            for parameter, group in _members(self.inner._param_groups)
             if not is_elsewhere(self._context, parameter.name, parameter)
         ]
 
-    def _by_parameter(self, wrapper: Any) -> list[Share]:
-        if wrapper.tensor_fusion or wrapper.comm_overlap:
-            self._refuse("steps fused tensors (tensor_fusion or comm_overlap without split_param)")
-        peers = wrapper._hcg.get_sharding_parallel_group().ranks
+    def _join(self, wrapper: Any, group: Any) -> None:
+        """For a wrapper that gives each parameter to one of the ranks of `group`."""
+        peers = group.ranks
         if not self._context.loading and min(map(self._context.group.position_of, peers)) < 0:
             raise InvalidError(
                 f"{self.name!r} is sharded over the ranks {peers}, which must all save it"
             )
-        if getattr(wrapper, "_broadcast_overlap", False) and paddle.get_device() != "cpu":
-            paddle.device.synchronize()  # The weights of other ranks may be on their way.
+        self.with_masters = _with_masters.setdefault(self.inner, set())
+        if getattr(wrapper, "_broadcast_overlap", False):
+            await_device()
+
+    def _by_parameter(self, wrapper: Any) -> list[Share]:
+        if wrapper.tensor_fusion or wrapper.comm_overlap:
+            self._refuse("steps fused tensors (tensor_fusion or comm_overlap without split_param)")
+        self._join(wrapper, wrapper._hcg.get_sharding_parallel_group())
         own = set(map(id, wrapper._rank2params[wrapper._sharding_rank]))
         return [self._share(p, None, p if id(p) in own else None) for p in wrapper._parameter_list]
+
+    def _by_owner(self, wrapper: Any) -> list[Share]:
+        if wrapper.offload:
+            self._refuse("is under sharding stage 2 with offload")
+        self._join(wrapper, wrapper._group)
+        self.with_masters.update(wrapper._param2align)  # It made masters when it was made.
+        owners, rank = wrapper.param2rank, wrapper._rank
+        return [
+            self._share(p, group, p if owners.get(p.name, rank) == rank else None)
+            for p, group in _members(self.inner._param_groups)
+        ]
+
+    def _by_slice(self, wrapper: Any) -> list[Share]:
+        if not is_stage_3(wrapper):
+            self._refuse("is under FullyShard")
+        if wrapper._offload:
+            self._refuse("is under sharding stage 3 with offload")
+        parameters, listed = wrapper._layer.parameters(), wrapper._ori_param_groups
+        if not isinstance(listed[0], dict):  # It then steps all of the layer, listed or not.
+            listed = [*listed, *(p for p in parameters if p.trainable)]
+        # A step puts the slices in their parameters' places in the groups.
+        sliced = {p.name: p for p in parameters if is_sliced(p)}
+        shares = []
+        for member, group in _members(listed):
+            if (parameter := sliced.get(member.name.removeprefix(PREFIX))) is None:
+                shares.append(self._share(member, group, member))
+                continue
+            own = Slice(wrapper, parameter)
+            shares.append(self._share(parameter, group, own.as_stepped()))
+            shares[-1].part = own.part
+        return shares
 
     def _by_range(self, wrapper: Any) -> list[Share]:
         parameters = wrapper._parameter_list
@@ -170,6 +201,11 @@ class Stack:
                 share.part = FlatShard(None, parameter.shape, view._param_begin - view._index)
             shares.append(share)
         return shares
+
+    def expects_master(self, share: Share) -> bool:
+        """Whether some rank has a master for it, or will after a step. All ranks agree on that."""
+        is_known = share.is_trained or share.parameter.name in self.with_masters
+        return share.may_have_master and is_known
 
     def await_gathers(self) -> None:
         """Waits for gathers that would write old weights over loaded ones."""
