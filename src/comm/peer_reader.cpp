@@ -4,8 +4,10 @@
 #include <set>
 
 #include "base/numbers.h"
+#include "base/text.h"
 #include "base/wire.h"
 #include "engine/source.h"
+#include "kernels/checksum.h"
 
 namespace shardkeep {
 
@@ -20,7 +22,8 @@ struct Ask {
 struct Reply {
   int64_t file_size = 0;
   int64_t fault = -1;
-  std::array<char, 496> message{};
+  uint64_t checksum = 0;
+  std::array<char, 488> message{};
 
   std::span<std::byte> bytes() { return std::as_writable_bytes(std::span(this, 1)); }
 };
@@ -31,13 +34,17 @@ constexpr int64_t kLargestFetch = 8 * kMiB;
 // What one rank reads for others in a round, however many ask.
 constexpr int64_t kMostServed = 32 * kMiB;
 
+// The holder of a request that is for all ranks.
+constexpr int kAllRanks = -1;
+
 struct Serving {
   Reply reply;
   std::shared_ptr<const std::byte> data;
 };
 
-std::shared_ptr<const std::byte> bytes_of(const ReadFile& file, int64_t offset, int64_t size) {
-  if (size >= kBlockSize && offset % kBlockSize == 0 && offset + size <= file.size()) {
+std::shared_ptr<const std::byte> bytes_of(const ReadFile& file, int64_t offset, int64_t size,
+                                          bool may_view) {
+  if (may_view && size >= kBlockSize && offset % kBlockSize == 0 && offset + size <= file.size()) {
     if (auto view = file.view(offset, size)) return view;
   }
   const auto buffer = std::make_shared_for_overwrite<std::byte[]>(static_cast<size_t>(size));
@@ -45,12 +52,17 @@ std::shared_ptr<const std::byte> bytes_of(const ReadFile& file, int64_t offset, 
   return {buffer, buffer.get()};
 }
 
-Serving serve(const PeerReader::Opener& open, const Ask& ask) {
+Serving serve(const PeerReader::Opener& open, const Ask& ask, bool checks) {
   Serving serving;
   const auto problem = capture_error([&] {
     const auto file = open(std::string(ask.path));
     serving.reply.file_size = file->size();
-    if (ask.size > 0) serving.data = bytes_of(*file, ask.offset, ask.size);
+    if (ask.size == 0) return;
+    // A view may lose pages, which only a file's own checksums would show.
+    serving.data = bytes_of(*file, ask.offset, ask.size, !checks);
+    if (checks)
+      serving.reply.checksum =
+          checksum(std::span(serving.data.get(), static_cast<size_t>(ask.size)));
   });
   if (!problem) return serving;
   serving.reply.fault = static_cast<int64_t>(problem->fault());
@@ -93,17 +105,31 @@ int64_t PeerReader::fetch(int holder, const std::string& path, int64_t offset,
     const int64_t size = std::min(kLargestFetch, std::ssize(out) - at);
     own.push_back({{holder, path, offset + at, size}, out.data() + at});
   }
+  await(own);
+  for (const auto& [ask, to, reply, is_granted, is_done] : own) {
+    if (reply.fault >= 0)
+      fail(static_cast<Fault>(reply.fault), "on rank {}: {}", holder, reply.message.data());
+    if (!options_.checks || ask.size == 0 ||
+        checksum(std::span<const std::byte>(to, static_cast<size_t>(ask.size))) == reply.checksum)
+      continue;
+    fail(Fault::kIo, "a part of {} was damaged on its way from rank {}; load it again", quote(path),
+         holder);
+  }
+  return own[0].reply.file_size;
+}
+
+void PeerReader::convene(const std::string& request) {
+  std::vector<Want> own = {{{kAllRanks, request}}};
+  await(own);
+}
+
+void PeerReader::await(std::vector<Want>& own) {
   MutexLock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
   for (Want& want : own) wants_.push_back(&want);
   while (!std::ranges::all_of(own, &Want::is_done)) {
     in_round_ ? round_ended_.wait(lock) : static_cast<void>(take_turn(lock, false));
   }
-  for (const Want& want : own) {
-    if (want.reply.fault < 0) continue;
-    fail(static_cast<Fault>(want.reply.fault), "on rank {}: {}", holder, want.reply.message.data());
-  }
-  return own[0].reply.file_size;
 }
 
 void PeerReader::sum(std::span<uint64_t> words, const std::string& phase) {
@@ -151,6 +177,7 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
 
   Allowance allowance;
   std::map<Ask, Serving> served;
+  std::set<std::string_view> requests;
   std::vector<PeerBuffer> sent;
   std::vector<PeerBuffer> received;
   for (const auto& [bytes, askers] : lists) {
@@ -159,23 +186,26 @@ bool PeerReader::run_round(const std::vector<Want*>& wants, bool is_idle) {
     for (WireReader in(bytes); !in.done(); ++number) {
       const Ask ask{in.get<int>(), in.get_text(), in.get(), in.get()};
       if (!allowance.grants(ask)) continue;
+      if (is_own) wants[number]->is_granted = true;
+      if (ask.holder == kAllRanks) {
+        requests.insert(ask.path);
+        continue;
+      }
       const auto add = [&](std::vector<PeerBuffer>& to, int peer, Reply& reply, std::byte* data) {
         to.push_back({peer, reply.bytes()});
         if (ask.size > 0) to.push_back({peer, {data, static_cast<size_t>(ask.size)}});
       };
-      if (is_own) {
-        wants[number]->is_granted = true;
-        add(received, ask.holder, wants[number]->reply, wants[number]->to);
-      }
+      if (is_own) add(received, ask.holder, wants[number]->reply, wants[number]->to);
       if (ask.holder != rank()) continue;
       const auto [found, added] = served.try_emplace(ask);
       Serving& serving = found->second;
-      if (added) serving = serve(open_, ask);
+      if (added) serving = serve(open_, ask, options_.checks);
       for (const int asker : askers)
         add(sent, asker, serving.reply, const_cast<std::byte*>(serving.data.get()));
     }
   }
   group_.exchange(sent, received, phase_.text);
+  for (const std::string_view request : requests) options_.convene(request);
   return false;
 }
 

@@ -15,9 +15,11 @@
 #include "load/float_view.h"
 #include "load/local_view.h"
 #include "load/match.h"
+#include "load/spread_store.h"
 #include "native/reader.h"
 #include "native/run.h"
 #include "open/formats.h"
+#include "open/save_mark.h"
 #include "save/first_save.h"
 #include "staging/locator.h"
 
@@ -91,23 +93,22 @@ void read_tensors(const Sources& sources, const State& state, const Match& match
 }
 
 // Collective. All ranks open the same checkpoint.
-Checkpoint open_together(const std::shared_ptr<Store>& store, const std::string& path,
-                         const LoadOptions& options, Group& group, const Phase& phase) {
+Checkpoint open_together(const std::function<Checkpoint(const std::string&)>& open,
+                         const std::string& path, const LoadOptions& options, Group& group,
+                         const Phase& phase) {
   Checkpoint checkpoint;
   const auto identity = [&] {
     return fmt::format("{} {}", checkpoint.identity, checkpoint.catalog.entries().size());
   };
   const auto open_alike = [&](const std::string& where) {
-    const auto problem = capture_error([&] {
-      checkpoint = narrow(open_checkpoint(store, where, options.guide_options), options);
-    });
+    const auto problem = capture_error([&] { checkpoint = narrow(open(where), options); });
     return same_on_all_ranks(group, phase, identity(), problem);
   };
   if (open_alike(path)) return checkpoint;
   // A step may have been committed while the ranks were looking for the newest.
   const std::string step = run_on_root(group, phase, [&] { return file_name_of(checkpoint.path); });
   if (native::parse_step_folder_name(step) &&
-      open_alike(store->status(join_path(path, step)) ? join_path(path, step) : path)) {
+      open_alike(options.store->status(join_path(path, step)) ? join_path(path, step) : path)) {
     return checkpoint;
   }
   const auto opened = gather_distinct(group, identity(), phase);
@@ -153,6 +154,51 @@ std::optional<Loaded> load_node_local(const std::shared_ptr<Store>& store, const
     checkpoint = narrow(std::move(checkpoint), options);
   });
   return load(checkpoint, locator.group(), receiver, options, phase);
+}
+
+// A reader may open a file only when a tensor is wanted, so this compares the copies of all now.
+Checkpoint open_spread(Census& census, const std::string& path, const LoadOptions& options) {
+  Checkpoint checkpoint;
+  const auto problem = capture_error([&] {
+    census.canonical(path);
+    checkpoint = open_checkpoint(options.store, path, options.guide_options);
+    for (const Source& source : checkpoint.sources.files) {
+      if (source.is_file()) passes([&] { census.holders(source.path); });
+    }
+  });
+  // A reader may go on without a damaged file, but this puts a machine's other files in doubt.
+  if (const auto conflict = census.conflict()) throw Error(*conflict);
+  const std::string looked = "The folders that were looked at are " + census.machines();
+  if (problem && problem->is_inconclusive()) throw Error(*problem);
+  if (problem) {
+    const std::string_view text = problem->what();
+    fail(problem->fault(), "{}{}{}", text, text.find('\n') == text.npos ? ". " : "\n", looked);
+  }
+  for (Note& note : checkpoint.notes) {
+    if (note.is_damage) note.text += ". " + looked;
+  }
+  return checkpoint;
+}
+
+// For the files of any other system, which each machine may have some of.
+Loaded load_spread(const std::string& path, Group& group, const Receiver& receiver,
+                   LoadOptions options, const Phase& phase) {
+  const std::shared_ptr<Store> own = options.store;
+  const auto census = std::make_shared<Census>(
+      own, path, [own](const std::string& file) { return save_mark(own, file); }, group, phase);
+  options.store = spread_store(own, census, options.io.max_memory / 16);
+  const auto open = [&](const std::string& where) { return open_spread(*census, where, options); };
+  const Checkpoint checkpoint =
+      open_together(open, census->path(), options, census->peers(), phase);
+  return load(checkpoint, census->peers(), receiver, options, phase);
+}
+
+// With node-local folders, the first file says nothing of the others.
+bool has_far_files(const Sources& sources, const LoadOptions& options) {
+  if (!options.node_local) return sources.is_remote();
+  return std::ranges::any_of(sources.files, [&](const Source& source) {
+    return source.is_file() && sources.store->is_remote(source.path);
+  });
 }
 
 struct LoadVotes {
@@ -223,6 +269,9 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
       for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
     });
   }
+  bool is_far = false;
+  if (!problem && group.has_links())
+    problem = capture_error([&] { is_far = has_far_files(named().sources, options); });
   const Checkpoint& checkpoint = stored();
   if (group.rank() == 0 && !adapter.has_change()) checkpoint.log_notes(request.keys, options.log);
   const auto any =
@@ -231,7 +280,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                       .is_strict = options.strict,
                       .uses_differ = difference_vote(group, matched.uses),
                       .takes_any = matched.uses.find(Match::kAsked) != std::string::npos,
-                      .is_far = group.has_links() && named().sources.is_remote(),
+                      .is_far = is_far,
                       .adapts = adapter.has_change()});
   if (any.adapts)
     return load(adapter.adapted(group, options.selection, phase), group, receiver, options, phase);
@@ -266,8 +315,12 @@ Loaded load(const std::shared_ptr<Store>& store, const std::string& path, Group&
   if (options.node_local && group.size() > 1) {
     if (auto loaded = load_node_local(store, path, group, receiver, options, phase))
       return std::move(*loaded);
+    return load_spread(path, group, receiver, options, phase);
   }
-  const Checkpoint checkpoint = open_together(store, path, options, group, phase);
+  const auto open = [&](const std::string& where) {
+    return open_checkpoint(store, where, options.guide_options);
+  };
+  const Checkpoint checkpoint = open_together(open, path, options, group, phase);
   try {
     return load(checkpoint, group, receiver, options, phase);
   } catch (const Error& error) {

@@ -66,6 +66,11 @@ std::vector<NamedStep> steps_in(Store& store, const std::string& folder) {
   return steps;
 }
 
+std::optional<int64_t> step_in_name(const std::string& name) {
+  const auto step = as_step(name);
+  return step && !step->first.empty() ? std::optional(step->second) : std::nullopt;
+}
+
 std::optional<Lead> search_folder(Store& store, const std::string& folder) {
   if (const auto latest = named_as_latest(store, folder)) {
     if (store.status(*latest)) return Lead{*latest, ""};

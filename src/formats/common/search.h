@@ -22,6 +22,9 @@ struct NamedStep {
 // "step-000000500".
 std::vector<NamedStep> steps_in(Store& store, const std::string& folder);
 
+// The step in a name such as "checkpoint-500". A bare number is none: it may be that of a disk.
+std::optional<int64_t> step_in_name(const std::string& name);
+
 struct Lead {
   std::string path;
   std::string note;  // Says which was chosen, if there were others.

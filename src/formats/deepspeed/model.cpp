@@ -35,11 +35,11 @@ std::vector<Shaped> shapes_in(const Object& dict) {
   return shapes;
 }
 
-Model::Model(CheckpointBuilder& builder, const RankFileSet& files)
+Model::Model(CheckpointBuilder& builder, const RankFileSet& files, Experts experts)
     : archive_(open_first(builder, files)) {
   reading(archive_.path(), [&] { read(builder); });
   for (auto& [key, node] : std::exchange(module, {}).members) add(key.text, std::move(node));
-  add_experts(builder, files);
+  if (experts == kWithExperts) add_experts(builder, files);
 }
 
 void Model::add(std::string name, Node node) {

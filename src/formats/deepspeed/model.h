@@ -20,8 +20,10 @@ std::vector<Shaped> shapes_in(const pickle::Object& dict);
 
 class Model {
  public:
-  // Reads the first model file, and those of the experts.
-  Model(CheckpointBuilder& builder, const RankFileSet& files);
+  enum Experts : uint8_t { kWithExperts, kWithoutExperts };
+
+  // Reads the first model file, and by default those of the experts.
+  Model(CheckpointBuilder& builder, const RankFileSet& files, Experts experts = kWithExperts);
 
   const torch::Archive& archive() const { return archive_; }
   const pickle::Object& root() const { return archive_.root(); }

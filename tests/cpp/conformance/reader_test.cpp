@@ -2,8 +2,7 @@
 // comes from its writer; one that has no writer needs a function in `write_sample`.
 #include <numeric>
 
-#include "../fault_store.h"
-#include "../support.h"
+#include "../disks.h"
 #include "catalog/reading.h"
 #include "catalog/refusals.h"
 #include "export/atomic_output.h"
@@ -227,6 +226,46 @@ class EveryReader : public ::testing::TestWithParam<Format> {
     return found;
   }
 
+  // Distributes the files over two machines, each with a path of its own. A third has none.
+  Disks spread_out() const {
+    Disks disks = empty_disks(3);
+    size_t turn = 0;
+    for (const std::string& path : sample_files()) {
+      // In Shardkeep's own format, the files of a rank stay together.
+      const size_t machine = GetParam().name == "shardkeep" ? 1 : ++turn % 2;
+      put_file(*disks[machine], folder_on(machine) + path, store->content(path));
+    }
+    return disks;
+  }
+
+  // Four ranks load the weights. Returns their error, after which no tensor may have changed.
+  static std::string load_on(const Disks& disks) {
+    const auto errors = errors_on({2, 0, 1, 1}, [&](size_t machine, Group& group) {
+      State state(group.rank());
+      std::deque<std::vector<float>> found;
+      for (const auto& [name, shape, first] : weights()) {
+        state.add_tensor("model/" + name,
+                         state.add_layout({Kind::kTensor, Scope::kShared, DType::kFloat32, shape}),
+                         found.emplace_back(volume(shape), -1).data());
+      }
+      state.finish();
+      const Receiver receiver{[&](const Checkpoint&) { return Request{&state, {"model"}}; },
+                              [](const Loaded&) {}};
+      const auto problem = capture_error([&] {
+        load(disks[machine], folder_on(machine) + kSample, group, receiver,
+             {.log = ignore_log, .node_local = true});
+      });
+      for (size_t i = 0; i < found.size(); ++i) {
+        std::vector<float> expected(found[i].size(), -1);
+        if (!problem) std::iota(expected.begin(), expected.end(), weights()[i].first);
+        EXPECT_EQ(found[i], expected) << weights()[i].name;
+      }
+      if (problem) throw Error(*problem);
+    });
+    EXPECT_THAT(errors, ::testing::Each(errors[0]));
+    return errors[0];
+  }
+
   std::shared_ptr<FaultStore> store = std::make_shared<FaultStore>();
 };
 
@@ -310,6 +349,27 @@ TEST_P(EveryReader, FollowsNoNameOutOfItsFolder) {
   }
   // The files of DTensors name no other file.
   EXPECT_EQ(edits > 0, paths.size() > 1 && GetParam().name != "torch-ranks");
+}
+
+TEST_P(EveryReader, LoadsFilesThatAreSpreadOverMachines) { EXPECT_EQ(load_on(spread_out()), ""); }
+
+TEST_P(EveryReader, RefusesWeightsThatNoMachineHasOrThatTwoHaveDifferently) {
+  if (GetParam().name == "shardkeep") return;  // Its files' names tell the saves apart.
+  for (const std::string& path : sample_files()) {
+    if (!holds_weights(path)) continue;
+    SCOPED_TRACE(path);
+    const Disks disks = spread_out();
+    put_file(*disks[2], folder_on(2) + path, store->content(path));
+    EXPECT_EQ(load_on(disks), "");
+    disks[2]->content(folder_on(2) + path).at(store->content(path).size() / 2) ^= 1;
+    if (file_name_of(path) != "mp_rank_00_model_states.pt") {  // Which may differ by machine.
+      EXPECT_THAT(load_on(disks),
+                  AllOf(HasSubstr(file_name_of(path) + "' differ"), HasSubstr(":" + folder_on(2))));
+    }
+    for (size_t machine = 0; machine < disks.size(); ++machine)
+      disks[machine]->remove(folder_on(machine) + path);
+    EXPECT_THAT(load_on(disks), AllOf(HasSubstr("looked at"), HasSubstr(":" + folder_on(1))));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Conformance, EveryReader,
