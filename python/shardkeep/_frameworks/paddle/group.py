@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.base import core
 
 from shardkeep._frameworks.common import logger
-from shardkeep._frameworks.roll_call import GRACE, RollCall, Verdict, lost_store
+from shardkeep._frameworks.roll_call import RollCall, Verdict, lost_store
 from shardkeep.adapters import (
     Channel,
     InvalidError,
@@ -28,6 +27,7 @@ from shardkeep.adapters import (
     polls,
 )
 
+from .board import Board
 from .meeting import meet, own_host
 from .tree import Tree
 
@@ -35,47 +35,15 @@ if TYPE_CHECKING:
     from .links import Links
 
 _PATIENCE = 1.0  # Seconds until a waiting rank signs in, and between its looks for a failure.
-_RANKS_PER_WORD = 62
 _FAILURES = (RuntimeError, OSError, ValueError)  # As Paddle reports a lost connection.
-
-
-class _Board:
-    """A part of the store. Only its `add` can look for a key without waiting for it."""
-
-    def __init__(self, store: Any, prefix: str) -> None:
-        self._store = store
-        self._prefix = prefix
-
-    def sign(self, sheet: str, rank: int) -> None:
-        word, bit = divmod(rank, _RANKS_PER_WORD)
-        self.add(f"{sheet}/{word}", 1 << bit)
-
-    def missing_from(self, sheet: str, size: int) -> list[int]:
-        words = [self.add(f"{sheet}/{word}", 0) for word in range(-(-size // _RANKS_PER_WORD))]
-        places = (divmod(rank, _RANKS_PER_WORD) for rank in range(size))
-        return [rank for rank, (word, bit) in enumerate(places) if not words[word] >> bit & 1]
-
-    def add(self, key: str, number: int) -> int:
-        return int(self._store.add(self._prefix + key, number))
-
-    def decide(self, key: str, text: str) -> str:
-        """The first text that any rank gives counts."""
-        if self.add(f"{key}/claims", 1) == 1:
-            self._store.set(self._prefix + key, text)
-            self.add(f"{key}/made", 1)
-            return text
-        return next(filter(None, (self.decision(key) for _ in polls(GRACE))), text)
-
-    def decision(self, key: str) -> str | None:
-        return self._store.get(self._prefix + key).decode() if self.add(f"{key}/made", 0) else None
 
 
 class _Wait(RollCall):
     """One rank's wait for one sum or exchange, and the roll call if that fails."""
 
-    def __init__(self, board: _Board, sheet: str, group: "SideGroup", timeout: float) -> None:
+    def __init__(self, group: "SideGroup", sheet: str, timeout: float) -> None:
         self.timeout = timeout
-        self._board = board
+        self.board = group.board(timeout)
         self._sheet = sheet
         self._rank, self._size, self._hosts = group.rank, group.size, group.hosts
         self._deadline = time.monotonic() + timeout
@@ -85,26 +53,26 @@ class _Wait(RollCall):
     def sign_in(self) -> None:
         if not self._is_signed:
             self._is_signed = True
-            self._board.sign(self._sheet, self._rank)
+            self.board.sign(self._sheet, self._rank)
 
     def missing(self) -> list[int]:
-        return self._board.missing_from(self._sheet, self._size)
+        return self.board.missing_from(self._sheet, self._size)
 
     def read(self) -> str | None:
-        return self._board.decision("verdict")
+        return self.board.decision("verdict")
 
     def propose(self, text: str) -> str:
-        return self._board.decide("verdict", text)
+        return self.board.decide("verdict", text)
 
     def hosts_of(self, ranks: list[int]) -> list[str]:
         return sorted({self._hosts[rank] for rank in ranks} - {"", self._hosts[self._rank]})
 
     def raise_alarm(self) -> None:
-        self._board.add("alarm", 1)
+        self.board.add("alarm", 1)
 
     def heed_alarm(self) -> None:
         if time.monotonic() > self._next_look:
-            if self._board.add("alarm", 0):
+            if self.board.add("alarm", 0):
                 raise TimeoutError("another rank has given up")
             self._next_look = time.monotonic() + _PATIENCE
 
@@ -122,7 +90,6 @@ class SideGroup(ProcessGroup):
         self.rank = self._positions[dist.get_rank()]
         self.size = len(self._positions)
         self.hosts = [""] * self.size  # Their names, once the ranks have met.
-        self._store = core.create_or_get_global_tcp_store()
         self._name = f"shardkeep/{group.id}/{group.ranks[0]}"
         self._attempt = 0  # Each has its own tree, links and board, and ends with a verdict.
         self._sums = 0  # In this attempt.
@@ -132,9 +99,8 @@ class SideGroup(ProcessGroup):
     def position_of(self, job_rank: int) -> int:
         return self._positions.get(job_rank, -1)
 
-    @property
-    def _board(self) -> _Board:
-        return _Board(self._store, f"{self._name}/{self._attempt}/")
+    def board(self, timeout: float) -> Board:
+        return Board(f"{self._name}/{self._attempt}/", timeout)
 
     def _disconnect(self) -> None:
         for connections in (self._tree, self._links):
@@ -147,7 +113,7 @@ class SideGroup(ProcessGroup):
 
     def abort(self, phase: str) -> None:
         with contextlib.suppress(*_FAILURES):
-            wait = _Wait(self._board, "", self, 0)
+            wait = _Wait(self, "", 0)
             wait.report_interrupt(self.rank, phase)
             wait.raise_alarm()
         self._end_attempt()
@@ -155,7 +121,7 @@ class SideGroup(ProcessGroup):
     def sum(self, words: bytearray, phase: str, timeout: float) -> None:
         while True:
             self._sums += 1
-            wait = _Wait(self._board, f"sum{self._sums}", self, timeout)
+            wait = _Wait(self, f"sum{self._sums}", timeout)
             total = bytearray(words)
             try:
                 tree = self._tree or self._connect(wait)
@@ -175,7 +141,7 @@ class SideGroup(ProcessGroup):
         if self._links is None:
             return super().exchange(sent, received, phase, timeout)
         # The ranks that take no part wait at the next sum, and sign in there.
-        wait = _Wait(self._board, f"sum{self._sums + 1}", self, timeout)
+        wait = _Wait(self, f"sum{self._sums + 1}", timeout)
         try:
             return self._links.transfer(sent, received, timeout, wait.heed_alarm)
         except _FAILURES as error:
@@ -199,7 +165,7 @@ class SideGroup(ProcessGroup):
 
     def _connect(self, wait: _Wait) -> Tree:
         tree = self._tree = Tree(self.rank, self.size, own_host())
-        tree.idle, board = wait.idle, self._board
+        tree.idle, board = wait.idle, wait.board
         if tree.address:
             board.decide(f"address{self.rank}", tree.address)
         if tree.parent is not None:
