@@ -269,9 +269,6 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
       for (const auto& [name, item] : matched.values) loaded.values.emplace_back(name, item.json());
     });
   }
-  bool is_far = false;
-  if (!problem && group.has_links())
-    problem = capture_error([&] { is_far = has_far_files(named().sources, options); });
   const Checkpoint& checkpoint = stored();
   if (group.rank() == 0 && !adapter.has_change()) checkpoint.log_notes(request.keys, options.log);
   const auto any =
@@ -280,7 +277,7 @@ Loaded load(const Checkpoint& opened, Group& group, const Receiver& receiver,
                       .is_strict = options.strict,
                       .uses_differ = difference_vote(group, matched.uses),
                       .takes_any = matched.uses.find(Match::kAsked) != std::string::npos,
-                      .is_far = is_far,
+                      .is_far = group.has_links() && has_far_files(named().sources, options),
                       .adapts = adapter.has_change()});
   if (any.adapts)
     return load(adapter.adapted(group, options.selection, phase), group, receiver, options, phase);

@@ -138,8 +138,9 @@ class SpreadStore : public Store {
   }
 
   bool is_elsewhere(const std::string& path) const {
-    const auto found = census_->status(path);
-    return found && !found->is_folder && !found->is_dangling && !is_among(census_->holders(path));
+    bool is_here = true;
+    passes([&] { is_here = is_among(census_->holders(path)); });
+    return !is_here;
   }
 
   std::shared_ptr<Store> own_;

@@ -9,6 +9,18 @@
 namespace shardkeep {
 namespace {
 
+// Under PaddleNLP's save_on_each_node, each data-parallel copy of the model has an index and shards
+// of its own, whose numbers go on past the count: the second of a model in one shard is "2-of-1".
+void renumber_shards(Json& weight_map) {
+  for (Json& file : weight_map) {
+    const std::string name = file.get<std::string>();
+    const hf::Naming naming{std::string_view(name).substr(0, name.find('-')), ".safetensors", ""};
+    const auto numbers = naming.numbers_of(name);
+    if (numbers && numbers->at(1) > 0)
+      file = naming.shard(numbers->at(0) % numbers->at(1), numbers->at(1));
+  }
+}
+
 uint64_t json_mark(Store& store, const std::string& path) {
   const std::string name = file_name_of(path);
   const bool is_another_programs =
@@ -23,6 +35,7 @@ uint64_t json_mark(Store& store, const std::string& path) {
     for (const char* key :
          {"_name_or_path", "name_or_path", "base_model_name_or_path", "tensor_parallel_rank"})
       json.erase(key);
+    if (json.contains("weight_map")) renumber_shards(json["weight_map"]);
     // PEFT writes a set.
     if (const auto modules = json.find("target_modules"); modules != json.end())
       std::sort(modules->begin(), modules->end());

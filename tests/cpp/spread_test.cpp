@@ -144,6 +144,19 @@ TEST_F(Spread, WhatEachMachineWritesForItselfMayDiffer) {
   EXPECT_THAT(load_from("model"), HasSubstr("trainer_state.json' differ"));
 }
 
+TEST_F(Spread, TheIndexOfAnotherCopyOfTheModelIsNoConflictButThatOfAnotherLayoutIs) {
+  save("model", 1);
+  seating = {1, 0};
+  const auto put_index = [&](int w0, int w1) {
+    put(0, join_path("model", kShardIndex),
+        fmt::format(R"({{"weight_map":{{"w1":"{}","w0":"{}"}}}})", shard_name(w1), shard_name(w0)));
+  };
+  put_index(2, 3);
+  EXPECT_EQ(load_from("model", 1), "");
+  put_index(1, 0);
+  EXPECT_THAT(load_from("model"), HasSubstr("index.json' differ"));
+}
+
 TEST_F(Spread, AnErrorOfOneDiskReachesAllAndIsNeverTakenForAbsence) {
   save("run/checkpoint-5", 5);
   save("run/checkpoint-10", 10);

@@ -169,7 +169,8 @@ def load(
             By default the checkpoint's own guide is used, if it has one.
         coordinates: Makes the state one model-parallel rank's, as the guide describes it. By
             default a plain tensor of the state is the whole tensor.
-        node_local: Reads a checkpoint whose files are on the machines' own disks. By default all
+        node_local: Reads a checkpoint of any format whose files are on the machines' own disks.
+            `path` may then differ between machines, and need not exist on all. By default all
             ranks must see the same folder.
         storage_options: Options for the fsspec client of a URL. By default the client goes by its
             environment.
@@ -187,8 +188,8 @@ def load(
     Raises:
         InvalidError: If the state does not fit the checkpoint.
         NotFoundError: If `path` does not exist.
-        DamagedError: If a file is missing or fails its checksum. The state may then be partly
-            filled, and must not be trained on.
+        DamagedError: If a file is missing, fails its checksum, or differs between machines. The
+            state may then be partly filled, and must not be trained on.
 
     Examples:
         >>> sk.save("checkpoint", {"weights": np.ones(2), "epoch": 4})
