@@ -4,6 +4,7 @@ import faulthandler
 import importlib
 import os
 import pickle
+import signal
 import time
 import traceback
 from pathlib import Path
@@ -46,7 +47,7 @@ def _keep_gloo_groups_apart():
 
 def main():
     rank, size = int(os.environ["PADDLE_TRAINER_ID"]), int(os.environ["PADDLE_TRAINERS_NUM"])
-    faulthandler.dump_traceback_later(280)
+    faulthandler.register(signal.SIGUSR1)
     try:
         module, name, args = pickle.loads((notes() / "work").read_bytes())
         work = getattr(importlib.import_module(module), name)

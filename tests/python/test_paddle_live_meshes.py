@@ -286,10 +286,10 @@ def test_a_sharded_loader_goes_on_where_it_was(path):
 
 def absent(rank, folder):
     from shardkeep._frameworks import roll_call
-    from shardkeep._frameworks.paddle import group, tree
+    from shardkeep._frameworks.paddle import board, group, tree
 
     roll_call.GRACE = 0.5
-    group.GRACE, group._PATIENCE, tree._FAN_OUT = 0.5, 0.1, 1
+    board.GRACE, group._PATIENCE, tree._FAN_OUT = 0.5, 0.1, 1
     dist, state = paddle.distributed, {"w": paddle.ones([2])}
 
     def failure(name, **options):

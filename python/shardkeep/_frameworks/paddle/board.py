@@ -36,7 +36,10 @@ class Board:
                 answer.set_exception(error)
 
         if all(earlier.done() for earlier in _overdue):
-            threading.Thread(target=ask, name="shardkeep-store", daemon=True).start()
+            try:
+                threading.Thread(target=ask, name="shardkeep-store", daemon=True).start()
+            except RuntimeError:  # No thread is to be had, as at exit.
+                ask()
             if wait([answer], self._timeout).done:
                 return answer.result()
             _overdue[:] = [answer]

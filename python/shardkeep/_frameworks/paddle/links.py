@@ -1,16 +1,14 @@
 """Bytes from one rank to another, over ZeroMQ. This module needs the extra `paddle`.
 
-Paddle's gloo cannot carry them. Its send and recv block, even with sync_op=False, so two ranks
-cannot send to each other at once. They number their messages for the whole group, so a message
-between two ranks makes the next one to a third hang. They give up after a fixed 30 s, and nothing
-closes a group. NCCL would put them among training's kernels, and paddle.distributed.rpc is not in
-every wheel.
+Paddle's gloo cannot carry them. Its send and recv release the GIL, but block even with
+sync_op=False. They number their messages for the whole group, so a message between two ranks makes
+the next one to a third hang. They give up after a fixed 30 s, and nothing closes a group. NCCL
+would put the bytes among training's kernels, and paddle.distributed.rpc is not in every wheel.
 
-multiprocessing.connection takes the GIL for every read, so beside a busy main thread it is a third
-as fast. It also has no timeouts, and a stranger who says nothing blocks its listener.
+multiprocessing.connection takes the GIL for every read, which slows it most beside a busy main
+thread. It also has no timeouts and no IPv6, and a stranger who says nothing blocks its listener.
 """
 
-import collections
 import functools
 import os
 import secrets
@@ -18,7 +16,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable
 
 import zmq
 
@@ -29,10 +28,12 @@ if zmq.pyzmq_version_info() < (26, 4):
     raise ImportError(f"pyzmq {zmq.__version__} is older than 26.4")
 
 _PIECE = 16 << 20  # Large, since each call of ZeroMQ may have to wait for the GIL.
-_WINDOW = 4  # The pieces that a rank may have on their way. ZeroMQ keeps a copy of each.
+_WINDOW = 32 << 20  # The bytes that a rank has on their way, as copies. More cost page faults.
 _TICK = 0.1  # How often a rank that waits looks up.
 _PATIENCE = 1.0  # The seconds that a peer's last message may take after its connection has closed.
 _SILENCE = 10.0  # The seconds without a heartbeat after which a channel's peer counts as gone.
+
+_Pieces = dict[int, deque[memoryview]]  # By peer. None is empty.
 
 
 class _PeerError(ConnectionError):
@@ -61,12 +62,16 @@ def _context_of(process: int) -> zmq.Context:
     return context
 
 
-def _pieces(buffers: PeerBuffers) -> dict[int, collections.deque[memoryview]]:
-    pieces: dict[int, collections.deque[memoryview]] = collections.defaultdict(collections.deque)
+def _pieces(buffers: PeerBuffers) -> _Pieces:
+    pieces: _Pieces = {}
     for peer, buffer in buffers:
         for at in range(0, buffer.nbytes, _PIECE):
-            pieces[peer].append(buffer.cast("B")[at : at + _PIECE])
-    return dict(pieces)
+            pieces.setdefault(peer, deque()).append(buffer.cast("B")[at : at + _PIECE])
+    return pieces
+
+
+def _take(pieces: _Pieces, peer: int) -> memoryview:
+    return (pieces[peer] if len(pieces[peer]) > 1 else pieces.pop(peer)).popleft()
 
 
 def _close(process: int, inbox: zmq.Socket, outbox: zmq.Socket, losses: zmq.Socket) -> None:
@@ -144,34 +149,34 @@ class Links(Channel):
     def _move(
         self, sent: PeerBuffers, received: PeerBuffers, timeout: float, idle: Callable[[], None]
     ) -> None:
-        unasked, unfilled = _pieces(sent), _pieces(received)
-        asked: collections.deque[tuple[int, collections.deque[memoryview]]] = collections.deque()
-        unconfirmed: list[int] = []
-        for peer in (*unasked, *unfilled):
+        unasked, unfilled, on_the_way = _pieces(sent), _pieces(received), 0
+        asked: deque[tuple[int, deque[memoryview]]] = deque()
+        unconfirmed: _Pieces = {}
+        awaited = ChainMap(unasked, unfilled, unconfirmed)
+        for peer in awaited:
             self._connect(peer)
         for peer in unfilled:
             self._send(peer, b"")
-        while unasked or asked or unconfirmed or unfilled:
-            for peer in self._ready & unasked.keys():
+        while awaited or asked:
+            for peer in unasked.keys() & self._ready:
                 self._ready.remove(peer)
                 asked.append((peer, unasked.pop(peer)))
-            while asked and len(unconfirmed) < _WINDOW:
+            while asked and on_the_way < _WINDOW:
                 peer, pieces = asked.popleft()
-                self._send(peer, pieces.popleft())
-                unconfirmed.append(peer)
+                self._send(peer, pieces[0])
+                on_the_way += len(pieces[0])
+                unconfirmed.setdefault(peer, deque()).append(pieces.popleft())
                 if pieces:
                     asked.append((peer, pieces))  # In turns, so that none of them times out.
-            peer = self._next_sender([*unconfirmed, *unfilled, *unasked], timeout, idle)
+            peer = self._next_sender(awaited, timeout, idle)
             room = unfilled[peer][0] if peer in unfilled else bytearray()
             if size := self._inbox.recv_into(room):
                 if size != len(room):
                     raise _PeerError(peer, f"it has sent {size} bytes, and not {len(room)}")
                 self._send(peer, b"")
-                unfilled[peer].popleft()
-                if not unfilled[peer]:
-                    del unfilled[peer]
+                _take(unfilled, peer)
             elif peer in unconfirmed:
-                unconfirmed.remove(peer)
+                on_the_way -= len(_take(unconfirmed, peer))
             else:
                 self._ready.add(peer)
 
@@ -188,7 +193,7 @@ class Links(Channel):
     def _send(self, peer: int, message: bytes | memoryview) -> None:
         self._outbox.send_multipart([b"%d" % peer, message])
 
-    def _next_sender(self, awaited: list[int], timeout: float, idle: Callable[[], None]) -> int:
+    def _next_sender(self, awaited: Iterable[int], timeout: float, idle: Callable[[], None]) -> int:
         deadline = time.monotonic() + timeout
         while not self._is_closed:
             try:
@@ -201,6 +206,6 @@ class Links(Channel):
                 if now > self._lost.get(self._peers[peer], now) + _PATIENCE:
                     raise _PeerError(peer, "the connection is lost")
             if now > deadline:
-                raise _PeerError(awaited[0], "there was no answer")
+                raise _PeerError(next(iter(awaited)), "there was no answer")
             idle()
-        raise _PeerError(awaited[0], "this rank has closed its connections")
+        raise _PeerError(next(iter(awaited)), "this rank has closed its connections")
