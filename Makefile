@@ -128,6 +128,7 @@ $(OLDEST_TESTS): test-oldest-%: .venv/oldest/%/ready build
 GPU_TESTS := $(addprefix tests/python/,test_devices.py test_device_checks.py test_gpu_training.py)
 test-gpu: build .venv/ready-with-frameworks
 	pytest -q $(GPU_TESTS)
+	pytest -q -m heavy tests/python/test_paddle_devices.py
 
 # A folder with the tests and benchmarks of the GPU, for a machine with Python 3.12 and no network.
 KIT := build/gpu-kit

@@ -47,7 +47,7 @@ TARGETS = [
     Target("small", BLOCKED, "safetensors", 0.1),
     Target("small", DURABLE, "safetensors", 1 / 3),
     Target("small", WARM, "safetensors", 1 / 3),
-    Target("paddle", BLOCKED, "plain copy", 1.0),
+    Target("paddle", BLOCKED, "plain copy", 0.85),
     *(
         Target("paddle", column, peer, 1.0)
         for peer in ("paddle.save", "Paddle save_state_dict")

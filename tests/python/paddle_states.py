@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from paddle_ranks import paddle
 
+import shardkeep as sk
+
 
 def net(seed, sizes=(6, 7, 5), dtype=None):
     """Its static names differ with each call, as Paddle counts them up."""
@@ -77,6 +79,10 @@ def tensors_of(model, optimizer=None):
 
 def bits_of(model, optimizer=None):
     return {key: array_of(t).tobytes() for key, t in tensors_of(model, optimizer).items()}
+
+
+def stored_bits(path):
+    return {name: tensor[...].tobytes() for name, tensor in sk.open(path).items()}
 
 
 def same(a, b):

@@ -70,7 +70,7 @@ class Checkpointer:
             would put untrained state in its place.
         preempt: True for SIGTERM, or one or more signals. After any rank has got one, the next
             `save` is committed and raises `Preempted`. By default no signal handler is set.
-        overlap: Lets `save` return before PyTorch's parameters and optimizer state are copied. The
+        overlap: Lets `save` return before the parameters and the optimizer state are copied. The
             next optimizer step waits for the copy, and nothing else may change them until then.
             It shortens the stall on a GPU. By default `save` copies everything before it returns.
         max_overhead: The share of the time that saves may take, such as 0.01. Saves with

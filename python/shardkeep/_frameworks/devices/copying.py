@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from shardkeep._frameworks.common import logger
 from shardkeep.adapters import (
     CallOptions,
+    Context,
     Device,
     DeviceCopy,
     DeviceView,
@@ -171,17 +172,17 @@ class Devices(Device):
     first save and the first load of a process.
     """
 
-    def __init__(
-        self, options: CallOptions, copiers: Copiers, runtime_of: Callable[[Any], Runtime]
-    ) -> None:
-        self._options, self._copiers, self._runtime_of = options, copiers, runtime_of
+    def __init__(self, context: Context) -> None:
+        """For `context.shared`."""
+        context.use_device(self)
+        self._options = context.options
         self._thread = threading.get_ident()
         self._uses: dict[Hashable, _Use] = {}
 
-    def add(self, device: Hashable, tensors: Sequence[Any]) -> int:
+    def add(self, copiers: Copiers, device: Hashable, runtime: Any, tensors: Sequence[Any]) -> int:
         """Returns what to add to the pointers of `tensors`, to get their addresses for the core."""
         if device not in self._uses:
-            link = _link_to(self._copiers, device, self._runtime_of(device))
+            link = _link_to(copiers, device, runtime)
             self._uses[device] = _Use(link, self._options)
         self._uses[device].tensors += tensors
         return self._uses[device].link.first_address

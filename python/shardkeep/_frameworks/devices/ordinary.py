@@ -15,7 +15,7 @@ from shardkeep.adapters import Device, DeviceCopy, DeviceView
 from .runtime import POINTER_BITS
 
 Bytes = NDArray[np.uint8]
-HostMemory = ctypes.c_char * (1 << POINTER_BITS)
+HostMemory: Any = ctypes.c_char * (1 << POINTER_BITS)
 _PIECE = 8 << 20
 _WEIGHTS = np.frombuffer(Device.DIGEST_WEIGHTS, np.int64)
 

@@ -1,13 +1,14 @@
 """The adapter for PaddlePaddle. It is imported only once the program has imported paddle."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import paddle
 
 from shardkeep import adapters
 
-from . import loaders, models, schedulers, slices, tensors
+from . import loaders, models, schedulers, slices, stepping, tensors
 from .classes import class_names
 from .wrapping import WRAPPERS
 
@@ -62,3 +63,6 @@ class Paddle(adapters.Framework):
         from .group import side_group
 
         return side_group(group)
+
+    def before_each_step(self, wait: Callable[[], None], is_needed: Callable[[], bool]) -> None:
+        stepping.call_before_each_step(wait)

@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import paddle
 
 from shardkeep.adapters import beta_power, steps_of_powers
 
-from .tensors import dtype_of, local_of
+from .memory import dtype_of
+from .meshes import local_of
 
 STEP = "step"
 
@@ -24,10 +26,10 @@ def note_loaded(optimizer: Any, parameter: Any, count: int, step: int | None) ->
     _loaded.setdefault(optimizer, {})[parameter.name] = (count, step)
 
 
-def _recorded(optimizer: Any, parameter: Any, step: int | None) -> int | None:
-    count, then = _loaded.get(optimizer, {}).get(parameter.name, (None, None))
-    if count is None:
+def _recorded(loaded: tuple[int, int | None] | None, step: int | None) -> int | None:
+    if loaded is None:
         return step
+    count, then = loaded
     if step is None or then is None or step < then:
         return max(count, step or 0)
     return count + step - then
@@ -43,12 +45,15 @@ def _count(powers: tuple[tuple[float, float], ...], recorded: int | None) -> int
     return max(recorded or 0, int(least) - 1)
 
 
-def count_of(
-    optimizer: Any, parameter: Any, powers: list[tuple[Any, float]], step: int | None
-) -> int:
-    """`powers` are accumulators with their betas, and `step` is that of the save."""
-    numbers = tuple((local_of(power).item(), beta) for power, beta in powers)
-    return _count(numbers, _recorded(optimizer, parameter, step))
+def counts_of(
+    optimizer: Any, powers: Iterable[tuple[str, tuple[tuple[float, float], ...]]], step: int | None
+) -> list[int]:
+    """`powers` has each parameter's static name, and its powers with their betas.
+
+    `step` is that of the save.
+    """
+    loaded = _loaded.get(optimizer, {})
+    return [_count(own, _recorded(loaded.get(name), step)) for name, own in powers]
 
 
 _power = functools.lru_cache(maxsize=64)(beta_power)

@@ -63,9 +63,10 @@ class Contents:
         layers = [layer]
         while inside := _wrapped_as(layer):
             layer = getattr(layer, inside)
+        self.layers = layers  # With all sublayers.
         self._layer = layer
         self._own: set[int] = set()
-        self._buffers: dict[int, Scope] = {}
+        self.buffers: dict[int, Scope] = {}  # By id. A batch norm's statistics count too.
         hooks = self._survey(name, layers)
         # The hook of amp.decorate's save_dtype gives cast copies.
         only_casts = hooks and all("StateDictHook" in class_names(type(hook)) for hook in hooks)
@@ -76,7 +77,7 @@ class Contents:
             named = _without_chunks(named)
         keys = [_unwrapped(layer, key) if "_layer" in key else key for key in named]
         self.weights = [
-            Weight(entry, tensor, max(scope, self._buffers.get(id(tensor), scope)))
+            Weight(entry, tensor, max(scope, self.buffers.get(id(tensor), scope)))
             for entry, tensor in zip(names_under(name + "/", keys), named.values(), strict=True)
         ]
         for weight in self.weights:
@@ -115,14 +116,14 @@ class Contents:
             hooks += layer._state_dict_hooks.values()
             parameters = layer._parameters
             self._own.update(map(id, parameters.values()))
-            self._buffers |= dict.fromkeys(map(id, layer._buffers.values()), Scope.COPIES)
+            self.buffers |= dict.fromkeys(map(id, layer._buffers.values()), Scope.COPIES)
             for held in (parameters, layer._buffers):
-                self._buffers |= {id(held[key]): Scope.BUFFER for key in _STATISTICS if key in held}
+                self.buffers |= {id(held[key]): Scope.BUFFER for key in _STATISTICS if key in held}
             layers += (sub for sub in layer._sub_layers.values() if sub is not None)
         return hooks
 
     def _has_copies(self) -> bool:
-        own = self._own | self._buffers.keys()
+        own = self._own | self.buffers.keys()
         return any(id(weight.tensor) not in own for weight in self.weights)
 
     def hand_back(self) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 import paddle
 
 from shardkeep._frameworks.optimizer_dicts import POWERS
-from shardkeep.adapters import optimizer_state_name
+from shardkeep.adapters import Context, InvalidError, Scope, optimizer_state_name
 
-from .tensors import local_of
+from . import tensors
+from .meshes import local_of
+from .naming import Named
 from .wrapping import Share, Stack
 
 
@@ -19,9 +21,22 @@ class Held:
     accumulators: dict[str, Any]  # Under the optimizer's own keys.
 
 
-def is_number(key: str, tensor: Any, share: Share) -> bool:
+def _is_number(key: str, tensor: Any, share: Share) -> bool:
     """Whether it is one number for the whole parameter, even if that too has one element."""
     return key in POWERS or (tensor.shape == [1] and share.stepped.shape != [1])
+
+
+def add_state(context: Context, name: str, kind: str, tensor: Any, named: Named) -> None:
+    share = named.share
+    scope = Scope.PER_RANK if named.scope is Scope.PER_RANK else Scope.SHARED
+    if _is_number(kind, tensor, share):
+        tensors.add_as_number(context, name, tensor, scope)
+    elif share.part is None or tensor.shape == share.stepped.shape:
+        tensors.add(context, name, tensor, scope, share.part)
+    else:
+        raise InvalidError(
+            f"{name!r} is not shaped like its sharded parameter, which is not supported"
+        )
 
 
 class StateAccess:
@@ -48,7 +63,7 @@ class StateAccess:
         master = master if share.may_have_master else None
         owner = (share.stepped if master is None else master).name
         held = self._inner._accumulators.items()
-        return Held(master, {key: tensors[owner] for key, tensors in held if owner in tensors})
+        return Held(master, {key: table[owner] for key, table in held if owner in table})
 
     def _create(self, share: Share) -> None:
         """Creates the state as a first step does. That takes no gradient and no collective."""

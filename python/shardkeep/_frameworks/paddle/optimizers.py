@@ -1,4 +1,4 @@
-"""Optimizers, by structured name and with PyTorch's names for their state."""
+"""Loads an optimizer, by structured name and with PyTorch's names for its state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +9,17 @@ import paddle
 from shardkeep._frameworks.common import logger
 from shardkeep._frameworks.optimizer_dicts import GROUP, POWERS, check_model, origin_of
 from shardkeep.adapters import (
-    Context,
-    InvalidError,
     Kind,
     LoadContext,
-    SaveContext,
     Scope,
     escape,
     or_else,
 )
 
-from . import counts, schedulers, tensors
+from . import counts, schedulers
 from .counts import STEP
 from .naming import Named, Naming
-from .optimizer_state import Held, StateAccess, is_number
+from .optimizer_state import Held, StateAccess, add_state
 from .settings import Settings, algorithm_of
 from .tensors import Weight
 from .weights import Trained
@@ -30,65 +27,6 @@ from .wrapping import Share, Stack
 
 _STATIC_NAMES = "@static_names"  # Marks a file that has no structured names.
 _MASTER = "master_weight"  # In such a file, the master is a part of the state.
-
-
-def _add_state(context: Context, name: str, kind: str, tensor: Any, named: Named) -> None:
-    share = named.share
-    scope = Scope.PER_RANK if named.scope is Scope.PER_RANK else Scope.SHARED
-    if is_number(kind, tensor, share):
-        tensors.add_as_number(context, name, tensor, scope)
-    elif share.part is None or tensor.shape == share.stepped.shape:
-        tensors.add(context, name, tensor, scope, share.part)
-    else:
-        raise InvalidError(
-            f"{name!r} is not shaped like its sharded parameter, which is not supported"
-        )
-
-
-def _preallocate(
-    context: SaveContext, prefix: str, share: Share, inner: Any, has_master: bool
-) -> None:
-    """Guesses the state as tensors like the parameter. With a master, each is twice as wide."""
-    count = 2 if hasattr(inner, "_beta2") else int(not isinstance(inner, paddle.optimizer.SGD))
-    like = share.stepped if share.part is None else share.part.with_local(share.stepped)
-    for number in range((2 * (count + 1) if has_master else count) * (share.stepped is not None)):
-        context.preallocate(f"{prefix}/@expected{number}", like, Scope.SHARED)
-
-
-def save(context: SaveContext, stack: Stack, weights: list[Weight], scope: Scope) -> list[Trained]:
-    inner = stack.inner
-    naming, access, settings = Naming(context, stack, weights), StateAccess(stack), Settings(inner)
-    context.container(stack.name, f"optimizer:{algorithm_of(inner)}:{naming.model}", scope)
-    steps = np.zeros(len(stack.shares), np.float32)
-    tensors.keep_alive(context, steps)
-    first_step = steps.ctypes.data
-    groups: dict[Any, tuple[Share, list[str]]] = {}
-    trained = []
-    for number, named in enumerate(naming.parameters):
-        share, prefix = named.share, naming.prefix_of(named)
-        named.scope = max(named.scope, scope)
-        groups.setdefault(settings.key_of(share), (share, []))[1].append(f"{prefix}/{GROUP}")
-        live = access.live(share)
-        has_master = live.master is not None or stack.expects_master(share)
-        if has_master:
-            stack.with_masters.add(share.parameter.name)
-        trained.append(Trained(share, has_master, live.master))
-        if context.options.dry_run and not live.accumulators and share.is_trained:
-            _preallocate(context, prefix, share, inner, has_master)
-        powers = []
-        for key, tensor in live.accumulators.items():
-            kind = access.name_of(key)
-            _add_state(context, f"{prefix}/{escape(kind, prefix)}", kind, tensor, named)
-            if kind in POWERS:
-                powers.append((tensor, settings.beta(share, kind)))
-        if powers:
-            steps[number] = counts.count_of(inner, share.parameter, powers, context.options.step)
-            address = first_step + number * steps.itemsize
-            tensors.add_number(context, f"{prefix}/{STEP}", "float32", address, named.scope)
-    for share, names in groups.values():
-        context.value(names, settings.of(share), scope)
-    schedulers.save_inside(context, stack.name, inner, scope)
-    return trained
 
 
 class Restorer:
@@ -174,7 +112,7 @@ class Restorer:
         elif parts or (self._stored.format == "paddle" and self._starts_afresh(named)):
             self._works.append(lambda: access.reset(share))
         if _MASTER in parts and held.master is not None:
-            _add_state(self._context, f"{first}/{_MASTER}", _MASTER, held.master, named)
+            add_state(self._context, f"{first}/{_MASTER}", _MASTER, held.master, named)
             return Trained(share, has_master, None)
         return Trained(share, has_master, held.master)
 
@@ -189,7 +127,7 @@ class Restorer:
             if kind in POWERS and count is not None and not self._stored.has(name):
                 derived.append((tensor, self._settings.beta(share, kind)))
             else:
-                _add_state(self._context, name, kind, tensor, named)
+                add_state(self._context, name, kind, tensor, named)
 
         def finish() -> None:
             if count is None or (number := or_else(count, None)) is None:

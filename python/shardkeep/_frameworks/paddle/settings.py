@@ -49,6 +49,11 @@ class Settings:
     def beta(self, share: Share, power: str) -> float:
         return float(self._common(share.group)[_BETAS[power]])
 
+    def betas(self, shares: list[Share], power: str) -> list[float]:
+        one_of_each = {id(share.group): share for share in shares}
+        by_group = {group: self.beta(share, power) for group, share in one_of_each.items()}
+        return [by_group[id(share.group)] for share in shares]
+
     def _factor(self, share: Share) -> float:
         factor = (getattr(share.parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
         ratio = getattr(self._optimizer, "_lr_ratio", None)

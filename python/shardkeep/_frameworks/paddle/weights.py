@@ -9,9 +9,10 @@ from shardkeep._frameworks.common import logger
 from shardkeep.adapters import ROUNDED_SUFFIX, Context, LoadContext, SaveContext
 
 from . import tensors
+from .memory import dtype_of
 from .outsiders import masters_of
 from .slices import Slice
-from .tensors import Weight, dtype_of
+from .tensors import Weight
 from .wrapping import Share
 
 
@@ -24,7 +25,7 @@ class Trained:
     master: Any  # This rank's master, or None.
 
 
-def _working_name(name: str) -> str:
+def working_name(name: str) -> str:
     key, _, rest = name.partition("/")
     return f"working/{rest}" if key == "model" else f"{key}_working/{rest}"
 
@@ -39,7 +40,7 @@ def _save_values(
     elif share.stepped is None:
         tensors.add_nothing(context, name, weight.tensor, dtype_of(weight.tensor))
     else:
-        tensors.add(context, name, share.own_values(), weight.scope, share.part)
+        tensors.add(context, name, share.own_values, weight.scope, share.part)
 
 
 def save(
@@ -47,8 +48,6 @@ def save(
 ) -> None:
     if trained is None or not trained.has_master:
         _save_values(context, weight.name, weight, trained.share if trained else None, sliced)
-        if not getattr(weight.tensor, "trainable", True):
-            context.mark_frozen([weight.name])
         return
     share, dtype = trained.share, dtype_of(weight.tensor)
     if share.stepped is not None:
@@ -56,12 +55,12 @@ def save(
         # theirs already.
         if trained.master is None:
             with paddle.no_grad():
-                trained.master = paddle.cast(share.own_values(), "float32")
+                trained.master = paddle.cast(share.own_values, "float32")
         tensors.add(context, weight.name, trained.master, weight.scope, share.part, dtype)
     elif share.view is not None:
         tensors.add_nothing(context, weight.name, weight.tensor, "float32", dtype)
     if not context.options.masters_only:
-        _save_values(context, _working_name(weight.name), weight, share, sliced)
+        _save_values(context, working_name(weight.name), weight, share, sliced)
 
 
 def load(
@@ -88,7 +87,7 @@ def load(
             tensors.add(context, name, master, weight.scope, sliced.part)
             has_master = is_asked = True
         found = stored.find(name)
-        working = None if context.options.masters_only else stored.find(_working_name(name))
+        working = None if context.options.masters_only else stored.find(working_name(name))
         if found is None:
             source = None if is_asked else name
         elif working is not None and working.dtype == dtype_of(tensor):

@@ -1,5 +1,6 @@
 """An optimizer beneath its wrappers, and this rank's share of each of its parameters."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,8 +10,8 @@ import paddle
 from shardkeep.adapters import Context, FlatShard, InvalidError, Part
 
 from .classes import class_names
+from .meshes import is_elsewhere
 from .slices import PREFIX, Slice, is_sliced, is_stage_3
-from .tensors import is_elsewhere
 
 _BY_PARAMETER = "DygraphShardingOptimizer"  # Sharding stage 1.
 BY_RANGE = "DygraphShardingOptimizerV2"  # The same with split_param.
@@ -64,6 +65,7 @@ class Share:
     part: Part | None = None  # Where `stepped` lies, unless it is whole or knows.
     view: Any = None  # Under split_param, Paddle's record of this rank's range.
 
+    @functools.cached_property
     def own_values(self) -> Any:
         """This rank's range of the weight. The rest may be stale while gathers overlap."""
         if self.view is None:

@@ -1,6 +1,9 @@
 """The kinds of device whose tensors the core reaches in place."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from shardkeep._frameworks.devices.copying import Copiers, Devices
 from shardkeep.adapters import Context
@@ -14,8 +17,6 @@ RUNTIMES: dict[str, Any] = {"cuda": Cuda()}
 _COPIERS = Copiers("PyTorch", SideStream, TorchCopies)
 
 
-def devices_of(context: Context) -> Devices:
-    """For `context.shared`."""
-    devices = Devices(context.options, _COPIERS, lambda device: RUNTIMES[device.type])
-    context.use_device(devices)
-    return devices
+def reach(context: Context, device: torch.device, tensors: Sequence[torch.Tensor]) -> int:
+    """Returns what to add to the pointers of `tensors`, to get their addresses for the core."""
+    return context.shared(Devices).add(_COPIERS, device, RUNTIMES[device.type], tensors)

@@ -8,7 +8,7 @@ import torch
 
 from shardkeep.adapters import Context, SaveContext, Scope
 
-from .devices import RUNTIMES, devices_of
+from .devices import RUNTIMES, reach
 
 T = TypeVar("T")
 PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -78,7 +78,7 @@ def add_reusing(
     if run is not None and run.fits(facts, tensors):
         saver.replay(run.entries)
         if run.device.type != "cpu":
-            context.shared(devices_of).add(run.device, tensors)
+            reach(context, run.device, tensors)
     else:
         entries = saver.record(add)
         run = _Run(facts, tensors, entries) if _are_reached_in_place(tensors) else None

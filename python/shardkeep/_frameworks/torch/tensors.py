@@ -20,7 +20,7 @@ from shardkeep.adapters import (
     TensorHandler,
 )
 
-from .devices import RUNTIMES, devices_of
+from .devices import RUNTIMES, reach
 from .reuse import PLAIN, add_reusing
 
 
@@ -145,7 +145,7 @@ def _locate(
         return addresses
     device, *others = set(map(_device, tensors))
     if min(addresses) >= _LOW and not others and device.type in RUNTIMES:
-        first = context.shared(devices_of).add(device, tensors)
+        first = reach(context, device, tensors)
         return [first + address for address in addresses]
     for at, (name, given) in enumerate(zip(names, tensors, strict=True)):
         tensor, place = given, "cuda" if given.is_cuda else given.device.type
@@ -155,7 +155,7 @@ def _locate(
         if not tensor.numel():
             addresses[at] = id(given)
         elif place in RUNTIMES:
-            addresses[at] += context.shared(devices_of).add(tensor.device, [tensor])
+            addresses[at] += reach(context, tensor.device, [tensor])
     return addresses
 
 
