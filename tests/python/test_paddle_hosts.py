@@ -75,7 +75,10 @@ def train(rank, path, options, steps, held_after=None):
                 ckpt.save(step, training.state, persist=step % 3 == 0)
     except sk.Error as error:
         print(f"error: {error}", flush=True)
-        wait_for("end")  # The job's store ends with the first host.
+        # The job's store ends with rank 0, and the test waits for only one error from each host.
+        (notes() / f"error-{socket.gethostname()}-{rank}").touch()
+        wait_for(f"error-{socket.gethostname()}-*", int(os.environ["PADDLE_LOCAL_SIZE"]))
+        wait_for("end")
         raise
 
 
