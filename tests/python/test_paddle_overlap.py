@@ -144,6 +144,23 @@ def test_a_meshs_optimizer_waits_too(path):
 
 
 @with_paddle
+def test_so_does_the_call_of_a_static_graph(path):
+    dist, model = paddle.distributed, paddle.nn.Linear(*SIZES[:2])
+    mesh = dist.ProcessMesh([0], dim_names=["x"])
+    model.weight = dist.shard_tensor(model.weight, mesh, [dist.Replicate()])
+    batch = [paddle.ones([2, size]) for size in SIZES[:2]]
+    loader = paddle.io.DataLoader(paddle.io.TensorDataset(batch), batch_size=2)
+    loader = dist.shard_dataloader(loader, mesh)
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+    graph = dist.to_static(model, loader, paddle.nn.MSELoss(), optimizer)
+    graph.train()
+    graph(*next(iter(loader)))
+    model._parameters.update(graph.state_dict("param"))  # They share the graph's memory.
+    model.weight.trainable, model.weight.stop_gradient = True, False
+    check_each_step(0, path, {"model": model}, lambda _: graph(*next(iter(loader))))
+
+
+@with_paddle
 def test_what_the_forward_pass_or_other_code_changes_is_copied_in_the_call(path):
     nn = paddle.nn
     model = nn.Sequential(

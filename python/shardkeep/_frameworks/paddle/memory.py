@@ -19,10 +19,8 @@ ORIGIN = "paddle"
 # for. That is None for a tensor of shape [1] that stands for a number.
 Entry = tuple[str, Any, Part | None, str | None]
 
-# With its mesh, these settle all of a tensor's Memory but the address.
-layout_of = operator.attrgetter(
-    "dtype", "_place_str", "_placements_str", "shape", "strides", "_local_shape"
-)
+# With its place and its mesh, these settle all of a tensor's Memory but the address.
+layout_of = operator.attrgetter("dtype", "_placements_str", "shape", "strides", "_local_shape")
 mesh_of = operator.attrgetter("process_mesh")
 
 
@@ -62,8 +60,8 @@ class Memories:
         for name, tensor, part, trained_in in entries:
             facts = layout = None
             if tensor._is_initialized() and (address := tensor.data_ptr()):
-                dtype, place, placements, shape, strides, local_shape = layout_of(tensor)
-                mesh = mesh_of(tensor)
+                dtype, placements, shape, strides, local_shape = layout_of(tensor)
+                place, mesh = tensor._place_str, mesh_of(tensor)
                 spread = mesh and (number_of(mesh), placements, *local_shape)
                 facts = (dtype, place, spread, part and part.key(), trained_in, *shape, *strides)
                 layout = alike.get(facts)

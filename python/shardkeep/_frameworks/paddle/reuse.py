@@ -15,7 +15,7 @@ from .meshes import Meshes
 from .tensors import Pending
 
 T = TypeVar("T")
-_kind_of = operator.attrgetter("dtype", "_place_str", "shape")  # All that matters of a number.
+_kind_of = operator.attrgetter("dtype", "shape")  # All that matters of a number.
 
 
 class _Run(Generic[T]):
@@ -41,13 +41,16 @@ class _Run(Generic[T]):
         self._on_devices: dict[str, list[int]] = collections.defaultdict(list)
         # Otherwise some were made for this save: a cast, a slice or a copy on the host.
         if added.issubset(places) and memories.are_in_place:
-            self._known = self._marks(context, members)
             for at in set(self.positions.values()):
                 if device := device_of(members[at]):
                     self._on_devices[device].append(at)
+            self._known = self._marks(context, members)
 
     def _marks(self, context: SaveContext, members: Sequence[Any]) -> tuple[Any, ...] | None:
-        """All that their description follows from. It is None unless each has memory."""
+        """All that their description follows from. It is None unless each has memory.
+
+        An address shows that a tensor is still on the host, but two GPUs may use one in turn.
+        """
         arrays, numbers = ([members[at] for at in own] for own in (self._arrays, self._numbers))
         if not all(map(paddle.Tensor._is_initialized, arrays + numbers)):
             return None
@@ -58,6 +61,7 @@ class _Run(Generic[T]):
             list(map(layout_of, arrays)),
             list(map(meshes.number_of, map(mesh_of, arrays))),
             list(meshes.grids),
+            [members[at]._place_str for own in self._on_devices.values() for at in own],
         )
 
     def fits(self, context: SaveContext, members: Sequence[Any]) -> bool:

@@ -15,14 +15,18 @@ _WRITERS = ("step", "minimize", "_apply_optimize", "_create_optimization_pass")
 _MARK = "_waits_for_shardkeep"
 
 
-def _waiting(method: Callable[..., Any], wait: Callable[[], None]) -> Callable[..., Any]:
+def _make_wait(kind: type, name: str, wait: Callable[[], None]) -> None:
+    method = vars(kind).get(name)
+    if not isinstance(method, FunctionType) or hasattr(method, _MARK):
+        return
+
     @functools.wraps(method)
     def wait_first(*args: Any, **kwargs: Any) -> Any:
         wait()
         return method(*args, **kwargs)
 
     setattr(wait_first, _MARK, True)
-    return wait_first
+    setattr(kind, name, wait_first)
 
 
 def call_before_each_step(wait: Callable[[], None]) -> None:
@@ -31,6 +35,5 @@ def call_before_each_step(wait: Callable[[], None]) -> None:
     for kind in kinds:
         kinds += kind.__subclasses__()
         for name in _WRITERS:
-            method = vars(kind).get(name)
-            if isinstance(method, FunctionType) and not hasattr(method, _MARK):
-                setattr(kind, name, _waiting(method, wait))
+            _make_wait(kind, name, wait)
+    _make_wait(paddle.distributed.DistModel, "__call__", wait)  # Its graph has the step in it.
