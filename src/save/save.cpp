@@ -14,11 +14,10 @@ void save(const std::shared_ptr<Store>& store, const std::string& path, Group& g
           const std::optional<Coordinates>& coordinates, bool node_local) {
   const Phase phase = "sk.save";
   const Neighbours neighbours = share_cores(group, phase, io);
-  const JobContext job{store,
-                       group,
-                       {.folder = path, .node_local = node_local},
-                       neighbours,
-                       find_storage_domain(*store, path, node_local, group, phase)};
+  // Apart, since GCC 12 destroys a nested aggregate twice if a later initializer throws.
+  const StorageDomain domain = find_storage_domain(*store, path, node_local, group, phase);
+  const JobContext job{
+      store, group, {.folder = path, .node_local = node_local}, neighbours, domain};
   const bool has_one_folder = job.domain.count == 1;
   const native::Attempt attempt = begin_job(group, phase, [&] {
     if (!job.domain.leads) return;
