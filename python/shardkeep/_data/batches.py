@@ -44,6 +44,8 @@ def _generators() -> str:
 
 def _once_through(loader: Iterable[T]) -> Iterator[T]:
     """Some loaders are their own iterators, and each `iter` of those would start them again."""
+    for known in registry.data_loaders():
+        loader = known.open(loader)
     return (batch for batch in loader)
 
 
@@ -107,6 +109,7 @@ class Batches(Generic[T]):
         self._given = 0  # Of the loader's batches, in this epoch.
         self._rest: Iterator[tuple[T, float, int | None]] | None = None
         self._start = "null"  # The generators as the epoch began, which may decide its order.
+        self._order: Any = None  # How the job that began this epoch shuffled, after a resume.
         self._epochs = Epochs(loader)
         sampler = sampler_of(loader)
         self._resumable = (
@@ -148,6 +151,7 @@ class Batches(Generic[T]):
                 batch, self._weight, samples = next(rest)
             except StopIteration:
                 self._epoch, self._given, self._samples = self._epoch + 1, 0, 0
+                self._order = None
                 return
             self._rest = rest
             self._given, self._samples = self._given + 1, samples or self._samples
@@ -176,13 +180,22 @@ class Batches(Generic[T]):
             self._start = _generators()
             return _once_through(loader)
         for known in registry.data_loaders():
+            if self._order not in (None, self._own_order()):
+                loader = known.reorder(loader, self._order, self._epoch)
             loader, skip = known.skip(loader, skip)
         with generators_at(values.decode("the random state", self._start)):
             batches = _once_through(loader)
             discard(batches, skip, self._epoch, self._advice)
         return batches
 
-    def _move_to(self, epoch: int, global_batches: int, start: str | None = None) -> None:
+    def _own_order(self) -> Any:
+        orders = (known.order_of(self._loader) for known in registry.data_loaders())
+        return next((order for order in orders if order is not None), None)
+
+    def _move_to(
+        self, epoch: int, global_batches: int, start: str | None = None, order: Any = None
+    ) -> None:
+        self._order = order if global_batches else None
         self._epoch, self._given = epoch, global_batches * self._per_step
         self._start, self._rest = start or _generators(), None
         if self._resumable:
@@ -235,7 +248,7 @@ class Batches(Generic[T]):
         ranks = self._own_ranks() or place_in_job()[1]
         return {"steps": steps, "global_batch": size and size * ranks * self._per_step}
 
-    def _steps_like(self, name: str, done: int, saved: dict[str, int], ranks: int) -> int:
+    def _steps_like(self, name: str, done: int, saved: dict[str, Any], ranks: int) -> int:
         """How many steps take the samples that `done` steps took with those sizes and `ranks`."""
         own = {key: number for key, number in self._sizes().items() if number and saved.get(key)}
         steps, old_steps = own.get("steps", 0), saved["steps"] if "steps" in own else 0
@@ -249,7 +262,9 @@ class Batches(Generic[T]):
         batcher = type(getattr(self._loader, "batch_sampler", None)).__name__
         # A program that shards its data itself gives other ranks another order.
         is_in_order = batcher in _IN_ORDER and (
-            self._own_ranks() or ranks == place_in_job()[1] == 1
+            self._own_ranks()
+            or ranks == place_in_job()[1] == 1
+            or (saved.get("order") and self._own_order())
         )
         if has_same_data and steps and is_in_order and not done * old_size % size:
             return done * old_size // size
@@ -289,7 +304,9 @@ class _Handler(Handler):
         context.value([f"{name}/global_batches"], done, scope)
         start = batches._start if done else "null"
         context.text([f"{name}/rng"], start, max(scope, Scope.BUFFER))
-        context.value([f"{name}/sizes"], batches._sizes(), max(scope, Scope.BUFFER))
+        order = batches._order or batches._own_order()
+        sizes = batches._sizes() | ({"order": order} if order else {})
+        context.value([f"{name}/sizes"], sizes, max(scope, Scope.BUFFER))
 
     def load(
         self, context: LoadContext, name: str, batches: Batches[Any], scope: Scope, mode: Mode
@@ -304,11 +321,13 @@ class _Handler(Handler):
             context.request_value(each, own_scope if key == "rng" else scope)
         # The steps that are done, where that is not the number that was saved.
         steps, stored = 0 if batches._restarts_epoch else None, context.stored
+        saved: dict[str, Any] = {}
         if not batches._resumable and (sizes := stored.find(f"{name}/sizes")):
             context.request_value(sizes.name, own_scope)
             may_differ = steps is None and sizes.loadable and stored.find(names[1])
             if may_differ and (done := stored.value(names[1])):
-                steps = batches._steps_like(name, done, stored.value(sizes.name), stored.world_size)
+                saved = stored.value(sizes.name)
+                steps = batches._steps_like(name, done, saved, stored.world_size)
 
         def finish() -> None:
             if not all(map(context.loaded_text, names)):
@@ -318,7 +337,7 @@ class _Handler(Handler):
                 batches._move_to_sample(name, epoch, done, *map(context.loaded_value, names[2:]))
             else:
                 start = context.loaded_text(names[2])
-                batches._move_to(epoch, done if steps is None else steps, start)
+                batches._move_to(epoch, done if steps is None else steps, start, saved.get("order"))
 
         return finish
 

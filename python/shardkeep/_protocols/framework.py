@@ -83,6 +83,22 @@ class DataLoaders:
         """
         return loader, count
 
+    def open(self, loader: Any) -> Any:
+        """Returns what to iterate for one epoch of `loader`, which is usually the loader itself."""
+        return loader
+
+    def order_of(self, loader: Any) -> Any:
+        """Returns a plain value for how a loader shuffles, if other ranks would do it otherwise.
+
+        It is None for any other loader. A job that resumes within an epoch gives the saved value to
+        `reorder`.
+        """
+        return None
+
+    def reorder(self, loader: Any, order: Any, epoch: int) -> Any:
+        """Returns a loader that has the batch sizes of `loader`, and the saved job's `order`."""
+        return loader
+
     def with_indices(self, loader: Any, sampler: Any, indices: Iterable[Any]) -> Any:
         """Returns a copy of a loader over an `sk.Sampler`, or None for another framework's loader.
 
