@@ -53,6 +53,7 @@ struct ConvertArguments {
   std::vector<std::string> renames;
   std::vector<std::string> copies;
   std::string max_shard_size;
+  std::string names_from;
   int64_t tp = 1;
   int64_t pp = 1;
   int64_t ep = 1;

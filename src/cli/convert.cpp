@@ -9,6 +9,7 @@
 #include "cli/table.h"
 #include "export/resumable_writer.h"
 #include "formats/hf/adapters.h"
+#include "formats/paddle/static_names.h"
 #include "tools/merge_adapter.h"
 
 namespace shardkeep::cli {
@@ -123,10 +124,15 @@ Status convert_with(const ConvertArguments& arguments, const Common& common,
       guide_options_of(common.guide, writable_format(format).target_naming);
   for (const std::string& text : arguments.copies)
     guide_options.copies.push_back(parse_copy_choice(text));
-  const Checkpoint source = select(
+  Checkpoint source = select(
       arguments.merge_adapter ? open_merged(arguments, conversion, guide_options, common.io)
                               : open_checkpoint(conversion.store, arguments.source, guide_options),
       selection);
+  if (!arguments.names_from.empty()) {
+    if (format != "paddle-dist") fail(Fault::kInvalid, "--names-from is only for --to paddle-dist");
+    source = paddle::with_static_names_of(std::move(source),
+                                          open_checkpoint(conversion.store, arguments.names_from));
+  }
   conversion.source = &source;
   conversion.path = arguments.destination;
   conversion.replace = arguments.force ? Replace::kYes : Replace::kNo;

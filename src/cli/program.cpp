@@ -183,6 +183,8 @@ class Program {
            "Where ranks' copies differ, take copy N (0: the lowest rank's); may be repeated");
     option(added, "--max-shard-size", "SIZE", conversion_.max_shard_size,
            "For hf (default: 5GB), paddle-dist (2GB) and paddle-unified (none)");
+    option(added, "--names-from", "PATH", conversion_.names_from,
+           "For paddle-dist: write for the AutoTrainer that has saved this checkpoint");
     CLI::Option* merging = added->add_flag("--merge-adapter", conversion_.merge_adapter,
                                            "Write the base model with SRC's LoRA merged into it");
     option(added, "--base", "PATH", conversion_.base,

@@ -7,7 +7,9 @@
 #include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/nested.h"
+#include "formats/paddle/static_names.h"
 #include "formats/torch/archive.h"
+#include "tensor/items.h"
 #include "tensor/views.h"
 
 namespace shardkeep::paddle {
@@ -117,12 +119,15 @@ class ChunkReader {
       : builder_(builder), folder_(std::move(folder)) {}
 
   // `save` is the number of the save that is wanted, if not the last.
-  tree::Node read(std::optional<int64_t> save) && {
+  tree::Node read(std::optional<int64_t> save) {
     const std::string path =
         join_path(folder_, fmt::format("{}.metadata", save ? *save : last_save()));
     const auto file = builder_.add_file(path, "the metadata").open();
-    const std::vector<Chunked> tensors = reading(
-        path, [&] { return read_metadata(pickle::Document(file, 0, file->size()).root()); });
+    const std::vector<Chunked> tensors = reading(path, [&] {
+      const pickle::Document document(file, 0, file->size());
+      is_flex_ = document.root().class_name().find("flex_checkpoint") != std::string_view::npos;
+      return read_metadata(document.root());
+    });
     read_files(tensors, path);
     tree::Node root;
     for (const Chunked& tensor : tensors) {
@@ -135,6 +140,20 @@ class ChunkReader {
       dict->add({tensor.path.back()}, node_of(tensor));
     }
     return root;
+  }
+
+  // Of the layer in `root`, if it is AutoTrainer's. A static graph's files do not have them.
+  std::optional<StaticNames> static_names(const tree::Node& root) const {
+    const tree::Node* model = root.find("model");
+    if (file_name_of(folder_) != kTrainerFolder || model == nullptr ||
+        root.find(kStaticNamesKey) != nullptr)
+      return std::nullopt;
+    StaticNames names{{}, is_flex_};
+    for (const auto& [key, node] : model->members) {
+      if (node.text.empty() || node.text.starts_with("eager_tmp")) return std::nullopt;
+      names.parameters[key.text] = node.text;
+    }
+    return names;
   }
 
  private:
@@ -221,8 +240,17 @@ class ChunkReader {
 
   CheckpointBuilder& builder_;
   std::string folder_;
+  bool is_flex_ = false;
   std::map<std::string, std::unordered_map<std::string, tree::Node>> files_;
 };
+
+// A static graph saves these among its weights, and sets them anew at each step.
+void drop_graph_constants(tree::Node& model) {
+  std::erase_if(model.members, [](const tree::Member& member) {
+    return numbers_in(member.key.text, "learning_rate_#") ||
+           numbers_in(member.key.text, "eager_tmp_#");
+  });
+}
 
 bool has_chunks(Store& store, const std::string& folder) {
   const auto status = store.status(folder);
@@ -248,13 +276,17 @@ std::optional<Checkpoint> open_distributed(const std::shared_ptr<Store>& store,
   const auto save = status.is_folder ? std::nullopt : save_of(file_name_of(path));
   if (!status.is_folder && !save) return std::nullopt;
   std::string folder = status.is_folder ? path : parent_of(path);
-  const std::string inner = has_chunks(*store, folder) ? folder : join_path(folder, "dist_ckpt");
+  const std::string inner = has_chunks(*store, folder) ? folder : join_path(folder, kTrainerFolder);
   const bool is_one_folder = has_chunks(*store, inner);
   if (!is_one_folder && !has_chunks(*store, join_path(folder, kParts[0].first)))
     return std::nullopt;
-  if (file_name_of(inner) == "dist_ckpt") folder = parent_of(inner);
+  if (file_name_of(inner) == kTrainerFolder) folder = parent_of(inner);
   CheckpointBuilder builder(store, "paddle-dist", folder);
-  tree::Node root = is_one_folder ? ChunkReader(builder, inner).read(save) : tree::Node();
+  ChunkReader reader(builder, inner);
+  tree::Node root = is_one_folder ? reader.read(save) : tree::Node();
+  if (tree::Node* model = root.find("model"); model != nullptr && folder != inner)
+    drop_graph_constants(*model);
+  const std::optional<StaticNames> names = reader.static_names(root);
   for (const auto& [name, key] : kParts) {
     if (is_one_folder || !store->status(join_path(folder, name))) continue;
     tree::Node part = ChunkReader(builder, join_path(folder, name)).read(std::nullopt);
@@ -263,6 +295,7 @@ std::optional<Checkpoint> open_distributed(const std::shared_ptr<Store>& store,
   }
   Record record = read_record(builder, folder);
   reading(folder, [&] { add_nested(builder, std::move(root), std::move(record)); });
+  if (names) builder.add(kStaticNamesKey, value_item(names->json()));
   builder.checkpoint().unchecked.emplace_back(
       "that all files are from one save, as Paddle does not tie them to the metadata");
   return std::move(builder).finish();

@@ -12,6 +12,9 @@ constexpr hf::Naming kAdapter{"peft_model", ".safetensors", "config.json"};
 constexpr hf::Naming kOptStates{"optimizer", ".safetensors", "config.json"};
 constexpr hf::Naming kMasters{"master_weights", ".safetensors", "config.json"};
 
+// Where AutoTrainer calls save_state_dict, within a checkpoint's folder.
+constexpr const char* kTrainerFolder = "dist_ckpt";
+
 // Marks the shards that Shardkeep writes. Paddle's own are recognized by the files beside them.
 constexpr const char* kOwnMark = "paddle_unified_checkpoint";
 

@@ -41,6 +41,9 @@ class Outliner {
     add_config();
     add_scheduler();
     add_trainer_state();
+    drop_trainers_record();
+    if (const auto names = root_.take(kStaticNamesKey))
+      outline_.static_names = StaticNames::parse(tree::to_json(*names));
     if (const Node* scaler = root_.find("scaler");
         scaler != nullptr && scaler->find("incr_count") != nullptr)
       outline_.companions.push_back(
@@ -198,6 +201,21 @@ class Outliner {
       state.add({"global_step"}, Node::value(std::to_string(*step)));
     if (!state.members.empty())
       outline_.companions.push_back(text_file(hf::kTrainerState, hf::trainer_state_text(state)));
+  }
+
+  // What Checkpointing keeps for PaddleNLP's trainers. On their own they go by the step.
+  void drop_trainers_record() {
+    const Node* record = root_.find("trainer");
+    if (root_.find("degrees") == nullptr &&
+        (record == nullptr || record->find("patience") == nullptr))
+      return;
+    if (root_.find("rng") != nullptr && !outline_.opt_states.empty()) {
+      conversion_.log(Level::kWarning,
+                      "the random state is left out, so the trainer will draw other numbers");
+    }
+    for (const char* key :
+         {"best_metric", "data", "degrees", "intent", "rng", "trainer", "unlogged"})
+      root_.take(key);
   }
 
   const Conversion& conversion_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "export/atomic_output.h"
+#include "formats/paddle/static_names.h"
 #include "formats/tree/node.h"
 
 namespace shardkeep::paddle {
@@ -21,6 +22,7 @@ struct Outline {
   // If there is an optimizer and any weight has 16 bits, the masters of all that it trains.
   Group masters;
   Group opt_states;
+  std::optional<StaticNames> static_names;
   // The source's files, and the tensors that had to be computed. The outputs refer to it.
   std::shared_ptr<Sources> sources;
   std::vector<Output> companions;  // The config and the trainer's own files.

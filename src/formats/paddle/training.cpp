@@ -49,12 +49,14 @@ struct OptStateKey {
   bool is_static = true;
 };
 
-// "<static>[_fp32_master_0]_moment1_0", or "<structured>.moment1_0".
+// "<static>[_fp32_master_0]_moment1_0", or "<structured>.moment1_0". A static graph has a master
+// weight as "<static>_fp32_master_0", which gives no accumulator.
 std::optional<OptStateKey> parse_opt_state_key(const std::string& key, const Owners& owners) {
   const std::string stem = uncounted(key).value_or("");
+  constexpr std::string_view kMaster = "_fp32_master";
+  if (stem.ends_with(kMaster)) return OptStateKey{stem.substr(0, stem.size() - kMaster.size()), ""};
   const auto split_at = [&](size_t mark) {
     OptStateKey opt_state{stem.substr(0, mark), stem.substr(mark + 1), stem[mark] == '_'};
-    constexpr std::string_view kMaster = "_fp32_master";
     if (const auto owner = uncounted(opt_state.owner); owner && owner->ends_with(kMaster))
       opt_state.owner.resize(owner->size() - kMaster.size());
     return opt_state;

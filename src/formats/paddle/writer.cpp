@@ -1,5 +1,10 @@
 // Writes a Unified Checkpoint, and what paddle.distributed.load_state_dict reads.
+#include <fmt/ranges.h>
+
+#include <set>
+
 #include "base/json.h"
+#include "formats/paddle/files.h"
 #include "formats/paddle/folder.h"
 #include "formats/paddle/outline.h"
 #include "formats/paddle/pickler.h"
@@ -60,29 +65,71 @@ void add_stem(const Conversion& conversion, const Outline& outline, const hf::Na
 }
 
 struct Keyed : Outline::Tensor {
-  std::string key;
+  std::vector<std::string> path;  // The keys of the nested state.
+  std::string key = fmt::format("{}", fmt::join(path, "."));
 };
+
+// The masters of the weights that have fewer bits.
+Outline::Group wider_masters(const Outline& outline) {
+  std::unordered_map<std::string, DType> dtypes;
+  for (const Outline::Tensor& t : outline.weights) dtypes[t.parameter] = t.dtype;
+  Outline::Group masters = outline.masters;
+  std::erase_if(masters, [&](const auto& t) { return dtypes.at(t.parameter) == t.dtype; });
+  return masters;
+}
 
 // The keys are those of a layer's and an optimizer's sharded_state_dict, in one flat dict: the
 // load_state_dict of Paddle 3.3 fails on a nested one.
-std::vector<Keyed> keyed_tensors(const Outline& outline) {
+std::vector<Keyed> flat_tensors(const Outline& outline) {
   std::vector<Keyed> all;
-  std::unordered_map<std::string, DType> dtypes;
+  for (const Outline::Tensor& t : outline.weights) all.push_back({t, {t.parameter}});
+  for (const Outline::Tensor& t : outline.opt_states)
+    all.push_back({t, {t.parameter + "." + t.accumulator}});
+  for (const Outline::Tensor& t : wider_masters(outline))
+    all.push_back({t, {t.parameter + kMasterSuffix}});
+  return all;
+}
+
+// AutoTrainer only warns of a key that it does not find, and trains on with what it had.
+void check_same_weights(const Outline& outline, const StaticNames& names) {
+  std::map<std::string, std::string> unmatched = names.parameters;
+  std::vector<std::string> unknown;
   for (const Outline::Tensor& t : outline.weights) {
-    all.push_back({t, t.parameter});
-    dtypes[t.parameter] = t.dtype;
+    if (unmatched.erase(t.parameter) == 0) unknown.push_back(t.parameter);
+  }
+  if (!unknown.empty()) {
+    fail(Fault::kInvalid, "the static names are of another model, which lacks {}",
+         quote_some(unknown));
+  }
+  for (const auto& [name, unused] : unmatched) unknown.push_back(name);
+  if (!unknown.empty()) {
+    fail(Fault::kInvalid, "the static names are of another model, which also has {}",
+         quote_some(unknown));
+  }
+}
+
+// The keys are those of AutoTrainer: a layer's and an optimizer's state_dict, under two keys.
+std::vector<Keyed> nested_tensors(const Outline& outline, const StaticNames& names) {
+  check_same_weights(outline, names);
+  std::vector<Keyed> all;
+  std::set<std::string> keys;  // Tied weights have one static name.
+  const auto add = [&](Keyed tensor) {
+    if (keys.insert(tensor.key).second) all.push_back(std::move(tensor));
+  };
+  for (const Outline::Tensor& t : outline.weights) add({t, {"model", t.parameter}});
+  std::map<std::string, std::string> owners = names.parameters;
+  for (const Outline::Tensor& t : wider_masters(outline)) {
+    add({t, {"optimizer", "master_weights", names.parameters.at(t.parameter)}});
+    owners.at(t.parameter) += "_fp32_master_0";
   }
   for (const Outline::Tensor& t : outline.opt_states)
-    all.push_back({t, t.parameter + "." + t.accumulator});
-  for (const Outline::Tensor& t : outline.masters) {
-    if (dtypes.at(t.parameter) != t.dtype) all.push_back({t, t.parameter + kMasterSuffix});
-  }
+    add({t, {"optimizer", owners.at(t.parameter) + "_" + t.accumulator}});
   return all;
 }
 
 std::string data_name(size_t number) { return fmt::format("{}_0.distcp", number); }
 
-Output data_file(size_t number, std::span<const Keyed> tensors, const Outline& outline) {
+Output data_file(std::string name, std::span<const Keyed> tensors, const Outline& outline) {
   Pickler pickler(outline.sources);
   pickle::Writer& out = pickler.out();
   out.dict([&] {
@@ -90,13 +137,25 @@ Output data_file(size_t number, std::span<const Keyed> tensors, const Outline& o
       out.string(tensor.key);
       pickler.array(tensor.key, tensor.item, tensor.dtype);
     }
+    if (!outline.static_names) return;
+    out.string(kNameTable);  // paddle.load makes tensors only of the arrays that are listed here.
+    out.dict([&] {
+      for (const Keyed& tensor : tensors) {
+        out.string(tensor.key);
+        out.string(tensor.path[0] == "model" ? outline.static_names->parameters.at(tensor.parameter)
+                                             : tensor.path.back());
+      }
+    });
   });
-  return std::move(pickler).finish(data_name(number));
+  return std::move(pickler).finish(std::move(name));
 }
 
 class MetadataWriter {
  public:
-  explicit MetadataWriter(const std::vector<std::span<Keyed>>& runs) : runs_(runs) {}
+  MetadataWriter(const std::vector<std::span<Keyed>>& runs, bool flex_checkpoint)
+      : runs_(runs),
+        module_(flex_checkpoint ? "paddle.distributed.flex_checkpoint.dcp.metadata"
+                                : "paddle.distributed.checkpoint.metadata") {}
 
   std::string finish() && {
     object("Metadata", [&] {
@@ -110,7 +169,9 @@ class MetadataWriter {
       });
       table("flat_mapping", [&](const Keyed& tensor, size_t) {
         out_.string(tensor.key);
-        out_.tuple([&] { out_.string(tensor.key); });
+        out_.tuple([&] {
+          for (const std::string& part : tensor.path) out_.string(part);
+        });
       });
     });
     return std::move(out_).finish();
@@ -118,8 +179,7 @@ class MetadataWriter {
 
  private:
   void object(std::string_view name, const pickle::Writer::Contents& fields) {
-    out_.instance("paddle.distributed.flex_checkpoint.dcp.metadata", name,
-                  [&] { out_.dict(fields); });
+    out_.instance(module_, name, [&] { out_.dict(fields); });
   }
 
   void table(std::string_view field, const std::function<void(const Keyed&, size_t file)>& row) {
@@ -148,6 +208,7 @@ class MetadataWriter {
   }
 
   const std::vector<std::span<Keyed>>& runs_;
+  std::string_view module_;
   pickle::Writer out_{4};
 };
 
@@ -184,13 +245,20 @@ void write_distributed(const Conversion& conversion) {
   constexpr int64_t kUsualFileSize = 2'000'000'000;
   FolderOutput folder_output(conversion);
   const Outline outline = outline_of(conversion);
-  std::vector<Keyed> tensors = keyed_tensors(outline);
+  const std::optional<StaticNames>& names = outline.static_names;
+  std::vector<Keyed> tensors = names ? nested_tensors(outline, *names) : flat_tensors(outline);
+  const std::string inner = names ? fmt::format("{}/", kTrainerFolder) : "";
   const auto runs = runs_of(tensors, conversion.max_shard_size.value_or(kUsualFileSize));
   std::vector<Output> files;
   files.reserve(runs.size());
-  for (const std::span<Keyed> run : runs) files.push_back(data_file(files.size(), run, outline));
-  files.push_back(text_file("0.metadata", MetadataWriter(runs).finish()));
-  publish(folder_output, outline, files, is_distributed_name);
+  for (const std::span<Keyed> run : runs)
+    files.push_back(data_file(inner + data_name(files.size()), run, outline));
+  files.push_back(text_file(inner + "0.metadata",
+                            MetadataWriter(runs, !names || names->flex_checkpoint).finish()));
+  // The trainer would take up the random state of the checkpoint that this one replaces.
+  publish(folder_output, outline, files, [&](const std::string& name) {
+    return is_distributed_name(name) || (names && name.starts_with("rng_state"));
+  });
 }
 
 }  // namespace shardkeep::paddle
