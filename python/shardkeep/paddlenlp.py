@@ -1,13 +1,18 @@
-"""PaddleNLP's Trainer, saving and resuming through a Checkpointer."""
+"""PaddleNLP's Trainer and AutoTrainer, saving and resuming through a Checkpointer."""
 
-import importlib
+import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from shardkeep import Batches, InvalidError
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.folders import is_native
-from shardkeep._trainers.paddlenlp import Run, parallelism_options
+from shardkeep._trainers.paddlenlp import auto, own_checkpoints
+from shardkeep._trainers.paddlenlp.layout import parallelism_options
+from shardkeep._trainers.paddlenlp.objects import Objects
+from shardkeep._trainers.paddlenlp.progress import log_entry
+from shardkeep._trainers.paddlenlp.run import Length, Run
+from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.session import checked_interval
 from shardkeep._trainers.training_arguments import DATA_ADVICE, open_session, resume_request
 
@@ -22,8 +27,8 @@ else:
 class Checkpointing(_Trainer):  # type: ignore[misc]
     """Makes any subclass of `paddlenlp.trainer.Trainer` save and resume through Shardkeep.
 
-    Put it before the Trainer among the bases. `train` then resumes from the run in
-    `<output_dir>/shardkeep`, and the Trainer's saves go to that run.
+    Put it before the Trainer, or before `AutoTrainer`, among the bases. `train` then resumes from
+    the run in `<output_dir>/shardkeep`, and the Trainer's saves go to that run.
 
     Args:
         *arguments: The Trainer's own.
@@ -34,7 +39,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         **options: The Trainer's own.
 
     Raises:
-        InvalidError: With `enable_auto_parallel` or `load_best_model_at_end`.
+        InvalidError: With `enable_auto_parallel` in a class that is no `AutoTrainer`.
 
     Examples:
         >>> from paddlenlp.trainer import Trainer
@@ -53,9 +58,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         self._snapshot_steps = checked_interval(snapshot_steps)
         self._checkpointer_options = dict(checkpointer or {})
         super().__init__(*arguments, **options)
-        for option in ("enable_auto_parallel", "load_best_model_at_end"):
-            if getattr(self.args, option):
-                raise InvalidError(f"the Trainer's {option} is not supported with Checkpointing")
+        auto.check_kind(self)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Trains as the Trainer does, but resumes the run in the output folder if there is one.
@@ -81,7 +84,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             request = self._resume_request = resume_request(
                 resume_from_checkpoint,
                 self.args.output_dir,
-                self._last_own_checkpoint,
+                lambda folder: own_checkpoints.last_in(folder, self.args),
                 lambda path: not is_native(path),
             )
             if request.source and is_native(request.source) and self.args.ignore_load_lr_and_optim:
@@ -89,14 +92,11 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
                     "ignore_load_lr_and_optim is only for the Trainer's own checkpoints. To begin "
                     f"from the weights in {str(request.source)!r}, load them with sk.load"
                 )
-        own = str(request.source) if request.trainer_loads_source else None
+            source = request.source if request.trainer_loads_source else None
+            own = (
+                str(source) if source and own_checkpoints.trainer_loads(source, self.args) else None
+            )
         return super().train(own, *arguments, **options)
-
-    def _last_own_checkpoint(self, folder: str) -> str | None:
-        find = importlib.import_module("paddlenlp.trainer.trainer_utils").get_last_checkpoint
-        args = self.args
-        is_async = args.unified_checkpoint and "async_save" in args.unified_checkpoint_config
-        return cast("str | None", find(folder, args.output_signal_dir, is_async))
 
     def _inner_training_loop(
         self,
@@ -112,30 +112,48 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         ignore_keys_for_eval: Any,
     ) -> Any:
         """Resumes here, where the optimizer has its wrappers. `Batches` skips the data."""
-        per_step = args.gradient_accumulation_steps
-        with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
-            data = Batches(loader, min(per_step, batches_per_epoch or per_step))
-            data._advice = DATA_ADVICE
-            data._restarts_epoch = args.ignore_data_skip
-            options = parallelism_options(args, self.model, self._checkpointer_options)
-            length = None if batches_per_epoch is None else len(self.train_dataset)
-        with open_session(
-            self, self._resume_request, options, snapshot_steps=self._snapshot_steps, samples=length
-        ) as session:
-            run = self._shardkeep_run = Run(self, session, data, steps_per_epoch, max_steps, epochs)
+        patches, per_step = Patches(), args.gradient_accumulation_steps
+        with contextlib.ExitStack() as stack:
+            stack.callback(patches.undo)
+            stack.callback(setattr, args, "load_best_model_at_end", args.load_best_model_at_end)
+            with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
+                if args.enable_auto_parallel:
+                    data = auto.wrap_early(self, model, loader, patches)
+                    # The Trainer has divided its count of whole steps by `per_step` once more.
+                    steps_per_epoch = len(data) if batches_per_epoch else steps_per_epoch
+                else:
+                    loader = data = Batches(loader, min(per_step, batches_per_epoch or per_step))
+                data._advice = DATA_ADVICE
+                data._restarts_epoch = args.ignore_data_skip
+                options = parallelism_options(args, self.model, self._checkpointer_options)
+                length = None if batches_per_epoch is None else len(self.train_dataset)
+            request, every = self._resume_request, self._snapshot_steps
+            session = stack.enter_context(
+                open_session(self, request, options, snapshot_steps=every, samples=length)
+            )
+            run = Run(self, session, data, Length(steps_per_epoch, max_steps, epochs))
+            self._shardkeep_run = run
             run.resume()
+            run.best_model.add_hooks(patches)
             sizes = (batches_per_epoch, max_steps, run.epochs_left(), steps_per_epoch, samples)
             output = super()._inner_training_loop(
-                args, model, data, *sizes, None, ignore_keys_for_eval
+                args, model, loader, *sizes, None, ignore_keys_for_eval
             )
-            session.close()
-        session.check_weights(self.model)
+        session.check_weights(Objects(self).state["model"])
         return output
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+    def log(self, logs: dict[str, Any], **options: Any) -> None:
+        """Logs as the Trainer does, and adds to `state.log_history`, which the Trainer empties."""
+        history = self.state.log_history
+        super().log(logs, **options)
+        if self.state.log_history is not history:
+            history += self.state.log_history or [log_entry(logs, self.state.global_step)]
+            self.state.log_history = history
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, *arguments: Any, **options: Any) -> None:
         """The Trainer calls this after each step, and again at the end of each epoch."""
-        self._shardkeep_run.begin_pause()
-        super()._maybe_log_save_evaluate(*arguments, **options)
+        self._shardkeep_run.begin_pause(tr_loss)
+        super()._maybe_log_save_evaluate(tr_loss, *arguments, **options)
         self._shardkeep_run.end_pause()
 
     def _save_checkpoint(self, model: Any, metrics: Mapping[str, Any] | None = None) -> None:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
-from shardkeep import Error, InvalidError
+from shardkeep import InvalidError
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import checked_interval, load_checkpoint
-from shardkeep._trainers.training_arguments import open_session, resume_request
+from shardkeep._trainers.training_arguments import loading_best, open_session, resume_request
 from shardkeep._trainers.transformers.data import position_in
 from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
 from shardkeep._trainers.transformers.loop import Loop
@@ -157,14 +157,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             if not load_own_weights(self, best):
                 super()._load_best_model()
             return
-        try:
-            state = {"model": model_of(self, alone=True)}
-            load_checkpoint(best, state, self._checkpointer_options)
-        except Error as error:
-            raise type(error)(
-                f"load_best_model_at_end cannot load the best step: {error}\nThe last step is "
-                "saved; to get it, resume without that option"
-            ) from error
+        with loading_best():
+            load_checkpoint(best, {"model": model_of(self, alone=True)}, self._checkpointer_options)
 
 
 class Trainer(Checkpointing, transformers.Trainer):

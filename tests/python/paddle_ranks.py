@@ -155,25 +155,25 @@ def notices():
 
 
 @functools.cache
-def _server(python, *modules):
+def _server(python, *modules, **variables):
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     server = subprocess.Popen(
         [*in_own_network(), python, __file__, *modules],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"} | variables,
     )
     atexit.register(server.stdin.close)
     return server
 
 
-def _served(test, *command):
+def _served(test, *command, **variables):
     if "PADDLE_RANKS_SERVER" in os.environ:
         return test
 
     @functools.wraps(test)
     def ask(**arguments):
-        server = _server(*command)
+        server = _server(*command, **variables)
         pickle.dump((test.__module__, test.__name__, arguments), server.stdin)
         server.stdin.flush()
         failure = pickle.load(server.stdout)
@@ -187,10 +187,15 @@ def with_paddle(test):
     return _served(test, sys.executable)
 
 
-def with_paddlenlp(test):
+def with_paddlenlp(test, **variables):
     """The same, in a process that has PaddleNLP too."""
     python = Path(sys.prefix, "paddlenlp/bin/python")
-    return _served(test, python, "paddlenlp.trainer", "paddlenlp.transformers")
+    return _served(test, python, "paddlenlp.trainer", "paddlenlp.transformers", **variables)
+
+
+def with_auto_trainer(test):
+    """The same under Paddle 3.1, the last release under which AutoTrainer can be imported."""
+    return with_paddlenlp(test, PYTHONPATH=str(Path(sys.prefix, "paddle-3.1")))
 
 
 class _Later:

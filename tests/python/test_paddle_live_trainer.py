@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from paddle_states import descend, let_fleet_run_on_a_cpu, net, same, shares_of,
 from pages import block
 
 import shardkeep as sk
+from shardkeep._storage.program import PROGRAM
 from shardkeep.paddlenlp import Checkpointing
 
 pytestmark = pytest.mark.heavy
@@ -237,8 +239,72 @@ def test_the_trainers_arguments_choose_what_is_kept(tmp_path):
     assert (second.state.best_metric, second.state.epoch) == (first.state.best_metric, 3)
     trainer_for(tmp_path / "epochs", 6, save_strategy="epoch").train()
     assert steps_in(tmp_path / "epochs") == [3, 6]
-    with pytest.raises(sk.Error, match="load_best_model_at_end is not supported"):
-        trainer_for(tmp_path, 9, load_best_model_at_end=True, **settings)
+
+
+SCORES = {1: 5, 2: 3, 3: 4, 4: 3, 5: 6, 6: 1}  # With a patience of 3, the last comes too late.
+
+
+def train_for_the_best(_, folder, settings, resume=None, die_at=None):
+    class Watcher(paddlenlp.trainer.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == die_at:
+                trainer._shardkeep_run._session._checkpointer.wait()
+                if args.world_size > 1:
+                    paddle.distributed.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def on_train_end(self, args, state, control, **_):
+            seen.append(shares(trainer))
+
+    usual = {"save_steps": 1, "evaluation_strategy": "steps", "eval_steps": 1, "logging_steps": 2}
+    usual |= {"metric_for_best_model": "score", "greater_is_better": False}
+    usual |= {"compute_metrics": lambda _: {"score": SCORES[trainer.state.global_step]}}
+    trainer, seen = trainer_for(folder, 9, load_best_model_at_end=True, **usual | settings), []
+    trainer.add_callback(paddlenlp.trainer.EarlyStoppingCallback(3))
+    trainer.add_callback(Watcher())
+    output = trainer.train(resume)
+    assert (output.global_step, trainer.state.best_metric) == (5, 3)
+    assert trainer.args.load_best_model_at_end
+    return seen[0], trainer.state, output.training_loss
+
+
+def weights_in(by_rank):
+    return {key: value for key, value in bits(by_rank).items() if key[1] == "weight"}
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (1, {"checkpointer": {"keep": 1}}),
+        (2, {"save_total_limit": 1, "sharding": "stage1", "sharding_parallel_degree": 2}),
+    ],
+)
+@with_paddlenlp
+def test_the_best_step_the_patience_and_the_log_outlive_a_kill(tmp_path, size, settings):
+    at_best = run_ranks(size, train, tmp_path / "short", 2, settings)
+    unbroken = run_ranks(size, train_for_the_best, tmp_path / "unbroken", settings)
+    run_ranks(size, train_for_the_best, tmp_path / "a", settings, None, 3, may_die=range(size))
+    (tmp_path / "a").rename(tmp_path / "moved")
+    resumed = run_ranks(size, train_for_the_best, tmp_path / "moved", settings | {"seed": 1})
+    same(weights_in([found for found, _, _ in resumed]), weights_in(at_best))
+    (_, state, loss), (_, expected, expected_loss) = resumed[0], unbroken[0]
+    assert state.best_model_checkpoint == str(tmp_path / "moved/shardkeep/step-000000002")
+    assert (steps_in(tmp_path / "moved"), loss) == ([2, 5], pytest.approx(expected_loss))
+    for key, steps in (("loss", [2, 4]), ("eval_score", [1, 2, 3, 4, 5])):
+        logs = ({e["step"]: e[key] for e in s.log_history if key in e} for s in (state, expected))
+        assert (own := next(logs)) == pytest.approx(next(logs))
+        assert list(own) == steps
+    with pytest.raises(AssertionError, match="which is finished"):
+        run_ranks(size, train_for_the_best, tmp_path / "moved", settings)
+
+
+@with_paddlenlp
+def test_the_best_step_may_be_one_that_the_stock_trainer_saved(tmp_path):
+    stock = run_ranks(1, train_for_the_best, tmp_path, {"ours": False})
+    job = (tmp_path / "new", {"seed": 1}, str(tmp_path / "checkpoint-2"))
+    found, state, _ = run_ranks(1, train_for_the_best, *job)[0]
+    assert state.best_model_checkpoint == str(tmp_path / "checkpoint-2")
+    same(weights_in([found]), weights_in([stock[0][0]]))
 
 
 @with_paddlenlp
@@ -274,3 +340,17 @@ def test_under_another_global_batch_it_goes_on_at_the_next_sample(tmp_path):
     assert sorted(seen) == list(range(12))
     train_to(4, 1)  # Its 4 steps would fit into the epoch that is over.
     assert (len(seen), steps_in(tmp_path)[-1]) == (14, 4)
+
+
+@with_paddlenlp
+def test_a_run_without_the_trainers_record_goes_on_and_is_loud_about_its_best_step(tmp_path):
+    """Release 0.1.0 saved only the best metric."""
+    settings = {"evaluation_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    unbroken = train(0, tmp_path / "unbroken", 4, settings)
+    step, older = tmp_path / "unbroken/shardkeep/step-000000002", tmp_path / "older"
+    only = ["--only", "!trainer", "--only", "!unlogged"]
+    subprocess.run([PROGRAM, "convert", step, older, *only], check=True)
+    same(bits([train(0, tmp_path, 4, settings | {"seed": 1}, str(older))]), bits([unbroken]))
+    with pytest.raises(sk.InvalidError, match="cannot load the best step: the run does not say"):
+        train(0, tmp_path, 5, settings | {"load_best_model_at_end": True})

@@ -26,6 +26,7 @@ class RankLocal:
     distributed: str | None = None
     shares: list[Any] = field(default_factory=list)
     scope: Scope = Scope.BUFFER  # With COPIES, another size needs the ranks' values to agree.
+    is_optional: bool = False  # Whether a checkpoint may lack it. `value` then stays as it is.
 
 
 def _shares_of(stored: Stored, group: ProcessGroup, name: str, key: str) -> list[Any]:
@@ -45,6 +46,8 @@ class _Handler(Handler):
         self, context: LoadContext, name: str, node: RankLocal, scope: Scope, mode: Mode
     ) -> Finish | None:
         build = context.build(name, Scope.BUFFER) if context.stored.has(name) else None
+        if build is None and node.is_optional:
+            return None
         if node.distributed is not None:
             node.shares = _shares_of(context.stored, context.group, name, node.distributed)
         if build is None:

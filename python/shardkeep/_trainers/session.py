@@ -85,6 +85,17 @@ def load_checkpoint(path: Path, state: dict[str, Any], options: Mapping[str, Any
         return load(path, state, **{k: v for k, v in options.items() if k in accepted}).step
 
 
+def _own_part(weight: Any) -> Any:
+    """What this rank has of a weight, or None."""
+    if hasattr(weight, "to_local"):
+        return weight.to_local()
+    if hasattr(weight, "_local_value") and weight.is_dist():  # On one of Paddle's meshes.
+        return weight._local_value() if weight._is_initialized() else None
+    if getattr(weight, "fw_storage", None) is not None:  # Paddle's stage 3, unless it is gathered.
+        return weight.fw_storage
+    return getattr(weight, "ds_tensor", weight)  # ZeRO 3's partition.
+
+
 class TrainingSession:
     """One call of a trainer's `train` or `fit`: where it starts, what it saves, and how it ends.
 
@@ -149,8 +160,11 @@ class TrainingSession:
         if request.trainer_loads_source:
             return Start(request.source, is_loaded=False)
         state[_GUARD_KEY] = dataclasses.replace(self.guard, request=ResumeRequest(resume=True))
-        step = load_checkpoint(request.source, state, self._options)
-        return Start(request.source, step)
+        return Start(request.source, self.load(request.source, state))
+
+    def load(self, path: Path, state: dict[str, Any], **options: Any) -> int | None:
+        """Loads any checkpoint as the job's ranks would their own, and returns its step."""
+        return load_checkpoint(path, state, {**self._options, **options})
 
     def _agree_on_source(self, request: ResumeRequest) -> None:
         """Ranks may see different folders, and must not begin from different checkpoints."""
@@ -268,11 +282,8 @@ class TrainingSession:
         """Raises if the training ends with NaN or +Inf in a trained weight. -Inf may be a mask."""
         with self.collectively("check of the trained model"):
             for name, weight in model.named_parameters():
-                if not getattr(weight, "requires_grad", True):
-                    continue
-                part = weight.to_local() if hasattr(weight, "to_local") else weight
-                part = getattr(part, "ds_tensor", part)  # ZeRO 3's partition.
-                if part.isnan().any() or (part == math.inf).any():
+                part = _own_part(weight) if getattr(weight, "requires_grad", True) else None
+                if part is not None and (part.isnan().any() or (part == math.inf).any()):
                     raise InvalidError(
                         f"the training has diverged: after step {self.step}, {name!r} has NaN or "
                         f"Inf. If a step with finite weights was saved, {str(self.guard.folder)!r} "

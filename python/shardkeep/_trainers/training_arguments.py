@@ -1,11 +1,12 @@
 """Reads the arguments that Hugging Face's Trainer and PaddleNLP's have in common."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from shardkeep import Best
+from shardkeep import Best, Error
 from shardkeep._base.arguments import refuse_url
 
 from .folders import run_folder
@@ -27,6 +28,17 @@ def best_rule(args: Any) -> Best | None:
         return None
     mode: Literal["min", "max"] = "max" if args.greater_is_better else "min"
     return Best("eval_" + args.metric_for_best_model.removeprefix("eval_"), 1, mode)
+
+
+@contextlib.contextmanager
+def loading_best() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(
+            f"load_best_model_at_end cannot load the best step: {error}\nThe last step is saved; "
+            "to get it, resume without that option"
+        ) from error
 
 
 def resume_request(
@@ -90,7 +102,9 @@ def open_session(
     if snapshot_steps is None and not wants_to_resume:
         snapshot_steps = 0
     if (args.save_total_limit or 0) > 0:
-        options = {"keep": args.save_total_limit, "keep_best": best_rule(args)} | options
+        options = {"keep": args.save_total_limit} | options
+    if options.get("keep") or options.get("keep_every"):
+        options = {"keep_best": best_rule(args)} | options
     return TrainingSession(
         _guard(trainer, request, samples),
         options,

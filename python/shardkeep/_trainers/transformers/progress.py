@@ -7,8 +7,8 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
-from shardkeep._state import values
 from shardkeep._state.classes import refuse_unbuildable
+from shardkeep._trainers.history import History, best_from, best_in
 
 # The other fields follow from the arguments.
 _FIELDS = (
@@ -20,14 +20,13 @@ _FIELDS = (
     "best_global_step",
     "best_model_checkpoint",
 )
-_HISTORY = "trainer/log_history"
 
 
 class Progress:
     def __init__(self, trainer: Any, folder: Path) -> None:
         self._trainer = trainer
         self._folder = folder
-        self._lines: list[str] = []  # The log's entries, each encoded only once.
+        self._history = History()
 
     def _callbacks(self) -> dict[str, list[Any]]:
         by_class: dict[str, list[Any]] = {}
@@ -39,15 +38,8 @@ class Progress:
     def record(self) -> dict[str, Any]:
         state = self._trainer.state
         record = {field: getattr(state, field) for field in _FIELDS}
-        best = Path(state.best_model_checkpoint or "")
-        if best.parent == self._folder:  # The run may be moved.
-            record["best_model_checkpoint"] = best.name
-        elif state.best_model_checkpoint:
-            record["best_model_checkpoint"] = str(best.absolute())
-        if len(self._lines) > len(state.log_history):
-            self._lines.clear()
-        self._lines += [values.encode(_HISTORY, e) for e in state.log_history[len(self._lines) :]]
-        record["log_history"] = "\n".join(self._lines)
+        record["best_model_checkpoint"] = best_in(self._folder, state.best_model_checkpoint)
+        record["log_history"] = self._history.encode(state.log_history)
         record["stateful_callbacks"] = {
             name: [callback.state() for callback in callbacks]
             for name, callbacks in self._callbacks().items()
@@ -57,11 +49,9 @@ class Progress:
 
     def resume(self, record: dict[str, Any], run: Path) -> None:
         """`run` is the folder of the run that has saved the record."""
-        history = [values.decode(_HISTORY, line) for line in record["log_history"].splitlines()]
-        best = record["best_model_checkpoint"]
-        self._take(
-            record | {"log_history": history, "best_model_checkpoint": best and str(run / best)}
-        )
+        history = History.decode(record["log_history"])
+        best = best_from(run, record["best_model_checkpoint"])
+        self._take(record | {"log_history": history, "best_model_checkpoint": best})
 
     def resume_from_own(self, checkpoint: Path) -> int:
         """Returns the `max_steps` of the job that has saved it."""
