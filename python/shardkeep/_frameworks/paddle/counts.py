@@ -1,5 +1,6 @@
 """How many updates a parameter has had, which Paddle's Adam keeps only as powers of its betas."""
 
+import ctypes
 import functools
 import math
 import weakref
@@ -43,6 +44,15 @@ def _count(powers: tuple[tuple[float, float], ...], recorded: int | None) -> int
     slowest = max(beta for _, beta in powers)
     least = math.log(np.finfo(np.float32).tiny) / math.log(slowest) if 0 < slowest < 1 else 0
     return max(recorded or 0, int(least) - 1)
+
+
+def number_in(power: Any) -> ctypes.c_float | None:
+    """Its memory, if that is a float32 on the host. That is much faster to read than `item()`."""
+    local = local_of(power)
+    is_plain = (
+        local._is_initialized() and local.place.is_cpu_place() and local.dtype == paddle.float32
+    )
+    return ctypes.c_float.from_address(local.data_ptr()) if is_plain else None
 
 
 def counts_of(

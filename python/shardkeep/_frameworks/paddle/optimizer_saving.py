@@ -1,6 +1,7 @@
 """Saves an optimizer: first its tensors, which a later save may replay, and then its values."""
 
 import collections
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class _Count(NamedTuple):
     name: str
     number: int  # Of its share.
     owner: str  # The static name that its accumulators are under.
+    memories: list[ctypes.c_float | None]  # Of its powers. A replay finds them in the same place.
 
 
 # What parameters must share to be counted together: the scope, and the optimizer's key and the
@@ -89,7 +91,8 @@ class Saver:
                 add_state(context, name, kind, live.accumulators[key], named)
             if powers := tuple(pair for pair in kinds.items() if pair[1] in POWERS):
                 owner = (share.stepped if live.master is None else live.master).name
-                count = _Count(f"{prefix}/{counts.STEP}", number, owner)
+                memories = [counts.number_in(live.accumulators[key]) for key, _ in powers]
+                count = _Count(f"{prefix}/{counts.STEP}", number, owner, memories)
                 outline.counts[named.scope, powers].append(count)
         return trained, outline
 
@@ -120,11 +123,15 @@ class Saver:
 
     def _add_counts(self, wanted: list[_Count], alike: _Alike, settings: Settings) -> None:
         (scope, powers), inner = alike, self.stack.inner
-        names, numbers, owners = zip(*wanted, strict=True)
+        names, numbers, owners, memories = zip(*wanted, strict=True)
         shares = [self.stack.shares[number] for number in numbers]
         columns = []
-        for key, kind in powers:
-            values = [local_of(inner._accumulators[key][owner]).item() for owner in owners]
+        for (key, kind), own in zip(powers, zip(*memories, strict=True), strict=True):
+            table = inner._accumulators[key]
+            values = [
+                local_of(table[owner]).item() if memory is None else memory.value
+                for owner, memory in zip(owners, own, strict=True)
+            ]
             columns.append(zip(values, settings.betas(shares, kind), strict=True))
         static_names = [share.parameter.name for share in shares]
         found = zip(static_names, zip(*columns, strict=True), strict=True)

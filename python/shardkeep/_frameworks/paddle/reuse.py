@@ -2,7 +2,7 @@
 
 import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import paddle
@@ -37,42 +37,45 @@ class _Run(Generic[T]):
         used = [at for at, one in enumerate(members) if at < guarded or id(one) in added]
         self._numbers = [at for at in used if id(members[at]) in pending.numbers]
         self._arrays = sorted(set(used).difference(self._numbers))
-        self._known = None
+        self._known: list[list[Any]] | None = None
         self._on_devices: dict[str, list[int]] = collections.defaultdict(list)
         # Otherwise some were made for this save: a cast, a slice or a copy on the host.
-        if added.issubset(places) and memories.are_in_place:
+        are_own = added.issubset(places) and memories.are_in_place
+        if are_own and all(members[at]._is_initialized() for at in used):
             for at in set(self.positions.values()):
                 if device := device_of(members[at]):
                     self._on_devices[device].append(at)
-            self._known = self._marks(context, members)
+            self._known = list(map(list, self._marks(context, members)))
 
-    def _marks(self, context: SaveContext, members: Sequence[Any]) -> tuple[Any, ...] | None:
-        """All that their description follows from. It is None unless each has memory.
+    def _marks(self, context: SaveContext, members: Sequence[Any]) -> Iterator[Iterable[Any]]:
+        """All that their description follows from. Only the first is safe without memory.
 
         An address shows that a tensor is still on the host, but two GPUs may use one in turn.
         """
         arrays, numbers = ([members[at] for at in own] for own in (self._arrays, self._numbers))
-        if not all(map(paddle.Tensor._is_initialized, arrays + numbers)):
-            return None
         meshes = context.shared(Meshes)
-        return (
-            list(map(paddle.Tensor.data_ptr, arrays + numbers)),
-            list(map(_kind_of, numbers)),
-            list(map(layout_of, arrays)),
-            list(map(meshes.number_of, map(mesh_of, arrays))),
-            list(meshes.grids),
-            [members[at]._place_str for own in self._on_devices.values() for at in own],
-        )
+        yield map(paddle.Tensor._is_initialized, arrays + numbers)
+        yield map(paddle.Tensor.data_ptr, arrays + numbers)
+        yield map(_kind_of, numbers)
+        yield map(layout_of, arrays)
+        yield map(meshes.number_of, map(mesh_of, arrays))
+        yield [list(meshes.grids)]
+        yield (members[at]._place_str for own in self._on_devices.values() for at in own)
 
     def fits(self, context: SaveContext, members: Sequence[Any]) -> bool:
-        return self._known is not None and self._known == self._marks(context, members)
+        """Each mark is compared as it is read, so that no long list is made."""
+        return self._known is not None and all(
+            all(map(operator.eq, now, known))
+            for now, known in zip(self._marks(context, members), self._known, strict=True)
+        )
 
     def replay(self, context: SaveContext, members: Sequence[Any]) -> None:
         context.replay(self.entries)
         context.shared(Memories).kept.append(members)
         for device, positions in self._on_devices.items():
             reach(context, device, [members[at] for at in positions])
-        context.shared(Pending).described = {n: members[at] for n, at in self.positions.items()}
+        if context.options.overlaps:
+            context.shared(Pending).described = {n: members[at] for n, at in self.positions.items()}
 
 
 def add_reusing(
