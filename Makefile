@@ -80,7 +80,8 @@ test-python: build
 	scripts/setup.sh releases
 	@touch $@
 
-.venv/ready-with-paddlenlp: .venv/ready-with-frameworks requirements-paddlenlp.txt
+.venv/ready-with-paddlenlp: .venv/ready-with-frameworks requirements-paddlenlp.txt \
+		requirements-auto-trainer.txt
 	scripts/setup.sh paddlenlp
 	@touch $@
 

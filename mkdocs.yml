@@ -79,6 +79,7 @@ nav:
       - megatron.md
       - Tensor subclasses and torchao: subclasses.md
       - PaddlePaddle: paddle.md
+      - PaddleNLP: paddlenlp.md
       - Your own types and frameworks: adapters.md
       - C++: cpp.md
   - Failures and clusters:

@@ -42,9 +42,8 @@ make_paddlenlp_environment() {
     >"$($own/bin/python -c "$site")/main.pth"
   $own/bin/python -m pip install -qq --no-warn-conflicts --no-compile -r requirements-paddlenlp.txt
   $own/bin/python -m pip install -qq --no-deps --no-compile paddlenlp==3.0.0b4
-  # Its AutoTrainer imports modules that Paddle 3.2 has moved. A test puts this folder on its path.
   $own/bin/python -m pip install -qq --no-deps --no-compile --upgrade --target .venv/paddle-3.1 \
-    paddlepaddle==3.1.1 numpy==2.3.5 protobuf==5.29.5
+    -r requirements-auto-trainer.txt
 }
 
 # Packages that must stay out of the main environment. A test puts one of these folders on its path.

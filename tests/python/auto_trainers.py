@@ -194,7 +194,11 @@ def trainer_for(folder, steps, *, auto=True, ours=True, seed=0, dropout=0.2, **s
     paddle.set_default_dtype(halves or "float32")
     if auto:
         llama = importlib.import_module("paddlenlp.transformers.llama.modeling_auto")
-        model = llama.LlamaForCausalLM3DAuto(config)
+        if arguments.use_intermediate_api:
+            with paddle.LazyGuard():
+                model = paddlenlp.transformers.LlamaForCausalLMNet(config)
+        else:
+            model = llama.LlamaForCausalLM3DAuto(config)
         options["criterion"] = llama.LlamaPretrainingCriterion3DAuto(config)
     else:
         model = paddlenlp.transformers.LlamaForCausalLM(config)

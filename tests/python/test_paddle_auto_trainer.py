@@ -43,8 +43,16 @@ def kill_and_resume(folder, size, settings):
 @pytest.mark.smoke("paddlenlp")
 @pytest.mark.parametrize(
     ("size", "settings"),
-    [(2, {}), (2, TENSORS), (2, STAGES), (2, SHARDED), (1, HALVES), (2, STATIC | TENSORS)],
-    ids=["data", "tensor", "stages", "sharding", "masters", "static"],
+    [
+        (2, {}),
+        (2, TENSORS),
+        (2, STAGES),
+        (2, SHARDED),
+        (1, HALVES),
+        (2, STATIC | TENSORS),
+        (2, TENSORS | {"use_intermediate_api": True}),
+    ],
+    ids=["data", "tensor", "stages", "sharding", "masters", "static", "intermediate"],
 )
 @with_auto_trainer
 def test_killed_in_mid_epoch_it_ends_as_the_stock_trainer_does(tmp_path, size, settings):
@@ -238,3 +246,23 @@ def test_what_it_cannot_do_is_refused_before_the_first_step(tmp_path):
     auto = trainer_for(tmp_path, 2)
     with pytest.raises(sk.InvalidError, match="needs PaddleNLP's AutoTrainer"):
         type("Plain", (Checkpointing, paddlenlp.trainer.Trainer), {})(auto.model, args=auto.args)
+
+
+@with_auto_trainer
+def test_the_manuals_example(tmp_path):
+    stock = trainer_for(tmp_path, 3, ours=False)
+    names = {"model": stock.model, "criterion": stock.criterion, "dataset": stock.train_dataset}
+    block("docs/paddlenlp.md", "MyAutoTrainer").run(args=stock.args, **names)
+    assert sk.open(tmp_path / "shardkeep")["optimizer/lm_head.weight/step"][...] == 3
+
+
+@with_auto_trainer
+def test_fleets_stock_trainer_resumes_from_a_run_on_meshes(tmp_path):
+    settings = {"dropout": 0, "count": 24}
+    run_ranks(2, train, tmp_path, 2, settings)
+    out = str(tmp_path / "checkpoint-2")
+    command = [PROGRAM, "convert", tmp_path / "shardkeep", out, "--to", "paddle-unified"]
+    subprocess.run(command, check=True)
+    own = settings | FLEET | STOCK | {"unified_checkpoint": True, "seed": 1}
+    stock = run_ranks(2, train, tmp_path / "stock", 4, own, out)
+    same(whole(stock), whole(run_ranks(2, train, tmp_path, 4, settings | FLEET)))

@@ -214,7 +214,9 @@ def test_tensor_parallel_ranks_do_not_inherit_the_generators_of_others(tmp_path)
 def test_the_manuals_examples(tmp_path):
     os.chdir(tmp_path)
     plain = trainer_for(tmp_path, 3, ours=False)
-    block("docs/paddle.md", "MyTrainer").run(model=plain.model, args=plain.args, dataset=SAMPLES)
+    block("docs/paddlenlp.md", "MyTrainer(").run(
+        model=plain.model, args=plain.args, dataset=SAMPLES
+    )
     assert steps_in(tmp_path) == [3]
 
     model = net(0)
