@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep import Batches, InvalidError
 from shardkeep._distributed.ranks import collectively_by
-from shardkeep._trainers.folders import is_native
 from shardkeep._trainers.paddlenlp import auto, own_checkpoints
 from shardkeep._trainers.paddlenlp.layout import parallelism_options
 from shardkeep._trainers.paddlenlp.objects import Objects
@@ -82,21 +81,20 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         """
         with collectively_by(self._checkpointer_options, "the start of train"):
             request = self._resume_request = resume_request(
-                resume_from_checkpoint,
+                own_checkpoints.agreed(resume_from_checkpoint),
                 self.args.output_dir,
-                lambda folder: own_checkpoints.last_in(folder, self.args),
-                lambda path: not is_native(path),
+                lambda: own_checkpoints.last_in(self.args),
+                own_checkpoints.is_own,
             )
-            if request.source and is_native(request.source) and self.args.ignore_load_lr_and_optim:
+            is_native = request.source and not request.trainer_loads_source
+            if is_native and self.args.ignore_load_lr_and_optim:
                 raise InvalidError(
                     "ignore_load_lr_and_optim is only for the Trainer's own checkpoints. To begin "
                     f"from the weights in {str(request.source)!r}, load them with sk.load"
                 )
             source = request.source if request.trainer_loads_source else None
-            own = (
-                str(source) if source and own_checkpoints.trainer_loads(source, self.args) else None
-            )
-        return super().train(own, *arguments, **options)
+            is_its_own = source and own_checkpoints.trainer_loads(source, self.args)
+        return super().train(str(source) if is_its_own else None, *arguments, **options)
 
     def _inner_training_loop(
         self,

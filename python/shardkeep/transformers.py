@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 from shardkeep import InvalidError
 from shardkeep._distributed.ranks import collectively_by
@@ -17,7 +16,11 @@ from shardkeep._trainers.transformers.data import position_in
 from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
 from shardkeep._trainers.transformers.loop import Loop
 from shardkeep._trainers.transformers.objects import model_of
-from shardkeep._trainers.transformers.own_checkpoints import is_trainers_own, load_own_weights
+from shardkeep._trainers.transformers.own_checkpoints import (
+    is_trainers_own,
+    last_in,
+    load_own_weights,
+)
 from shardkeep._trainers.transformers.run import Run
 from shardkeep._trainers.transformers.support import check_supported, refuse
 
@@ -103,7 +106,10 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             if trial is not None:
                 refuse("hyperparameter_search", "use the plain Trainer for the search")
             self._resume_request = resume_request(
-                resume_from_checkpoint, args.output_dir, get_last_checkpoint, is_trainers_own
+                resume_from_checkpoint,
+                args.output_dir,
+                lambda: last_in(args.output_dir),
+                is_trainers_own,
             )
         with contextlib.ExitStack() as exits:
             loop = exits.enter_context(Loop(self, functools.partial(self._start_run, exits)))

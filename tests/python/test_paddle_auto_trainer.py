@@ -150,7 +150,7 @@ def test_it_takes_over_from_a_dist_ckpt(tmp_path, size, settings):
     same(whole(resumed), whole(stock))
     others = [{}] if "to_static" in settings else [{}, FLEET]
     for number, other in enumerate(others):
-        other |= {"halves": "halves" in settings}
+        other |= {"halves": settings.get("halves")}
         job = (tmp_path / str(number), 5, other, str(tmp_path / "checkpoint-4"))
         same(whole(run_ranks(1, train, *job), "start"), whole(resumed, "start"))
 

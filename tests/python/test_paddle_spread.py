@@ -82,3 +82,27 @@ def test_split_param_on_two_hosts_loads_at_another_degree(
     for name, error in zip(names, errors[0], strict=True):
         assert f"'{name}' is missing" in error
         assert re.findall(r"'node-(\d):", error) == list(map(str, hosts))
+
+
+def take_over(rank, folder, steps, ours):
+    """As PaddleNLP's scripts do, each rank names the checkpoint only if its machine has it."""
+    settings = {"unified_checkpoint": True, "save_steps": 2, "seed": int(ours)}
+    settings |= {"checkpointer": {"node_local": True}} if ours else {"ours": False}
+    helper, checkpoint = paddle.distributed.parallel.parallel_helper, folder / "checkpoint-2"
+    with mock.patch.object(helper, "_is_parallel_ctx_initialized", return_value=False):
+        trainer = trainer_for(folder, steps, **settings)
+    has_it = (checkpoint / "trainer_state.json").exists()
+    assert has_it == (ours and rank == 0)
+    trainer.train(str(checkpoint) if has_it else None)
+    return shares(trainer)
+
+
+def test_checkpointing_takes_over_from_a_checkpoint_that_one_host_lacks(cluster, tmp_path):
+    folder = tmp_path / "disk/run"
+    for number in (1, 2):
+        cluster.boot(number)
+    stock, ours = (
+        cluster.launch_paddle((1, 2), take_over, folder, 4, ours, paddlenlp=True).results()
+        for ours in (False, True)
+    )
+    same(bits(ours), bits(stock))

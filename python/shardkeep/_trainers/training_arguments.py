@@ -44,20 +44,20 @@ def loading_best() -> Iterator[None]:
 def resume_request(
     given: str | os.PathLike[str] | bool | None,
     output_dir: str,
-    find_last: Callable[[str], str | None],
+    find_last: Callable[[], str | None],
     trainer_loads: Callable[[Path], bool],
 ) -> ResumeRequest:
     """The meaning of `resume_from_checkpoint=given`.
 
-    `find_last` gives the newest of the Trainer's own checkpoints in a folder. `trainer_loads` tells
-    whether a checkpoint is in the Trainer's own format.
+    `find_last` gives the newest of the Trainer's own checkpoints in `output_dir`. `trainer_loads`
+    tells whether a checkpoint is in the Trainer's own format.
     """
     if given is None or given is False:
         return ResumeRequest(given)
     refuse_url("resume_from_checkpoint", given)
     run = run_folder(output_dir).resolve()
     if given is True or (path := Path(given).resolve()) in (run, Path(output_dir).resolve()):
-        last = find_last(output_dir) if Path(output_dir).is_dir() else None
+        last = find_last()
         source = Path(last).resolve() if last else None
         is_own = source is not None and trainer_loads(source)
         return ResumeRequest(True, None, source, is_own, needs_checkpoint=True)

@@ -1,6 +1,5 @@
 """The Trainer's state, log and early stopping. As in its own checkpoints, rank 0's count."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +57,7 @@ class Progress:
         for one, count in zip(self._stoppers(), record["patience"], strict=False):
             setattr(one, _PATIENCE, count)
 
-    def resume_from_own(self, checkpoint: Path) -> None:
-        own = json.loads((checkpoint / "trainer_state.json").read_text())
+    def resume_from_own(self, own: dict[str, Any]) -> None:
         for field in ("global_step", "best_metric", "best_model_checkpoint", "log_history"):
             if own.get(field) is not None:
                 setattr(self._trainer.state, field, own[field])

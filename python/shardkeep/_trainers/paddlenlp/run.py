@@ -88,7 +88,7 @@ class Run:
 
     def _take_own(self, checkpoint: Path) -> None:
         trainer = self._trainer
-        self._progress.resume_from_own(checkpoint)
+        self._progress.resume_from_own(own_checkpoints.trainer_state_in(checkpoint))
         own_checkpoints.load_generators(trainer, checkpoint)
         epoch, done = divmod(trainer.state.global_step, self._length.steps_per_epoch)
         self._data._move_to(epoch, 0 if trainer.args.ignore_data_skip else done)

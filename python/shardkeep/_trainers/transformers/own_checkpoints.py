@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers.trainer_utils import get_last_checkpoint
 
 from shardkeep import InvalidError
 from shardkeep._trainers.session import load_checkpoint
@@ -18,6 +19,10 @@ _FSDP_MOMENTS = "optimizer_0"
 
 def is_trainers_own(checkpoint: Path) -> bool:
     return (checkpoint / "trainer_state.json").is_file()
+
+
+def last_in(folder: str) -> str | None:
+    return get_last_checkpoint(folder) if Path(folder).is_dir() else None
 
 
 def _partitions_in(checkpoint: Path) -> Path | None:
