@@ -2,11 +2,10 @@
 
 import importlib
 import os
-import signal
 import sys
 
 import numpy as np
-from paddle_ranks import paddle, paddlenlp
+from paddle_ranks import die_together, paddle, paddlenlp
 from paddle_states import let_fleet_run_on_a_cpu, tensors_of
 
 from shardkeep.paddlenlp import Checkpointing
@@ -254,9 +253,7 @@ def train(_, folder, steps, settings, resume=None, die_at=None):
 
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == die_at:
-                if args.world_size > 1:
-                    paddle.distributed.barrier()
-                os.kill(os.getpid(), signal.SIGKILL)
+                die_together()
 
     trainer = trainer_for(folder, steps, **settings)
     trainer.add_callback(Watcher())

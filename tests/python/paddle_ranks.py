@@ -39,9 +39,9 @@ def _send_at_once():
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-def _keep_gloo_groups_apart():
+def keep_gloo_groups_apart():
     """Paddle's all meet under the same keys, where a rank may find an earlier group's address."""
-    core = sys.modules["paddle.base.core"]
+    core = paddle.base.core
     create = core.ProcessGroupGloo.create
 
     def create_apart(store, rank, size, number):
@@ -50,10 +50,12 @@ def _keep_gloo_groups_apart():
             return create(store, rank, size, number)
         if rank == 0:
             port = next(port for port in range(20_000 + number, 32_000, 200) if not _listens(port))
-            own = core.TCPStore("127.0.0.1", port, True, 0)
-            store.set(f"port{number}", str(port))
+            host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+            own = core.TCPStore(host, port, True, 0)
+            store.set(f"address{number}", f"{host} {port}")
         else:
-            own = core.TCPStore("127.0.0.1", int(store.get(f"port{number}")), False, 0)
+            host, port = store.get(f"address{number}").decode().split()
+            own = core.TCPStore(host, int(port), False, 0)
         _send_at_once()
         return create(own, rank, size, number)
 
@@ -78,7 +80,7 @@ def _rank_main(folder, rank, size, port, work):
                 PADDLE_RANK_IN_NODE=str(rank),
                 PADDLE_LOCAL_SIZE=str(size),
             )
-            _keep_gloo_groups_apart()
+            keep_gloo_groups_apart()
         Path(folder, f"result{rank}").write_bytes(pickle.dumps(work(rank)))
         # Stay until it is ended, since the others may still be reading from this rank.
         Path(folder, f"done{rank}").touch()
@@ -143,6 +145,13 @@ def run_joined(size, work, *args, **options):
         return work(rank, *args)
 
     return run_ranks(size, joined, **options)
+
+
+def die_together():
+    """Kills this rank, once all ranks have come this far."""
+    if paddle.distributed.get_world_size() > 1:
+        paddle.distributed.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def notices():

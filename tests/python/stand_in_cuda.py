@@ -145,7 +145,7 @@ def on(device, work, ranks=1, *, falls_back=False):
     """
     if device == NAME:
         os.environ["CUSTOM_DEVICE_ROOT"] = str(_library().parent)
-    paddle_ranks._keep_gloo_groups_apart = lambda: None  # There is only one.
+    paddle_ranks.keep_gloo_groups_apart = lambda: None  # There is only one.
 
     def main(rank):
         if ranks > 1:

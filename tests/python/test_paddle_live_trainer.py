@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from paddle_ranks import paddle, paddlenlp, run_ranks, with_paddlenlp
+from paddle_ranks import die_together, paddle, paddlenlp, run_ranks, with_paddlenlp
 from paddle_states import descend, let_fleet_run_on_a_cpu, net, same, shares_of, whole_of
 from pages import block
 
@@ -81,9 +81,7 @@ def train(_, folder, steps, settings, resume=None, die_at=None):
     class Killer(paddlenlp.trainer.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == die_at:
-                if args.world_size > 1:
-                    paddle.distributed.barrier()
-                os.kill(os.getpid(), signal.SIGKILL)
+                die_together()
 
     trainer = trainer_for(folder, steps, **settings)
     trainer.add_callback(Killer())
@@ -250,10 +248,8 @@ def train_for_the_best(_, folder, settings, resume=None, die_at=None):
     class Watcher(paddlenlp.trainer.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == die_at:
-                trainer._shardkeep_run._session._checkpointer.wait()
-                if args.world_size > 1:
-                    paddle.distributed.barrier()
-                os.kill(os.getpid(), signal.SIGKILL)
+                trainer._shardkeep_run._session._checkpointer.wait()  # The test moves the run.
+                die_together()
 
         def on_train_end(self, args, state, control, **_):
             seen.append(shares(trainer))

@@ -20,6 +20,6 @@ class Objects:
             self.state |= {"model": self._graph.model, "optimizer": self._graph.optimizer}
 
     def hand_back(self) -> None:
-        """After a load. A static graph has given copies."""
+        """After a load. A static graph may have given copies."""
         if self._graph is not None:
             self._graph.hand_back()

@@ -1,6 +1,6 @@
 """A static graph's state as a layer and an optimizer of dynamic mode, which the adapter knows.
 
-Their tensors are the copies that `DistModel.state_dict` gives, as in the trainer's own saves.
+Their tensors, which may be copies, are from `DistModel.state_dict`, as in the trainer's own saves.
 """
 
 import collections
