@@ -201,7 +201,7 @@ TEST_F(Spread, TheJobReadsEachByteAboutOnce) {
   EXPECT_EQ(load_from("model", 1), "");
   for (const size_t machine : {0, 1}) EXPECT_LT(disks[machine]->bytes_read(), 4 * count + kMiB);
   // Each rank gets w0, of which it fetches one share, and one share of w1.
-  EXPECT_LT(sent, 13 * 4 * count);
+  EXPECT_LT(sent, int64_t{13} * 4 * count);
 }
 
 TEST_F(Spread, RanksThatShareAFolderSendAndCompareNothing) {
@@ -210,7 +210,7 @@ TEST_F(Spread, RanksThatShareAFolderSendAndCompareNothing) {
   for (const int number : {0, 1}) put(0, shard_name(number), shard(number, 1));
   network.tamper = [](std::span<std::byte>) { ADD_FAILURE() << "a rank has sent something"; };
   EXPECT_EQ(load_from([](size_t) { return folder_on(0); }, 1), "");
-  EXPECT_LT(disks[0]->bytes_read(), 6 * 4 * count);  // Four times w0, and w1 once.
+  EXPECT_LT(disks[0]->bytes_read(), int64_t{6} * 4 * count);  // Four times w0, and w1 once.
 }
 
 TEST_F(Spread, NoNameReachesOutOfTheFolderOnEitherSide) {
