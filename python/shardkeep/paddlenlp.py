@@ -8,12 +8,18 @@ from shardkeep import Batches, InvalidError
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.paddlenlp import auto, own_checkpoints
 from shardkeep._trainers.paddlenlp.layout import parallelism_options
+from shardkeep._trainers.paddlenlp.length import Length, stretch_schedule
 from shardkeep._trainers.paddlenlp.objects import Objects
 from shardkeep._trainers.paddlenlp.progress import log_entry
-from shardkeep._trainers.paddlenlp.run import Length, Run
+from shardkeep._trainers.paddlenlp.run import Run
 from shardkeep._trainers.patches import Patches
 from shardkeep._trainers.session import checked_interval
-from shardkeep._trainers.training_arguments import DATA_ADVICE, open_session, resume_request
+from shardkeep._trainers.training_arguments import (
+    DATA_ADVICE,
+    check_order,
+    open_session,
+    resume_request,
+)
 
 __all__ = ["Checkpointing"]
 
@@ -56,8 +62,13 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     ) -> None:
         self._snapshot_steps = checked_interval(snapshot_steps)
         self._checkpointer_options = dict(checkpointer or {})
+        self._made_scheduler = None  # One that the script has given keeps its length.
         super().__init__(*arguments, **options)
         auto.check_kind(self)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        check_order(cls, Checkpointing)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Trains as the Trainer does, but resumes the run in the output folder if there is one.
@@ -114,31 +125,45 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         with contextlib.ExitStack() as stack:
             stack.callback(patches.undo)
             stack.callback(setattr, args, "load_best_model_at_end", args.load_best_model_at_end)
-            with collectively_by(self._checkpointer_options, "the Trainer's look at its data"):
+            with collectively_by(self._checkpointer_options, "the set-up of the Trainer's loop"):
                 if args.enable_auto_parallel:
                     data = auto.wrap_early(self, model, loader, patches)
-                    # The Trainer has divided its count of whole steps by `per_step` once more.
-                    steps_per_epoch = len(data) if batches_per_epoch else steps_per_epoch
                 else:
                     loader = data = Batches(loader, min(per_step, batches_per_epoch or per_step))
                 data._advice = DATA_ADVICE
                 data._restarts_epoch = args.ignore_data_skip
                 options = parallelism_options(args, self.model, self._checkpointer_options)
-                length = None if batches_per_epoch is None else len(self.train_dataset)
+                count = None if batches_per_epoch is None else len(self.train_dataset)
+                steps = data._sizes()["steps"] or steps_per_epoch
+                length = Length(args, steps, steps_per_epoch, max_steps, epochs)
             request, every = self._resume_request, self._snapshot_steps
             session = stack.enter_context(
-                open_session(self, request, options, snapshot_steps=every, samples=length)
+                open_session(self, request, options, snapshot_steps=every, samples=count)
             )
-            run = Run(self, session, data, Length(steps_per_epoch, max_steps, epochs))
-            self._shardkeep_run = run
+            run = self._shardkeep_run = Run(self, session, data, length)
             run.resume()
-            run.best_model.add_hooks(patches)
-            sizes = (batches_per_epoch, max_steps, run.epochs_left(), steps_per_epoch, samples)
+            run.add_hooks(patches)
+            if length.max_steps != max_steps and self.lr_scheduler is self._made_scheduler:
+                stretch_schedule(self, length.max_steps)
+            sizes = (
+                batches_per_epoch,
+                length.max_steps,
+                run.epochs_left(),
+                steps_per_epoch,
+                samples,
+            )
             output = super()._inner_training_loop(
                 args, model, loader, *sizes, None, ignore_keys_for_eval
             )
         session.check_weights(Objects(self).state["model"])
         return output
+
+    def create_scheduler(self, num_training_steps: int) -> Any:
+        """Does what the Trainer's does."""
+        is_new = self.lr_scheduler is None
+        made = super().create_scheduler(num_training_steps)
+        self._made_scheduler = self._made_scheduler or (self.lr_scheduler if is_new else None)
+        return made
 
     def log(self, logs: dict[str, Any], **options: Any) -> None:
         """Logs as the Trainer does, and adds to `state.log_history`, which the Trainer empties."""

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from shardkeep import InvalidError
 from shardkeep._distributed.ranks import collectively_by
 from shardkeep._trainers.session import checked_interval, load_checkpoint
-from shardkeep._trainers.training_arguments import loading_best, open_session, resume_request
+from shardkeep._trainers.training_arguments import (
+    check_order,
+    loading_best,
+    open_session,
+    resume_request,
+)
 from shardkeep._trainers.transformers.data import position_in
 from shardkeep._trainers.transformers.final_model import is_sharded, save_sharded
 from shardkeep._trainers.transformers.loop import Loop
@@ -72,11 +76,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        bases = cls.__mro__
-        if transformers.Trainer in bases[: bases.index(Checkpointing)]:
-            raise InvalidError(
-                f"Checkpointing must come before the Trainer in {cls.__name__}'s bases"
-            )
+        check_order(cls, Checkpointing)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **options: Any

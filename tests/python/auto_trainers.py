@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import subprocess
 import sys
 
 import numpy as np
 from paddle_ranks import die_together, paddle, paddlenlp
 from paddle_states import let_fleet_run_on_a_cpu, tensors_of
 
+from shardkeep._storage.program import PROGRAM
 from shardkeep.paddlenlp import Checkpointing
 
 
@@ -154,11 +156,14 @@ def trainer_for(folder, steps, *, auto=True, ours=True, seed=0, dropout=0.2, **s
     let_meshes_run_on_a_cpu()
     let_graphs_run_on_a_cpu()
     count, halves = settings.pop("count", 12), settings.pop("halves", False)
+    has_buffer = settings.pop("buffer", False)
     shape = {"fuse_attention_qkv": (fused := settings.pop("fused", False))}
     shape |= {"fuse_attention_ffn": fused, "num_hidden_layers": settings.pop("layers", 2)}
+    shape |= settings.pop("config", {})
     own = ("snapshot_steps", "checkpointer", "callbacks")
     options = {key: settings.pop(key) for key in own if key in settings}
     usual = {"gradient_accumulation_steps": 2, "save_steps": 100, "learning_rate": 0.01}
+    usual |= {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 4}
     usual |= {"per_device_train_batch_size": 1, "logging_steps": 2, "max_grad_norm": 0}
     if auto:
         base = importlib.import_module("paddlenlp.trainer.auto_trainer").AutoTrainer
@@ -172,8 +177,6 @@ def trainer_for(folder, steps, *, auto=True, ours=True, seed=0, dropout=0.2, **s
         do_train=True,
         enable_auto_parallel=auto,
         max_steps=steps,
-        lr_scheduler_type="constant_with_warmup",
-        warmup_steps=4,
         report_to=["none"],
         disable_tqdm=True,
         fp16_opt_level="O2" if halves else "O1",
@@ -202,6 +205,10 @@ def trainer_for(folder, steps, *, auto=True, ours=True, seed=0, dropout=0.2, **s
     else:
         model = paddlenlp.transformers.LlamaForCausalLM(config)
     paddle.set_default_dtype("float32")
+    if has_buffer:
+        mesh = paddle.distributed.fleet.auto.get_mesh()
+        placements = [paddle.distributed.Replicate()] * mesh.ndim
+        model.register_buffer("scale", paddle.distributed.shard_tensor([2.0], mesh, placements))
     if dropout:
         model.llama.norm.register_forward_post_hook(
             lambda layer, _, hidden: paddle.nn.functional.dropout(
@@ -258,7 +265,8 @@ def train(_, folder, steps, settings, resume=None, die_at=None):
     trainer = trainer_for(folder, steps, **settings)
     trainer.add_callback(Watcher())
     output = trainer.train(resume)
-    assert output.global_step == steps
+    assert steps in (output.global_step, -1)
+    seen |= {"epoch": trainer.state.epoch, "rate": trainer.optimizer.get_lr()}
     losses = [(e["step"], e["loss"]) for e in trainer.state.log_history if "loss" in e]
     return seen | {"end": state_of(trainer), "log": losses, "loss": output.training_loss}
 
@@ -268,3 +276,8 @@ def whole(by_rank, when="end"):
     for seen in by_rank:
         assert all(found.setdefault(key, bits) == bits for key, bits in seen[when].items())
     return found
+
+
+def convert(source, destination, *options, to="paddle-dist"):
+    command = [PROGRAM, "convert", source, destination, "--to", to, *options]
+    return subprocess.run(command, capture_output=True, text=True, check=False)

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from auto_trainers import state_of, train, trainer_for, whole
+from auto_trainers import convert, state_of, train, trainer_for, whole
 from paddle_ranks import paddlenlp, run_ranks, with_auto_trainer, with_paddlenlp
 from paddle_states import same
 from pages import block
@@ -162,11 +162,6 @@ def test_it_takes_over_from_a_unified_checkpoint(tmp_path):
     same(whole(run_ranks(2, train, tmp_path, 3, TENSORS, True), "start"), whole(fleet))
 
 
-def convert(source, destination, *options):
-    command = [PROGRAM, "convert", source, destination, "--to", "paddle-dist", *options]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
 @pytest.mark.parametrize(
     ("size", "settings"),
     [(2, TENSORS), (2, STAGES), (2, HALVES), (2, STATIC | TENSORS)],
@@ -261,8 +256,18 @@ def test_fleets_stock_trainer_resumes_from_a_run_on_meshes(tmp_path):
     settings = {"dropout": 0, "count": 24}
     run_ranks(2, train, tmp_path, 2, settings)
     out = str(tmp_path / "checkpoint-2")
-    command = [PROGRAM, "convert", tmp_path / "shardkeep", out, "--to", "paddle-unified"]
-    subprocess.run(command, check=True)
+    assert not convert(tmp_path / "shardkeep", out, to="paddle-unified").returncode
     own = settings | FLEET | STOCK | {"unified_checkpoint": True, "seed": 1}
     stock = run_ranks(2, train, tmp_path / "stock", 4, own, out)
     same(whole(stock), whole(run_ranks(2, train, tmp_path, 4, settings | FLEET)))
+
+
+@with_auto_trainer
+def test_a_buffer_does_not_hide_the_static_names_of_a_dist_ckpt(tmp_path):
+    settings = STOCK | {"buffer": True, "dropout": 0, "count": 24, "save_steps": 2}
+    unbroken = run_ranks(2, train, tmp_path, 4, settings)
+    assert not convert(tmp_path / "checkpoint-2", tmp_path / "copy").returncode
+    resumed = run_ranks(
+        2, train, tmp_path / "new", 4, settings | {"seed": 1}, str(tmp_path / "copy")
+    )
+    same(whole(resumed), whole(unbroken))

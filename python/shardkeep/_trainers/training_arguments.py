@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from shardkeep import Best, Error
+from shardkeep import Best, Error, InvalidError
 from shardkeep._base.arguments import refuse_url
 
 from .folders import run_folder
@@ -20,6 +20,13 @@ _SCHEDULE = ("warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
 
 # These keys of an adapter's config say how it was made or loaded, and not what it computes.
 _NOT_THE_ADAPTERS = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"}
+
+
+def check_order(cls: type, mixin: type) -> None:
+    """A Trainer that comes before `Checkpointing` would train without it."""
+    loops = [b for b in cls.__mro__ if b is mixin or {"train", "evaluate"} <= vars(b).keys()]
+    if len(loops) > 1 and loops[-1] is mixin:
+        raise InvalidError(f"Checkpointing must come before the Trainer in {cls.__name__}'s bases")
 
 
 def best_rule(args: Any) -> Best | None:

@@ -149,11 +149,12 @@ class ChunkReader {
         root.find(kStaticNamesKey) != nullptr)
       return std::nullopt;
     StaticNames names{{}, is_flex_};
+    bool has_any = false;  // A buffer may have a made-up name too.
     for (const auto& [key, node] : model->members) {
-      if (node.text.empty() || node.text.starts_with("eager_tmp")) return std::nullopt;
+      has_any = has_any || !(node.text.empty() || node.text.starts_with("eager_tmp"));
       names.parameters[key.text] = node.text;
     }
-    return names;
+    return has_any ? std::optional(std::move(names)) : std::nullopt;
   }
 
  private:

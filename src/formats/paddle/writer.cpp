@@ -64,6 +64,21 @@ void add_stem(const Conversion& conversion, const Outline& outline, const hf::Na
   files.push_back(text_file(naming.index(), index.dump(2) + "\n"));
 }
 
+// PaddleNLP would take the folder for a plain model's, and find none of its weights there.
+void refuse_adapter_with_base(const Conversion& conversion, const Outline& outline) {
+  for (const Outline::Tensor& weight : outline.weights) {
+    const std::string& name = weight.parameter;
+    if (!name.ends_with(".lora_A") && !name.ends_with(".lokr_w1") &&
+        !name.starts_with("prefix_encoder."))
+      continue;
+    fail(
+        Fault::kInvalid,
+        "{} has an adapter's weights, such as {}, but not the adapter's config. To get PaddleNLP's "
+        "files of a run, resume it and call save_model",
+        quote(conversion.source->path), quote(name));
+  }
+}
+
 struct Keyed : Outline::Tensor {
   std::vector<std::string> path;  // The keys of the nested state.
   std::string key = fmt::format("{}", fmt::join(path, "."));
@@ -226,6 +241,7 @@ void write_unified(const Conversion& conversion) {
     index["type"] = type;
     outline.companions.push_back(text_file(config, read_small_file(*conversion.store, path)));
   }
+  if (index.empty()) refuse_adapter_with_base(conversion, outline);
   std::vector<Output> files;
   add_stem(conversion, outline, kMasters, outline.masters, OrderedJson::object(), files);
   add_stem(conversion, outline, kOptStates, outline.opt_states,
