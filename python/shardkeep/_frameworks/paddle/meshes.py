@@ -61,7 +61,8 @@ def _cuts(name: str, tensor: Any) -> tuple[int, ...]:
                 f"{name!r} has the placement {placement}, so no rank holds its values; reshard it "
                 "to Shard or Replicate first"
             )
-        if (dim := placement.get_dim() % tensor.ndim) in dims or placement.get_split_factor() != 1:
+        factor = getattr(placement, "get_split_factor", lambda: 1)()  # Paddle 3.0 has none.
+        if (dim := placement.get_dim() % tensor.ndim) in dims or factor != 1:
             raise InvalidError(
                 f"{name!r} has the placements {tensor.placements}, which cut a dimension twice or "
                 "with a split factor. That is not supported; reshard it first"
