@@ -150,7 +150,7 @@ def test_it_takes_over_from_a_dist_ckpt(tmp_path, size, settings):
     same(whole(resumed), whole(stock))
     others = [{}] if "to_static" in settings else [{}, FLEET]
     for number, other in enumerate(others):
-        other |= {"halves": settings.get("halves")}
+        other |= {"halves": settings.get("halves"), "count": 6}
         job = (tmp_path / str(number), 5, other, str(tmp_path / "checkpoint-4"))
         same(whole(run_ranks(1, train, *job), "start"), whole(resumed, "start"))
 
@@ -159,7 +159,7 @@ def test_it_takes_over_from_a_dist_ckpt(tmp_path, size, settings):
 def test_it_takes_over_from_a_unified_checkpoint(tmp_path):
     own = FLEET | STOCK | {"unified_checkpoint": True, "save_steps": 2}
     fleet = run_ranks(2, train, tmp_path, 2, own)
-    same(whole(run_ranks(2, train, tmp_path, 3, TENSORS, True), "start"), whole(fleet))
+    same(whole(run_ranks(2, train, tmp_path, 3, TENSORS | TWICE, True), "start"), whole(fleet))
 
 
 @pytest.mark.parametrize(
