@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import threading
 import time
 
 import numpy as np
@@ -14,6 +13,7 @@ import pytest
 import soak
 import soak_nodes
 import torch.distributed as dist
+from channels import kill_within_a_message
 from helpers import cli, data_files, eventually, flip_bit, run_ranks, steps_of
 
 import shardkeep as sk
@@ -145,19 +145,7 @@ def test_a_rank_that_dies_in_the_middle_of_a_message_holds_up_nobody(dying):
     def work(rank):
         channel, processes = side_group(None).open_channel("a test", 60), [0, 0]
         dist.all_gather_object(processes, os.getpid())
-        data = np.full(256 << 20, rank, np.uint8)
-        own = [(1 - rank, memoryview(data))]
-
-        def kill():
-            while not data[0]:
-                pass
-            os.kill(processes[dying], signal.SIGKILL)
-
-        if rank == 0:
-            threading.Thread(target=kill).start()
-        with pytest.raises(sk.TimedOutError, match=f"a test failed at rank {dying}"):
-            channel.exchange(*((own, []) if rank else ([], own)), "a test", 3600)
-        return "failed"
+        return kill_within_a_message(channel, rank, processes, dying, 256 << 20)
 
     assert run_ranks(2, work, may_die=[dying])[1 - dying] == "failed"
 

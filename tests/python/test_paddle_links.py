@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+from channels import kill_within_a_message
 from paddle_ranks import notices, paddle, run_joined, with_paddle
 
 import shardkeep as sk
@@ -102,19 +102,7 @@ def test_the_ranks_addresses_may_be_ipv6():
 def dying_in_a_message(rank, dying):
     channel, processes = side().open_channel("a test", 60), []
     paddle.distributed.all_gather_object(processes, os.getpid())
-    data = np.full(512 * MiB, rank, np.uint8)
-    own = [(1 - rank, memoryview(data))]
-
-    def kill():
-        while not data[0]:
-            pass
-        os.kill(processes[dying], signal.SIGKILL)
-
-    if rank == 0:
-        threading.Thread(target=kill).start()
-    with pytest.raises(sk.TimedOutError, match=f"a test failed at rank {dying}"):
-        channel.exchange(*((own, []) if rank else ([], own)), "a test", 3600)
-    return "failed"
+    return kill_within_a_message(channel, rank, processes, dying, 512 * MiB)
 
 
 @pytest.mark.parametrize("dying", [0, 1], ids=["receiver", "sender"])

@@ -179,8 +179,9 @@ class Batches(Generic[T]):
         if not skip:
             self._start = _generators()
             return _once_through(loader)
+        has_other_order = self._order not in (None, self._own_order())
         for known in registry.data_loaders():
-            if self._order not in (None, self._own_order()):
+            if has_other_order:
                 loader = known.reorder(loader, self._order, self._epoch)
             loader, skip = known.skip(loader, skip)
         with generators_at(values.decode("the random state", self._start)):
