@@ -278,6 +278,7 @@ def whole(by_rank, when="end"):
     return found
 
 
-def convert(source, destination, *options, to="paddle-dist"):
-    command = [PROGRAM, "convert", source, destination, "--to", to, *options]
+def convert(source, destination, *options, to="paddle-dist", only="!rng"):
+    chosen = ["--only", only] if only else []
+    command = [PROGRAM, "convert", source, destination, "--to", to, *chosen, *options]
     return subprocess.run(command, capture_output=True, text=True, check=False)

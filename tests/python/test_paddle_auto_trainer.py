@@ -1,6 +1,7 @@
 """Checkpointing before PaddleNLP's AutoTrainer."""
 
 import os
+import shlex
 import subprocess
 
 import pytest
@@ -188,15 +189,27 @@ def test_the_stock_trainer_resumes_from_what_convert_writes(tmp_path, size, sett
     assert written[name][...].tobytes() == saved[name][...].tobytes()
 
 
+@pytest.mark.parametrize("to", ["paddle-dist", "paddle-unified"])
+@with_auto_trainer
+def test_a_run_converts_without_its_random_state_only_on_request(tmp_path, to):
+    run_ranks(1, train, tmp_path, 2, {})
+    done = convert(tmp_path / "shardkeep", tmp_path / "out", to=to, only=None)
+    assert done.returncode == 2
+    assert "no place for 'rng'" in done.stderr
+    assert "--only '!rng'" in done.stderr
+    assert not (tmp_path / "out").exists()
+    done = convert(tmp_path / "shardkeep", tmp_path / "weights", to=to, only="!optimizer")
+    assert done.returncode == 0, done.stderr
+
+
 @with_auto_trainer
 def test_a_run_of_fleet_gets_static_names_from_any_save_of_the_auto_trainer(tmp_path):
     os.chdir(tmp_path)
     fleet = run_ranks(2, train, "fleet", 2, FLEET)
     run_ranks(1, train, "auto", 1, STOCK | {"save_steps": 1})
     run_ranks(1, train, "ours", 1, {})
-    subprocess.run(
-        [PROGRAM, *block("docs/paddle-files.md", "--names-from").text.split()[1:]], check=True
-    )
+    example = block("docs/paddle-files.md", "--names-from").text
+    subprocess.run([PROGRAM, *shlex.split(example)[1:]], check=True)
     assert not convert("fleet/shardkeep", "second", "--names-from", "ours/shardkeep").returncode
     for number, out in enumerate(("auto/checkpoint-500", "second")):
         settings = TENSORS | {"dropout": 0, "seed": 1}
@@ -266,7 +279,7 @@ def test_fleets_stock_trainer_resumes_from_a_run_on_meshes(tmp_path):
 def test_a_buffer_does_not_hide_the_static_names_of_a_dist_ckpt(tmp_path):
     settings = STOCK | {"buffer": True, "dropout": 0, "count": 24, "save_steps": 2}
     unbroken = run_ranks(2, train, tmp_path, 4, settings)
-    assert not convert(tmp_path / "checkpoint-2", tmp_path / "copy").returncode
+    assert not convert(tmp_path / "checkpoint-2", tmp_path / "copy", only=None).returncode
     resumed = run_ranks(
         2, train, tmp_path / "new", 4, settings | {"seed": 1}, str(tmp_path / "copy")
     )

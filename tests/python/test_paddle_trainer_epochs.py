@@ -121,8 +121,8 @@ def test_a_run_converts_with_its_config(tmp_path, settings):
         return trainer.model(paddle.distributed.shard_tensor(given, mesh, placements)).numpy()
 
     expected = run_ranks(2, logits)[0]
-    for kind in ("paddle-unified", "hf"):
-        done = convert(tmp_path / "shardkeep", tmp_path / kind, to=kind)
+    for kind, only in (("paddle-unified", "!rng"), ("hf", None)):
+        done = convert(tmp_path / "shardkeep", tmp_path / kind, to=kind, only=only)
         assert done.returncode == 0, done.stderr
     model = paddlenlp.transformers.AutoModelForCausalLM.from_pretrained(
         str(tmp_path / "paddle-unified")

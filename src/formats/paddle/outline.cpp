@@ -209,13 +209,10 @@ class Outliner {
     if (root_.find("degrees") == nullptr &&
         (record == nullptr || record->find("patience") == nullptr))
       return;
-    if (root_.find("rng") != nullptr && !outline_.opt_states.empty()) {
-      conversion_.log(Level::kWarning,
-                      "the random state is left out, so the trainer will draw other numbers");
-    }
-    for (const char* key :
-         {"best_metric", "data", "degrees", "intent", "rng", "trainer", "unlogged"})
+    for (const char* key : {"best_metric", "data", "degrees", "intent", "trainer", "unlogged"})
       root_.take(key);
+    // A resume without the random state draws other numbers, so the user must leave it out.
+    if (outline_.opt_states.empty()) root_.take("rng");
   }
 
   const Conversion& conversion_;
